@@ -1,0 +1,40 @@
+"""Runs an operator's body as one jitted function, under one derivative rule for all implementations."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxops._dispatch import Plan
+from jaxops._pool import Pool
+from jaxops.reference.scaling import is_fp8
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), static_argnames="differentiable")
+def call(
+    body: Callable[..., Any], plan: Plan, options: Hashable, *arrays: Any, differentiable: bool = True
+) -> Any:
+    """`body(plan, options, *arrays)`, whose derivative is that of the reference."""
+
+    def run(*arrays: Any, plan: Plan = plan) -> Any:
+        with jax.named_scope(plan.operator):
+            return body(plan, options, *arrays)
+
+    def derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        if not differentiable:
+            raise TypeError(
+                f"{plan.operator} is for inference and has no derivative; "
+                "train with jax.nn.dot_product_attention, or put its inputs under jax.lax.stop_gradient"
+            )
+        out = run(*primals)
+        for x in jax.tree.leaves((primals, out), is_leaf=lambda x: isinstance(x, Pool)):
+            if is_fp8(x.dtype):
+                raise TypeError(f"{plan.operator} cannot be differentiated through {x.dtype} values")
+        formula = functools.partial(run, plan=dataclasses.replace(plan, implementation="reference"))
+        return out, jax.jvp(formula, primals, tangents)[1]
+
+    wrapped = jax.custom_jvp(lambda *arrays: run(*arrays))
+    wrapped.defjvp(derivative)
+    return wrapped(*arrays)

@@ -1,0 +1,82 @@
+"""`KVCache`: one buffer of `max_len` tokens per sequence, for every layer, as one immutable pytree."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import _checks
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes
+from jaxops._kv_cache import kv_cache_update
+from jaxops._pool import PageLayout, Pool
+from jaxops._sizes import round_up
+from jaxops._target import find_target
+
+# Attention reads a sequence's buffer as one large page, so it holds a whole number of the kernels' tiles.
+_TILE = 128
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KVCache(CacheTree):
+    """Keys and values of `B` sequences in contiguous buffers. Its methods are `PagedKVCache`'s.
+
+    `keys` and `values` stand for `[layers, B, max_len, G, D]` arrays, and go to `kv_cache_update` and
+    `kv_cache_shift` with `layer=`. `fork` and `reorder` copy the buffers.
+    """
+
+    dropped: Array
+    """`[B]`: whether a sequence was refused, and so a write dropped, since it was last freed."""
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        layers: int,
+        sequences: int,
+        max_len: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.bfloat16,
+        k_scale: ArrayLike | None = None,
+        v_scale: ArrayLike | None = None,
+    ) -> Self:
+        """An empty cache, laid out for the default device. The arguments are `PagedKVCache.create`'s."""
+        check_sizes(layers=layers, sequences=sequences, max_len=max_len, kv_heads=kv_heads, head_dim=head_dim)
+        layout = PageLayout.plain(_checks.as_float_dtype("dtype", dtype), max_len, head_dim)
+        layout = layout.padded(round_up(max_len, _TILE), head_dim)
+        layout = layout.for_platform(find_target().platform, may_fold=False)
+        return cls(
+            keys=Pool.zeros(layers, sequences, kv_heads, layout, contiguous=True),
+            values=Pool.zeros(layers, sequences, kv_heads, layout, contiguous=True),
+            k_scale=as_layer_scales("k_scale", k_scale, layers, kv_heads),
+            v_scale=as_layer_scales("v_scale", v_scale, layers, kv_heads),
+            lengths=jnp.zeros(sequences, jnp.int32),
+            _requested=jnp.zeros(sequences, jnp.int32),
+            _granted=jnp.zeros(sequences, jnp.int32),
+            max_len=max_len,
+            dropped=jnp.zeros(sequences, bool),
+        )
+
+    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array]:
+        return dataclasses.replace(self, dropped=self.dropped | ~fits), fits
+
+    def _release(self, cleared: Array) -> Self:
+        return dataclasses.replace(self, dropped=self.dropped & ~cleared)
+
+    def _take(self, sources: Array) -> Self:
+        keys, values = (pool.with_data(pool.data[:, sources]) for pool in (self.keys, self.values))
+        return dataclasses.replace(self, keys=keys, values=values, dropped=self.dropped[sources])
+
+    def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
+        layout = dataclasses.replace(pool.layout, page_size=pool.layout.rows)
+        return Pool(pool.data, layout), jnp.arange(self.sequences, dtype=jnp.int32)[:, None]
+
+    def _put(self, pool: Pool, rows: ArrayLike, step: Array, **options: Any) -> Pool:
+        if "q_offsets" in options or jnp.shape(rows)[1] > 1:  # Ragged rows need the store's counts.
+            return super()._put(pool, rows, step, **options)
+        del options["counts"]
+        return kv_cache_update(pool, rows, step, **options)

@@ -1,0 +1,152 @@
+"""Chooses an implementation for each call, in Python, at trace time."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, Literal, get_args
+
+import jax
+
+from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
+from jaxops._target import Support, Target, find_target
+
+Implementation = Literal["gpu", "tpu", "xla", "reference"]
+
+# User contexts are part of jit's cache key, so a function traced in one is traced again in another.
+_named = jax.make_user_context(None)
+_interpreting = jax.make_user_context(False)
+_recorder = jax.make_user_context(None)
+
+
+class UnsupportedError(NotImplementedError):
+    """The implementation that was named cannot run this call. The message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which implementation one call gets, and why. `explain` returns these."""
+
+    operator: str
+    implementation: Implementation
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.operator}: {self.implementation} ({self.reason})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A choice in the form that runs it: hashable, and independent of any context."""
+
+    operator: str
+    implementation: Implementation
+    target: Target
+
+    def resolve(self, xla: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
+        """The chosen function. An operator's four implementations share one signature."""
+        if self.implementation in ("xla", "reference"):
+            return xla if self.implementation == "xla" else reference
+        kernel = getattr(_kernel_module(self.implementation, self.operator), self.operator)
+        return functools.partial(kernel, target=self.target)
+
+
+@contextlib.contextmanager
+def interpret() -> Iterator[None]:
+    """Runs kernels named `"gpu"` or `"tpu"` on the CPU, in Pallas's interpreters.
+
+    Race and bounds checks are on. This is for tests and debugging: a step takes about 10 ms.
+    """
+    with _interpreting(True):
+        yield
+
+
+@contextlib.contextmanager
+def use_implementation(implementation: Implementation | None) -> Iterator[None]:
+    """Names the implementation for every call traced inside that does not name its own.
+
+    As with `implementation=`, a named kernel runs or raises `UnsupportedError`. None restores the
+    automatic choice.
+    """
+    _check_name(implementation)
+    with _named(implementation):
+        yield
+
+
+class _Recorder:
+    """Equal only to itself, so jitted functions are traced again under each new one."""
+
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice]:
+    """The distinct choices that `fn(*args, **kwargs)` would make, in order. Nothing is computed.
+
+    `fn` is an operator or any function that calls operators, jitted or not. A `jax.ShapeDtypeStruct`
+    can stand for an array.
+    """
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    specs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def call(arrays: dict[int, jax.Array]) -> None:
+        args, kwargs = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])
+        fn(*args, **kwargs)
+
+    recorder = _Recorder()
+    with _recorder(recorder):
+        jax.eval_shape(call, specs)
+    return list(dict.fromkeys(recorder.choices))
+
+
+def choose(operator: str, implementation: Implementation | None, operands: Any, *facts: Any) -> Plan:
+    """Plans a call. `operands` give the target device, and `facts` go to the kernel's `support`."""
+    _check_name(implementation)
+    target = find_target(operands)
+    name = implementation or _named.value
+    if name is None:
+        name, reason = _automatic(operator, target, facts)
+    else:
+        reason = "named in the call" if implementation else "named by use_implementation"
+        if name in ("gpu", "tpu"):
+            if _interpreting.value:
+                target, reason = dataclasses.replace(target, interpret=True), f"{reason}, interpreted"
+            if refusal := _support(name, operator, target, facts).refusal:
+                raise UnsupportedError(f"{operator} cannot use implementation={name!r}: {refusal}")
+    if _recorder.value is not None:
+        _recorder.value.choices.append(Choice(operator, name, reason))
+    return Plan(operator, name, target)
+
+
+def _automatic(operator: str, target: Target, facts: tuple[Any, ...]) -> tuple[Implementation, str]:
+    if target.platform not in ("gpu", "tpu"):
+        return "xla", f"there is no kernel for {target.kind}"
+    if target.devices > 1:
+        return "xla", f"XLA cannot partition a kernel over {target.devices} devices"
+    name: Implementation = "gpu" if target.platform == "gpu" else "tpu"
+    support = _support(name, operator, target, facts)
+    if objection := support.refusal or support.drawback:
+        return "xla", objection
+    return name, f"the kernel supports this call on {target.kind}"
+
+
+def _support(name: str, operator: str, target: Target, facts: tuple[Any, ...]) -> Support:
+    what, needed = ("interpreters", INTERPRETERS_NEED) if target.interpret else ("kernels", KERNELS_NEED)
+    if jax.__version_info__ < needed:
+        version = ".".join(map(str, needed))
+        return Support(f"the {what} need jax {version} or newer, on Python 3.12+; this is {jax.__version__}")
+    if target.platform != name and not target.interpret:
+        return Support(f"the device is {target.kind}; inside `with jaxops.interpret():` it runs on the CPU")
+    return _kernel_module(name, operator).support(target, *facts)
+
+
+def _kernel_module(name: str, operator: str) -> ModuleType:
+    return importlib.import_module(f"jaxops.pallas_kernels.{name}.{operator}")
+
+
+def _check_name(implementation: object) -> None:
+    names = get_args(Implementation)
+    if implementation is not None and implementation not in names:
+        raise ValueError(f"implementation is {implementation!r}; expected None or one of {names}")

@@ -1,0 +1,125 @@
+"""`PagedKVCache`: the pages of every layer, their table and their allocator, as one immutable pytree."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import _allocator, _checks
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes
+from jaxops._dispatch import Implementation
+from jaxops._pool import PageLayout, Pool
+from jaxops._sizes import ceil_div
+from jaxops._target import find_target
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PagedKVCache(CacheTree):
+    """Keys and values of `B` sequences in one pool of pages, with an allocator that runs under `jit`.
+
+    Forked sequences share pages, and a shared page is copied when one of them writes into it. `keys`,
+    `values` and `pools[name]` go to the paged operators with `page_table`, `lengths` and `layer=`.
+    """
+
+    page_table: Array
+    """`[B, max_pages]`, -1 past each sequence's pages."""
+    pools: dict[str, Pool]
+    """The storage added by `with_pool`."""
+    _references: Array
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        layers: int,
+        pages: int,
+        sequences: int,
+        max_len: int,
+        kv_heads: int,
+        head_dim: int,
+        page_size: int = 64,
+        dtype: DTypeLike = jnp.bfloat16,
+        k_scale: ArrayLike | None = None,
+        v_scale: ArrayLike | None = None,
+    ) -> Self:
+        """An empty cache, laid out for the default device.
+
+        `pages` are shared by all `sequences`, each of at most `max_len` tokens. The scales of an fp8
+        `dtype` are each a scalar, `[kv_heads]` or `[layers, kv_heads]`.
+        """
+        check_sizes(layers=layers, pages=pages, sequences=sequences, max_len=max_len)
+        check_sizes(kv_heads=kv_heads, head_dim=head_dim, page_size=page_size)
+        layout = _device_layout(dtype, page_size, head_dim)
+        return cls(
+            keys=Pool.zeros(layers, pages, kv_heads, layout),
+            values=Pool.zeros(layers, pages, kv_heads, layout),
+            k_scale=as_layer_scales("k_scale", k_scale, layers, kv_heads),
+            v_scale=as_layer_scales("v_scale", v_scale, layers, kv_heads),
+            lengths=jnp.zeros(sequences, jnp.int32),
+            _requested=jnp.zeros(sequences, jnp.int32),
+            _granted=jnp.zeros(sequences, jnp.int32),
+            max_len=max_len,
+            page_table=jnp.full((sequences, ceil_div(max_len, page_size)), -1, jnp.int32),
+            pools={},
+            _references=jnp.zeros(pages, jnp.int32),
+        )
+
+    @property
+    def page_size(self) -> int:
+        return self.keys.layout.page_size
+
+    @property
+    def pages_used(self) -> Array:
+        return (self._references > 0).sum(-1, dtype=jnp.int32)
+
+    @property
+    def pages_free(self) -> Array:
+        return self.keys.pages - self.pages_used
+
+    def with_pool(self, name: str, *, heads: int, head_dim: int, dtype: DTypeLike = jnp.bfloat16) -> Self:
+        """Adds zeroed storage for more rows per token, such as an indexer's keys, under the same table."""
+        check_sizes(heads=heads, head_dim=head_dim)
+        if name in self.pools:
+            raise ValueError(f"name is {name!r}, but the cache has a pool of that name already")
+        layout = _device_layout(dtype, self.page_size, head_dim)
+        pool = Pool.zeros(self.keys.shape[0], self.keys.pages, heads, layout)
+        return dataclasses.replace(self, pools={**self.pools, name: pool})
+
+    def write_pool(
+        self, name: str, layer: ArrayLike, rows: ArrayLike, *, implementation: Implementation | None = None
+    ) -> Self:
+        """`write` for a pool added by `with_pool`."""
+        if name not in self.pools:
+            raise ValueError(f"name is {name!r}, but the pools added by with_pool are {list(self.pools)}")
+        pool = self._store("rows", self.pools[name], layer, rows, None, implementation)
+        return dataclasses.replace(self, pools={**self.pools, name: pool})
+
+    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array]:
+        got = _allocator.reserve(
+            self.page_table, self._references, self.lengths, counts, fits, self.page_size
+        )
+        keys, values, pools = _allocator.copy_pages((self.keys, self.values, self.pools), got)
+        cache = dataclasses.replace(self, keys=keys, values=values, pools=pools)
+        return dataclasses.replace(cache, page_table=got.page_table, _references=got.references), got.admitted
+
+    def _release(self, cleared: Array) -> Self:
+        return self._with_table(self.page_table)
+
+    def _take(self, sources: Array) -> Self:
+        return self._with_table(self.page_table[sources])
+
+    def _with_table(self, page_table: Array) -> Self:
+        page_table, references = _allocator.trim(page_table, self.lengths, self.page_size, self.keys.pages)
+        return dataclasses.replace(self, page_table=page_table, _references=references)
+
+    def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
+        return pool, self.page_table
+
+
+def _device_layout(dtype: DTypeLike, page_size: int, head_dim: int) -> PageLayout:
+    layout = PageLayout.plain(_checks.as_float_dtype("dtype", dtype), page_size, head_dim)
+    return layout.for_platform(find_target().platform)

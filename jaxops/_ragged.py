@@ -1,0 +1,42 @@
+"""Work of varying size per sequence, laid out in arrays of static size."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def starts_of(counts: Array) -> Array:
+    """Where each run begins, if runs of these sizes are laid end to end."""
+    return jnp.cumsum(counts, dtype=jnp.int32) - counts
+
+
+def find_runs(starts: Array, counts: Array, size: int) -> tuple[Array, Array, Array]:
+    """For each of `size` items: its run, its index in that run, and whether it is in a run at all.
+
+    Run `b` covers `counts[b]` items from `starts[b]`. `starts` must not decrease.
+    """
+    item = jnp.arange(size, dtype=jnp.int32)
+    method = "compare_all" if len(starts) <= 1024 else "scan_unrolled"  # Neither needs a loop on the device.
+    run = jnp.maximum(jnp.searchsorted(starts, item, side="right", method=method).astype(jnp.int32) - 1, 0)
+    index = item - starts[run]
+    return run, index, (index >= 0) & (index < counts[run])
+
+
+class Writes(NamedTuple):
+    """Sequence `b` writes `counts[b]` of a list of rows, from `starts[b]`, at positions `steps[b]` onward.
+
+    Each write lies inside the list and inside the page table. Its pages may still be missing.
+    """
+
+    page_table: Array
+    starts: Array
+    counts: Array
+    steps: Array
+
+    def destinations(self, rows: int, pages: int, page_size: int) -> tuple[Array, Array]:
+        """The page and the slot of each row. A row that is not written gets the page id `pages`."""
+        sequence, index, live = find_runs(self.starts, self.counts, rows)
+        entry, slot = jnp.divmod(jnp.where(live, self.steps[sequence] + index, 0), page_size)
+        page = self.page_table[sequence, entry]
+        return jnp.where(live & (page >= 0) & (page < pages), page, pages), slot

@@ -1,0 +1,87 @@
+"""How kernels are launched, and all that depends on jax's version, its internals or the GPU's generation."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._target import Target
+
+_GENERATIONS = {
+    8: r"\b(A100|A800|A30)\b",
+    9: r"\b(G?H100|G?H200|H800|H20)\b",
+    10: r"\b(G?B100|G?B200|G?B300)\b",
+}
+
+
+def generation(target: Target) -> int | None:
+    """The compute capability's major number, for the GPUs that these kernels are compiled for."""
+    if target.interpret:
+        return 9
+    return next((major for major, names in _GENERATIONS.items() if re.search(names, target.kind)), None)
+
+
+def multiprocessors(target: Target) -> int:
+    # The interpreter runs blocks one after another, so it stands for a small GPU.
+    return 4 if target.interpret else target.cores or 132
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    target: Target,
+    blocks: int,
+    approx_math: bool = False,
+    auto_barriers: bool = True,
+    **options: Any,
+) -> Any:
+    """A kernel over the grid axis `"block"`. One axis, since CUDA limits the other two to 65,535."""
+    # Lane semantics takes layouts as they are written. Inferring them can take minutes.
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        approx_math=approx_math,
+        reduction_scratch_bytes=0,  # No kernel reduces across warps.
+        unsafe_no_auto_barriers=not auto_barriers,
+    )
+    return plgpu.kernel(
+        body,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        compiler_params=params,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
+        **options,
+    )
+
+
+def row_major_layout(rows: int, columns: int, vector: int) -> Any:
+    """Spreads a tile over a warpgroup so that neighbouring lanes hold neighbouring vectors of a row.
+
+    All three sizes are powers of two. Threads that a small tile leaves over repeat the others' work.
+    """
+    lane_columns = min(columns // vector, 32)
+    warp_columns = min(columns // vector // lane_columns, 4)
+    lane_rows = min(32 // lane_columns, rows)
+    warp_rows = min(4 // warp_columns, rows // lane_rows)
+    warp_tile = (lane_rows, lane_columns * vector)
+    tiling = plgpu.Tiling(((warp_rows * warp_tile[0], warp_columns * warp_tile[1]), warp_tile, (1, vector)))
+    layout = mgpu.TiledLayout(
+        tiling,
+        warp_dims=(plgpu.Replicated(4 // (warp_rows * warp_columns)), -6, -5),
+        lane_dims=(plgpu.Replicated(32 // (lane_rows * lane_columns)), -4, -3),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def store(ref: Any, value: Array) -> None:
+    """Stores without asking for a proof that the access is free of bank conflicts."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:  # Before jax 0.12, a plain store to global or untiled memory asks for none.
+        ref[...] = value

@@ -1,0 +1,67 @@
+"""How kernels are launched, and all that depends on jax's version or the TPU's generation."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
+
+from jaxops._target import Target
+
+Ref = Any
+HBM = pl.BlockSpec(memory_space=pl.ANY)
+
+# Every TPU from v5e on has at least 64 MiB of vector memory; the compiler's default limit is lower.
+_VMEM_LIMIT = 48 << 20
+_TYPES = (
+    "float32",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "int32",
+    "int16",
+    "int8",
+    "uint32",
+    "uint16",
+    "uint8",
+)
+
+
+def refusal(target: Target, *dtypes: DTypeLike) -> str | None:
+    """Why no kernel can handle values of these types on this TPU, if so."""
+    if not target.interpret and re.search(r"v[234]", target.kind):
+        return f"the kernels are built for TPU v5e and later, not for {target.kind}"
+    for dtype in dtypes:
+        if jnp.dtype(dtype).name not in _TYPES:
+            return f"a TPU kernel cannot load {jnp.dtype(dtype)} values"
+    return None
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    target: Target,
+    out_shape: Any,
+    parallel_axes: int = 0,
+    aliases: dict[int, int] | None = None,
+    **grid_spec: Any,
+) -> Any:
+    """A kernel with prefetched scalars. All but the first `parallel_axes` of its grid run in order."""
+    semantics: list[Any] = [
+        "parallel" if a < parallel_axes else "arbitrary" for a in range(len(grid_spec["grid"]))
+    ]
+    # The kernels check every page id themselves, and the interpreter checks that they do.
+    params = pltpu.CompilerParams(semantics, vmem_limit_bytes=_VMEM_LIMIT, disable_bounds_checks=True)
+    return pl.pallas_call(
+        body,
+        out_shape,
+        grid_spec=pltpu.PrefetchScalarGridSpec(**grid_spec),
+        input_output_aliases=aliases or {},
+        compiler_params=params,
+        interpret=pltpu.InterpretParams(detect_races=True) if target.interpret else False,
+        name=name,
+    )

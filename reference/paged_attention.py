@@ -1,0 +1,51 @@
+"""Gather every page, then attend."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops.reference.paged_cache import paged_cache_load
+
+
+def paged_attention(
+    q: Array,
+    k_pages: Array,
+    v_pages: Array,
+    page_table: Array,
+    lengths: Array,
+    q_lengths: Array,
+    *,
+    logit_scale: Array,
+    v_scale: Array,
+    sinks: Array,
+    causal: bool,
+    window: int | None,
+    soft_cap: float | None,
+) -> tuple[Array, Array]:
+    """The output and the log-sum-exp. The scales are `[G]`; a head with no sink has -inf in `sinks`."""
+    batch, queries, heads, _ = q.shape
+    groups, capacity = k_pages.shape[1], page_table.shape[1] * k_pages.shape[2]
+    k, stored = paged_cache_load(k_pages, page_table, lengths, capacity)
+    v, _ = paged_cache_load(v_pages, page_table, lengths, capacity)
+
+    query, key = jnp.arange(queries)[None, :, None], jnp.arange(capacity)[None, None, :]
+    position = (lengths - q_lengths)[:, None, None] + query
+    visible = stored[:, None, :] & (query < q_lengths[:, None, None])
+    if causal:
+        visible &= key <= position
+    if window is not None:
+        visible &= key > position - window
+
+    grouped = q.reshape(batch, queries, groups, heads // groups, -1).astype(jnp.float32)
+    logits = jnp.einsum("btgrd,bsgd->btgrs", grouped, k.astype(jnp.float32))
+    logits = (logits * logit_scale.reshape(1, 1, -1, 1, 1)).reshape(batch, queries, heads, capacity)
+    if soft_cap is not None:
+        logits = soft_cap * jnp.tanh(logits / soft_cap)
+    logits = jnp.where(visible[:, :, None], logits, -jnp.inf)
+
+    lse = jnp.logaddexp(jax.nn.logsumexp(logits, -1), sinks[None, None])
+    weights = jnp.where(visible[:, :, None], jnp.exp(logits - lse[..., None]), 0)
+    v = jnp.where(visible.any(1)[:, :, None, None], v.astype(jnp.float32) * v_scale.reshape(1, 1, -1, 1), 0)
+    out = jnp.einsum("btgrs,bsgd->btgrd", weights.reshape(*grouped.shape[:-1], capacity), v)
+    out = jnp.where(visible.any(2)[:, :, None, None], out.reshape(batch, queries, heads, -1), 0)
+    return out.astype(q.dtype), lse

@@ -1,0 +1,81 @@
+"""Runs the real GPU compiler with no GPU, and reads its reports."""
+
+import dataclasses
+import os
+import pathlib
+import re
+import tempfile
+from unittest import mock
+
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+
+from tests.compile.cases import compile_for
+
+# device kind, compute capability, multiprocessors, shared memory per block
+GPUS = {
+    "a100": ("NVIDIA A100-SXM4-80GB", 8, 108, 166912),
+    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 232448),
+    "b200": ("NVIDIA B200", 10, 148, 232448),
+}
+
+
+def device(gpu):
+    kind, major, cores, shared = GPUS[gpu]
+    extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    config = f"""
+    platform_name: "CUDA" device_description_str: "{kind}"
+    gpu_device_info {{
+      cuda_compute_capability {{ major: {major} {extension} }}
+      core_count: {cores} fpus_per_core: 128 clock_rate_ghz: 1.9
+      threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+      block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+      shared_memory_per_block: 49152 shared_memory_per_block_optin: {shared}
+      shared_memory_per_core: {shared + 1024}
+      registers_per_core_limit: 65536 registers_per_block_limit: 65536
+      device_memory_size: 80000000000 memory_bandwidth: 3000000000000 l2_cache_size: 50000000
+    }}"""
+    return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What ptxas said of one kernel, and the code it made."""
+
+    log: str
+    sass: str
+    ptx: str
+
+    @property
+    def name(self):
+        return re.search(r"entry function '(\w+?)(_mosaic_gpu_kernel\w*)?'", self.log)[1]
+
+    @property
+    def registers(self):
+        return int(re.search(r"Used (\d+) registers", self.log)[1])
+
+    @property
+    def spilled_bytes(self):
+        return int(re.search(r"(\d+) bytes spill stores", self.log)[1])
+
+    @property
+    def warnings(self):
+        """Among them serialised wgmma and an ignored `setmaxnreg`."""
+        return re.findall(r"Potential Performance Loss.*", self.log)
+
+    def count(self, instruction):
+        return len(re.findall(rf"\b{instruction}\b", self.sass))
+
+
+def compile_on(gpu, case, implementation="gpu"):
+    """The compiled program, and a report for each Mosaic kernel in it."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
+        # Mosaic takes any GPU that is not present for a Hopper.
+        mock.patch.object(mosaic_utils, "_infer_arch", lambda: (GPUS[gpu][1], 0)),
+    ):
+        compiled = compile_for(device(gpu), case, implementation)
+        logs = sorted(pathlib.Path(folder).glob("*.ptxas"))
+        parts = (".ptxas", ".sass_ctrl", ".ptx")
+        return compiled, [Report(*(log.with_suffix(part).read_text() for part in parts)) for log in logs]

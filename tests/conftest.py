@@ -1,0 +1,81 @@
+"""Every test runs under strict promotion, and every operator test on each implementation."""
+
+import contextlib
+import os
+
+import hypothesis
+import jax
+import pytest
+
+import jaxops
+from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+hypothesis.settings.register_profile(
+    "jaxops",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("jaxops")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"--no-skips: {report.longrepr[-1]}"
+    return report
+
+
+@contextlib.contextmanager
+def running(name):
+    """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jaxops.use_implementation(name))
+        if name in ("gpu", "tpu"):
+            on_chip = jax.default_backend() == name
+            needed = KERNELS_NEED if on_chip else INTERPRETERS_NEED
+            if jax.__version_info__ < needed:
+                pytest.skip(f"the {name} kernels need jax {needed} here; this is {jax.__version__}")
+            if not on_chip:
+                stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+                stack.enter_context(jaxops.interpret())
+                stack.enter_context(interpreter_checks())
+        yield name
+
+
+@contextlib.contextmanager
+def interpreter_checks():
+    from tests import interpreters
+
+    with interpreters.checked():
+        yield
+
+
+KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
+
+
+@pytest.fixture(params=["reference", "xla", *KERNELS])
+def implementation(request):
+    with running(request.param) as name:
+        yield name
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    with running(request.param) as name:
+        yield name
+
+
+@pytest.fixture(scope="session")
+def subprocess_env():
+    """The environment in which a child process imports this checkout."""
+    return {**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}

@@ -1,0 +1,41 @@
+"""Tightens Pallas's interpreters for the tests, through jax's private modules."""
+
+import contextlib
+from unittest import mock
+
+import jax
+from jax._src import dispatch
+from jax._src.pallas.mosaic.interpret.race_detection_state import _ranges_overlap
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import tpu as pltpu
+
+_wgmma = gpu_callbacks.wgmma
+
+
+@gpu_callbacks.fail_on_exception
+def _wgmma_with_race_check(**args):
+    """The interpreter lets wgmma read operands that were never waited for or committed. This does not."""
+    memory, thread = gpu_callbacks._get_shared_memory(), args["thread"]
+    clocks, races = memory.incr_clock(thread), gpu_callbacks.get_races()
+    for operand in "b" if args["a_is_value"] else "ab":
+        key = gpu_callbacks.HostAllocationKey.from_array(args[f"{operand}_allocation_key_as_array"])
+        access = memory.access(key, jax.tree.map(int, args[f"{operand}_transforms"]))
+        for _, written, where, frame in list(races.writes[key]):
+            if (written.clock > clocks.async_smem_clock.clock).any() and _ranges_overlap(access.range, where):
+                raise RuntimeError(
+                    f"wgmma reads what {frame} wrote, with no barrier_wait or commit_smem between"
+                )
+        races.check_read(thread, clocks.generic_clock, key, access, source_info=args["source_info"])
+    memory.commit_smem(thread)  # wgmma reads in the async proxy, so a later TMA needs no fence after it.
+    return _wgmma(**args)
+
+
+@contextlib.contextmanager
+def checked():
+    try:
+        with mock.patch.object(gpu_callbacks, "wgmma", _wgmma_with_race_check):
+            yield
+    finally:  # A failed kernel leaves state behind that would fail the tests after it.
+        gpu_callbacks.reset_gpu_interpret_mode_state()
+        pltpu.reset_tpu_interpret_mode_state()
+        dispatch.runtime_tokens.clear()
