@@ -61,7 +61,7 @@ def reserve(
         available -= jnp.where(ok, need, 0)
         return references, available, admitted.at[b].set(ok), copies.at[b].set(ok & copy)
 
-    state = (references, is_free.sum(dtype=jnp.int32), fits, jnp.zeros_like(fits))
+    state: tuple[Array, ...] = (references, is_free.sum(dtype=jnp.int32), fits, jnp.zeros_like(fits))
     references, _, admitted, copies = for_each(writes_shared | (growth > 0), admit, state)
 
     taken = jnp.where(admitted, growth + jnp.int32(copies), 0)

@@ -14,7 +14,9 @@ from jaxops._dispatch import Implementation
 from jaxops._jax_compat import checked
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
-from jaxops._pool import Pool
+from jaxops._pool import PageLayout, Pool
+from jaxops._sizes import round_up
+from jaxops._target import find_target
 
 
 def as_layer_scales(name: str, scale: ArrayLike | None, layers: int, heads: int) -> Array | None:
@@ -27,6 +29,13 @@ def as_layer_scales(name: str, scale: ArrayLike | None, layers: int, heads: int)
         )
     # A copy, since donating one buffer twice is an error.
     return jnp.array(jnp.broadcast_to(array, (layers, heads)), jnp.float32, copy=True)
+
+
+def device_layout(dtype: DTypeLike, page_size: int, head_dim: int, tile: int | None = None) -> PageLayout:
+    """The layout for the default device. With `tile`, a page is unfolded rows, a multiple of that many."""
+    layout = PageLayout.plain(_checks.as_float_dtype("dtype", dtype), page_size, head_dim)
+    layout = layout.padded(round_up(page_size, tile or 1), head_dim)
+    return layout.for_platform(find_target().platform, may_fold=tile is None)
 
 
 def check_sizes(**sizes: Any) -> None:
@@ -104,8 +113,8 @@ class CacheTree(abc.ABC):
         layer = _checks.as_layer(layer, "the cache", keys)
         lengths = jnp.where(self._granted > 0, self.lengths, 0)
         scales = {"k_scale": _of_layer(self.k_scale, layer), "v_scale": _of_layer(self.v_scale, layer)}
-        rows = self._describe_rows("q", q, "q_lengths")
-        return paged_attention(q, keys, values, table, lengths, layer=layer, **rows, **scales, **options)
+        step: dict[str, Any] = {**self._describe_rows("q", q, "q_lengths"), **scales}
+        return paged_attention(q, keys, values, table, lengths, layer=layer, **step, **options)
 
     def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike | None = None) -> tuple[Self, Array]:
         """`extend`, then `write` for every layer. `k` and `v` are `[layers, B, T, G, D]`.
@@ -176,16 +185,20 @@ class CacheTree(abc.ABC):
     def _describe_rows(self, name: str, rows: ArrayLike, counts_name: str) -> dict[str, Array]:
         """The argument that tells an operator which of `rows` belong to which sequence."""
         shape = _checks.as_array(name, rows).shape
-        if len(shape) == 3:
-            return {"q_offsets": jnp.pad(jnp.cumsum(self._requested), (1, 0))}
-        if len(shape) != 4 or shape[0] != self.sequences:
+        packed = len(shape) == 3
+        if not packed and (len(shape) != 4 or shape[0] != self.sequences):
             expected = f"[{self.sequences}, T, heads, D], or packed [tokens, heads, D]"
             raise ValueError(f"{name} has shape {shape}; expected {expected}")
-        if (
-            not isinstance(self._granted, jax.core.Tracer)
-            and (most := max(self._granted.tolist())) > shape[1]
-        ):
-            raise ValueError(f"{name} has {shape[1]} rows a sequence, but extend reserved up to {most}")
+        if not isinstance(self._granted, jax.core.Tracer):  # Under `jit`, only `checkify` can report this.
+            room, needed = (
+                (shape[0], sum(self._requested.tolist()))
+                if packed
+                else (shape[1], max(self._granted.tolist()))
+            )
+            if room < needed:
+                raise ValueError(f"{name} has room for {room} rows, but extend announced {needed}")
+        if packed:
+            return {"q_offsets": jnp.pad(jnp.cumsum(self._requested), (1, 0))}
         return {counts_name: self._granted}
 
     def _store(

@@ -8,12 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import _checks
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout
 from jaxops._kv_cache import kv_cache_update
-from jaxops._pool import PageLayout, Pool
-from jaxops._sizes import round_up
-from jaxops._target import find_target
+from jaxops._pool import Pool
 
 # Attention reads a sequence's buffer as one large page, so it holds a whole number of the kernels' tiles.
 _TILE = 128
@@ -46,9 +43,7 @@ class KVCache(CacheTree):
     ) -> Self:
         """An empty cache, laid out for the default device. The arguments are `PagedKVCache.create`'s."""
         check_sizes(layers=layers, sequences=sequences, max_len=max_len, kv_heads=kv_heads, head_dim=head_dim)
-        layout = PageLayout.plain(_checks.as_float_dtype("dtype", dtype), max_len, head_dim)
-        layout = layout.padded(round_up(max_len, _TILE), head_dim)
-        layout = layout.for_platform(find_target().platform, may_fold=False)
+        layout = device_layout(dtype, max_len, head_dim, _TILE)
         return cls(
             keys=Pool.zeros(layers, sequences, kv_heads, layout, contiguous=True),
             values=Pool.zeros(layers, sequences, kv_heads, layout, contiguous=True),

@@ -92,7 +92,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice
     specs = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
 
     def call(arrays: dict[int, jax.Array]) -> None:
-        args, kwargs = tree.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
         fn(*args, **kwargs)
 
     recorder = _Recorder()

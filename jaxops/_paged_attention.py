@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, overload
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,11 +24,7 @@ from jaxops.xla import paged_attention as xla
 _PACKED_ROWS = (64, 512)
 
 
-@overload
-def paged_attention(*args: Any, return_lse: Literal[True], **kwargs: Any) -> tuple[Array, Array]: ...
-@overload
-def paged_attention(*args: Any, return_lse: Literal[False] = False, **kwargs: Any) -> Array: ...
-def paged_attention(  # type: ignore[misc]
+def paged_attention(
     q: ArrayLike,
     k_pages: Pages,
     v_pages: Pages,
@@ -47,7 +43,7 @@ def paged_attention(  # type: ignore[misc]
     return_lse: bool = False,
     layer: ArrayLike | None = None,
     implementation: Implementation | None = None,
-) -> Array | tuple[Array, Array]:
+) -> Any:
     """`softmax(scale * q @ k.T) @ v` over each sequence's pages, for decode, prefill or a mix of both.
 
     Query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. Tokens on a missing page
@@ -164,8 +160,8 @@ def _attend(
     else:
         starts, q_lengths = _checks.clamp_offsets("q_offsets", q_offsets, len(q))
     page_table = _checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
-    scales = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
-    problem = Problem(q, k, v, page_table, lengths, q_lengths, layer, *scales, sinks=sinks)  # type: ignore[misc]
+    logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    problem = Problem(q, k, v, page_table, lengths, q_lengths, layer, logit_scale, v_scale, sinks)
 
     attend = plan.resolve(lambda *args: xla.paged_attention(*args, target=plan.target), _attend_by_formula)
     return attend(problem, masking) if q_offsets is None else _attend_packed(attend, problem, masking, starts)

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import _allocator, _checks
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes
+from jaxops import _allocator
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout
 from jaxops._dispatch import Implementation
-from jaxops._pool import PageLayout, Pool
+from jaxops._pool import Pool
 from jaxops._sizes import ceil_div
-from jaxops._target import find_target
 
 
 @jax.tree_util.register_dataclass
@@ -53,7 +52,7 @@ class PagedKVCache(CacheTree):
         """
         check_sizes(layers=layers, pages=pages, sequences=sequences, max_len=max_len)
         check_sizes(kv_heads=kv_heads, head_dim=head_dim, page_size=page_size)
-        layout = _device_layout(dtype, page_size, head_dim)
+        layout = device_layout(dtype, page_size, head_dim)
         return cls(
             keys=Pool.zeros(layers, pages, kv_heads, layout),
             values=Pool.zeros(layers, pages, kv_heads, layout),
@@ -85,7 +84,7 @@ class PagedKVCache(CacheTree):
         check_sizes(heads=heads, head_dim=head_dim)
         if name in self.pools:
             raise ValueError(f"name is {name!r}, but the cache has a pool of that name already")
-        layout = _device_layout(dtype, self.page_size, head_dim)
+        layout = device_layout(dtype, self.page_size, head_dim)
         pool = Pool.zeros(self.keys.shape[0], self.keys.pages, heads, layout)
         return dataclasses.replace(self, pools={**self.pools, name: pool})
 
@@ -118,8 +117,3 @@ class PagedKVCache(CacheTree):
 
     def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
         return pool, self.page_table
-
-
-def _device_layout(dtype: DTypeLike, page_size: int, head_dim: int) -> PageLayout:
-    layout = PageLayout.plain(_checks.as_float_dtype("dtype", dtype), page_size, head_dim)
-    return layout.for_platform(find_target().platform)

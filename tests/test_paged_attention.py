@@ -1,3 +1,5 @@
+import contextlib
+
 import chex
 import hypothesis.strategies as st
 import jax
@@ -7,6 +9,7 @@ from hypothesis import given, settings
 
 import jaxops
 from tests import oracle
+from tests.conftest import running
 from tests.oracle import BF16, F16, F32, FP8, assert_same, f64, make_pages, normal
 
 # By default, chips multiply float32 in fewer bits than a CPU does.
@@ -176,3 +179,21 @@ def test_generated_problems(implementation, data):
     window = data.draw(st.none() | st.integers(1, 200))
     args = problem(lengths, queries, (groups * ratio, groups), page_size, (head_dim, head_dim))
     check(args, q_lengths=q_lengths, window=window)
+
+
+@pytest.mark.kernel
+def test_decode_agrees_with_jaxs_own_tpu_kernel():
+    q, k, v, table, lengths = problem([200, 77], heads=(16, 2), dims=(128, 128))
+    k, v = (np.nan_to_num(x.astype(F32)).astype(BF16) for x in (k, v))  # It lets a stale NaN through.
+    with running("tpu"), contextlib.ExitStack() as stack:
+        from jax.experimental.pallas import tpu as pltpu
+        from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
+
+        got = jaxops.paged_attention(q, k, v, table, lengths, scale=1.0)
+        stack.enter_context(jax.numpy_dtype_promotion("standard"))
+        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        if jax.default_backend() != "tpu":
+            stack.enter_context(pltpu.force_tpu_interpret_mode())
+        pages = (k.swapaxes(0, 1), v.swapaxes(0, 1))
+        want = paged_attention(q[:, 0], *pages, np.int32(lengths), table.clip(0), pages_per_compute_block=7)
+    np.testing.assert_allclose(f64(got[:, 0]), f64(want), atol=3e-2)

@@ -28,10 +28,7 @@ def _choose_blocks(problem: Problem, on_cpu: bool) -> _Blocks:
     batch, queries, heads, _ = problem.q.shape
     page_size = problem.k.layout.page_size
     queries = ceil_div(queries, ceil_div(queries, 128 if on_cpu else 512))
-    if on_cpu:
-        keys = 128 if queries == 1 else 256
-    else:
-        keys = min(max((1 << 26) // (batch * heads * max(queries, 64)), 128), 4096)
+    keys = 256 if on_cpu else min(max((1 << 26) // (batch * heads * max(queries, 64)), 128), 4096)
     piece = largest_divisor(page_size, keys)
     if piece < 16 or piece % problem.k.layout.fold or piece % problem.v.layout.fold:
         piece = page_size

@@ -114,7 +114,7 @@ def paged_cache_load(
                     else:
                         store(out_ref.at[sequence, head, columns, tokens].transpose((1, 0)), tile)
                 if transpose_in_smem:
-                    _transpose(*smem, out_ref.at[sequence, head, columns, pl.ds(first, span)])
+                    _transpose(smem[0], smem[1], out_ref.at[sequence, head, columns, pl.ds(first, span)])
 
             _tiles.for_pieces(width, tile_width, move_columns)
 

@@ -40,7 +40,7 @@ def kv_cache_shift(
     def step_of(sequence: Array, step_ref: Ref) -> Array:
         return step_ref[div(sequence, sequences // step.size)]
 
-    def body(step_ref: Ref, _: Ref, old_ref: Ref, update_ref: Ref, out_ref: Ref, wrapped: Ref) -> None:
+    def body(step_ref: Ref, _layer: Ref, old_ref: Ref, update_ref: Ref, out_ref: Ref, wrapped: Ref) -> None:
         step, first_row = step_of(pl.program_id(0), step_ref), pl.program_id(2) * block_rows
 
         @pl.when(step < 0)

@@ -161,7 +161,7 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
     )(
         *(problem.lengths, problem.q_lengths, problem.layer[None], problem.logit_scale, problem.v_scale),
         *[problem.page_table[:, None]] * 2,
-        *(np.int32(row_query[:, None]), np.int32(columns), sinks[..., None], q),
+        *(np.array(row_query[:, None], np.int32), np.array(columns, np.int32), sinks[..., None], q),
         *(problem.k.converted(k).data, problem.v.converted(v).data),
     )
     out, lse = (ungroup_queries(x, blocking.queries, heads) for x in (out[..., : v.head_dim], lse[:, :, 0]))

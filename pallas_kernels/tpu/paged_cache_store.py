@@ -107,7 +107,7 @@ def _write_windows(
         together_ref: Ref,
         layer_ref: Ref,
         new_ref: Ref,
-        _: Ref,
+        _aliased: Ref,
         pool_ref: Ref,
         old: Ref,
         dma: Ref,

@@ -1,7 +1,9 @@
 """Runs the real TPU compiler with no TPU. Start it only through tpu-offline.sh."""
 
 import functools
+import itertools
 import os
+import re
 import socket
 
 from jax.experimental import topologies
@@ -19,3 +21,13 @@ def require_isolation():
 def device(tpu):
     require_isolation()
     return topologies.get_topology_desc(TPUS[tpu], "tpu").devices[0]
+
+
+def inner_loop_bundles(dump):
+    """The bundles in the loop over keys of a kernel's `final_bundles.txt`, rare branches included.
+
+    Each line has one `>` for every loop around it. The grid is the first, so the loop over keys is the
+    longest stretch at depth two or more.
+    """
+    depths = [line.count(">") for line in re.findall(r"^\s*(?:0x[0-9a-f]+|\d+)\s+\w*:([> ]*)\{", dump, re.M)]
+    return max(len(list(run)) for inner, run in itertools.groupby(depths, lambda depth: depth >= 2) if inner)

@@ -1,0 +1,81 @@
+# Needs only Python 3.11 or newer and make. Each target sets up the virtual environment that it uses.
+#   make test EXTRAS=models,cuda    on a machine with an NVIDIA GPU (or models,tpu on a TPU host)
+#   make test PYTHON=python3.12     with another Python than the newest one found
+
+EXTRAS ?= models
+VENV ?= .venv
+JAX ?=
+PYTEST_ARGS ?=
+# Test workers. They would compete for an accelerator, so there is none beside one.
+WORKERS ?= $(if $(findstring cuda,$(EXTRAS))$(findstring tpu,$(EXTRAS)),0,auto)
+
+# The newest Python, on PATH or under pyenv, that jaxlib has wheels for and that can make an environment.
+VERSIONS ?= 3.14 3.13 3.12 3.11
+ifndef PYTHON
+PYTHON := $(shell for v in $(VERSIONS); do \
+	for p in python$$v "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/$$v.*/bin/python python3; do \
+		"$$p" -c "import ensurepip, sys; assert sys.version.startswith('$$v.'); print(sys.executable)" \
+			2>/dev/null && exit; \
+	done; done)
+endif
+
+PIN := $(if $(JAX),==$(JAX))
+INSTALLED := $(VENV)/installed-$(EXTRAS)$(JAX)
+GPU_VENV := $(VENV)-gpu-compiler$(JAX)
+TPU_VENV := $(VENV)-tpu-compiler
+# A compiler that hangs is stopped, and one that aborts loses only its own case.
+COMPILE := -m pytest -n auto -o faulthandler_timeout=180 -o faulthandler_exit_on_timeout=true
+
+# $(call environment,FOLDER,PIP ARGUMENTS)
+define environment
+	@test -n "$(PYTHON)" || { echo "No Python among $(VERSIONS) with the venv module; pass PYTHON=..." >&2; exit 1; }
+	"$(PYTHON)" -m venv $(1)
+	$(1)/bin/python -m pip install --quiet "pip>=25.1"
+	$(1)/bin/python -m pip install --quiet "jax$(PIN)" $(2)
+	@touch $@
+endef
+
+.PHONY: demo test bench lint compile-check compile-check-gpu compile-check-tpu install python clean
+
+demo: $(INSTALLED)
+	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
+		"What is the capital of France?" \
+		"Write a Python function that reverses a string." \
+		"In two sentences, explain why a library lends books instead of selling them."
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_ARGS)
+
+bench: $(INSTALLED)
+	$(VENV)/bin/jaxops bench
+
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+compile-check: compile-check-gpu compile-check-tpu
+
+compile-check-gpu: $(GPU_VENV)/installed
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu.py $(PYTEST_ARGS)
+
+# libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
+compile-check-tpu: $(TPU_VENV)/installed
+	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python $(COMPILE) tests/compile/test_tpu.py $(PYTEST_ARGS)
+
+install: $(INSTALLED)
+
+python:
+	@echo "$(PYTHON)"
+
+clean:
+	rm -rf .venv .venv-* build dist *.egg-info
+
+$(INSTALLED): pyproject.toml
+	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
+
+$(GPU_VENV)/installed: pyproject.toml
+	$(call environment,$(GPU_VENV),chex "jax-cuda13-plugin$(PIN)" --group test --group gpu-compiler)
+
+$(TPU_VENV)/installed: pyproject.toml
+	$(call environment,$(TPU_VENV),chex "jax[tpu]" --group test)

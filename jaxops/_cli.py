@@ -1,0 +1,74 @@
+"""The `jaxops` command: its arguments, and how its errors reach the user."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import jaxops
+
+_MODELS_EXTRA = ("huggingface_hub", "safetensors", "tokenizers", "jinja2", "rich")
+
+
+class CommandError(Exception):
+    """A cause that the user can act on. It is printed as one line, with no traceback."""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("jaxops", description="Operators for long-context LLMs in JAX.")
+    parser.add_argument("--version", action="version", version=f"jaxops {jaxops.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    summary = "generate text greedily with a Llama-family model, through the paged KV cache"
+    generate = commands.add_parser("generate", help=summary, description=summary)
+    generate.set_defaults(module="jaxops.examples.generate")
+    add = generate.add_argument
+    add("prompts", nargs="+", metavar="PROMPT", help="all prompts run as one batch")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        metavar="NAME_OR_FOLDER",
+        help="(%(default)s)",
+    )
+    add("--raw", action="store_true", help="continue each prompt as it is, with no chat template")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="(float32 on a CPU, else bfloat16)")
+    add("--max-new-tokens", type=_positive, default=128, metavar="N", help="for each prompt (%(default)s)")
+    add("--json", action="store_true", help='print only {"results": [{"prompt", "text", "ids"}, ...]}')
+
+    summary = "check each operator on this device, then time it beside its baselines"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.set_defaults(module="jaxops.bench.run")
+    add = bench.add_argument
+    add("filters", nargs="*", metavar="FILTER", help="run only the cases whose names contain one of these")
+    add("--list", action="store_true", help="print the cases' names and stop")
+    add("--json", metavar="FILE", help="also write the results to FILE, which must not exist")
+    add("--timeout", type=_positive, default=120, metavar="SECONDS", help="for each case (%(default)s)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return importlib.import_module(args.module).main(args)
+    except ModuleNotFoundError as error:
+        if (error.name or "").split(".")[0] not in _MODELS_EXTRA:
+            raise
+        cause = (
+            f"this needs the extra 'models' ({error.name} is missing): run pip install '.[models]' in a clone"
+        )
+    except CommandError as error:
+        cause = " ".join(str(error).split())
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    print(f"jaxops: error: {cause}", file=sys.stderr)
+    return 1

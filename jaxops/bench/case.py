@@ -1,0 +1,98 @@
+"""What a benchmark case is made of."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+import jaxops
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """One way to do a case's job."""
+
+    run: Callable[[], Any]
+    """Starts the job once, and returns its result. The first call's result is checked."""
+    wait: Callable[[Any], Any] = jax.block_until_ready
+    as_result: Callable[[Any], Any] = lambda result: result
+    """Puts a result in the reference's form. It is not timed."""
+
+
+Builder = Callable[[], Contender]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    sizes: str
+    expected: Callable[[], Any]
+    contenders: Mapping[str, Builder]
+    """Ours first. They are built one at a time, so a peer that is missing or fails loses only its own row."""
+    tolerance: float = 0.0
+    """On the error's norm, relative to the reference's."""
+    bytes: int = 0
+    """The least that the job must read and write."""
+    flops: int = 0
+    tokens: int = 0
+
+
+def jitted(fn: Callable[..., Any], *args: Any, donate: bool = False, **fields: Any) -> Contender:
+    """With `donate`, each call takes the result of the one before as its first argument."""
+    compiled = jax.jit(fn, donate_argnums=(0,) * donate)
+    if not donate:
+        return Contender(lambda: compiled(*args), **fields)
+    state = jax.tree.map(jnp.copy, args[0])
+
+    def run() -> Any:
+        nonlocal state
+        state = compiled(state, *args[1:])
+        return state
+
+    return Contender(run, **fields)
+
+
+def under(implementation: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def named(*args: Any) -> Any:
+        precision = "highest" if implementation == "reference" else None
+        with jaxops.use_implementation(implementation), jax.default_matmul_precision(precision):
+            return fn(*args)
+
+    return named
+
+
+def ours(fn: Callable[..., Any], *args: Any, **options: Any) -> dict[str, Builder]:
+    """The automatic choice, then the other implementation that is meant to be fast on this device."""
+    chosen = jaxops.explain(fn, *args)[0].implementation
+    names = dict.fromkeys([chosen, *{jax.default_backend()} & {"gpu", "tpu"}, "xla"])
+    return {
+        f"jaxops {name}{'*' * (name == chosen)}": functools.partial(jitted, under(name, fn), *args, **options)
+        for name in names
+    }
+
+
+def reference(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    return lambda: jax.jit(under("reference", fn))(*args)
+
+
+def _keys() -> Iterator[Array]:
+    key = jax.random.key(0)
+    while True:
+        key, fresh = jax.random.split(key)
+        yield fresh
+
+
+_fresh_keys = _keys()
+
+
+def normal(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Random data, since zeros hide faults and can run faster."""
+    return jax.random.normal(next(_fresh_keys), shape, jnp.bfloat16).astype(dtype)
+
+
+def shuffled_table(sequences: int, pages_each: int) -> Array:
+    return jax.random.permutation(next(_fresh_keys), sequences * pages_each).reshape(sequences, pages_each)

@@ -1,0 +1,72 @@
+"""Every GPU kernel through the real compiler, held to what its speed depends on."""
+
+import dataclasses
+import re
+
+import pytest
+
+import jaxops
+from tests.compile.cases import CASES, assert_no_cache_is_copied, attention, load
+from tests.compile.gpu_compiler import compile_on
+
+MOVES = [
+    "load-64x8K",
+    "load-transposed",
+    "load-odd-83-tokens",
+    "store-fp8-page16",
+    "update-decode",
+    "shift-32K",
+]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_h100(name):
+    case = CASES[name]
+    compiled, reports = compile_on("h100", case)
+    assert "mosaic_gpu" in compiled.as_text()
+    assert_no_cache_is_copied(compiled, case)
+    assert reports
+    for report in reports:
+        assert not report.warnings
+        if report.name == "paged_attention":
+            assert report.count("HGMMA") and report.count("UTMALDG")
+        if case.tuned:
+            assert report.spilled_bytes == 0
+            if report.name not in ("paged_attention", "merge_splits"):
+                assert report.count(r"STG?\.E\.128") and report.count(r"LDG?\.E\.(128|64)")
+
+
+@pytest.mark.parametrize("gpu", ["a100", "b200"])
+@pytest.mark.parametrize("name", MOVES)
+def test_kernels_without_matmuls_compile_for_other_gpus(gpu, name):
+    _, reports = compile_on(gpu, CASES[name])
+    assert [report.spilled_bytes for report in reports] == [0]
+
+
+def test_a_page_past_2_to_the_31_elements_gets_a_64_bit_offset():
+    case = load(64, 32768)
+    _, (report,) = compile_on("h100", case)
+    page_bytes = 8 * 64 * 128 * 2
+    assert re.search(rf"(mul|mad)\.wide\.[su]32[^;]*\b{page_bytes}\b|shl\.b64[^;]*, 17;", report.ptx)
+
+
+def test_attention_compiles_past_2_to_the_31_elements():
+    compiled, _ = compile_on("h100", attention(128, 1, 32768))
+    assert compiled.memory_analysis().argument_size_in_bytes > 2 * 2 * 2 * 2**31
+
+
+@pytest.mark.parametrize("gpu", ["a100", "b200"])
+def test_attention_goes_to_xla_on_other_gpus(gpu):
+    case = dataclasses.replace(CASES["attention-decode-64x8K"], scratch=1 << 30)
+    with pytest.raises(jaxops.UnsupportedError, match="wgmma"):
+        compile_on(gpu, case)
+    compiled, reports = compile_on(gpu, case, implementation=None)
+    assert not reports
+    assert_no_cache_is_copied(compiled, case)
+
+
+@pytest.mark.parametrize("name", ["step-paged", "step-contiguous"])
+def test_the_automatic_choice_takes_the_kernels_and_copies_no_cache(name):
+    compiled, _ = compile_on("h100", CASES[name], implementation=None)
+    assert "mosaic_gpu" in compiled.as_text()
+    assert_no_cache_is_copied(compiled, CASES[name])

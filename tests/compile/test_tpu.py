@@ -1,0 +1,40 @@
+"""Every TPU kernel through the real compiler, held to what its speed depends on."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.compile.cases import CASES, assert_no_cache_is_copied, attention, compile_for, load
+from tests.compile.tpu_compiler import TPUS, device, require_isolation
+
+
+@pytest.mark.parametrize("tpu", TPUS)
+@pytest.mark.parametrize("name", CASES)
+def test_compiles_and_copies_no_cache(tpu, name):
+    compiled = compile_for(device(tpu), CASES[name], "tpu")
+    assert "tpu_custom_call" in compiled.as_text()
+    assert_no_cache_is_copied(compiled, CASES[name])
+
+
+@pytest.mark.parametrize("case", [attention(128, 1, 32768), load(64, 32768)], ids=["attention", "load"])
+def test_compiles_past_2_to_the_31_elements(case):
+    compiled = compile_for(device("7x"), case, "tpu")
+    assert compiled.memory_analysis().argument_size_in_bytes > 2 * 2 * 2**31
+    assert_no_cache_is_copied(compiled, case)
+
+
+@pytest.mark.parametrize("name", ["step-paged", "step-paged-d64-fp8", "step-contiguous"])
+def test_the_automatic_choice_takes_the_kernels_and_copies_no_cache(name):
+    compiled = compile_for(device("v5e"), CASES[name], None)
+    assert "tpu_custom_call" in compiled.as_text()
+    assert_no_cache_is_copied(compiled, CASES[name])
+
+
+@pytest.mark.parametrize("tpu", ["v5e", "v6e"])
+def test_decode_takes_no_more_bundles_per_key_than_jaxs_kernel(tpu):
+    require_isolation()
+    command = [sys.executable, "-m", "tests.compile.tpu_bundles", tpu]
+    bundles = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert 0 < bundles.pop("jaxops") <= min(bundles.values())

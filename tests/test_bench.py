@@ -1,0 +1,91 @@
+"""The benchmark's machinery. No test here asserts a speed."""
+
+import json
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+from jaxops._cli import CommandError, main
+from jaxops.bench import attention, caches, catalogue, run, table, worker
+from jaxops.bench.case import Case, Contender
+
+SMALL = {
+    "decode": lambda: attention.attention(2, 1, 64, 128),
+    "decode-fp8": lambda: attention.attention(1, 1, 64, fp8=True),
+    "prefill": lambda: attention.attention(1, 32, 64),
+    "load": lambda: caches.load(2, 64, "BGDS"),
+    "store": lambda: caches.store(2, 3, 128),
+    "update": lambda: caches.update(2, 8),
+    "shift": lambda: caches.shift(2, 8),
+    "write": lambda: caches.tree_write(True, 64),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
+
+
+def statuses(case):
+    return {row["name"]: row["status"] for row in worker.measure(case) if "name" in row}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_we_and_the_baseline_agree_with_the_reference(name):
+    found = statuses(SMALL[name]())
+    assert [status for name, status in found.items() if name.endswith("*") or name.startswith("jnp")] == [
+        "ok"
+    ] * 2
+
+
+def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():
+    contenders = {
+        "wrong": lambda: Contender(lambda: jnp.full(3, 1.1)),
+        "nan": lambda: Contender(lambda: jnp.full(3, jnp.nan)),
+        "absent": lambda: __import__("no_such_peer"),
+        "broken": lambda: Contender(lambda: jnp.ones((3, 1))),
+        "right": lambda: Contender(lambda: jnp.ones(3)),
+    }
+    found = statuses(Case("", lambda: jnp.ones(3), contenders, tolerance=0.01))
+    assert list(found.values()) == ["wrong", "wrong", "absent", "failed", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("end", "note"), [("os._exit(9)", "exit status 9"), ("time.sleep(60)", "no result after")]
+)
+def test_a_crash_or_a_hang_keeps_the_rows_before_it(end, note):
+    reports = [
+        {"sizes": "small"},
+        {"name": "first", "status": "absent", "note": "no peer"},
+        {"running": "second"},
+    ]
+    script = f"import os, time; print({chr(10).join(map(json.dumps, reports))!r}, flush=True); {end}"
+    case = {"name": "case", **run.run_case([sys.executable, "-c", script], timeout=3)}
+    assert [(row["name"], row["status"]) for row in case["rows"]] == [
+        ("first", "absent"),
+        ("second", "failed"),
+    ]
+    assert note in table.rows(case, [case])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+def test_filters_keep_the_ceilings_and_the_default_needs_no_model(platform):
+    names = list(catalogue.cases(platform))
+    assert run.select(names, ["1-prompt"]) == [*catalogue.CEILINGS, "generate/1-prompt"]
+    assert not [name for name in run.select(names, []) if name.startswith("generate")]
+    with pytest.raises(CommandError, match="'atention'"):
+        run.select(names, ["atention"])
+
+
+def test_the_command_prints_a_table_and_never_overwrites_its_json(tmp_path, capsys):
+    path = tmp_path / "results.json"
+    assert main(["bench", "update/32K", "--json", str(path)]) == 0
+    assert "GB/s" in capsys.readouterr().out
+    written = path.read_text()
+    cases = json.loads(written)["cases"]
+    assert [case["name"] for case in cases] == [*catalogue.CEILINGS, "update/32K"]
+    assert {row["status"] for case in cases for row in case["rows"]} == {"ok"}
+    assert main(["bench", "update/32K", "--json", str(path)]) == 1
+    assert "File exists" in capsys.readouterr().err
+    assert path.read_text() == written
