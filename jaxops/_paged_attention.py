@@ -101,11 +101,13 @@ def _check_heads(q: Array, k_pages: Pages, v_pages: Pages) -> None:
     (heads, head_dim), groups = q.shape[-2:], k_pages.shape[-3]
     if k_pages.shape[:-1] != v_pages.shape[:-1]:
         raise ValueError(
-            f"k_pages has shape {k_pages.shape} but v_pages has {v_pages.shape}; only the last axis may differ"
+            f"k_pages has shape {k_pages.shape} but v_pages has {v_pages.shape}; "
+            "only the last axis may differ"
         )
     if head_dim != k_pages.shape[-1] or head_dim == 0:
         raise ValueError(
-            f"q has heads of size {head_dim} and k_pages of size {k_pages.shape[-1]}; expected one size above 0"
+            f"q has heads of size {head_dim} and k_pages of size {k_pages.shape[-1]}; "
+            "expected one size, above 0"
         )
     if groups == 0 or heads % groups:
         raise ValueError(

@@ -83,7 +83,7 @@ def test_the_chat_template_wraps_the_prompt(smol):
 
 @pytest.mark.model
 def test_real_activations_pass_through_the_kernels(smol, kernel):
-    """Three decode steps. The first, a middle and the last layer take the kernel, since each costs a second."""
+    """Three decode steps. Only three layers take the kernel, since each costs about a second."""
     model, case = read_model(smol), SMOL["cases"][1]
     prompt = np.int32(case["prompt_ids"])
     sizes = {"layers": 30, "pages": 2, "sequences": 1, "max_len": 64, "kv_heads": 3, "head_dim": 64}

@@ -61,6 +61,11 @@ def test_load_scales_each_head(implementation, dtype, layout):
     assert_same(got, oracle.paged_cache_load(real, table, [70, 9], 128, layout))
 
 
+def test_load_into_fp8_saturates(implementation):
+    pages = F32([1000, -1000, 3]).reshape(1, 1, 3, 1)
+    assert_same(jaxops.paged_cache_load(pages, [[0]], [3], dtype=FP8).ravel(), [448, -448, 3])
+
+
 @pytest.mark.parametrize("rows", [1, 37])
 @pytest.mark.parametrize("pool", POOLS)
 def test_store_writes_its_rows_and_no_others(implementation, pool, rows):

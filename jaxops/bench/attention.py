@@ -36,7 +36,7 @@ def attention(
         contenders |= _peers(*args)
     pairs = batch * (queries * length - queries * (queries - 1) // 2)
     return Case(
-        sizes=f"{batch} x {queries} queries, {length} of {capacity} tokens, 32 heads over 8, D 128, {kv_dtype}",
+        sizes=f"{batch} x {queries} queries, {length} of {capacity} tokens, 32/8 heads, D 128, {kv_dtype}",
         expected=reference(jaxops.paged_attention, *args),
         contenders=contenders,
         tolerance=1e-2,

@@ -10,7 +10,7 @@ def kv_cache_update(stack: Array, update: Array, step: Array, layer: Array, axis
 
 
 def _update_window(stack: Array, update: Array, step: Array, layer: Array, axis: int) -> Array:
-    """`dynamic_update_slice` slides a window that overhangs back inside, so fill that part with its old rows."""
+    """`dynamic_update_slice` slides an overhanging window back inside, so that part keeps its old rows."""
     count = update.shape[axis]
     start = jnp.clip(step, 0, stack.shape[1 + axis] - count)
     corner = [layer, *(start if a == axis else jnp.int32(0) for a in range(update.ndim))]

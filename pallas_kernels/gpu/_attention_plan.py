@@ -75,6 +75,11 @@ def readable(layout: PageLayout) -> PageLayout:
     return layout.padded(rows if rows % 128 == 0 else max(ceil_pow2(rows), 8), round_up(layout.head_dim, 32))
 
 
+def shortest_band(lanes: int, swizzle: int) -> int:
+    """The fewest rows of 16-bit values whose 8-row swizzle tiles divide evenly among four warps."""
+    return 32 // math.gcd(4, 2 * lanes // swizzle)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     operands: Operands
@@ -131,7 +136,7 @@ def choose_tiling(q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, rows: in
         for consumers in ((2, 1) if rows > ROWS and simple else (1,))
         for keys in (128, 64, 32, 16)
         for stages in depths
-        if keys <= most_keys
+        if shortest_band(k.lanes, swizzle_bytes(k.lanes, operands.dtype)) <= keys <= most_keys
     )
     return next((tiling for tiling in candidates if tiling.smem_bytes <= _SMEM_BYTES), None)
 

@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._pool import PageLayout
-from jaxops.pallas_kernels.gpu._attention_plan import Geometry, Tiling
+from jaxops._sizes import floor_pow2
+from jaxops.pallas_kernels.gpu._attention_plan import Geometry, Tiling, shortest_band
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref, div, rem, swizzled
 
 
@@ -166,10 +167,11 @@ class Producer:
 
     def for_bands(self, ring: Ring, body: Any) -> None:
         """Calls `body(first_row, rows, layout)` on bands of a tile that fit this warpgroup's registers."""
-        lanes, dtype = ring.tiles.shape[-1], self.tiling.operands.dtype
-        rows = min((32 if self.tiling.operands.staged else 16) // (2 if lanes > 128 else 1), self.tiling.keys)
+        lanes, operands = ring.tiles.shape[-1], self.tiling.operands
         swizzle = self.tiling.k_swizzle if ring is self.k else self.tiling.v_swizzle
-        layout = plgpu.Layout.SMEM_GMEM_COPY((rows, lanes), dtype, swizzle=swizzle)
+        rows = min(floor_pow2((4096 if operands.staged else 2048) // lanes), self.tiling.keys)
+        rows = max(rows, shortest_band(lanes, swizzle))
+        layout = plgpu.Layout.SMEM_GMEM_COPY((rows, lanes), operands.dtype, swizzle=swizzle)
         pl.loop(0, self.tiling.keys // rows)(lambda band: body(band * rows, rows, layout))
 
     def convert(self, ring: Ring, raw_slot: Array, slot: Array) -> None:

@@ -76,11 +76,9 @@ def load_tile(ref: Ref, vector: int) -> Array:
     return plgpu.load(ref, layout=tile_layout(ref.shape, vector), optimized=False)
 
 
-def row_index(shape: tuple[int, ...], vector: int) -> Index:
+def row_index(shape: tuple[int, ...], vector: int) -> Array:
     """The row of each element of a tile from `load_tile`."""
-    return (
-        0 if shape[0] == 1 else plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=tile_layout(shape, vector))
-    )
+    return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=tile_layout(shape, vector))
 
 
 def swizzle_bytes(columns: int, dtype: DTypeLike) -> int:

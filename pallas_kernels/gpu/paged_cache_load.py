@@ -10,24 +10,29 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxops._pool import PageLayout, Pool, copy_drawback
-from jaxops._sizes import ceil_div, floor_pow2
+from jaxops._sizes import ceil_div, floor_pow2, round_up
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.gpu import _tiles
 from jaxops.pallas_kernels.gpu._compat import generation, launch, store
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref, div, rem
-from jaxops.reference.scaling import dequantize, is_fp8
+from jaxops.reference.scaling import cast, dequantize, is_fp8
 
 _TOKENS = 64
 
 
 def _readable(layout: PageLayout) -> PageLayout:
-    return layout.padded(layout.rows * layout.fold, layout.lanes // layout.fold)
+    """Mosaic cannot convert a lone element, so rows have an even length."""
+    return layout.padded(layout.rows * layout.fold, round_up(layout.lanes // layout.fold, 2))
+
+
+def _rounds_to_fp8(stored: DTypeLike, dtype: DTypeLike, scaled: bool) -> bool:
+    return is_fp8(dtype) and (scaled or dtype != stored)
 
 
 def support(
@@ -40,6 +45,8 @@ def support(
         and (scaled or dtype != layout.dtype)
     ):
         refusal = f"{target.kind} has no instruction that converts fp8"
+    if _rounds_to_fp8(layout.dtype, dtype, scaled):
+        return Support(refusal, "the kernel would take a second pass to round to fp8")
     return Support(refusal, copy_drawback(layout, _readable(layout)))
 
 
@@ -55,8 +62,12 @@ def paged_cache_load(
     dtype: DTypeLike,
     target: Target,
 ) -> Array:
-    pool = pool.converted(_readable(pool.layout))
-    page_size, width = pool.layout.page_size, pool.layout.head_dim
+    pool, result_dtype = pool.converted(_readable(pool.layout)), dtype
+    if _rounds_to_fp8(
+        pool.dtype, dtype, scale is not None
+    ):  # Mosaic rounds only pairs, and a tile may be odd.
+        dtype = jnp.float32
+    page_size, width = pool.layout.page_size, round_up(pool.layout.head_dim, 2)
     piece = math.gcd(page_size, _TOKENS)  # Tokens that surely lie in one page.
     span = min(_TOKENS, 8 * piece)
     vector = min(_tiles.vector_length(t, width, pool.layout.lanes) for t in (pool.dtype, dtype))
@@ -134,7 +145,8 @@ def paged_cache_load(
         scratch_types=[_tiles.swizzled((64, 64), dtype)] * 2 if through_smem else [],
         auto_barriers=through_smem,
     )
-    return kernel(pool.data, page_table, lengths, layer[None], jnp.ones(1) if scale is None else scale)
+    out = kernel(pool.data, page_table, lengths, layer[None], jnp.ones(1) if scale is None else scale)
+    return cast(lax.slice_in_dim(out, 0, pool.layout.head_dim, axis=layout.index("D")), result_dtype)
 
 
 def _transpose(tile: Ref, turned: Ref, out_ref: Ref) -> None:

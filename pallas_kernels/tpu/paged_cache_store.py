@@ -63,7 +63,7 @@ def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, 
 
 
 def _find_windows(pool: Pool, writes: Writes, tokens: int, size: int) -> tuple[Array, Array]:
-    """Each window's `(page or -1, first row, first new token, end of the new tokens)`, and its source rows."""
+    """Each window's `(page or -1, first row, start of the new tokens, their end)`, and its source rows."""
     page_size = pool.layout.page_size
     per_page = ceil_div(page_size, tokens)
 

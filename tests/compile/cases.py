@@ -74,8 +74,8 @@ def load(batch, length, heads=8, page=64, dim=128, kv=BF16, odd=False, **options
     def fn(pages, table, lengths, layer):
         return jaxops.paged_cache_load(pages, table, lengths, max_len=length, layer=layer, **options)
 
-    # XLA gives a narrow result its own layout after the kernel, which takes one copy of that result.
-    scratch = (1 << 20) + (dim % 128 > 0) * 2 * batch * length * heads * dim * 2
+    # XLA gives a narrow result its own layout after the kernel, which takes up to three times its size.
+    scratch = (1 << 20) + (dim % 128 > 0) * 3 * batch * length * heads * dim * 2
     return Case(fn, args, scratch=None if odd else scratch)
 
 
@@ -150,6 +150,10 @@ CASES = {
     "attention-odd-83-tokens": attention(3, 83, 83, (3, 3), 16, 32, F32, odd=True),
     "attention-odd-page5-d20": attention(2, 3, 83, (6, 2), 5, 20, causal=False, odd=True),
     "attention-odd-highest-d256": attention(2, 7, 512, (4, 2), 64, 256, F32, highest=True, odd=True),
+    "attention-odd-mixed-types": attention(1, 17, 1100, (4, 1), 16, 192, F32, kv=FP8, odd=True),
+    "load-odd-transposed-fp8": load(3, 83, 3, 5, 3, FP8, odd=True, scale=2.0, layout="BGDS"),
+    "load-odd-to-fp8": load(3, 7, 3, 8, 1, odd=True, dtype=FP8),
+    "load-odd-from-fp8": load(3, 7, 3, 5, 3, FP8, odd=True, scale=2.0),
     "load-64x8K": load(64, 8192),
     "load-heads-first-page16": load(16, 8192, page=16, layout="BGSD"),
     "load-transposed": load(16, 8192, layout="BGDS"),

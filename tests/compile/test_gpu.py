@@ -1,7 +1,9 @@
 """Every GPU kernel through the real compiler, held to what its speed depends on."""
 
 import dataclasses
+import multiprocessing
 import re
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -30,17 +32,23 @@ def test_h100(name):
         assert not report.warnings
         if report.name == "paged_attention":
             assert report.count("HGMMA") and report.count("UTMALDG")
+            # A warpgroup that asks for registers which the block was not launched with waits forever.
+            assert report.registers == 168 or not report.count("USETMAXREG")
         if case.tuned:
             assert report.spilled_bytes == 0
             if report.name not in ("paged_attention", "merge_splits"):
                 assert report.count(r"STG?\.E\.128") and report.count(r"LDG?\.E\.(128|64)")
 
 
+def spills_of_moves(gpu):
+    return {name: [report.spilled_bytes for report in compile_on(gpu, CASES[name])[1]] for name in MOVES}
+
+
 @pytest.mark.parametrize("gpu", ["a100", "b200"])
-@pytest.mark.parametrize("name", MOVES)
-def test_kernels_without_matmuls_compile_for_other_gpus(gpu, name):
-    _, reports = compile_on(gpu, CASES[name])
-    assert [report.spilled_bytes for report in reports] == [0]
+def test_kernels_without_matmuls_compile_for_other_gpus(gpu):
+    # Mosaic keeps the first architecture that a process compiles for.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        assert fresh.submit(spills_of_moves, gpu).result() == {name: [0] for name in MOVES}
 
 
 def test_a_page_past_2_to_the_31_elements_gets_a_64_bit_offset():

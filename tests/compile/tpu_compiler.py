@@ -26,8 +26,9 @@ def device(tpu):
 def inner_loop_bundles(dump):
     """The bundles in the loop over keys of a kernel's `final_bundles.txt`, rare branches included.
 
-    Each line has one `>` for every loop around it. The grid is the first, so the loop over keys is the
-    longest stretch at depth two or more.
+    A bundle's line has one `>` for every loop around it, unless the bundle is empty. The grid is the
+    outermost loop, so the loop over keys is the longest stretch at depth two or more.
     """
-    depths = [line.count(">") for line in re.findall(r"^\s*(?:0x[0-9a-f]+|\d+)\s+\w*:([> ]*)\{", dump, re.M)]
+    marks = re.findall(r"^\s*(?:0x[0-9a-f]+|\d+)\s+\w*:([> ]*)\{", dump, re.M)
+    depths = itertools.accumulate((x.count(">") for x in marks), lambda before, depth: depth or before)
     return max(len(list(run)) for inner, run in itertools.groupby(depths, lambda depth: depth >= 2) if inner)
