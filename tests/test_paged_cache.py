@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 import jaxops
 from tests import oracle
+from tests.conftest import running
 from tests.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 
 # heads, page size, head size, type
@@ -93,6 +94,25 @@ def test_store_drops_only_the_rows_without_a_page(implementation):
     pages, update, table = normal(0, (3, 2, 8, 16)), normal(1, (1, 30, 2, 16)), [[2, -1, 0]]
     got = jaxops.paged_cache_store(pages, table, update, 5)
     assert_same(got, oracle.paged_cache_store(pages, table, update, [5]))
+
+
+def test_sequences_can_write_side_by_side_in_one_page(implementation):
+    pages, update, table = normal(0, (2, 1, 8, 128)), normal(1, (3, 2, 1, 128)), [[1], [0], [1]]
+    got = jaxops.paged_cache_store(pages, table, update, [0, 1, 2])
+    assert_same(got, oracle.paged_cache_store(pages, table, update, [0, 1, 2]))
+
+
+@pytest.mark.kernel
+def test_a_batch_too_large_for_a_tpus_scalar_memory_takes_several_launches(monkeypatch):
+    pages, update = normal(0, (35, 1, 8, 128)), normal(1, (35, 1, 1, 128))
+    table, steps = np.arange(35)[::-1, None], np.arange(35) % 8
+    with running("tpu"):
+        monkeypatch.setattr("jaxops.pallas_kernels.tpu.paged_cache_store._MOST_WINDOWS", 32)
+        monkeypatch.setattr("jaxops.pallas_kernels.tpu.paged_cache_load._MOST_ENTRIES", 2)
+        stored = jaxops.paged_cache_store(pages, table, update, steps)
+        loaded = jaxops.paged_cache_load(stored, table[:3], [8, 8, 3])
+    assert_same(stored, oracle.paged_cache_store(pages, table, update, steps))
+    assert_same(loaded, oracle.paged_cache_load(stored, table[:3], [8, 8, 3], 8))
 
 
 def test_store_of_packed_rows(implementation):

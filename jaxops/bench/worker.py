@@ -74,8 +74,10 @@ def _time(contender: Contender) -> dict[str, float]:
         contender.wait(result)
         return (time.perf_counter() - start) / calls
 
-    one_round(1)
-    calls = min(max(round(_ROUND_SECONDS / one_round(1)), 1), 200)
+    # The first calls are slow, and a short round times the wait more than the calls.
+    calls = 1
+    while min(one_round(calls), one_round(calls)) * calls < _ROUND_SECONDS and calls < 1024:
+        calls *= 4
     seconds = [one_round(calls) for _ in range(_ROUNDS)]
     return {"seconds": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
 
