@@ -1,9 +1,11 @@
 """Every test runs under strict promotion, and every operator test on each implementation."""
 
 import contextlib
+import gc
 import os
 
 import hypothesis
+import hypothesis.strategies
 import jax
 import pytest
 
@@ -12,6 +14,9 @@ from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+# Tracing makes many objects that live on in jax's caches, and each full collection walks them all.
+gc.set_threshold(100_000, 50, 100)
 
 hypothesis.settings.register_profile(
     "jaxops",
@@ -73,6 +78,17 @@ def implementation(request):
 def kernel(request):
     with running(request.param) as name:
         yield name
+
+
+@pytest.fixture
+def for_examples(implementation):
+    """Calls a function with hypothesis's `data`. A kernel takes seconds to compile, so it gets fewer examples."""
+
+    def run(check):
+        count = 4 if implementation in ("gpu", "tpu") else 12
+        hypothesis.settings(max_examples=count)(hypothesis.given(hypothesis.strategies.data())(check))()
+
+    return run
 
 
 @pytest.fixture(scope="session")

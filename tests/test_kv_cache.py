@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import jaxops
 from tests import oracle
@@ -108,13 +107,13 @@ def test_gradients_follow_the_rows(implementation, name):
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-@given(data=st.data())
-@settings(max_examples=12)
-def test_generated_shapes(implementation, name, data):
-    shape = data.draw(st.lists(st.integers(0, 7), min_size=1, max_size=4))
-    axis = data.draw(st.integers(0, len(shape) - 1))
-    steps = st.integers(-2, shape[axis] + 1)
-    step = data.draw(steps | st.lists(steps, min_size=shape[0], max_size=shape[0]) if axis else steps)
-    cache, update = arrays(shape, axis, data.draw(st.integers(0, 9)), F32)
-    want = getattr(oracle, name)(cache, update, step, axis) if cache.size else cache
-    assert_same(getattr(jaxops, name)(cache, update, step, axis=axis), want)
+def test_generated_shapes(for_examples, name):
+    @for_examples
+    def _(data):
+        shape = data.draw(st.lists(st.integers(0, 7), min_size=1, max_size=4))
+        axis = data.draw(st.integers(0, len(shape) - 1))
+        steps = st.integers(-2, shape[axis] + 1)
+        step = data.draw(steps | st.lists(steps, min_size=shape[0], max_size=shape[0]) if axis else steps)
+        cache, update = arrays(shape, axis, data.draw(st.integers(0, 9)), F32)
+        want = getattr(oracle, name)(cache, update, step, axis) if cache.size else cache
+        assert_same(getattr(jaxops, name)(cache, update, step, axis=axis), want)

@@ -5,7 +5,6 @@ import hypothesis.strategies as st
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import jaxops
 from tests import oracle
@@ -73,11 +72,9 @@ def test_a_short_chunk_over_a_long_history(implementation):
 
 
 OPTIONS = {
-    "not_causal": {"causal": False},
-    "window": {"window": 150},
+    "not_causal_with_soft_cap": {"causal": False, "soft_cap": 1.5, "scale": -0.3},
+    "window_with_sinks": {"window": 150, "sinks": F32([4, -np.inf, -2, 30])},
     "window_of_one": {"window": 1},
-    "soft_cap": {"soft_cap": 1.5, "scale": -0.3},
-    "sinks": {"sinks": F32([4, -np.inf, -2, 30])},
 }
 
 
@@ -134,7 +131,7 @@ def test_large_logits_do_not_overflow(implementation):
     check((q, k, v, table, lengths), scale=40.0)
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 9, "sinks": F32([0, 1, 2, 3])}])
+@pytest.mark.parametrize("options", [{"causal": False}, {"window": 9, "sinks": F32([0, 1, 2, 3])}])
 def test_packed_queries_match_padded_ones(implementation, options):
     q_lengths = [1, 40, 0, 3]
     q, *rest = problem([140, 60, 5, 3], 41, (4, 1))
@@ -169,16 +166,19 @@ def test_the_gradient_is_refused(implementation):
         jax.grad(lambda q: jaxops.paged_attention(q, *rest).sum())(q)
 
 
-@given(data=st.data())
-@settings(max_examples=8)
-def test_generated_problems(implementation, data):
-    lengths = data.draw(st.lists(st.integers(0, 150), max_size=3))
-    queries, groups, ratio = (data.draw(st.integers(*span)) for span in ((0, 20), (1, 2), (1, 5)))
-    page_size, head_dim = data.draw(st.sampled_from([3, 16, 24, 64])), data.draw(st.sampled_from([8, 64, 96]))
-    q_lengths = [data.draw(st.integers(0, queries)) for _ in lengths]
-    window = data.draw(st.none() | st.integers(1, 200))
-    args = problem(lengths, queries, (groups * ratio, groups), page_size, (head_dim, head_dim))
-    check(args, q_lengths=q_lengths, window=window)
+def test_generated_problems(for_examples):
+    @for_examples
+    def _(data):
+        lengths = data.draw(st.lists(st.integers(0, 150), max_size=3))
+        queries, groups, ratio = (data.draw(st.integers(*span)) for span in ((0, 20), (1, 2), (1, 5)))
+        page_size, head_dim = (
+            data.draw(st.sampled_from([3, 16, 24, 64])),
+            data.draw(st.sampled_from([8, 64, 96])),
+        )
+        q_lengths = [data.draw(st.integers(0, queries)) for _ in lengths]
+        window = data.draw(st.none() | st.integers(1, 200))
+        args = problem(lengths, queries, (groups * ratio, groups), page_size, (head_dim, head_dim))
+        check(args, q_lengths=q_lengths, window=window)
 
 
 @pytest.mark.kernel

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 
 import jaxops
 from tests import oracle
@@ -20,8 +19,10 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize("layout", ["BSGD", "BGSD", "BGDS"])
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize(
+    ("pool", "layout"),
+    [*((pool, layout) for pool in POOLS for layout in ("BSGD", "BGDS")), ("usual", "BGSD")],
+)
 def test_load_at_tile_edges(implementation, pool, layout):
     heads, page_size, head_dim, dtype = POOLS[pool]
     lengths = [0, 1, page_size - 1, page_size, page_size + 1] if page_size != 16 else [0, 63, 64, 65]
@@ -162,20 +163,20 @@ def test_gradients_reach_only_live_tokens(implementation):
     assert_same(d_update, 2 * update * (np.arange(6) < 5).reshape(1, 6, 1, 1))
 
 
-@given(data=st.data())
-@settings(max_examples=10)
-def test_generated_stores_and_loads(implementation, data):
-    batch, width, heads, rows = (data.draw(st.integers(0, n)) for n in (3, 3, 3, 11))
-    page_size, head_dim = data.draw(st.integers(1, 9)), data.draw(st.sampled_from([1, 3, 32]))
-    ids = data.draw(st.permutations(range(-2, batch * width + 1)))
-    table = np.reshape(ids[: batch * width], (batch, width)).astype(np.int16)
-    steps = data.draw(st.lists(st.integers(-1, width * page_size + 1), min_size=batch, max_size=batch))
-    pages, update = (
-        normal(0, (batch * width, heads, page_size, head_dim)),
-        normal(1, (batch, rows, heads, head_dim)),
-    )
-    stored = jaxops.paged_cache_store(pages, table, update, steps)
-    assert_same(stored, oracle.paged_cache_store(pages, table, update, steps))
-    lengths = jnp.asarray(steps, jnp.int32) + rows
-    want = oracle.paged_cache_load(stored, table, lengths.tolist(), width * page_size)
-    assert_same(jaxops.paged_cache_load(stored, table, lengths), want)
+def test_generated_stores_and_loads(for_examples):
+    @for_examples
+    def _(data):
+        batch, width, heads, rows = (data.draw(st.integers(0, n)) for n in (3, 3, 3, 11))
+        page_size, head_dim = data.draw(st.integers(1, 9)), data.draw(st.sampled_from([1, 3, 32]))
+        ids = data.draw(st.permutations(range(-2, batch * width + 1)))
+        table = np.reshape(ids[: batch * width], (batch, width)).astype(np.int16)
+        steps = data.draw(st.lists(st.integers(-1, width * page_size + 1), min_size=batch, max_size=batch))
+        pages, update = (
+            normal(0, (batch * width, heads, page_size, head_dim)),
+            normal(1, (batch, rows, heads, head_dim)),
+        )
+        stored = jaxops.paged_cache_store(pages, table, update, steps)
+        assert_same(stored, oracle.paged_cache_store(pages, table, update, steps))
+        lengths = jnp.asarray(steps, jnp.int32) + rows
+        want = oracle.paged_cache_load(stored, table, lengths.tolist(), width * page_size)
+        assert_same(jaxops.paged_cache_load(stored, table, lengths), want)

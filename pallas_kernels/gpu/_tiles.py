@@ -96,9 +96,8 @@ def keep(mask: Array, x: Array) -> Array:
     """`x` where `mask`, else zero."""
     if x.dtype.itemsize > 1:
         return jnp.where(mask, x, jnp.zeros_like(x))
-    ones = jnp.where(mask, jnp.int32(-1), jnp.int32(0)).astype(
-        jnp.int8
-    )  # Bytes have only bitwise operations.
+    # Bytes have only bitwise operations.
+    ones = jnp.where(mask, jnp.int32(-1), jnp.int32(0)).astype(jnp.int8)
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int8) & ones, x.dtype)
 
 

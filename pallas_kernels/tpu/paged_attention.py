@@ -29,9 +29,8 @@ from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._tiles import div, rem, rows_within_a_page
 
 _TILE_ROWS = 512
-_BLOCK_ELEMENTS = (
-    1 << 19
-)  # Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip.
+# Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip.
+_BLOCK_ELEMENTS = 1 << 19
 _MOST_PAGES = 1 << 15  # Four rows of the page table are in scalar memory at once.
 _NEVER = 1 << 30  # A position that no query sees.
 _FLOOR = float(jnp.finfo(jnp.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
