@@ -82,7 +82,7 @@ def kernel(request):
 
 @pytest.fixture
 def for_examples(implementation):
-    """Calls a function with hypothesis's `data`. A kernel takes seconds to compile, so it gets fewer examples."""
+    """Calls a function with hypothesis's `data`. Kernels compile slowly, so they get fewer examples."""
 
     def run(check):
         count = 4 if implementation in ("gpu", "tpu") else 12
