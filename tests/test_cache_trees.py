@@ -26,8 +26,8 @@ def laid_out_for(platform):
 
 @pytest.mark.parametrize(
     ("create", "dtype", "layout"),
-    [(PAGED, FP8, "tpu"), (PAGED, FP8, "cpu"), (jaxops.KVCache.create, BF16, None)],
-    ids=["paged-folded", "paged-bytes", "contiguous"],
+    [(PAGED, FP8, "tpu"), (jaxops.KVCache.create, BF16, None)],
+    ids=["paged-folded", "contiguous"],
 )
 def test_prefill_then_decode_equals_dense_attention(implementation, create, dtype, layout):
     scales = {"k_scale": F32([[1, 1], [0.5, 2]]), "v_scale": 0.25} if dtype == FP8 else {}

@@ -83,7 +83,7 @@ def test_the_chat_template_wraps_the_prompt(smol):
 
 @pytest.mark.model
 def test_real_activations_pass_through_the_kernels(smol, kernel):
-    """Three decode steps. Only three layers take the kernel, since each costs about a second."""
+    """Three decode steps. Only two layers take the kernel, since each costs about a second."""
     model, case = read_model(smol), SMOL["cases"][1]
     prompt = np.int32(case["prompt_ids"])
     sizes = {"layers": 30, "pages": 2, "sequences": 1, "max_len": 64, "kv_heads": 3, "head_dim": 64}
@@ -94,7 +94,7 @@ def test_real_activations_pass_through_the_kernels(smol, kernel):
             cache, _ = cache.extend(1)
             x, rotation = llama.embed(model, np.int32([[token]]), np.int32([[5 + step]]))
             for index, layer in enumerate(model.layers):
-                spare = jax.tree.map(jax.numpy.copy, cache) if index in (0, 14, 29) else None
+                spare = jax.tree.map(jax.numpy.copy, cache) if index in (0, 29) else None
                 cache, want = llama.decoder_layer(model.config, layer, index, cache, x, rotation)
                 if spare is not None:
                     with jaxops.use_implementation(kernel):

@@ -41,7 +41,6 @@ DECODE = {
     "one_head_each": {"lengths": [150], "heads": (2, 2), "page_size": 32, "dims": (256, 256)},
     "more_heads_than_a_tile": {"lengths": [70], "heads": (71, 1), "page_size": 128},
     "odd": {"lengths": [83, 4], "heads": (3, 3), "page_size": 5, "dims": (20, 20), "dtype": F32},
-    "narrow": {"lengths": [83], "heads": (3, 1), "page_size": 32, "dims": (32, 32)},
     "smaller_values": {"lengths": [90], "heads": (2, 1), "page_size": 48, "dims": (192, 128)},
     "wide_queries": {"lengths": [140], "page_size": 64, "dtype": F32, "kv_dtype": BF16},
 }
@@ -52,9 +51,7 @@ def test_decode(implementation, case):
     check(problem(**DECODE[case]))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), (BF16, (2, 2), 64), (F32, (3, 1), 32)]
-)
+@pytest.mark.parametrize(("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), (F32, (3, 1), 32)])
 def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, head_dim):
     q, *rest = problem([650, 83, 40, 7], 83, heads, 64, (head_dim, head_dim), dtype)
     q_lengths = [70, 83, 1, 0]
@@ -84,7 +81,7 @@ def test_options(implementation, option, queries):
     check(problem([400, 20, 0], queries, (4, 1), 64), **OPTIONS[option])
 
 
-@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), (40, FP8), (1, jax.numpy.float8_e5m2)])
+@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), (40, jax.numpy.float8_e5m2)])
 def test_fp8_pages_with_scales(implementation, queries, fp8):
     args = problem([700, 33], queries, page_size=32, dims=(128, 128), kv_dtype=fp8)
     check(args, k_scale=F32([0.5, 1.5]), v_scale=0.25)

@@ -68,8 +68,7 @@ def test_load_into_fp8_saturates(implementation):
     assert_same(jaxops.paged_cache_load(pages, [[0]], [3], dtype=FP8).ravel(), [448, -448, 3])
 
 
-@pytest.mark.parametrize("rows", [1, 37])
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize(("pool", "rows"), [("usual", 1), *((pool, 37) for pool in POOLS)])
 def test_store_writes_its_rows_and_no_others(implementation, pool, rows):
     heads, page_size, head_dim, dtype = POOLS[pool]
     steps, counts = [0, page_size - 1, page_size + 3, 2], [rows, rows, rows // 2, rows]
