@@ -14,6 +14,8 @@ KERNELS_NEED = (0, 11, 2)
 INTERPRETERS_NEED = (0, 12, 1)
 # Before this, XLA's CPU back end converts a whole bfloat16 buffer to update one row of it.
 CPU_UPDATES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
+# Before this, it fails at run time on some shapes of a bfloat16 product with a float32 result.
+CPU_MULTIPLIES_BFLOAT16 = jax.__version_info__ >= (0, 12)
 
 _checked_p = core.Primitive("jaxops_checked")
 

@@ -95,6 +95,8 @@ def linear(x: Array, weight: Array) -> Array:
     if jax.default_backend() == "cpu" and x.dtype == jnp.float32 and 1 < len(rows) <= 32:
         # XLA's CPU matmul repacks its right operand, which for a few rows costs more than the product.
         product = jax.lax.optimization_barrier(weight @ rows.T).T
+    elif jax.__version_info__ < (0, 12):  # Its CPU back end lacks some products of mixed widths.
+        product = rows @ weight.T
     else:
         product = jnp.einsum("ni,oi->no", rows, weight, preferred_element_type=jnp.float32).astype(x.dtype)
     return product.reshape(*x.shape[:-1], -1)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._attention_problem import Masking, Problem, group_queries, ungroup_queries
+from jaxops._jax_compat import CPU_MULTIPLIES_BFLOAT16
 from jaxops._pool import Pool
 from jaxops._sizes import ceil_div, largest_divisor, pad_to
 from jaxops._target import Target
@@ -44,7 +45,7 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
     sequence, tile = jnp.divmod(jnp.arange(batch * tiles, dtype=jnp.int32), tiles)
     items = (group_queries(q, problem.k.heads), sequence, tile * blocks.queries)
 
-    attend = functools.partial(_attend_tile, problem, masking, blocks)
+    attend = functools.partial(_attend_tile, problem, masking, blocks, target)
     out, lse = lax.map(lambda item: attend(*item), items, batch_size=None if on_cpu else batch)
     out, lse = (ungroup_queries(x, blocks.queries, heads) for x in (out, lse))
     return out.reshape(batch, -1, *out.shape[2:])[:, :queries], lse.reshape(batch, -1, heads)[:, :queries]
@@ -63,7 +64,13 @@ def _gather(pool: Pool, layer: Array, page: Array, slot: Array, piece: int) -> A
 
 
 def _attend_tile(
-    problem: Problem, masking: Masking, blocks: _Blocks, q: Array, sequence: Array, first_query: Array
+    problem: Problem,
+    masking: Masking,
+    blocks: _Blocks,
+    target: Target,
+    q: Array,
+    sequence: Array,
+    first_query: Array,
 ) -> tuple[Array, Array]:
     """Attends `q`, `[G, rows, D]`: one tile of one sequence's queries."""
     groups, rows, _ = q.shape
@@ -87,7 +94,7 @@ def _attend_tile(
         visible = exists[None] & (position[None] >= start[:, None]) & (position[None] < end[:, None])
 
         k = _gather(problem.k, problem.layer, page, slot, blocks.piece)
-        logits = _product("grd,gsd->grs", q, k) * problem.logit_scale[:, None, None]
+        logits = _product("grd,gsd->grs", q, k, target) * problem.logit_scale[:, None, None]
         if masking.soft_cap is not None:
             logits = masking.soft_cap * jnp.tanh(logits / masking.soft_cap)
         logits = jnp.where(visible[None], logits, -jnp.inf)
@@ -96,7 +103,7 @@ def _attend_tile(
 
         v = _gather(problem.v, problem.layer, page, slot, blocks.piece)
         v = jnp.where(needed[None, :, None], v, jnp.zeros((), v.dtype))
-        out = out * decay[..., None] + _product("grs,gsd->grd", weights.astype(q.dtype), v)
+        out = out * decay[..., None] + _product("grs,gsd->grd", weights.astype(q.dtype), v, target)
         return new_top, total * decay + weights.sum(-1), out
 
     # A finite floor keeps `top - new_top` defined while a row has seen nothing.
@@ -112,7 +119,9 @@ def _attend_tile(
     return jnp.where((total == 0)[..., None], 0, out * factor[..., None]).astype(q.dtype), lse
 
 
-def _product(equation: str, a: Array, stored: Array) -> Array:
+def _product(equation: str, a: Array, stored: Array, target: Target) -> Array:
     """Multiplies in a type that holds both operands exactly, and accumulates in float32."""
     dtype = a.dtype if stored.dtype == a.dtype or stored.dtype.itemsize == 1 else jnp.float32
+    if not CPU_MULTIPLIES_BFLOAT16 and target.platform == "cpu":
+        dtype = jnp.float32
     return jnp.einsum(equation, a.astype(dtype), stored.astype(dtype), preferred_element_type=jnp.float32)
