@@ -57,11 +57,11 @@ lint: $(INSTALLED)
 compile-check: compile-check-gpu compile-check-tpu
 
 compile-check-gpu: $(GPU_VENV)/installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu.py $(PYTEST_ARGS)
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu*.py $(PYTEST_ARGS)
 
 # libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
 compile-check-tpu: $(TPU_VENV)/installed
-	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python $(COMPILE) tests/compile/test_tpu.py $(PYTEST_ARGS)
+	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python $(COMPILE) tests/compile/test_tpu*.py $(PYTEST_ARGS)
 
 install: $(INSTALLED)
 

@@ -30,6 +30,16 @@ hypothesis.settings.load_profile("jaxops")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--thorough", action="store_true", help="interpret the tests marked thorough too")
+
+
+def pytest_collection_modifyitems(config, items):
+    """An interpreted kernel takes seconds to compile, so its less usual cases wait for `--thorough`."""
+    if config.getoption("--thorough") or jax.default_backend() != "cpu":
+        return
+    slow = {x for x in items if x.get_closest_marker("thorough") and x.get_closest_marker("kernel")}
+    config.hook.pytest_deselected(items=list(slow))
+    items[:] = [item for item in items if item not in slow]
 
 
 @pytest.hookimpl(wrapper=True)

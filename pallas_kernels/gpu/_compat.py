@@ -37,6 +37,7 @@ def launch(
     blocks: int,
     approx_math: bool = False,
     auto_barriers: bool = True,
+    reduction_bytes: int = 0,
     **options: Any,
 ) -> Any:
     """A kernel over the grid axis `"block"`. One axis, since CUDA limits the other two to 65,535."""
@@ -44,7 +45,7 @@ def launch(
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         approx_math=approx_math,
-        reduction_scratch_bytes=0,  # No kernel reduces across warps.
+        reduction_scratch_bytes=reduction_bytes,  # Shared memory, for reductions across warps.
         unsafe_no_auto_barriers=not auto_barriers,
     )
     return plgpu.kernel(
