@@ -1,0 +1,82 @@
+"""`sum`: a reduction with a wide accumulator and a fixed order."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops import _checks
+from jaxops._call import call
+from jaxops._dispatch import Implementation, Plan, choose
+from jaxops.reference import sum as reference
+
+
+class _Options(NamedTuple):
+    axes: tuple[int, ...]
+    keepdims: bool
+    dtype: np.dtype[Any]
+
+
+def sum(
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """Adds up `x` over some axes. Floats accumulate in at least float32, and integers wrap around.
+
+    An empty sum is 0. The same input on the same device gives the same bits.
+
+    Args:
+        x: Floats, integers or bool, of any shape.
+        axis: One axis, several in any order, or None for all. `()` reduces nothing.
+        keepdims: Whether the summed axes stay in the result, with size 1.
+        dtype: The result's type, to which `x` is cast first. By default that of `jnp.sum`: floats keep
+            their type, and bool and small integers widen.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+    """
+    x = _checks.as_array("x", x)
+    axes = as_axes("axis", axis, "x", x.shape)
+    options = _Options(axes, _checks.as_flag("keepdims", keepdims), _result_type(x.dtype, dtype))
+    plan = choose("sum", implementation, x, jax.ShapeDtypeStruct(x.shape, x.dtype), axes, options.dtype)
+    return call(_sum, plan, options, x)
+
+
+def as_axes(name: str, axis: Any, array_name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Distinct axes of an array of this shape, counted from the front and in order."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    _checks.check_static(name, axis)
+    several = isinstance(axis, tuple | list | range) or np.ndim(axis) == 1
+    given = [_checks.as_static_int(name, a) for a in (axis if several else [axis])]
+    if not all(-len(shape) <= a < len(shape) for a in given):
+        raise ValueError(f"{name} is {axis} but {array_name} has only the {len(shape)} axes {shape}")
+    axes = {a % len(shape) for a in given}
+    if len(axes) < len(given):
+        raise ValueError(f"{name} is {axis}, which names an axis of {array_name} twice")
+    return tuple(sorted(axes))
+
+
+def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
+    if dtype is None:
+        if jnp.issubdtype(stored, jnp.inexact):
+            return stored
+        dtype = np.uint64 if jnp.issubdtype(stored, jnp.unsignedinteger) else np.int64
+    try:
+        return _checks.as_array("dtype", np.zeros(0, dtype)).dtype  # 64 bits only where they are enabled.
+    except TypeError:
+        raise TypeError(f"dtype is {dtype!r}; expected a type of numbers, such as jnp.float32") from None
+
+
+def _sum(plan: Plan, options: _Options, x: Array) -> Array:
+    axes, keepdims, dtype = options
+    nothing_to_add = x.size == 0 or all(x.shape[a] == 1 for a in axes)
+    add_up = reference.sum if nothing_to_add else plan.resolve(reference.sum, reference.sum)
+    total = add_up(x, axes, dtype)
+    return jnp.expand_dims(total, axes) if keepdims else total
