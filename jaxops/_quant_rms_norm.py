@@ -1,5 +1,7 @@
 """RMSNorm fused with quantisation: a given or a per-row scale, with or without a residual."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from jaxops import _checks
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops.reference import quant_rms_norm as reference
+from jaxops.xla import quant_rms_norm as xla
 
 
 def quant_rms_norm(
@@ -172,6 +175,7 @@ def _normalize(
     if scale is None:  # With eps 0, a row of zeros would be 0 / 0, and its scale NaN.
         eps = jnp.maximum(eps, reference.SMALLEST_SCALE)
     gamma, beta, scale, offset = jax.tree.map(jnp.ravel, (gamma, beta, scale, offset))
-    formula = reference.quant_rms_norm
-    normalize = plan.resolve(formula, formula) if x.size else formula
+    normalize: Callable[..., Any] = reference.quant_rms_norm
+    if x.size:
+        normalize = plan.resolve(functools.partial(xla.quant_rms_norm, target=plan.target), normalize)
     return normalize(x, residual, gamma, beta, scale, offset, eps, dtype)

@@ -1,6 +1,6 @@
 """`sum`: a reduction with a wide accumulator and a fixed order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -76,7 +76,15 @@ def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
 
 def _sum(plan: Plan, options: _Options, x: Array) -> Array:
     axes, keepdims, dtype = options
-    nothing_to_add = x.size == 0 or all(x.shape[a] == 1 for a in axes)
-    add_up = reference.sum if nothing_to_add else plan.resolve(reference.sum, reference.sum)
-    total = add_up(x, axes, dtype)
+    if plan.implementation in ("xla", "reference") or x.size == 0 or all(x.shape[a] == 1 for a in axes):
+        total = reference.sum(x, axes, dtype)
+    else:
+        total = _run_kernel(plan.resolve(reference.sum, reference.sum), x, axes, dtype)
     return jnp.expand_dims(total, axes) if keepdims else total
+
+
+def _run_kernel(kernel: Callable[..., Array], x: Array, axes: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Under `vmap`, the batch is one more axis to keep, so the kernel plans its blocks for all of it."""
+    run = jax.custom_batching.custom_vmap(lambda x: kernel(x, axes, dtype))
+    run.def_vmap(lambda _, __, x: (_run_kernel(kernel, x, tuple(a + 1 for a in axes), dtype), True))
+    return run(x)

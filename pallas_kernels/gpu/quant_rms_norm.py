@@ -22,9 +22,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._rounding import fp8_bits, round_to, saturate
 from jaxops._sizes import ceil_div, ceil_pow2, floor_pow2
 from jaxops._target import Support, Target
-from jaxops.pallas_kernels._rounding import fp8_bits, round_to, saturate
 from jaxops.pallas_kernels.gpu import _tiles
 from jaxops.pallas_kernels.gpu._compat import generation, launch, row_major_layout, store
 from jaxops.pallas_kernels.gpu._reductions import store_result, threads_per_row

@@ -20,9 +20,9 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from jaxops._pool import TPU_LANES, TPU_SUBLANES
+from jaxops._rounding import round_to, saturate
 from jaxops._sizes import ceil_div, floor_pow2, round_up
 from jaxops._target import Support, Target
-from jaxops.pallas_kernels._rounding import round_to, saturate
 from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._stored_order import stored_order
 from jaxops.reference.quant_rms_norm import add, row_scale, sum_type
