@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.bench import streams, worker
 from tests.conftest import running
 from tests.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
+from tests.test_bench import statuses
 from tests.test_dispatch import A100, H100, V5E, on
 
 thorough = pytest.mark.thorough
@@ -83,6 +85,12 @@ def check(shape, dtype, out, form):
 )
 def test_agrees_with_float64(implementation, shape, dtype, out, form):
     check(shape, dtype, out, form)
+
+
+@pytest.mark.parametrize("form", ["add dynamic", "channels"])
+def test_a_cpu_takes_a_large_input_in_chunks(form):
+    with running("xla"):
+        check((3, 347, 4099), BF16, INT8, form)
 
 
 def test_the_worked_example(implementation):
@@ -238,3 +246,9 @@ def test_bad_input_is_named(changes, message):
     good = {"x": x, "residual": x, "gamma": x[0], "beta": x[0], "scale": 1, "offset": 0}
     with pytest.raises((TypeError, ValueError), match=message):
         jaxops.add_quant_rms_norm(**good | changes)
+
+
+@pytest.mark.parametrize("form", [{}, {"dtype": FP8, "dynamic": True, "residual": True}])
+def test_the_benchmark_agrees_with_the_reference(monkeypatch, form):
+    monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
+    assert set(statuses(streams.norm(4, 128, **form)).values()) == {"ok"}

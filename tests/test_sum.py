@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops.bench import streams, worker
 from tests.conftest import running
 from tests.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
+from tests.test_bench import statuses
 from tests.test_dispatch import H100, V5E, on
 
 thorough = pytest.mark.thorough
@@ -117,12 +119,10 @@ def test_forward_and_reverse_derivatives(implementation):
     assert_same(jax.vjp(fn, x)[1](cotangent)[0], np.broadcast_to(cotangent[:, None], x.shape))
 
 
-# The TPU interpreter cannot run a kernel with parallel axes under vmap, so the compile check has that case.
-@pytest.mark.parametrize("name", ["xla", pytest.param("gpu", marks=[pytest.mark.kernel, thorough])])
-def test_vmap(name):
+@thorough
+def test_vmap(implementation):
     x = whole_numbers((6, 3, 40), F32)
-    with running(name):
-        assert_same(jax.vmap(lambda x: jaxops.sum(x, 0), 1)(x), f64(x).sum(0))
+    assert_same(jax.vmap(jax.vmap(jaxops.sum), 1)(x), f64(x).sum(2).T)
 
 
 def test_generated_shapes_axes_and_types(for_examples):
@@ -191,3 +191,8 @@ def test_axes_may_be_any_integers_but_must_be_static():
         assert_same(jaxops.sum(x, axis), x.sum((0, 2)))
     with pytest.raises(TypeError, match="axis is traced"):
         jax.jit(jaxops.sum)(x, 1)
+
+
+def test_the_benchmark_agrees_with_the_reference(monkeypatch):
+    monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
+    assert set(statuses(streams.total((3, 4, 5), (0, 2))).values()) == {"ok"}

@@ -1,0 +1,62 @@
+"""The norm and `sum` through the real GPU compiler, held to what their speed depends on."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.compile.cases import BF16
+from tests.compile.gpu_compiler import compile_on
+from tests.compile.stream_cases import CASES, PAST_32_BITS, assert_one_pass, norm, passes, total
+
+ELSEWHERE = ["norm-7168-dynamic-fp8", "sum-many-short-rows"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_h100(name):
+    case = CASES[name]
+    compiled, reports = compile_on("h100", case)
+    assert_one_pass(compiled, case)
+    assert reports
+    assert not any(report.warnings or report.spilled_bytes for report in reports)
+    assert not any(report.count(r"(ATOM|RED)G?\.E") for report in reports)
+    if case.tuned:  # The reports come in no fixed order, and a second stage may be narrow.
+        assert any(report.count(r"LDG?\.E\.128") >= 4 for report in reports)
+
+
+def spills(gpu):
+    return {name: max(r.spilled_bytes for r in compile_on(gpu, CASES[name])[1]) for name in ELSEWHERE}
+
+
+@pytest.mark.parametrize("gpu", ["a100", "b200"])
+def test_other_gpus(gpu):
+    # Mosaic keeps the first architecture that a process compiles for.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        assert fresh.submit(spills, gpu).result() == dict.fromkeys(ELSEWHERE, 0)
+
+
+@pytest.mark.parametrize(("name", "row_bytes"), [("sum-whole", 2**31), ("sum-outer", 2**16), ("norm", 2**13)])
+def test_rows_past_2_to_the_31_elements_get_64_bit_offsets(name, row_bytes):
+    compiled, reports = compile_on("h100", PAST_32_BITS[name])
+    assert_one_pass(compiled, PAST_32_BITS[name])
+    offset = rf"(mul|mad)\.wide\.u32[^;]*\b{row_bytes}\b|shl\.b64[^;]*, {row_bytes.bit_length() - 1};"
+    assert any(re.search(offset, report.ptx) for report in reports)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        norm((64, 16384)),
+        norm((64, 16392)),
+        norm((1, 4096)),
+        norm((64, 4096), dynamic=True),
+        norm((64, 4096), residual=BF16),
+        total((4096, 4096), 0),
+    ],
+    ids=["widest fused", "wider", "one row", "dynamic", "residual", "sum"],
+)
+def test_the_automatic_choice_takes_a_kernel_just_where_xla_takes_several_passes(case):
+    in_xla, _ = compile_on("h100", case, "xla")
+    _, kernels = compile_on("h100", case, None)
+    assert bool(kernels) == (passes(in_xla, case) > 1)
