@@ -87,10 +87,17 @@ def test_agrees_with_float64(implementation, shape, dtype, out, form):
     check(shape, dtype, out, form)
 
 
-@pytest.mark.parametrize("form", ["add dynamic", "channels"])
-def test_a_cpu_takes_a_large_input_in_chunks(form):
+@pytest.mark.parametrize(("out", "form"), [(FP8, "add dynamic"), (INT8, "channels")])
+def test_a_cpu_takes_a_large_input_in_chunks(out, form):
     with running("xla"):
-        check((3, 347, 4099), BF16, INT8, form)
+        check((3, 347, 4099), BF16, out, form)
+
+
+def test_a_cpu_holds_no_wide_copy_of_a_large_input_or_of_its_fp8_result():
+    x = jax.ShapeDtypeStruct((4096, 4096), F32)
+    fn = jax.jit(lambda x: jaxops.dynamic_quant_rms_norm(x, jnp.ones(4096), dtype=FP8))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert fn.lower(x).compile().memory_analysis().temp_size_in_bytes < 1.5 * x.size
 
 
 def test_the_worked_example(implementation):

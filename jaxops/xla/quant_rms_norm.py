@@ -47,12 +47,13 @@ def quant_rms_norm(
         y = y if beta is None else y + per_channel(beta)
         if scale is None:
             own = reference.row_scale(jnp.abs(y).max(-1, keepdims=True), dtype)
-            return _round(y * (1 / own), dtype), own
+            return _round_to_bytes(y * (1 / own), dtype), own
         y *= 1 / per_channel(scale)
-        return _round(saturate(y if offset is None else y + per_channel(offset), dtype), dtype), None
+        return _round_to_bytes(saturate(y if offset is None else y + per_channel(offset), dtype), dtype), None
 
     if x.size <= _MOST_IN_ONE_PIECE:
-        return *normalize(rows), total
+        values, scales = normalize(rows)
+        return lax.bitcast_convert_type(values, dtype), scales, total
     flat = rows.reshape(1, math.prod(x.shape[:-1]), x.shape[-1])
 
     def normalize_chunk(chunk: Chunk) -> tuple[Array, Array | None]:
@@ -61,9 +62,9 @@ def quant_rms_norm(
     chunk = chunk_shape(flat.shape, max(_CHUNK_ELEMENTS // x.shape[-1], 1))
     results = map_chunks(normalize_chunk, flat.shape, chunk)
     values, scales = jax.tree.map(lambda result: result.reshape(*x.shape[:-1], -1), results)
-    return values, scales, total
+    return lax.bitcast_convert_type(values, dtype), scales, total
 
 
-def _round(y: Array, dtype: DTypeLike) -> Array:
-    # XLA's own conversion to fp8 takes about three times as long.
-    return lax.bitcast_convert_type(fp8_bits(y), dtype) if is_fp8(dtype) else round_to(y, dtype)
+def _round_to_bytes(y: Array, dtype: DTypeLike) -> Array:
+    """XLA is slow to round to fp8, and would convert a whole fp8 result to write each chunk of it."""
+    return fp8_bits(y) if is_fp8(dtype) else round_to(y, dtype)
