@@ -1,6 +1,6 @@
 """Operators for long-context LLM inference and training, with Pallas GPU and TPU kernels.
 
-The names in `__all__` and the `jaxops` command are the public interface. Every submodule is private.
+The names in `__all__` and the `jaxops` command are the public interface. Other submodules are private.
 """
 
 import os as _os
@@ -9,12 +9,24 @@ import os as _os
 if not _os.path.isdir(_os.path.join(__path__[0], "reference")):
     __path__.append(_os.path.dirname(__path__[0]))
 
+from jaxops import compat
 from jaxops._contiguous_tree import KVCache
 from jaxops._dispatch import Choice, UnsupportedError, explain, interpret, use_implementation
+from jaxops._key_range import key_range_from_offsets, key_range_from_segment_ids
 from jaxops._kv_cache import kv_cache_shift, kv_cache_update
+from jaxops._lightning_indexer import lightning_indexer, lightning_indexer_grad
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
+from jaxops._paged_indexer import paged_lightning_indexer
 from jaxops._paged_tree import PagedKVCache
+from jaxops._quant_rms_norm import (
+    add_dynamic_quant_rms_norm,
+    add_quant_rms_norm,
+    dynamic_quant_rms_norm,
+    quant_rms_norm,
+)
+from jaxops._sum import sum
+from jaxops._top_k import top_k
 
 __version__ = "0.1.0"
 
@@ -23,12 +35,24 @@ __all__ = [
     "KVCache",
     "PagedKVCache",
     "UnsupportedError",
+    "add_dynamic_quant_rms_norm",
+    "add_quant_rms_norm",
+    "compat",
+    "dynamic_quant_rms_norm",
     "explain",
     "interpret",
+    "key_range_from_offsets",
+    "key_range_from_segment_ids",
     "kv_cache_shift",
     "kv_cache_update",
+    "lightning_indexer",
+    "lightning_indexer_grad",
     "paged_attention",
     "paged_cache_load",
     "paged_cache_store",
+    "paged_lightning_indexer",
+    "quant_rms_norm",
+    "sum",
+    "top_k",
     "use_implementation",
 ]

@@ -1,13 +1,14 @@
 """Runs an operator's body as one jitted function, under one derivative rule for all implementations."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Self
 
 import jax
 
-from jaxops._dispatch import Plan
+from jaxops._dispatch import Decision, Implementation, Plan, decide
 from jaxops._pool import Pool
 from jaxops.reference.scaling import is_fp8
 
@@ -28,7 +29,7 @@ def call(
                 f"{plan.operator} is for inference and has no derivative; "
                 "train with jax.nn.dot_product_attention, or put its inputs under jax.lax.stop_gradient"
             )
-        out = run(*primals)
+        out = wrapped(*primals)
         for x in jax.tree.leaves((primals, out), is_leaf=lambda x: isinstance(x, Pool)):
             if is_fp8(x.dtype):
                 raise TypeError(f"{plan.operator} cannot be differentiated through {x.dtype} values")
@@ -38,3 +39,23 @@ def call(
     wrapped = jax.custom_jvp(lambda *arrays: run(*arrays))
     wrapped.defjvp(derivative)
     return wrapped(*arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    """What a backward rule keeps of its call, since it is traced after the caller's contexts have ended."""
+
+    decision: Decision
+    precision: str | None
+
+    @classmethod
+    def choose(cls, operator: str, implementation: Implementation | None, operands: Any, *facts: Any) -> Self:
+        """As `choose`, except that a refusal is raised only if the call is differentiated."""
+        return cls(
+            decide(operator, implementation, operands, *facts), jax.config.jax_default_matmul_precision
+        )
+
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[Plan]:
+        with jax.default_matmul_precision(self.precision):
+            yield self.decision.act()

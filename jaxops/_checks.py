@@ -97,6 +97,15 @@ def as_rows(
     return None, q_offsets
 
 
+def as_slots(name: str, x: Any, q: Any) -> Any:
+    """A list of keys for each query of `q`, `[B, T, ...]`."""
+    x = as_indices(name, x)
+    if x.ndim != 3 or x.shape[:2] != q.shape[:2]:
+        expected = f"[B, T, K], here [{len(q)}, {q.shape[1]}, K]"
+        raise ValueError(f"{name} has shape {x.shape} but q has {q.shape}; expected {expected}")
+    return x
+
+
 def as_per_head(name: str, x: Any, heads: int) -> Any:
     """None, a scalar or `[heads]`, in float32."""
     if x is None:
@@ -182,10 +191,15 @@ def clamp_counts(name: str, counts: Array, sequences: int, limit: int) -> Array:
 
 
 def clamp_offsets(name: str, offsets: Array, limit: int) -> tuple[Array, Array]:
-    """Each sequence's start and count, from offsets made to rise within `[0, limit]`."""
-    rising = jax.lax.cummax(jnp.clip(offsets, 0, limit))
-    rising = checked(rising, rising == offsets, f"{name} must not decrease, and must lie in [0, {limit}]")
+    """Each sequence's start and count."""
+    rising = clamp_rising(name, offsets, limit)
     return rising[:-1], jnp.diff(rising)
+
+
+def clamp_rising(name: str, offsets: Array, limit: int) -> Array:
+    """Offsets made to rise within `[0, limit]`."""
+    rising = jax.lax.cummax(jnp.clip(offsets, 0, limit))
+    return checked(rising, rising == offsets, f"{name} must not decrease, and must lie in [0, {limit}]")
 
 
 def clamp_layer(layer: Array | None, layers: int) -> tuple[Array, Array]:

@@ -101,11 +101,31 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice
     return list(dict.fromkeys(recorder.choices))
 
 
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """A choice that is made now, and may be acted on later or never."""
+
+    plan: Plan
+    reason: str
+    refusal: str | None = None
+
+    def act(self) -> Plan:
+        operator, name = self.plan.operator, self.plan.implementation
+        if self.refusal:
+            raise UnsupportedError(f"{operator} cannot use implementation={name!r}: {self.refusal}")
+        if _recorder.value is not None:
+            _recorder.value.choices.append(Choice(operator, name, self.reason))
+        return self.plan
+
+
 def choose(operator: str, implementation: Implementation | None, operands: Any, *facts: Any) -> Plan:
     """Plans a call. `operands` give the target device, and `facts` go to the kernel's `support`."""
+    return decide(operator, implementation, operands, *facts).act()
+
+
+def decide(operator: str, implementation: Implementation | None, operands: Any, *facts: Any) -> Decision:
     _check_name(implementation)
-    target = find_target(operands)
-    name = implementation or _named.value
+    target, name, refusal = find_target(operands), implementation or _named.value, None
     if name is None:
         name, reason = _automatic(operator, target, facts)
     else:
@@ -113,11 +133,8 @@ def choose(operator: str, implementation: Implementation | None, operands: Any, 
         if name in ("gpu", "tpu"):
             if _interpreting.value:
                 target, reason = dataclasses.replace(target, interpret=True), f"{reason}, interpreted"
-            if refusal := _support(name, operator, target, facts).refusal:
-                raise UnsupportedError(f"{operator} cannot use implementation={name!r}: {refusal}")
-    if _recorder.value is not None:
-        _recorder.value.choices.append(Choice(operator, name, reason))
-    return Plan(operator, name, target)
+            refusal = _support(name, operator, target, facts).refusal
+    return Decision(Plan(operator, name, target), reason, refusal)
 
 
 def _automatic(operator: str, target: Target, facts: tuple[Any, ...]) -> tuple[Implementation, str]:

@@ -27,10 +27,21 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("jaxops")
 
+as_ptx = None
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption("--thorough", action="store_true", help="interpret the tests marked thorough too")
+    parser.addoption(
+        "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
+    )
+
+
+def pytest_configure(config):
+    global as_ptx
+    if config.getoption("--ptx"):
+        from tests.ptx.launch import as_ptx
 
 
 def pytest_collection_modifyitems(config, items):
@@ -55,7 +66,9 @@ def running(name):
     """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(jaxops.use_implementation(name))
-        if name in ("gpu", "tpu"):
+        if name == "gpu" and as_ptx:
+            stack.enter_context(as_ptx())
+        elif name in ("gpu", "tpu"):
             on_chip = jax.default_backend() == name
             needed = KERNELS_NEED if on_chip else INTERPRETERS_NEED
             if jax.__version_info__ < needed:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxops._cli import CommandError, main
-from jaxops.bench import attention, caches, catalogue, run, table, worker
+from jaxops.bench import attention, caches, catalogue, indexer, run, table, worker
 from jaxops.bench.case import Case, Contender
 
 SMALL = {
@@ -19,6 +19,8 @@ SMALL = {
     "update": lambda: caches.update(2, 8),
     "shift": lambda: caches.shift(2, 8),
     "write": lambda: caches.tree_write(True, 64),
+    "indexer-train": lambda: indexer.training(indexer.Sizes(64, 2, 8, jnp.float32, 8), (32,)),
+    "indexer-decode": lambda: indexer.decode(2, indexer.Sizes(128, 2, 8)),
 }
 
 

@@ -11,8 +11,17 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._jax_compat import CPU_MULTIPLIES_BFLOAT16
-from jaxops.bench.case import Builder, Case, Contender, jitted, normal, ours, reference, shuffled_table
+from jaxops.bench.case import (
+    Builder,
+    Case,
+    Contender,
+    jitted,
+    multiplied_as,
+    normal,
+    ours,
+    reference,
+    shuffled_table,
+)
 
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 64
 
@@ -48,8 +57,7 @@ def attention(
 
 def _gather_then_attend(q: Array, k_pages: Array, v_pages: Array, table: Array, lengths: Array) -> Array:
     batch, queries = q.shape[:2]
-    if not CPU_MULTIPLIES_BFLOAT16 and jax.default_backend() == "cpu":
-        q = q.astype(jnp.float32)
+    q = multiplied_as(q)
     k, v = (
         x[table].swapaxes(1, 2).reshape(batch, KV_HEADS, -1, HEAD_DIM).astype(q.dtype)
         for x in (k_pages, v_pages)

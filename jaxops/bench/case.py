@@ -11,17 +11,20 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jaxops
+from jaxops._jax_compat import CPU_MULTIPLIES_BFLOAT16
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
     """One way to do a case's job."""
 
-    run: Callable[[], Any]
-    """Starts the job once, and returns its result. The first call's result is checked."""
+    run: Callable[[], Any] | None
+    """Starts the job once and returns its result, of which the first is checked. None if only compiled."""
     wait: Callable[[Any], Any] = jax.block_until_ready
     as_result: Callable[[Any], Any] = lambda result: result
     """Puts a result in the reference's form. It is not timed."""
+    scratch: int | None = None
+    """The bytes that the compiled job needs besides its arguments and results."""
 
 
 Builder = Callable[[], Contender]
@@ -43,17 +46,28 @@ class Case:
 
 def jitted(fn: Callable[..., Any], *args: Any, donate: bool = False, **fields: Any) -> Contender:
     """With `donate`, each call takes the result of the one before as its first argument."""
-    compiled = jax.jit(fn, donate_argnums=(0,) * donate)
+    call = jax.jit(fn, donate_argnums=(0,) * donate)
     if not donate:
-        return Contender(lambda: compiled(*args), **fields)
+        return Contender(lambda: call(*args), **fields)
     state = jax.tree.map(jnp.copy, args[0])
 
     def run() -> Any:
         nonlocal state
-        state = compiled(state, *args[1:])
+        state = call(state, *args[1:])
         return state
 
     return Contender(run, **fields)
+
+
+def compiled(fn: Callable[..., Any], *args: Any) -> Contender:
+    """A job that is too large to run, whose scratch memory is of interest."""
+    analysis: Any = jax.jit(fn).lower(*args).compile().memory_analysis()
+    return Contender(None, scratch=analysis.temp_size_in_bytes)
+
+
+def multiplied_as(x: Array) -> Array:
+    """`x` in a type that a baseline's products can take on this device."""
+    return x if CPU_MULTIPLIES_BFLOAT16 or jax.default_backend() != "cpu" else x.astype(jnp.float32)
 
 
 def under(implementation: Any, fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxops.bench import catalogue
 from jaxops.bench.case import Case, Contender
 
 _ROUNDS = 7
+_SLOW_ROUNDS = 3  # For a job that takes a second or more.
 _ROUND_SECONDS = 0.05
 
 
@@ -36,20 +37,24 @@ def measure(case: Case) -> Iterator[dict[str, Any]]:
     for name, build in case.contenders.items():
         yield {"running": name}
         try:
-            contender = build()
-            error = float(_relative_error(contender.as_result(contender.run()), expected))
-            if error <= case.tolerance:
-                row = {"status": "ok", "error": error, **_time(contender)}
-            else:
-                row = {"status": "wrong", "note": f"error {error:.2g}, above {case.tolerance:g}"}
+            row = _check_and_time(build(), expected, case.tolerance)
         except ImportError as missing:
             row = {"status": "absent", "note": f"no {missing.name}"}
         except NotImplementedError as refusal:  # Among them `jaxops.UnsupportedError`.
             row = {"status": "absent", "note": one_line(refusal)}
         except Exception as failure:
             row = {"status": "failed", "note": one_line(failure)}
-        contender = None  # type: ignore[assignment]  # Frees its buffers for the next.
         yield {"name": name, **row}
+
+
+def _check_and_time(contender: Contender, expected: Any, tolerance: float) -> dict[str, Any]:
+    if contender.run is None:
+        note = f"{(contender.scratch or 0) / 2**20:.0f} MiB of scratch"
+        return {"status": "compiled", "scratch": contender.scratch, "note": note}
+    error = float(_relative_error(contender.as_result(contender.run()), expected))
+    if error <= tolerance:
+        return {"status": "ok", "error": error, **_time(contender.run, contender.wait)}
+    return {"status": "wrong", "note": f"error {error:.2g}, above {tolerance:g}"}
 
 
 def one_line(error: BaseException) -> str:
@@ -64,21 +69,26 @@ def _relative_error(got: Any, expected: Any) -> jax.Array:
     return jnp.sqrt(jnp.square(got - expected).sum() / jnp.square(expected).sum())
 
 
-def _time(contender: Contender) -> dict[str, float]:
+def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float]:
     """Calls are queued back to back and waited for together, so that the device never waits for the host."""
 
     def one_round(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
-            result = contender.run()
-        contender.wait(result)
+            result = run()
+        wait(result)
         return (time.perf_counter() - start) / calls
 
     # The first calls are slow, and a short round times the wait more than the calls.
     calls = 1
-    while min(one_round(calls), one_round(calls)) * calls < _ROUND_SECONDS and calls < 1024:
+    while (
+        calls < 1024
+        and (first := one_round(calls)) < 1
+        and min(first, one_round(calls)) * calls < _ROUND_SECONDS
+    ):
         calls *= 4
-    seconds = [one_round(calls) for _ in range(_ROUNDS)]
+    seconds = [one_round(calls)]
+    seconds += [one_round(calls) for _ in range((_ROUNDS if seconds[0] < 1 else _SLOW_ROUNDS) - 1)]
     return {"seconds": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
 
 

@@ -7,15 +7,13 @@ products. An accelerator takes the whole batch and larger blocks, since each tri
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._attention_problem import Masking, Problem, group_queries, ungroup_queries
-from jaxops._jax_compat import CPU_MULTIPLIES_BFLOAT16
-from jaxops._pool import Pool
-from jaxops._sizes import ceil_div, largest_divisor, pad_to
+from jaxops._sizes import ceil_div, pad_to
 from jaxops._target import Target
+from jaxops.xla._steps import gather_pieces, piece_of_page, product
 
 
 class _Blocks(NamedTuple):
@@ -30,9 +28,7 @@ def _choose_blocks(problem: Problem, on_cpu: bool) -> _Blocks:
     page_size = problem.k.layout.page_size
     queries = ceil_div(queries, ceil_div(queries, 128 if on_cpu else 512))
     keys = 256 if on_cpu else min(max((1 << 26) // (batch * heads * max(queries, 64)), 128), 4096)
-    piece = largest_divisor(page_size, keys)
-    if piece < 16 or piece % problem.k.layout.fold or piece % problem.v.layout.fold:
-        piece = page_size
+    piece = piece_of_page(keys, problem.k, problem.v)
     return _Blocks(queries, piece, max(min(keys, problem.page_table.shape[1] * page_size) // piece, 1))
 
 
@@ -49,18 +45,6 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
     out, lse = lax.map(lambda item: attend(*item), items, batch_size=None if on_cpu else batch)
     out, lse = (ungroup_queries(x, blocks.queries, heads) for x in (out, lse))
     return out.reshape(batch, -1, *out.shape[2:])[:, :queries], lse.reshape(batch, -1, heads)[:, :queries]
-
-
-def _gather(pool: Pool, layer: Array, page: Array, slot: Array, piece: int) -> Array:
-    """`[G, pieces * piece, D]`: `piece` tokens from each `slot` of each `page`."""
-    layout = pool.layout
-
-    def take(page: Array, slot: Array) -> Array:
-        corner = (layer, page, jnp.int32(0), slot // layout.fold, jnp.int32(0))
-        sizes = (1, 1, pool.heads, piece // layout.fold, layout.lanes)
-        return lax.dynamic_slice(pool.data, corner, sizes, allow_negative_indices=False)[0, 0]
-
-    return lax.collapse(layout.decode(jax.vmap(take, out_axes=1)(page, slot)), 1, 3)
 
 
 def _attend_tile(
@@ -93,17 +77,17 @@ def _attend_tile(
         needed = exists & (position >= lowest) & (position < highest)
         visible = exists[None] & (position[None] >= start[:, None]) & (position[None] < end[:, None])
 
-        k = _gather(problem.k, problem.layer, page, slot, blocks.piece)
-        logits = _product("grd,gsd->grs", q, k, target) * problem.logit_scale[:, None, None]
+        k = gather_pieces(problem.k, problem.layer, page, slot, blocks.piece)
+        logits = product("grd,gsd->grs", q, k, target) * problem.logit_scale[:, None, None]
         if masking.soft_cap is not None:
             logits = masking.soft_cap * jnp.tanh(logits / masking.soft_cap)
         logits = jnp.where(visible[None], logits, -jnp.inf)
         new_top = jnp.maximum(top, logits.max(-1))
         decay, weights = jnp.exp(top - new_top), jnp.exp(logits - new_top[..., None])
 
-        v = _gather(problem.v, problem.layer, page, slot, blocks.piece)
+        v = gather_pieces(problem.v, problem.layer, page, slot, blocks.piece)
         v = jnp.where(needed[None, :, None], v, jnp.zeros((), v.dtype))
-        out = out * decay[..., None] + _product("grs,gsd->grd", weights.astype(q.dtype), v, target)
+        out = out * decay[..., None] + product("grs,gsd->grd", weights.astype(q.dtype), v, target)
         return new_top, total * decay + weights.sum(-1), out
 
     # A finite floor keeps `top - new_top` defined while a row has seen nothing.
@@ -117,11 +101,3 @@ def _attend_tile(
     share = jnp.exp(top - jnp.maximum(top, sinks))
     factor = problem.v_scale[:, None] * share / (total * share + jnp.exp(sinks - jnp.maximum(top, sinks)))
     return jnp.where((total == 0)[..., None], 0, out * factor[..., None]).astype(q.dtype), lse
-
-
-def _product(equation: str, a: Array, stored: Array, target: Target) -> Array:
-    """Multiplies in a type that holds both operands exactly, and accumulates in float32."""
-    dtype = a.dtype if stored.dtype == a.dtype or stored.dtype.itemsize == 1 else jnp.float32
-    if not CPU_MULTIPLIES_BFLOAT16 and target.platform == "cpu":
-        dtype = jnp.float32
-    return jnp.einsum(equation, a.astype(dtype), stored.astype(dtype), preferred_element_type=jnp.float32)

@@ -12,10 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu._attention_plan import ROWS, Geometry, Tiling
 from jaxops.pallas_kernels.gpu._attention_producer import Ring, Work, is_present
-from jaxops.pallas_kernels.gpu._tiles import Ref, rem
+from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_ROW, Ref, rem, spread
 
-MATRIX = plgpu.Layout.WGMMA
-PER_ROW = MATRIX.reduce(1)
 _LOG2_E = math.log2(math.e)
 _FLOOR = float(jnp.finfo(jnp.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
 
@@ -29,9 +27,7 @@ class _Softmax(NamedTuple):
 
 
 def _across(per_row: Array, columns: int) -> Array:
-    if per_row.ndim == 0:
-        return per_row
-    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (ROWS, columns), [0]), MATRIX)
+    return spread(per_row, (ROWS, columns), 0) if per_row.ndim else per_row
 
 
 @dataclasses.dataclass(frozen=True)

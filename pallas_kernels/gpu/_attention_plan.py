@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,60 +12,11 @@ from jaxops._attention_problem import Masking
 from jaxops._pool import PageLayout
 from jaxops._ragged import find_runs, starts_of
 from jaxops._sizes import ceil_pow2, round_up
-from jaxops.pallas_kernels.gpu._tiles import Index, div, rem, swizzle_bytes
-from jaxops.reference.scaling import is_fp8
+from jaxops.pallas_kernels.gpu._operands import Operands
+from jaxops.pallas_kernels.gpu._tiles import SMEM_BYTES, Index, div, rem, swizzle_bytes
 
 ROWS = 64  # wgmma's M: the query rows of one warpgroup.
-_SMEM_BYTES = 224 << 10  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
 _SHORTEST_SPLIT = 2  # Tiles. Below this a block is all prologue.
-
-
-@dataclasses.dataclass(frozen=True)
-class Operands:
-    """How the inputs become wgmma operands.
-
-    wgmma transposes only 16-bit values, and would round float32 to tf32. So everything is multiplied in
-    one 16-bit type, and a wider value is a sum of terms of that type: two keep 16 bits, three all 24.
-    """
-
-    dtype: np.dtype[Any]
-    q_terms: int
-    kv_terms: int
-    staged: bool
-    """Whether pages need converting, and so land in a ring of their own first."""
-
-    @classmethod
-    def of(cls, q: np.dtype[Any], k: np.dtype[Any], v: np.dtype[Any]) -> "Operands":
-        half = q == jnp.float16 and all(t == q or is_fp8(t) for t in (k, v))
-        dtype = jnp.dtype(jnp.float16 if half else jnp.bfloat16)
-        exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
-
-        def terms(t: np.dtype[Any]) -> int:
-            return 1 if t == dtype or is_fp8(t) else 3 if t == jnp.float32 and exact else 2
-
-        return cls(dtype, terms(q), max(terms(k), terms(v)), staged=not k == v == dtype)
-
-    @property
-    def products(self) -> list[tuple[int, int]]:
-        """The pairs of terms that matter, smallest first."""
-        pairs = [(i, j) for i in range(self.q_terms) for j in range(self.kv_terms)]
-        return [pair for pair in reversed(pairs) if sum(pair) < max(self.q_terms, self.kv_terms)]
-
-    def split(self, x: Array, terms: int) -> list[Array]:
-        """`x` as a sum of `terms` operands."""
-        if terms == 1:
-            # fp8 converts directly only to float16.
-            return [(x if self.dtype == jnp.float16 else x.astype(jnp.float32)).astype(self.dtype)]
-        head = x.astype(jnp.float32).astype(self.dtype)
-        return [head, *self.split(x.astype(jnp.float32) - head.astype(jnp.float32), terms - 1)]
-
-    def split_outside_kernel(self, q: Array) -> list[Array]:
-        """`split` for the queries. XLA may drop a cast to bfloat16 and back, but not `reduce_precision`."""
-        terms = []
-        for _ in range(self.q_terms - 1):
-            terms.append(jax.lax.reduce_precision(q.astype(jnp.float32), exponent_bits=8, mantissa_bits=7))
-            q = q.astype(jnp.float32) - terms[-1]
-        return [x.astype(self.dtype) for x in (*terms, q)]
 
 
 def readable(layout: PageLayout) -> PageLayout:
@@ -138,7 +88,7 @@ def choose_tiling(q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, rows: in
         for stages in depths
         if shortest_band(k.lanes, swizzle_bytes(k.lanes, operands.dtype)) <= keys <= most_keys
     )
-    return next((tiling for tiling in candidates if tiling.smem_bytes <= _SMEM_BYTES), None)
+    return next((tiling for tiling in candidates if tiling.smem_bytes <= SMEM_BYTES), None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """How kernels are launched, and all that depends on jax's version, its internals or the GPU's generation."""
 
+import importlib
 import re
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -15,6 +17,13 @@ _GENERATIONS = {
     9: r"\b(G?H100|G?H200|H800|H20)\b",
     10: r"\b(G?B100|G?B200|G?B300)\b",
 }
+# From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
+READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
+
+
+def threads_for(target: Target) -> Any:
+    """The module `_threads`, or its twin in the interpreter."""
+    return importlib.import_module(f"{__package__}._threads{'_twin' * target.interpret}")
 
 
 def generation(target: Target) -> int | None:

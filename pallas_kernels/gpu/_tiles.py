@@ -19,6 +19,13 @@ from jaxops.pallas_kernels.gpu._compat import generation, row_major_layout
 # The vectors that one block has in flight: eight per thread, or 16 KiB at full width.
 BLOCK_VECTORS = 8 * 128
 
+SMEM_BYTES = 224 << 10  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
+
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+BLOCKED = plgpu.Layout.TILED(plgpu.Tiling(((128, 4), (32, 4))), (-4,), (-2,), -1)
+"""Thread `i` holds row `i` of 128."""
+
 Index = Array | int
 Ref = Any
 
@@ -81,6 +88,11 @@ def row_index(shape: tuple[int, ...], vector: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=tile_layout(shape, vector))
 
 
+def spread(x: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """A vector along `axis`, in `PER_ROW` or `PER_COLUMN`, repeated to fill a `MATRIX`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), MATRIX)
+
+
 def swizzle_bytes(columns: int, dtype: DTypeLike) -> int:
     return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
 
@@ -97,7 +109,7 @@ def keep(mask: Array, x: Array) -> Array:
     if x.dtype.itemsize > 1:
         return jnp.where(mask, x, jnp.zeros_like(x))
     # Bytes have only bitwise operations.
-    ones = jnp.where(mask, jnp.int32(-1), jnp.int32(0)).astype(jnp.int8)
+    ones = (-mask.astype(jnp.int32)).astype(jnp.int8)
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int8) & ones, x.dtype)
 
 

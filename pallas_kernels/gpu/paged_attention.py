@@ -23,12 +23,12 @@ from jaxops._pool import PageLayout, copy_drawback
 from jaxops._sizes import ceil_div, pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.gpu import _attention_plan as plan
-from jaxops.pallas_kernels.gpu._attention_consumer import PER_ROW, Consumer
+from jaxops.pallas_kernels.gpu._attention_consumer import Consumer
 from jaxops.pallas_kernels.gpu._attention_plan import ROWS, Geometry
 from jaxops.pallas_kernels.gpu._attention_producer import Producer, Ring, Work
 from jaxops.pallas_kernels.gpu._compat import generation, launch, multiprocessors, store
 from jaxops.pallas_kernels.gpu._merge_splits import merge_splits
-from jaxops.pallas_kernels.gpu._tiles import Ref, block_index, div, move_support, rem, swizzled
+from jaxops.pallas_kernels.gpu._tiles import PER_ROW, Ref, block_index, div, move_support, rem, swizzled
 
 
 def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, max_pages: int) -> Support:

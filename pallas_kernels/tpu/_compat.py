@@ -48,20 +48,27 @@ def launch(
     out_shape: Any,
     parallel_axes: int = 0,
     aliases: dict[int, int] | None = None,
+    own_copies: bool = True,
     **grid_spec: Any,
 ) -> Any:
-    """A kernel with prefetched scalars. All but the first `parallel_axes` of its grid run in order."""
+    """A kernel with prefetched scalars. All but the first `parallel_axes` of its grid run in order.
+
+    A kernel without `own_copies` has no races, so the interpreter does not look for them, which is slow.
+    """
     semantics: list[Any] = [
         "parallel" if a < parallel_axes else "arbitrary" for a in range(len(grid_spec["grid"]))
     ]
-    # The kernels check every page id themselves, and the interpreter checks that they do.
-    params = pltpu.CompilerParams(semantics, vmem_limit_bytes=_VMEM_LIMIT, disable_bounds_checks=True)
+    # The kernels check every page id themselves, and the interpreter checks that they do. It has one core,
+    # and fails on the semantics of a grid that `vmap` has extended.
+    params = pltpu.CompilerParams(
+        None if target.interpret else semantics, vmem_limit_bytes=_VMEM_LIMIT, disable_bounds_checks=True
+    )
     return pl.pallas_call(
         body,
         out_shape,
         grid_spec=pltpu.PrefetchScalarGridSpec(**grid_spec),
         input_output_aliases=aliases or {},
         compiler_params=params,
-        interpret=pltpu.InterpretParams(detect_races=True) if target.interpret else False,
+        interpret=pltpu.InterpretParams(detect_races=own_copies) if target.interpret else False,
         name=name,
     )

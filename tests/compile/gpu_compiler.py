@@ -8,6 +8,7 @@ import tempfile
 from unittest import mock
 
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
 from tests.compile.cases import compile_for
@@ -67,6 +68,19 @@ class Report:
         return len(re.findall(rf"\b{instruction}\b", self.sass))
 
 
+_select = FragmentedArray.select
+
+
+def select_with_sign_check(mask, on_true, on_false):
+    """Mosaic takes the sign of a selected integer from the mask if the first choice is a scalar."""
+    result = _select(mask, on_true, on_false)
+    assert result.is_signed == on_true.is_signed, (
+        "where(mask, scalar, x) gives integers that Mosaic compares as unsigned, unlike the interpreter; "
+        "write where(~mask, x, scalar), or use mask.astype(int32)"
+    )
+    return result
+
+
 def compile_on(gpu, case, implementation="gpu"):
     """The compiled program, and a report for each Mosaic kernel in it."""
     with (
@@ -74,6 +88,7 @@ def compile_on(gpu, case, implementation="gpu"):
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         # Mosaic takes any GPU that is not present for a Hopper.
         mock.patch.object(mosaic_utils, "_infer_arch", lambda: (GPUS[gpu][1], 0)),
+        mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
         compiled = compile_for(device(gpu), case, implementation)
         logs = sorted(pathlib.Path(folder).glob("*.ptxas"))

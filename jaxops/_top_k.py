@@ -1,0 +1,66 @@
+"""`top_k`: the exact best entries of each row."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops import _checks
+from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._indexer_problem import Selection
+from jaxops.reference import top_k as reference
+from jaxops.xla import top_k as xla
+
+
+def top_k(
+    x: ArrayLike, k: int, *, sorted: bool = True, implementation: Implementation | None = None
+) -> tuple[Array, Array]:
+    """The `k` largest entries along the last axis, and where they are. Exact, and the same on every run.
+
+    Equal values go to the lower index, -0 equals +0, and any NaN ranks first, so that it shows. The
+    results are `k` wide even if the axis is shorter: the rest is `(-inf, -1)`.
+
+    Args:
+        x: `[..., N]`, float32, bfloat16 or float16.
+        k: How many to select. Static.
+        sorted: Best first. If False, the same entries in ascending index order, padding last.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        The values, `[..., k]` in the type of `x`, and their int32 indices.
+    """
+    values = _checks.as_floats("x", x)
+    if values.ndim == 0:
+        raise ValueError("x has shape (); expected [..., N], with the entries to choose from last")
+    selection = Selection(_checks.as_static_int("k", k, 0), _checks.as_flag("sorted", sorted))
+    plan = choose("top_k", implementation, values, values.dtype, values.shape[-1], selection)
+    return _jitted(plan, selection, values)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _select(plan: Plan, selection: Selection, x: Array) -> tuple[Array, Array]:
+    shape, width = (*x.shape[:-1], selection.k), x.shape[-1]
+    if 0 in (x.size, selection.k):
+        return jnp.full(shape, -jnp.inf, x.dtype), jnp.full(shape, -1, jnp.int32)
+    select = plan.resolve(
+        functools.partial(xla.top_k, target=plan.target), lambda x, selection: reference.top_k(x, *selection)
+    )
+    with jax.named_scope(plan.operator):
+        values, indices = select(x.reshape(math.prod(x.shape[:-1]), width), selection)
+    return values.reshape(shape), indices.reshape(shape)
+
+
+@_select.defjvp
+def _derivative(plan: Plan, selection: Selection, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    values, indices = _select(plan, selection, *primals)
+    moved = jnp.zeros_like(values)
+    if tangents[0].size:
+        moved = jnp.where(indices >= 0, jnp.take_along_axis(tangents[0], indices, -1), moved)
+    return (values, indices), (moved, jnp.zeros(indices.shape, jax.dtypes.float0))
+
+
+_jitted = jax.jit(_select, static_argnums=(0, 1))

@@ -1,0 +1,40 @@
+"""The indexer's gradient over chunks of queries: gather the selected keys, multiply, and scatter-add."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._chunks import Chunk, chunk_shape, scan_chunks
+from jaxops._indexer_problem import Gradient
+from jaxops._target import Target
+from jaxops.xla._steps import add_rows, product
+
+
+def lightning_indexer_grad(
+    problem: Gradient, deterministic: bool, *, target: Target
+) -> tuple[Array, Array, Array]:
+    (batch, keys, dim), on_cpu = problem.k.shape, target.platform == "cpu"
+    per_query = problem.indices.shape[2] * max(dim, problem.q.shape[2])
+    shape = chunk_shape(problem.q.shape, max((1 << (19 if on_cpu else 25)) // per_query, 1))
+    all_keys, limits = problem.k.reshape(batch * keys, dim), problem.key_limits
+    narrow = not on_cpu and problem.q.dtype == problem.k.dtype == problem.weights.dtype == jnp.bfloat16
+    dtype = jnp.bfloat16 if narrow else jnp.float32
+
+    def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
+        q, weights, indices, dy, limit = map(
+            chunk.queries_of, (problem.q, problem.weights, problem.indices, problem.dy, limits)
+        )
+        filled = (indices >= 0) & (indices < limit[..., None])
+        rows = (chunk.corner[0] + jnp.arange(shape[0], dtype=jnp.int32))[:, None, None] * keys + indices
+        k = jnp.where(filled[..., None], all_keys.at[rows].get(mode="clip").astype(dtype), 0)
+        q = q.astype(dtype)
+
+        z = product("btjd,bthd->btjh", k, q, target)
+        dweights = jnp.where(filled[..., None], dy[..., None] * jnp.maximum(z, 0), 0).sum(2)
+        g = jnp.where(filled[..., None] & (z > 0), dy[..., None] * weights[:, :, None].astype(jnp.float32), 0)
+        dq = product("btjh,btjd->bthd", g.astype(dtype), k, target)
+        rows = jnp.where(filled & chunk.fresh[..., None], rows, len(dk))
+        dk = add_rows(dk, rows, product("btjh,bthd->btjd", g.astype(dtype), q, target), deterministic, target)
+        return dk, (dq.astype(problem.q.dtype), dweights.astype(weights.dtype))
+
+    dk, (dq, dweights) = scan_chunks(step, jnp.zeros(all_keys.shape, jnp.float32), problem.q.shape, shape)
+    return dq, dk.reshape(problem.k.shape), dweights

@@ -1,0 +1,88 @@
+"""Emits PTX for one thread, inside `plgpu.inline_mgpu`. A value is MLIR's, or a scalar `FragmentedArray`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import arith, llvm
+
+_CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
+barrier = mgpu.warpgroup_barrier
+
+
+def _int(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _value(x: Any) -> Any:
+    if isinstance(x, mgpu.FragmentedArray):
+        return x.registers.item()
+    return mgpu.c(x, _int(32)) if isinstance(x, int) else x
+
+
+def integer(x: Any) -> Any:
+    """An int32 with Python's operators."""
+    return mgpu.FragmentedArray.splat(_value(x), (), is_signed=True)
+
+
+def warp_and_lane() -> tuple[Any, Any]:
+    thread = integer(mgpu.thread_idx()) & 127
+    return thread >> 5, thread & 31
+
+
+def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
+    """`$0` is the result, if any, and the operands follow. It stays in order with memory accesses."""
+    values = [_value(x) for x in operands]
+    constraints = [f"=&{_CONSTRAINTS[result_bits]}"] if result_bits else []
+    constraints += [*(_CONSTRAINTS[x.type.width] for x in values), "~{memory}"]
+    result = _int(result_bits) if result_bits else ir.Type.parse("!llvm.void")
+    emitted = llvm.inline_asm(result, values, text, ",".join(constraints), has_side_effects=True)
+    return emitted if result_bits else None
+
+
+def shuffle_up(x: Any, distance: int) -> Any:
+    return integer(asm(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", x, result_bits=32))
+
+
+def space(ref: Any) -> str:
+    return "shared" if mgpu.utils.is_smem_ref(ref) else "global"
+
+
+def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
+    """Of element `row * stride + index`: 32 bits in shared memory, and 64 in global memory."""
+    kind, size = _int(32 if space(ref) == "shared" else 64), mgpu.bytewidth(ref.type.element_type)
+    found = llvm.ptrtoint(kind, mgpu.utils.memref_ptr(ref))
+    for count, factor in ((row, stride * size), (index, size)):
+        count = _value(count) if kind.width == 32 else arith.extsi(kind, _value(count))
+        found = arith.addi(found, arith.muli(count, mgpu.c(factor, kind)))
+    return found
+
+
+def as_bits(x: Any) -> Any:
+    return arith.bitcast(_int(mgpu.bitwidth(x.type)), x)
+
+
+def elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
+    """This thread's elements of arrays that share a layout, side by side."""
+    for registers in zip(*(x.registers.flat for x in arrays), strict=True):
+        for i in range(arrays[0].layout.vector_length):
+            yield tuple(llvm.extractelement(register, mgpu.c(i, _int(32))) for register in registers)
+
+
+def assemble(bits: Sequence[Any], like: Any, dtype: DTypeLike) -> Any:
+    """The inverse of `elements`, for one array of `dtype` in the layout of `like`."""
+    length, kind = like.layout.vector_length, mgpu.utils.dtype_to_ir_type(dtype)
+    registers = np.empty(like.registers.size, object)
+    for at in range(len(registers)):
+        registers[at] = llvm.mlir_undef(ir.VectorType.get((length,), kind))
+        for i in range(length):
+            element = arith.bitcast(kind, _value(bits[at * length + i]))
+            registers[at] = llvm.insertelement(registers[at], element, mgpu.c(i, _int(32)))
+    signed = None if jnp.issubdtype(dtype, jnp.floating) else True
+    return mgpu.FragmentedArray(
+        _registers=registers.reshape(like.registers.shape), _layout=like.layout, _is_signed=signed
+    )

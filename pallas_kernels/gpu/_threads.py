@@ -1,0 +1,180 @@
+"""What threads do at addresses of their own. Pallas cannot express that, so it is inline PTX.
+
+The interpreter cannot run PTX, so `_threads_twin` has the same functions in plain Pallas; `threads_for`
+picks. An indexed ref is contiguous and counts as flat. Nothing here waits for other threads unless it says
+so.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.gpu import _ptx
+from jaxops.pallas_kernels.gpu._compat import READ_ONLY
+from jaxops.pallas_kernels.gpu._tiles import BLOCKED, PER_ROW, Ref
+
+_WRITABLE = plgpu.RefType()
+_SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+
+
+def _inline(arg_types: Sequence[Any], like: Any = None, layout: Any = None) -> Callable[..., Any]:
+    result = None if like is None else plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
+
+
+def sync() -> None:
+    """Waits for the whole warpgroup, whose writes are then visible to all of it."""
+    _inline(())(lambda _: _ptx.barrier())()
+
+
+def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Array:
+    """`ref[index]`, and 0 where `mask` is False."""
+    bits = 8 * ref.dtype.itemsize
+
+    def emit(_: Any, ref: Any, index: Any, mask: Any = None) -> Any:
+        load = f"ld.{_ptx.space(ref)}.b{bits} $0, [$1];"
+        if mask is not None:
+            load = f"mov.b{bits} $0, 0; @$2 {load}"
+        loaded = [
+            _ptx.asm(load, _ptx.address(ref, i), *on, result_bits=bits)
+            for i, *on in _ptx.elements(index, *[mask] * (mask is not None))
+        ]
+        return _ptx.assemble(loaded, like=index, dtype=dtype)
+
+    dtype, arrays = ref.dtype, [plgpu.layout_cast(x, layout) for x in (index, mask) if x is not None]
+    like = np.empty(index.shape, dtype)
+    return _inline((READ_ONLY, *[layout] * len(arrays)), like, layout)(emit)(ref, *arrays)
+
+
+def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | None = None) -> None:
+    """`ref[index] = values` where `mask`."""
+    bits = 8 * ref.dtype.itemsize
+
+    def emit(_: Any, ref: Any, *arrays: Any) -> None:
+        for i, value, *on in _ptx.elements(*arrays):
+            store = f"{'@$2 ' * len(on)}st.{_ptx.space(ref)}.b{bits} [$0], $1;"
+            _ptx.asm(store, _ptx.address(ref, i), _ptx.as_bits(value), *on)
+
+    arrays = [plgpu.layout_cast(x, layout) for x in (index, values, mask) if x is not None]
+    _inline((_WRITABLE, *[layout] * len(arrays)))(emit)(ref, *arrays)
+
+
+def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
+    """`ref[index] += 1` where `mask`, atomically."""
+
+    @_inline((_WRITABLE, layout, layout))
+    def emit(_: Any, ref: Any, index: Any, mask: Any) -> None:
+        for i, on in _ptx.elements(index, mask):
+            _ptx.asm(f"@$1 red.{_ptx.space(ref)}.add.u32 [$0], 1;", _ptx.address(ref, i), on)
+
+    emit(ref, index, mask)
+
+
+def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
+    """The sum of all before each int32 of `x`, `[128, n]` in `BLOCKED`, and the total.
+
+    It waits for all threads. `scratch` is four int32 in shared memory.
+    """
+    results = (
+        plgpu.ShapeDtypeStruct(x.shape, jnp.int32, layout=BLOCKED),
+        plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())),
+    )
+
+    @plgpu.inline_mgpu(arg_types=(BLOCKED, _WRITABLE), return_type=results)
+    def emit(_: Any, x: Any, scratch: Any) -> Any:
+        warp, lane = _ptx.warp_and_lane()
+        running = [_ptx.integer(0)]
+        for (value,) in _ptx.elements(x):
+            running.append(running[-1] + _ptx.integer(value))
+        in_warp = running[-1]
+        for distance in (1, 2, 4, 8, 16):
+            in_warp += (lane >= distance).select(_ptx.shuffle_up(in_warp, distance), _ptx.integer(0))
+        _ptx.barrier()
+        _ptx.asm("@$2 st.shared.b32 [$0], $1;", _ptx.address(scratch, warp), in_warp, lane == 31)
+        _ptx.barrier()
+        before, total = in_warp - running[-1], _ptx.integer(0)
+        for other in range(4):
+            part = _ptx.integer(
+                _ptx.asm("ld.shared.b32 $0, [$1];", _ptx.address(scratch, other), result_bits=32)
+            )
+            before, total = before + (warp > other).select(part, _ptx.integer(0)), total + part
+        return _ptx.assemble([before + own for own in running[:-1]], like=x, dtype=jnp.int32), total
+
+    return emit(x, scratch)
+
+
+def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
+    """Starts `tile[i] = source[rows[i]]`, or zeros where `rows[i] < 0`. `rows` is `[64]` in `PER_ROW`.
+
+    `source` is `[n, 64 * m]` of 16 bits, in global memory, and `tile` is swizzled by 128 bytes.
+    """
+    columns = source.shape[1]
+
+    @_inline((READ_ONLY, PER_ROW, _SWIZZLED))
+    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
+        # The tile is made of 8 x 64 pieces of 1024 bytes, in which a row's 16-byte chunks are XORed with
+        # its number. The four threads that hold a row copy half of such a row at a time.
+        warp, lane = _ptx.warp_and_lane()
+        row_in_piece = lane // 4
+        for band, (row,) in enumerate(_ptx.elements(rows)):
+            row = _ptx.integer(row)
+            size = (row >= 0).select(_ptx.integer(16), _ptx.integer(0))
+            first_piece = (warp * 2 + band) * (columns // 64)
+            for half in range(2):
+                chunk = lane % 8 ^ (half * 4)  # Odd rows take their halves in the other order, for the banks.
+                to = _ptx.address(tile, first_piece * 512 + row_in_piece * 64 + (chunk ^ row_in_piece) * 8)
+                start = _ptx.address(source, chunk * 8, row=row.max(_ptx.integer(0)), stride=columns)
+                for piece in range(columns // 64):
+                    _ptx.asm(
+                        f"cp.async.cg.shared.global [$0+{1024 * piece}], [$1+{128 * piece}], 16, $2;",
+                        to,
+                        start,
+                        size,
+                    )
+
+    emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
+
+
+def wait_for_fetches() -> None:
+    """Waits for every thread's `fetch_rows`, after which wgmma may read the tiles."""
+    _inline(())(lambda _: _ptx.asm("cp.async.wait_all;"))()
+    plgpu.commit_smem()
+
+
+def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: Ref) -> None:
+    """Starts `total[rows[i], first_column:][:columns] += staging[i, :columns]`, atomically.
+
+    Negative rows are skipped. `total` is in global memory, `rows` is `[64]` in `PER_ROW`, and `staging` has
+    been committed.
+    """
+    kind = "f32" if total.dtype == jnp.float32 else "s32"
+    reduce = f"@$2 cp.reduce.async.bulk.global.shared::cta.bulk_group.add.{kind} [$0], [$1], {4 * columns};"
+    total_stride, staging_stride = total.shape[1], staging.shape[1]
+
+    @_inline((_WRITABLE, PER_ROW, READ_ONLY))
+    def emit(_: Any, total: Any, rows: Any, staging: Any) -> None:
+        # Four threads hold rows `r` and `r + 8`. The first sends one, and the second the other.
+        warp, lane = _ptx.warp_and_lane()
+        upper, lower = (_ptx.integer(row) for (row,) in _ptx.elements(rows))
+        row = (lane % 4 == 0).select(upper, lower)
+        start = _ptx.address(staging, (warp * 16 + lane % 2 * 8 + lane // 4) * staging_stride)
+        to = _ptx.address(total, first_column, row=row, stride=total_stride)
+        _ptx.asm(reduce, to, start, (lane % 4 < 2) & (row >= 0))
+        _ptx.asm("cp.async.bulk.commit_group;")
+
+    emit(total, plgpu.layout_cast(rows, PER_ROW), staging)
+
+
+def wait_for_staging() -> None:
+    """Waits until every thread's `add_rows` has read its staging buffer."""
+    _inline(())(lambda _: _ptx.asm("cp.async.bulk.wait_group.read 0;"))()
+    sync()
+
+
+def wait_for_additions() -> None:
+    """Waits until this thread's `add_rows` have reached global memory."""
+    _inline(())(lambda _: _ptx.asm("cp.async.bulk.wait_group 0;"))()

@@ -1,0 +1,48 @@
+"""`_threads` for the interpreter: the same meanings, on whole refs and with no waiting."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.gpu._tiles import Ref
+
+
+def sync() -> None:
+    pass
+
+
+wait_for_staging = wait_for_additions = sync
+wait_for_fetches = plgpu.commit_smem
+
+
+def _where(ref: Ref, index: Array, mask: Array | None) -> Any:
+    flat = ref[...].reshape(-1)
+    return flat.at[index if mask is None else jnp.where(mask, index, len(flat))]
+
+
+def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Array:
+    values = _where(ref, index, mask).get(mode="fill", wrap_negative_indices=False)
+    return values if mask is None else jnp.where(mask, values, jnp.zeros_like(values))
+
+
+def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | None = None) -> None:
+    ref[...] = _where(ref, index, mask).set(values, mode="drop").reshape(ref.shape)
+
+
+def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
+    ref[...] = _where(ref, index, mask).add(1, mode="drop").reshape(ref.shape)
+
+
+def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
+    return jnp.cumsum(x, dtype=x.dtype).reshape(x.shape) - x, x.sum(dtype=x.dtype)
+
+
+def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
+    tile[...] = jnp.where(rows[:, None] >= 0, source[...].at[rows].get(mode="fill"), 0)
+
+
+def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: Ref) -> None:
+    place = total[...].at[rows, first_column : first_column + columns]
+    total[...] = place.add(staging[:, :columns], mode="drop", wrap_negative_indices=False)

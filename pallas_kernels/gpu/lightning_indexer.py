@@ -1,0 +1,43 @@
+"""The lightning indexer for Hopper: for each chunk of queries, `_index_scores` and then the top-k kernel.
+
+A chunk's scores pass through global memory. That is 4 bytes for 16,384 operations at the published sizes, so
+the tensor cores bound the whole.
+"""
+
+import jax
+from jax import Array
+
+from jaxops._indexer_problem import Scoring, Selection
+from jaxops._pool import PageLayout
+from jaxops._target import Support, Target
+from jaxops.pallas_kernels._stored_keys import score_and_select
+from jaxops.pallas_kernels.gpu import top_k
+from jaxops.pallas_kernels.gpu._compat import generation
+from jaxops.pallas_kernels.gpu._index_scores import MOST_HEADS, Tiling, index_scores
+from jaxops.pallas_kernels.gpu._tiles import move_support
+
+
+def support(
+    target: Target, q: jax.ShapeDtypeStruct, k: PageLayout, max_pages: int, selection: Selection
+) -> Support:
+    if generation(target) != 9:
+        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
+    if refusal := move_support(target, q.dtype).refusal or move_support(target, k.dtype).refusal:
+        return Support(refusal)
+    if q.shape[2] > MOST_HEADS:
+        return Support(f"{q.shape[2]} heads do not fit in a warpgroup's registers; the limit is {MOST_HEADS}")
+    if Tiling.choose(q, k) is None:
+        return Support(f"{q.shape[2]} {q.dtype} heads of size {k.head_dim} do not fit in shared memory")
+    return Support(top_k.refusal(target, max_pages * k.page_size, selection))
+
+
+def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target) -> tuple[Array, Array]:
+    tiling = Tiling.choose(problem.q, problem.k.layout)
+    assert tiling is not None
+    return score_and_select(
+        problem._replace(k=problem.k.converted(tiling.k)),
+        lambda part: index_scores(part, tiling, target),
+        lambda ranks, ranges: top_k.select(ranks, ranges, selection, target),
+        tiling.block_queries,
+        target,
+    )

@@ -1,0 +1,145 @@
+"""The lightning indexer's gradient for Hopper.
+
+One block, a single warpgroup, owns 64 heads of one query, and walks its slots 64 at a time. It gathers the
+next tile's keys while it multiplies this one's three times: for `z`, for `u = Σ dy * (z > 0) * k`, and for
+each slot's row of `dk`. At the end `dq = weights * u` and `dweights = q · u`. The rows of `dk` go to L2 as
+bulk atomic additions, whose rate bounds the kernel. They are floats, or `_fixed_point` integers, whose sum
+does not depend on their order.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jaxops import _fixed_point
+from jaxops._indexer_problem import Gradient
+from jaxops._sizes import ceil_div, pad_to
+from jaxops._target import Support, Target
+from jaxops.pallas_kernels.gpu._compat import generation, launch, threads_for
+from jaxops.pallas_kernels.gpu._gradient_block import BAND, HEADS, Block, Shared, Tiling
+from jaxops.pallas_kernels.gpu._tiles import (
+    Ref,
+    div,
+    rem,
+)
+
+# A key's rounding error grows with its number of terms, so each group of queries has integer sums of its own.
+_GROUP_QUERIES = 4096
+_SUMS_BYTES = 512 << 20
+
+
+def support(target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int) -> Support:
+    if generation(target) != 9:
+        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
+    if q.shape[3] > 256:
+        return Support(f"heads of size {q.shape[3]} do not fit in a warpgroup's registers; the limit is 256")
+    if Tiling.choose(q, k, jnp.float32) is None:
+        return Support(f"tiles of {k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
+    if _terms(q, slots, _group_size(q, k)) > _fixed_point.MOST_TERMS:
+        return Support(f"{q.shape[1]} queries of {slots} slots are too many to add up in 32-bit integers")
+    return Support()
+
+
+def _limbs(k: Any) -> int:
+    return 2 if k.dtype == jnp.float32 else 1
+
+
+def _group_size(q: Any, k: Any) -> int:
+    affordable = _SUMS_BYTES // max(4 * _limbs(k) * k.size, 1)
+    return ceil_div(q.shape[1], max(min(ceil_div(q.shape[1], _GROUP_QUERIES), affordable), 1))
+
+
+def _terms(q: Any, slots: int, group_size: int) -> int:
+    return group_size * slots * ceil_div(q.shape[2], HEADS)
+
+
+class _Inputs(NamedTuple):
+    q: Ref
+    k: Ref
+    """`[terms, B, S, lanes]`."""
+    weights: Ref
+    indices: Ref
+    dy: Ref
+    limits: Ref
+    per_unit: Ref
+    """`[groups, B, S]`: 1 over each key's unit, or None for float sums."""
+
+
+def lightning_indexer_grad(
+    problem: Gradient, deterministic: bool, *, target: Target
+) -> tuple[Array, Array, Array]:
+    q, (batch, keys, dim) = problem.q, problem.k.shape
+    tiling = Tiling.choose(q, problem.k, problem.weights.dtype)
+    assert tiling is not None
+    k = jnp.stack(
+        tiling.operands.split_outside_kernel(pad_to(problem.k, {2: tiling.lanes}), tiling.operands.kv_terms)
+    )
+    inputs = _Inputs(
+        q, k, problem.weights.astype(jnp.float32), problem.indices, problem.dy, problem.key_limits, None
+    )
+    if not deterministic:
+        dq, dk, dweights = _run(
+            inputs, jnp.zeros((1, batch, keys, tiling.lanes), jnp.float32), q.shape[1], tiling, target
+        )
+        return dq, dk[0, ..., :dim], dweights
+
+    group_size, limbs = _group_size(q, problem.k), _limbs(problem.k)
+    terms = _terms(q, problem.indices.shape[2], group_size)
+    unit = _units(problem, group_size, terms)
+    zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
+    dq, sums, dweights = _run(inputs._replace(per_unit=1 / unit), zeros, group_size, tiling, target)
+    bands = sums.reshape(*unit.shape, -1, limbs, BAND)
+    sums_by_limb = [bands[..., limb, :].reshape(*unit.shape, -1)[..., :dim] for limb in range(limbs)]
+    return dq, _fixed_point.decode(sums_by_limb, unit, terms).sum(0), dweights
+
+
+def _units(problem: Gradient, group_size: int, terms: int) -> Array:
+    """`[groups, B, S]`, from a bound on each slot's row of `dk` that holds whichever heads are active."""
+    (batch, keys, _), queries = problem.k.shape, problem.q.shape[1]
+    q, weights = (jnp.abs(x).astype(jnp.float32) for x in (problem.q, problem.weights))
+    bound = jnp.maximum((weights[..., None] * q).sum(2).max(2), 2.0**-60)  # Or `dy / unit` could overflow.
+    group, groups = jnp.arange(queries, dtype=jnp.int32)[None] // group_size, ceil_div(queries, group_size)
+    first_row, rows = (
+        (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys,
+        groups * batch * keys,
+    )
+    filled = (problem.indices >= 0) & (problem.indices < problem.key_limits[..., None])
+    row = jnp.where(filled, first_row[..., None] + problem.indices, rows)
+    return _fixed_point.units(row, problem.dy * bound[..., None], rows, terms).reshape(groups, batch, keys)
+
+
+def _run(
+    inputs: _Inputs, sums: Array, group_size: int, tiling: Tiling, target: Target
+) -> tuple[Array, Array, Array]:
+    batch, queries, heads, _ = inputs.q.shape
+    head_tiles, terms = ceil_div(heads, HEADS), _terms(inputs.q, inputs.indices.shape[2], group_size)
+    items = batch * queries * head_tiles
+
+    def kernel(refs: _Inputs, dq_ref: Ref, sums_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
+        def work_on(item: Array) -> None:
+            sequence, query = div(item, queries * head_tiles), rem(div(item, head_tiles), queries)
+            of_query = (x.at[sequence, query] for x in (refs.q, refs.weights, refs.indices, refs.dy))
+            of_group = (
+                None if x is None else x.at[div(query, group_size), sequence]
+                for x in (refs.per_unit, sums_ref)
+            )
+            place = (refs.k.at[:, sequence], refs.limits[sequence, query], rem(item, head_tiles) * HEADS)
+            block = Block(tiling, terms, threads_for(target), shared, *of_query, *of_group, *place)
+            block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
+
+        # The interpreter has no atomics, so there one block does everything.
+        pl.loop(0, items)(work_on) if target.interpret else work_on(lax.axis_index("block"))
+
+    run = launch(
+        kernel,
+        name="lightning_indexer_grad",
+        target=target,
+        blocks=1 if target.interpret else items,
+        scratch_types=(Shared.scratch(tiling, sums.dtype),),
+        auto_barriers=False,
+    )
+    dq, dweights = (lax.empty(x.shape, x.dtype) for x in (inputs.q, inputs.weights))
+    return pl.run_state(lambda results: run(inputs, *results) or None)((dq, sums, dweights))

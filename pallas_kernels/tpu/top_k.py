@@ -1,0 +1,106 @@
+"""Exact top-k for TPU.
+
+One grid step owns eight rows, which stay in vector memory while `_select` passes over them. Rows that are too
+long for it, or too few to fill the sublanes, are cut into parts, whose winners in index order are the rows of
+a further launch. The vector and cross-lane units bound it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxops._indexer_problem import Selection, tile_range
+from jaxops._pool import TPU_LANES as LANES
+from jaxops._pool import TPU_SUBLANES as ROWS
+from jaxops._sizes import ceil_div, ceil_pow2, pad_to, round_up
+from jaxops._target import Support, Target
+from jaxops.pallas_kernels.tpu import _compat
+from jaxops.pallas_kernels.tpu._compat import Ref, launch
+from jaxops.pallas_kernels.tpu._select import Refs, Selector
+from jaxops.reference.top_k import unrank
+
+_MOST_KEPT = 8192
+_LONGEST_ROW = 1 << 29
+_LONGEST_PART = 1 << 17  # 4 MiB for each copy of eight rows.
+_TILE = 4096  # Enough independent registers to hide the cross-lane unit's latency.
+
+
+def refusal(target: Target, width: int, selection: Selection) -> str | None:
+    if min(selection.k, width) > _MOST_KEPT:
+        return f"{selection.k} selected entries are too many for the kernel's sort; the limit is {_MOST_KEPT}"
+    if width > _LONGEST_ROW:
+        return f"a row of {width} entries is too long for 32-bit positions; the limit is {_LONGEST_ROW}"
+    return _compat.refusal(target)
+
+
+def support(target: Target, dtype: np.dtype[Any], width: int, selection: Selection) -> Support:
+    few = "XLA has its own kernel for so few entries" if selection.k <= 16 else None
+    return Support(_compat.refusal(target, dtype) or refusal(target, width, selection), few)
+
+
+def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
+    whole = jnp.broadcast_to(jnp.array([[0], [x.shape[1]]], jnp.int32), (2, len(x)))
+    values, indices = select(x, whole, selection, target)
+    return values.astype(x.dtype), indices
+
+
+def select(x: Array, ranges: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
+    """The best of each row of floats or int32 ranks, within `ranges`, `[2, rows]`. Values are float32."""
+    rows, k, origins = len(x), min(selection.k, x.shape[1]), None
+    while (parts := _count_parts(*x.shape, k)) > 1:
+        size = round_up(ceil_div(x.shape[1], parts), LANES)
+        offset = jnp.broadcast_to(jnp.arange(parts, dtype=jnp.int32) * size, (1, rows, parts))
+        bounds = jnp.concatenate([jnp.clip(ranges[..., None] - offset, 0, size), offset]).reshape(3, -1)
+        cut = (None if y is None else pad_to(y, {1: parts * size}).reshape(-1, size) for y in (x, origins))
+        x, origins = (y.reshape(rows, -1) for y in _run(*cut, bounds, Selection(k, sorted=False), target))
+        ranges = jnp.broadcast_to(jnp.array([[0], [parts * k]], jnp.int32), (2, rows))
+    values, indices = _run(x, origins, pad_to(ranges, {0: 3}), Selection(k, selection.sorted), target)
+    values = jnp.where(indices >= 0, unrank(values) if x.dtype == jnp.int32 else values, -jnp.inf)
+    return pad_to(values, {1: selection.k}, -jnp.inf), pad_to(indices, {1: selection.k}, -1)
+
+
+def _count_parts(rows: int, width: int, k: int) -> int:
+    to_fill_sublanes = min(ROWS // rows, width // (4 * max(k, 1024)))
+    return max(ceil_div(width, _LONGEST_PART), to_fill_sublanes if to_fill_sublanes >= 4 else 1)
+
+
+def _run(
+    x: Array, origins: Array | None, bounds: Array, selection: Selection, target: Target
+) -> tuple[Array, Array]:
+    count, k = len(x), selection.k
+    tile = min(ceil_pow2(max(x.shape[1], LANES)), 1024 if target.interpret else _TILE)
+    rows, width = round_up(count, ROWS), round_up(x.shape[1], tile)
+    bounds = pad_to(bounds, {1: rows})
+    registers = ceil_div(ceil_pow2(k), LANES)
+
+    def kernel(first: Ref, stop: Ref, *refs: Ref) -> None:
+        step = pl.program_id(0)
+        Selector(Refs(*refs), k, tile, first[step], stop[step]).run(selection.sorted)
+
+    # A block may reach past its array. What it holds there is outside every row's range.
+    block = pl.BlockSpec((ROWS, width), lambda step, *_: (step, 0))
+    results = launch(
+        kernel,
+        name="top_k",
+        target=target,
+        out_shape=[jax.ShapeDtypeStruct((rows, registers * LANES), jnp.int32)] * 2,
+        num_scalar_prefetch=2,
+        grid=(rows // ROWS,),
+        parallel_axes=1,
+        in_specs=[
+            block,
+            origins if origins is None else block,
+            pl.BlockSpec((3, ROWS, 1), lambda step, *_: (0, step, 0)),
+        ],
+        out_specs=[pl.BlockSpec((ROWS, registers * LANES), lambda step, *_: (step, 0))] * 2,
+        scratch_shapes=[
+            pltpu.VMEM(shape, jnp.int32) for shape in [(registers, ROWS, LANES)] * 2 + [(ROWS, width)]
+        ],
+    )(*tile_range(*bounds[:2].reshape(2, -1, ROWS), tile), x, origins, bounds[..., None])
+    values, indices = (y[:count, :k] for y in results)
+    return values if x.dtype == jnp.int32 else lax.bitcast_convert_type(values, jnp.float32), indices
