@@ -68,6 +68,13 @@ class Gradient(NamedTuple):
         return jnp.where(query < self.q_lengths[:, None], self.k_lengths[:, None], 0)
 
 
+def query_gradients(u: Array, q: Array, weights: Array) -> tuple[Array, Array]:
+    """`dq` and `dweights` from float32 `u = Σ_j dy * (z > 0) * k`, which is shaped like `q`."""
+    # A query with no filled slot may be padding that holds NaN.
+    dq = jnp.where(u == 0, 0, weights.astype(jnp.float32)[..., None] * u)
+    return dq.astype(q.dtype), jnp.where(u == 0, 0, q.astype(jnp.float32) * u).sum(-1).astype(weights.dtype)
+
+
 def tile_range(start: Array, end: Array, keys: int) -> tuple[Array, Array]:
     """The tiles `[first, stop)` of `keys` keys that hold all that the queries along the last axis see."""
     stop = (end.max(-1) + (keys - 1)) // keys

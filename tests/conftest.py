@@ -32,7 +32,9 @@ as_ptx = None
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
-    parser.addoption("--thorough", action="store_true", help="interpret the tests marked thorough too")
+    parser.addoption(
+        "--thorough", action="store_true", help="run the tests marked thorough on every implementation"
+    )
     parser.addoption(
         "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
     )
@@ -45,10 +47,15 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """An interpreted kernel takes seconds to compile, so its less usual cases wait for `--thorough`."""
+    """Each new shape takes seconds to compile, so by default the less usual cases run only on `xla`."""
     if config.getoption("--thorough") or jax.default_backend() != "cpu":
         return
-    slow = {x for x in items if x.get_closest_marker("thorough") and x.get_closest_marker("kernel")}
+    marked = (item for item in items if item.get_closest_marker("thorough"))
+    slow = {
+        item
+        for item in marked
+        if getattr(item, "callspec", None) is None or item.callspec.params.get("implementation") != "xla"
+    }
     config.hook.pytest_deselected(items=list(slow))
     items[:] = [item for item in items if item not in slow]
 

@@ -97,6 +97,7 @@ def test_a_further_pool_follows_forks():
     assert_same(got[2], np.concatenate([rows[0, :5], rows[2, 5:]]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "layout"), [("kv_cache_update", "cpu"), ("kv_cache_shift", "tpu")])
 def test_the_contiguous_operators_take_a_kv_caches_storage(implementation, name, layout):
     with laid_out_for(layout):

@@ -81,6 +81,7 @@ def test_the_chat_template_wraps_the_prompt(smol):
     assert text.stop_ids == {2}
 
 
+@pytest.mark.thorough
 @pytest.mark.model
 def test_real_activations_pass_through_the_kernels(smol, kernel):
     """Three decode steps. Only two layers take the kernel, since each costs about a second."""

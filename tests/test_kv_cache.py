@@ -42,6 +42,7 @@ def test_matches_the_contract(implementation, name, case):
     assert_same(got, getattr(oracle, name)(cache, update, step, axis))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_traced_layer_changes_only_that_layer(implementation, name):
     stack, update = normal(0, (3, 2, 16, 8, 128), BF16), normal(1, (2, 2, 8, 128), BF16)
@@ -65,6 +66,7 @@ def test_shift_drops_the_oldest_and_step_zero_clears(implementation):
     assert_same(jaxops.kv_cache_shift(cache, F32([9]), 0, axis=0), [9, 0, 0])
 
 
+@pytest.mark.thorough
 def test_shift_keeps_each_block_in_order(implementation):
     cache = np.zeros((1, 5), F32)
     for step, want in enumerate([[1, 2, 0, 0, 0], [3, 4, 1, 2, 0], [5, 6, 3, 4, 1]]):
@@ -78,12 +80,14 @@ def test_fp8_saturates(implementation, name):
     assert_same(got, [[448, -448, 448, 448]])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("shape", "axis"), [((1, 1, 2, 4), 1), ((1, 2, 1, 4), 2)])
 def test_a_scale_per_head_divides(implementation, shape, axis):
     got = jaxops.kv_cache_update(np.zeros(shape, FP8), np.full(shape, 6, F32), 0, axis=axis, scale=[2, 0.5])
     assert_same(got.reshape(2, 4), [[3] * 4, [12] * 4])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 def test_float16_runs_or_is_refused_by_name(implementation, name):
     cache, update = arrays((2, 8, 4), 1, 2, F16)
@@ -94,6 +98,7 @@ def test_float16_runs_or_is_refused_by_name(implementation, name):
         assert_same(getattr(jaxops, name)(cache, update, 3), getattr(oracle, name)(cache, update, 3))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 def test_gradients_follow_the_rows(implementation, name):
     cache, update = arrays((2, 6, 4), 1, 2, F32)
@@ -105,6 +110,7 @@ def test_gradients_follow_the_rows(implementation, name):
     np.testing.assert_allclose(np.vdot(cache, d_cache) + np.vdot(update, d_update), want, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPERATORS)
 def test_generated_shapes(for_examples, name):
     @for_examples

@@ -60,10 +60,12 @@ def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, he
     check((q, *rest), q_lengths=q_lengths)
 
 
+@pytest.mark.thorough
 def test_long_prefill(implementation):
     check(problem([1030], 1024, (2, 1), 128, (128, 128)), window=130, sinks=F32([1, -1]))
 
 
+@pytest.mark.thorough
 def test_a_short_chunk_over_a_long_history(implementation):
     check(problem([1200], 40, (2, 1), 128), sinks=F32([3, 0]))
 
@@ -75,6 +77,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("queries", [1, 35])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_options(implementation, option, queries):
@@ -87,6 +90,7 @@ def test_fp8_pages_with_scales(implementation, queries, fp8):
     check(args, k_scale=F32([0.5, 1.5]), v_scale=0.25)
 
 
+@pytest.mark.thorough
 def test_float16_runs_or_is_refused_by_name(implementation):
     args = problem([150], 3, dtype=F16)
     if implementation == "tpu":
@@ -96,6 +100,7 @@ def test_float16_runs_or_is_refused_by_name(implementation):
         check(args)
 
 
+@pytest.mark.thorough
 def test_highest_precision_keeps_float32(implementation):
     with jax.default_matmul_precision("highest"):
         check(problem([100], 4, dtype=F32), tolerance=2e-6)
@@ -117,17 +122,20 @@ def test_missing_pages_are_not_attended(implementation, kv_dtype):
     check((q, k, v, table, np.array([300, 10**6, 20])))
 
 
+@pytest.mark.thorough
 def test_tokens_behind_the_window_may_be_stale(implementation):
     q, k, v, table, lengths = problem([300], 2)
     k[table[0, :17]] = v[table[0, :17]] = np.nan
     check((q, k, v, table, lengths), window=27)
 
 
+@pytest.mark.thorough
 def test_large_logits_do_not_overflow(implementation):
     q, k, v, table, lengths = problem([300], 1, dtype=BF16)
     check((q, k, v, table, lengths), scale=40.0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", [{"causal": False}, {"window": 9, "sinks": F32([0, 1, 2, 3])}])
 def test_packed_queries_match_padded_ones(implementation, options):
     q_lengths = [1, 40, 0, 3]
@@ -142,6 +150,7 @@ def test_packed_queries_match_padded_ones(implementation, options):
     assert_close(got, [pack(x) for x in want], BF16)
 
 
+@pytest.mark.thorough
 def test_a_traced_layer_is_read(implementation):
     q, k, v, table, lengths = problem([50, 20])
     stacks = [np.stack([np.full_like(x, np.nan), x]) for x in (k, v)]
@@ -163,6 +172,7 @@ def test_the_gradient_is_refused(implementation):
         jax.grad(lambda q: jaxops.paged_attention(q, *rest).sum())(q)
 
 
+@pytest.mark.thorough
 def test_generated_problems(for_examples):
     @for_examples
     def _(data):
@@ -178,6 +188,7 @@ def test_generated_problems(for_examples):
         check(args, q_lengths=q_lengths, window=window)
 
 
+@pytest.mark.thorough
 @pytest.mark.kernel
 def test_decode_agrees_with_jaxs_own_tpu_kernel():
     q, k, v, table, lengths = problem([200, 77], heads=(16, 2), dims=(128, 128))

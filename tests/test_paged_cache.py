@@ -46,6 +46,7 @@ def test_load_gives_zeros_for_missing_pages_and_clamps_lengths(implementation):
     )
 
 
+@pytest.mark.thorough
 def test_load_from_a_packed_table(implementation):
     pages, rows, lengths = normal(0, (7, 2, 8, 16)), [[4, 0, 6], [], [2], [5, 1]], [20, 3, 12, 16]
     got = jaxops.paged_cache_load(
@@ -54,6 +55,7 @@ def test_load_from_a_packed_table(implementation):
     assert_same(got, oracle.paged_cache_load(pages, rows, lengths, 19))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("dtype", "layout"), [(None, "BSGD"), (BF16, "BGDS")])
 def test_load_scales_each_head(implementation, dtype, layout):
     pages, table = make_pages([70, 9], 2, 32, 64, FP8)
@@ -63,6 +65,7 @@ def test_load_scales_each_head(implementation, dtype, layout):
     assert_same(got, oracle.paged_cache_load(real, table, [70, 9], 128, layout))
 
 
+@pytest.mark.thorough
 def test_load_into_fp8_saturates(implementation):
     pages = F32([1000, -1000, 3]).reshape(1, 1, 3, 1)
     assert_same(jaxops.paged_cache_load(pages, [[0]], [3], dtype=FP8).ravel(), [448, -448, 3])
@@ -102,6 +105,7 @@ def test_sequences_can_write_side_by_side_in_one_page(implementation):
     assert_same(got, oracle.paged_cache_store(pages, table, update, [0, 1, 2]))
 
 
+@pytest.mark.thorough
 @pytest.mark.kernel
 def test_a_batch_too_large_for_a_tpus_scalar_memory_takes_several_launches(monkeypatch):
     pages, update = normal(0, (35, 1, 8, 128)), normal(1, (35, 1, 1, 128))
@@ -115,6 +119,7 @@ def test_a_batch_too_large_for_a_tpus_scalar_memory_takes_several_launches(monke
     assert_same(loaded, oracle.paged_cache_load(stored, table[:3], [8, 8, 3], 8))
 
 
+@pytest.mark.thorough
 def test_store_of_packed_rows(implementation):
     pages, update = normal(0, (8, 2, 16, 64), BF16), normal(1, (30, 2, 64), BF16)
     table, offsets, steps = np.arange(8)[::-1].reshape(4, 2), [2, 3, 3, 25, 27], [31, 4, 9, 15]
@@ -150,6 +155,7 @@ def test_a_traced_layer_is_stored_and_loaded(implementation):
     assert_same(loaded, np.zeros(loaded.shape))
 
 
+@pytest.mark.thorough
 def test_gradients_reach_only_live_tokens(implementation):
     pages, update, table = np.full((3, 1, 4, 2), np.nan, F32), normal(0, (1, 6, 1, 2)), [[2, 0]]
 
@@ -162,6 +168,7 @@ def test_gradients_reach_only_live_tokens(implementation):
     assert_same(d_update, 2 * update * (np.arange(6) < 5).reshape(1, 6, 1, 1))
 
 
+@pytest.mark.thorough
 def test_generated_stores_and_loads(for_examples):
     @for_examples
     def _(data):

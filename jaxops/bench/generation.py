@@ -27,7 +27,8 @@ def generate(count: int) -> Case:
 
     folder = files.fetch(_MODEL, files.DESCRIPTION + files.WEIGHTS, quiet=True)
     model = checkpoint.read_model(folder, checkpoint.read_config(folder), np.float32)
-    prompts = [text.Text(folder).encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
+    tokenizer = text.Text(folder)
+    prompts = [tokenizer.encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
 
     def served() -> Contender:
         batch = serving.Batch(model, prompts, _NEW_TOKENS)

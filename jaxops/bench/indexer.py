@@ -61,7 +61,7 @@ def cases(platform: str) -> dict[str, Callable[[], Case]]:
     partial = functools.partial
     found: dict[str, Callable[[], Case]] = {"top_k/64x64K": partial(top_k, 64, 64 * K, 2 * K)}
     if platform == "cpu":
-        found["indexer/train-4K"] = partial(training, Sizes(4 * K, 32, 512, jnp.float32), (32,))
+        found["indexer/train-4K"] = partial(training, Sizes(4 * K, 32, 512, jnp.float32), (8,))
         found["indexer/decode"] = partial(decode, 4, Sizes(32 * K))
     else:
         for length in (8, 32):

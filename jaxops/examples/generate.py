@@ -27,13 +27,14 @@ def main(args: argparse.Namespace) -> int:
     prompt_tokens, most_new = sum(map(len, prompts)), len(prompts) * args.max_new_tokens
     with display.Display(args.prompts, prompt_tokens, most_new, show_text=not args.json) as screen:
         for fed, ids, running in batch.run():
-            texts = [text.continuation(prompt, new) for prompt, new in zip(prompts, ids, strict=True)]
+            texts = [] if args.json else list(map(text.continuation, prompts, ids))
             done = sum(
                 len(new) if alive else args.max_new_tokens for new, alive in zip(ids, running, strict=True)
             )
             screen.update(fed, done, texts, running)
 
     if args.json:
+        texts = list(map(text.continuation, prompts, ids))
         results = [
             {"prompt": p, "text": t, "ids": i} for p, t, i in zip(args.prompts, texts, ids, strict=True)
         ]

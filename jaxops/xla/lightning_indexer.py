@@ -79,7 +79,7 @@ def _index_chunk(
         return select(lax.collapse(jnp.where(visible, ranks[..., :width], HIDDEN), 0, 2), selection, target)
 
     # The selection's time follows its static width, so there are a few to choose from.
-    widths = sorted({min(max(ceil_div(width, 4**i), selection.k, keys), width) for i in range(4)})
+    widths = sorted({min(max(ceil_div(width, n), selection.k, keys), width) for n in (1, 2, 8, 64)})
     choice = (blocks * keys > jnp.array(widths, jnp.int32)).sum()
     best = lax.switch(choice, [functools.partial(select_within, width) for width in widths])
     best, indices = (x.reshape(sequences, queries, -1) for x in best)

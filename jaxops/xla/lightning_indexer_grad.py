@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
-from jaxops._indexer_problem import Gradient
+from jaxops._indexer_problem import Gradient, query_gradients
 from jaxops._target import Target
 from jaxops.xla._steps import add_rows, product
 
@@ -26,15 +26,15 @@ def lightning_indexer_grad(
         filled = (indices >= 0) & (indices < limit[..., None])
         rows = (chunk.corner[0] + jnp.arange(shape[0], dtype=jnp.int32))[:, None, None] * keys + indices
         k = jnp.where(filled[..., None], all_keys.at[rows].get(mode="clip").astype(dtype), 0)
-        q = q.astype(dtype)
 
-        z = product("btjd,bthd->btjh", k, q, target)
-        dweights = jnp.where(filled[..., None], dy[..., None] * jnp.maximum(z, 0), 0).sum(2)
-        g = jnp.where(filled[..., None] & (z > 0), dy[..., None] * weights[:, :, None].astype(jnp.float32), 0)
-        dq = product("btjh,btjd->bthd", g.astype(dtype), k, target)
+        # A NaN counts as active, so that it shows.
+        inactive = product("btjd,bthd->btjh", k, q.astype(dtype), target) <= 0
+        active = jnp.where(inactive, 0, jnp.where(filled, dy, 0)[..., None]).astype(dtype)
+        weighted = weights.astype(jnp.float32)[..., None] * q.astype(jnp.float32)
         rows = jnp.where(filled & chunk.fresh[..., None], rows, len(dk))
-        dk = add_rows(dk, rows, product("btjh,bthd->btjd", g.astype(dtype), q, target), deterministic, target)
-        return dk, (dq.astype(problem.q.dtype), dweights.astype(weights.dtype))
+        terms = product("btjh,bthd->btjd", active, weighted.astype(dtype), target)
+        dk = add_rows(dk, rows, terms, deterministic, target)
+        return dk, query_gradients(product("btjh,btjd->bthd", active, k, target), q, weights)
 
     dk, (dq, dweights) = scan_chunks(step, jnp.zeros(all_keys.shape, jnp.float32), problem.q.shape, shape)
     return dq, dk.reshape(problem.k.shape), dweights

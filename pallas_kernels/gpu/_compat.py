@@ -81,12 +81,17 @@ def row_major_layout(rows: int, columns: int, vector: int) -> Any:
     tiling = plgpu.Tiling(((warp_rows * warp_tile[0], warp_columns * warp_tile[1]), warp_tile, (1, vector)))
     layout = mgpu.TiledLayout(
         tiling,
-        warp_dims=(plgpu.Replicated(4 // (warp_rows * warp_columns)), -6, -5),
-        lane_dims=(plgpu.Replicated(32 // (lane_rows * lane_columns)), -4, -3),
+        warp_dims=(*_repeats(4 // (warp_rows * warp_columns)), -6, -5),
+        lane_dims=(*_repeats(32 // (lane_rows * lane_columns)), -4, -3),
         vector_dim=-1,
         _check_canonical=False,
     ).canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def _repeats(times: int) -> tuple[Any, ...]:
+    # Mosaic's reductions take two warp axes for 2 x 2, so with `Replicated(1)` they would add half the warps.
+    return (plgpu.Replicated(times),) if times > 1 else ()
 
 
 def store(ref: Any, value: Array) -> None:

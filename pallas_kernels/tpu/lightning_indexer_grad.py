@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
-from jaxops._indexer_problem import Gradient
+from jaxops._indexer_problem import Gradient, query_gradients
 from jaxops._pool import TPU_LANES, TPU_SUBLANES
 from jaxops._sizes import ceil_div, floor_pow2, pad_to, round_up
 from jaxops._target import Support, Target
@@ -58,17 +58,20 @@ def lightning_indexer_grad(
         q, weights, indices, dy, limit = map(
             chunk.queries_of, (problem.q, problem.weights, problem.indices, problem.dy, limits)
         )
-        q, weights = q.astype(jnp.float32), weights.astype(jnp.float32)[..., None]
         filled = (indices >= 0) & (indices < limit[..., None])
         indices, dy = _merge_repeats(jnp.where(filled, indices, windows * window), dy, windows * window)
-        weighted = jnp.where(chunk.fresh[..., None, None], weights * q, 0)
+        weighted = weights.astype(jnp.float32)[..., None] * q.astype(jnp.float32)
+        weighted = jnp.where(chunk.fresh[..., None, None], weighted, 0)
         u, part = _run(
-            _terms(q, 1, narrow), _terms(weighted, 2, narrow), indices, dy, chunk.sequences_of(k), target
+            _terms(q.astype(jnp.float32), 1, narrow),
+            _terms(weighted, 2, narrow),
+            indices,
+            dy,
+            chunk.sequences_of(k),
+            target,
         )
         dk = lax.dynamic_update_slice_in_dim(dk, chunk.sequences_of(dk) + part, chunk.corner[0], 0)
-        # A query with no filled slot may be padding that holds NaN.
-        dq, dweights = jnp.where(u == 0, 0, weights * u), jnp.where(u == 0, 0, q * u).sum(3)
-        return dk, (dq.astype(problem.q.dtype), dweights.astype(problem.weights.dtype))
+        return dk, query_gradients(u, q, weights)
 
     per_query = (windows + 2) * (round_up(heads, TPU_SUBLANES) * lanes + 2 * slots)
     shape = chunk_shape(

@@ -39,8 +39,7 @@ def refusal(target: Target, width: int, selection: Selection) -> str | None:
 
 
 def support(target: Target, dtype: np.dtype[Any], width: int, selection: Selection) -> Support:
-    few = "XLA has its own kernel for so few entries" if selection.k <= 16 else None
-    return Support(_compat.refusal(target, dtype) or refusal(target, width, selection), few)
+    return Support(_compat.refusal(target, dtype) or refusal(target, width, selection))
 
 
 def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:

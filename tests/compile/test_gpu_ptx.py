@@ -1,11 +1,12 @@
-"""The kernels with inline PTX, and those that they feed, executed as the compiler left them."""
+"""Every GPU kernel, executed as the compiler left it. `pytest --ptx` does the same for the whole suite."""
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pytest
 
 import jaxops
 from tests import indexer_oracle as oracle
+from tests.oracle import BF16, F32, FP8, f64, normal
 from tests.ptx.launch import as_ptx
 from tests.test_lightning_indexer import operands
 from tests.test_top_k import hard_rows
@@ -23,18 +24,18 @@ def test_top_k_of_ties_nans_and_negative_values():
 
 
 def test_top_k_in_two_launches():
-    x = np.random.default_rng(0).standard_normal((1, 16400)).astype(jnp.bfloat16)
+    x = np.random.default_rng(0).standard_normal((1, 16400)).astype(BF16)
     oracle.assert_selects(jaxops.top_k(x, 100, sorted=False), oracle.top_k(x, 100, in_order=False))
 
 
 def test_the_indexer_with_two_warpgroups_that_wrap_the_ring():
-    args = operands(1, 5, 400, 64, 128, jnp.bfloat16)
+    args = operands(1, 5, 400, 64, 128, BF16)
     oracle.assert_selects(jaxops.lightning_indexer(*args, top_k=9), oracle.lightning_indexer(*args, 9))
 
 
 @pytest.mark.parametrize(
     ("sizes", "deterministic"),
-    [((64, 128, jnp.bfloat16), True), ((3, 20, jnp.float32), True), ((32, 64, jnp.bfloat16), False)],
+    [((64, 128, BF16), True), ((3, 20, F32), True), ((32, 64, BF16), False)],
 )
 def test_the_indexers_gradient(sizes, deterministic):
     rng = np.random.default_rng(0)
@@ -44,4 +45,43 @@ def test_the_indexers_gradient(sizes, deterministic):
         oracle.grid(rng, "f", 1, 2, 150),
     )
     got = jaxops.lightning_indexer_grad(*args, deterministic=deterministic)
-    oracle.assert_near(got, oracle.lightning_indexer_grad(*args), 0 if sizes[2] == jnp.float32 else 2**-8)
+    oracle.assert_near(got, oracle.lightning_indexer_grad(*args), 0 if sizes[2] == F32 else 2**-8)
+
+
+def pages(seed, dtype=BF16):
+    return normal(seed, (12, 1, 64, 64), dtype)
+
+
+def attend(queries, dtype, length):
+    q, table = normal(0, (1, queries, 4, 64), BF16), [[3, 9, -1, 0, 11, 5, 7, 1, 2, 4, 6]]
+    return jaxops.paged_attention(
+        q, pages(1, dtype), pages(2, dtype), table, length, sinks=1.0, return_lse=True
+    )
+
+
+def add_and_norm(rows, width, dtype):
+    x, residual, gamma = (normal(i, shape, BF16) for i, shape in enumerate([(rows, width)] * 2 + [width]))
+    return jaxops.add_dynamic_quant_rms_norm(x, residual, gamma, dtype=dtype)
+
+
+# Each call, and how far from the reference it may be, relative to the largest result.
+CALLS = {
+    "decode, split and merged": (lambda: attend(1, FP8, 700), 1e-2),
+    "prefill, two consumers": (lambda: attend(20, BF16, 650), 1e-2),
+    "load": (lambda: jaxops.paged_cache_load(pages(0, FP8), [[3, -1, 1]], 130, layout="BGDS"), 0),
+    "store": (lambda: jaxops.paged_cache_store(pages(0), [[3, 1]], normal(1, (1, 5, 1, 64)), 62), 0),
+    "update": (lambda: jaxops.kv_cache_update(normal(0, (2, 9, 20)), normal(1, (2, 3, 20)), [1, 7]), 0),
+    "shift": (lambda: jaxops.kv_cache_shift(normal(0, (2, 9, 33), FP8), normal(1, (2, 2, 33)), [0, 4]), 0),
+    "norm across warps": (lambda: add_and_norm(1, 8192 + 1000, np.int8), 1 / 127),
+    "norm within warps": (lambda: add_and_norm(9, 576, FP8), 1 / 14),
+    "sum in two stages": (lambda: jaxops.sum(normal(0, 40_001) + 1), 1e-5),
+    "sum of columns": (lambda: jaxops.sum(np.arange(-3000, 3000).reshape(50, 120).astype(np.int8), 0), 0),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_agrees_with_the_reference(name):
+    call, tolerance = CALLS[name]
+    got = jax.tree.leaves(call())
+    with jaxops.use_implementation("reference"):
+        oracle.assert_near(got, [f64(x) for x in jax.tree.leaves(call())], tolerance)

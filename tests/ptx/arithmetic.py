@@ -68,16 +68,12 @@ class Arithmetic:
             halves = (self.get(x, "b32").view(TYPES[kind[:-2]]) for x in operands)
             return self.set(to, function(*halves).astype(TYPES[kind[:-2]]).view(np.uint32))
         values = [self.get(x, kind) for x in operands]
-        if "wide" in options or "hi" in options:
-            bits, wide = int(kind[1:]), f"{kind[0]}{2 * int(kind[1:])}"
-            product = values[0].astype(TYPES[wide]) * values[1].astype(TYPES[wide])
-            product = product if "wide" in options else (product >> bits).astype(TYPES[kind])
-            return self.set(
-                to,
-                product + self.get(operands[2], wide if "wide" in options else kind)
-                if name == "mad"
-                else product,
-            )
+        if "hi" in options:
+            product = values[0].astype(object) * values[1].astype(object)
+            return self.set(to, (product >> int(kind[1:])).astype(TYPES[kind]))
+        if "wide" in options:
+            kind = f"{kind[0]}{2 * int(kind[1:])}"
+            values = [x.astype(TYPES[kind]) for x in values[:2]] + [self.get(x, kind) for x in operands[2:]]
         if "rm" in options:
             exact = values[0].astype("f8") * values[1] + values[2]
             nearest = exact.astype("f4")
@@ -169,3 +165,10 @@ class Arithmetic:
         b = self.get(b, "s32")
         source = {"idx": b, "bfly": LANE ^ b, "up": np.where(b <= LANE, LANE - b, LANE)}[options[1]]
         self.set(to, self.get(a, "b32")[source])
+
+    def do_redux(self, options, to, a, members):
+        values, members = self.get(a, options[-1]), self.get(members, "u32")
+        reduce = {"add": np.sum, "max": np.max, "min": np.min}[options[1]]
+        self.set(
+            to, np.array([reduce(values[mask >> LANE & 1 == 1]) for mask in members]).astype(values.dtype)
+        )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from unittest import mock
 
@@ -22,6 +23,7 @@ from tests.ptx.memory import TensorMap
 # With few multiprocessors, few blocks fill the GPU.
 TARGET = Target("gpu", GPUS["h100"][0], cores=4)
 _kernel, _get_tma_desc = plgpu.kernel, launch_context.LaunchContext._get_tma_desc
+_mentions = itertools.count()  # No kernel is like another, so none comes from a cache without its PTX.
 _argument_of = launch_context._find_kernel_argument_for_gmem_ref
 
 
@@ -37,7 +39,7 @@ class Watcher:
         @plgpu.inline_mgpu(arg_types=(READ_ONLY,))
         def emit(_, ref):
             self.arguments.append(_argument_of(ref))
-            _ptx.asm("// buffer $0", _ptx.address(ref, 0))
+            _ptx.asm(f"// buffer $0, mention {next(_mentions)}", _ptx.address(ref, 0))
 
         emit(ref)
 
