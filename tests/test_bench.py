@@ -36,9 +36,10 @@ def statuses(case):
 @pytest.mark.parametrize("name", SMALL)
 def test_we_and_the_baseline_agree_with_the_reference(name):
     found = statuses(SMALL[name]())
-    assert [status for name, status in found.items() if name.endswith("*") or name.startswith("jnp")] == [
-        "ok"
-    ] * 2
+    ours_and_baselines = [
+        status for name, status in found.items() if name.endswith("*") or name.startswith("jnp")
+    ]
+    assert len(ours_and_baselines) >= 2 and set(ours_and_baselines) == {"ok"}
 
 
 def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -146,11 +147,11 @@ def training(sizes: Sizes, chunk_sizes: tuple[int, ...]) -> Case:
 
     step = _step(lambda *args: jaxops.lightning_indexer(*args, top_k=count)[0])
     contenders = ours(step, *args, as_result=as_result)
-    # Saving the indices spares the backward pass a second `top_k`.
-    policy = jax.checkpoint_policies.save_only_these_names("indices")
-    for size in chunk_sizes:
+    # The plain checkpoint runs `top_k` again in the backward pass. Saving the indices spares it that.
+    policies = {"": None, ", indices saved": jax.checkpoint_policies.save_only_these_names("indices")}
+    for size, (note, policy) in itertools.product(chunk_sizes, policies.items()):
         baseline = _step(functools.partial(_over_chunks, plain, size, policy=policy))
-        contenders[f"jnp, chunks of {size}"] = functools.partial(jitted, baseline, *args, as_result=as_result)
+        contenders[f"jnp by {size}{note}"] = functools.partial(jitted, baseline, *args, as_result=as_result)
     return Case(
         f"forward and backward, {sizes}",
         lambda: as_result(reference(_step(functools.partial(_over_chunks, formula, 64)), *args)()),

@@ -43,4 +43,6 @@ def add_rows(total: Array, index: Array, rows: Array, deterministic: bool, targe
     index, rows = index.reshape(-1), rows.reshape(-1, total.shape[1])
     if deterministic and target.platform == "gpu":  # Elsewhere XLA adds in a fixed order.
         return total + _fixed_point.scatter_add(index, rows, len(total))
-    return total.at[index].add(rows, mode="drop")
+    # This is the form that XLA rewrites a scatter to. Left to do that itself, it copies the rows on a CPU.
+    numbers = lax.ScatterDimensionNumbers((1, 2), (), (0,))
+    return lax.scatter_add(total, index[:, None], rows[:, None], numbers, mode="drop")

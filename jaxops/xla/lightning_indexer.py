@@ -24,7 +24,7 @@ from jaxops.xla.top_k import select
 def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target) -> tuple[Array, Array]:
     heads, on_cpu = problem.q.shape[2], target.platform == "cpu"
     most_scores, most_rows, most_products = (
-        (1 << 22, 4096, 1 << 20) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
+        (1 << 22, 4096, 1 << 19) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
     )
     most_queries = max(min(most_scores // problem.capacity, most_rows // heads), 1)
     sequences, queries = chunk_shape(problem.q.shape, most_queries)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._chunks import chunk_shape, map_chunks
+from jaxops._chunks import Chunk, chunk_shape, map_chunks
 from jaxops._indexer_problem import Selection
 from jaxops._sizes import pad_to, round_up
 from jaxops._target import Target
@@ -22,26 +22,37 @@ _CACHED = 1 << 17  # Ranks that stay in a CPU's cache through all the passes.
 
 
 def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    _, indices = select(rank(x), selection, target)
+    _, indices = select(x, selection, target)
     return jnp.where(indices >= 0, jnp.take_along_axis(x, indices, -1), -jnp.inf), indices
 
 
-def select(ranks: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
-    """The best of `ranks`, `[rows, N]`, and their indices, padded with `(HIDDEN, -1)`."""
-    (rows, width), k = ranks.shape, min(selection.k, ranks.shape[1])
-    if target.platform == "cpu" and k >= width // 16 and rows * k >= _WORTH_COMPILING:
-        bisect = functools.partial(_by_bisection, k, selection.sorted)
-        shape = chunk_shape((rows, 1), _CACHED // width)
-        best = map_chunks(lambda chunk: bisect(chunk.sequences_of(ranks)), (rows, 1), shape)
-        ranks, indices = (x[:, 0] for x in best)
-    else:
-        # The CPU's heap takes only floats. It ranks a negative NaN last, which is what `HIDDEN` becomes.
-        indices = lax.top_k(unrank(ranks) if target.platform == "cpu" else ranks, k)[1]
-        ranks = jnp.take_along_axis(ranks, indices, 1)
-        if not selection.sorted:
-            indices, ranks = lax.sort((jnp.where(ranks == HIDDEN, width, indices), ranks), num_keys=1)
-    indices = jnp.where(ranks == HIDDEN, -1, indices)
-    return pad_to(ranks, {1: selection.k}, HIDDEN), pad_to(indices, {1: selection.k}, -1)
+def select(x: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
+    """The ranks and indices of the best of `[rows, N]` floats or ranks, padded with `(HIDDEN, -1)`."""
+    (rows, width), k, on_cpu = x.shape, min(selection.k, x.shape[1]), target.platform == "cpu"
+    bisect = on_cpu and k >= width // 16 and rows * k >= _WORTH_COMPILING
+
+    def select_rows(chunk: Chunk) -> tuple[Array, Array]:
+        ranks = chunk.sequences_of(x) if x.dtype == jnp.int32 else rank(chunk.sequences_of(x))
+        best = (
+            _by_bisection(k, selection.sorted, ranks)
+            if bisect
+            else _by_lax(k, selection.sorted, ranks, on_cpu)
+        )
+        return best[0][:, None], jnp.where(best[0] == HIDDEN, -1, best[1])[:, None]
+
+    ranks, indices = map_chunks(
+        select_rows, (rows, 1), chunk_shape((rows, 1), _CACHED // width if on_cpu else rows)
+    )
+    return pad_to(ranks[:, 0], {1: selection.k}, HIDDEN), pad_to(indices[:, 0], {1: selection.k}, -1)
+
+
+def _by_lax(k: int, sorted: bool, ranks: Array, on_cpu: bool) -> tuple[Array, Array]:
+    # The CPU's heap takes only floats. It ranks a negative NaN last, which is what `HIDDEN` becomes.
+    indices = lax.top_k(unrank(ranks) if on_cpu else ranks, k)[1]
+    best = jnp.take_along_axis(ranks, indices, 1)
+    if not sorted:
+        indices, best = lax.sort((jnp.where(best == HIDDEN, ranks.shape[1], indices), best), num_keys=1)
+    return best, indices
 
 
 def _by_bisection(k: int, sorted: bool, ranks: Array) -> tuple[Array, Array]:
@@ -60,7 +71,7 @@ def _by_bisection(k: int, sorted: bool, ranks: Array) -> tuple[Array, Array]:
     if sorted:
         negated, indices = lax.sort((-ranks, indices), num_keys=1, is_stable=True)
         ranks = -negated
-    return ranks[:, None], indices[:, None]
+    return ranks, indices
 
 
 def _winners(k: int, ranks: Array, threshold: Array) -> Array:
