@@ -1,5 +1,6 @@
 """The case of `jaxops generate`, beside transformers on the same prompts."""
 
+import functools
 import importlib
 import os
 from typing import Any
@@ -30,13 +31,15 @@ def generate(count: int) -> Case:
     tokenizer = text.Text(folder)
     prompts = [tokenizer.encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
 
+    def serve(batch: serving.Batch) -> Any:
+        return np.array(list(batch.run())[-1].ids)
+
     def served() -> Contender:
-        batch = serving.Batch(model, prompts, _NEW_TOKENS)
-        return Contender(lambda: np.array(list(batch.run())[-1].ids))
+        return Contender(functools.partial(serve, serving.Batch(model, prompts, _NEW_TOKENS)))
 
     def expected() -> Any:
         with jaxops.use_implementation("reference"):
-            return served().run()
+            return serve(serving.Batch(model, prompts, _NEW_TOKENS))
 
     def transformers() -> Contender:
         torch, library = importlib.import_module("torch"), importlib.import_module("transformers")

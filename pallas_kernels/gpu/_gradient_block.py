@@ -216,8 +216,10 @@ def _multiply(a: list[Any], b: list[Ref], onto: Array | None = None) -> Array:
         for i, j in product_terms(len(a), len(b)):
             plgpu.wgmma(total, a[i], b[j])
 
-    if onto is not None:
-        return pl.run_state(multiply)(plgpu.ACC.init(onto))
-    return pl.run_scoped(
-        lambda total: multiply(total) or total[...], plgpu.ACC((a[0].shape[0], b[0].shape[1]), jnp.float32)
-    )
+    def from_zero(total: Ref) -> Array:
+        multiply(total)
+        return total[...]
+
+    if onto is None:
+        return pl.run_scoped(from_zero, plgpu.ACC((a[0].shape[0], b[0].shape[1]), jnp.float32))
+    return pl.run_state(multiply)(plgpu.ACC.init(onto))

@@ -41,12 +41,12 @@ class Shared(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """In doubt are the `2 ** bits` ranks up to `highest`. Of the `count` that have one, `needed` get in."""
+    """In doubt are the `2 ** bits` ranks up to `highest`. Of the `found` that have one, `needed` get in."""
 
     highest: Array
     bits: Array
     needed: Array
-    count: Array
+    found: Array
 
 
 def _positions(shape: tuple[int, int], layout: Any) -> Array:
@@ -94,11 +94,11 @@ class Selector:
         """The rank above which all get in, and how many of that rank do."""
         size = self.end - self.start
         search = _Search(jnp.int32(2**31 - 1), jnp.int32(32), jnp.minimum(size, self.k), size)
-        search = lax.while_loop(lambda s: (s.bits > 0) & (s.count > s.needed), self.narrow, search)
+        search = lax.while_loop(lambda s: (s.bits > 0) & (s.found > s.needed), self.narrow, search)
         below = search.highest - (jnp.int32(1) << jnp.minimum(search.bits, 31))
-        threshold = jnp.where(search.count > search.needed, search.highest, below)
+        threshold = jnp.where(search.found > search.needed, search.highest, below)
         threshold = jnp.where(size > self.k, jnp.maximum(threshold, HIDDEN), HIDDEN)
-        return threshold, jnp.where((search.count > search.needed) & (threshold > HIDDEN), search.needed, 0)
+        return threshold, jnp.where((search.found > search.needed) & (threshold > HIDDEN), search.needed, 0)
 
     def narrow(self, search: _Search) -> _Search:
         bins, layout = self.shared.bins, row_major_layout(*_TILE_SHAPE, 16 // self.row.dtype.itemsize)
@@ -127,7 +127,7 @@ class Selector:
     def select(self) -> None:
         """Fills the first copy, in index order."""
         kept = (self.shared.ranks.at[0], self.shared.indices.at[0])
-        layout = row_major_layout(*kept[0].shape, 4)
+        layout = row_major_layout(kept[0].shape[0], 128, 4)
         for ref, padding in zip(kept, (HIDDEN, -1), strict=True):
             store(ref, plgpu.layout_cast(jnp.full(ref.shape, padding, jnp.int32), layout))
         threshold, ties = self.find_threshold()

@@ -80,8 +80,8 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
     It waits for all threads. `scratch` is four int32 in shared memory.
     """
     results = (
-        plgpu.ShapeDtypeStruct(x.shape, jnp.int32, layout=BLOCKED),
-        plgpu.ShapeDtypeStruct((), jnp.int32, layout=plgpu.Layout.WG_SPLAT(())),
+        plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=BLOCKED),
+        plgpu.ShapeDtypeStruct((), x.dtype, layout=plgpu.Layout.WG_SPLAT(())),
     )
 
     @plgpu.inline_mgpu(arg_types=(BLOCKED, _WRITABLE), return_type=results)

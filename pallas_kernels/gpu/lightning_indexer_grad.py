@@ -102,10 +102,8 @@ def _units(problem: Gradient, group_size: int, terms: int) -> Array:
     q, weights = (jnp.abs(x).astype(jnp.float32) for x in (problem.q, problem.weights))
     bound = jnp.maximum((weights[..., None] * q).sum(2).max(2), 2.0**-60)  # Or `dy / unit` could overflow.
     group, groups = jnp.arange(queries, dtype=jnp.int32)[None] // group_size, ceil_div(queries, group_size)
-    first_row, rows = (
-        (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys,
-        groups * batch * keys,
-    )
+    rows = groups * batch * keys
+    first_row = (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys
     filled = (problem.indices >= 0) & (problem.indices < problem.key_limits[..., None])
     row = jnp.where(filled, first_row[..., None] + problem.indices, rows)
     return _fixed_point.units(row, problem.dy * bound[..., None], rows, terms).reshape(groups, batch, keys)
@@ -121,17 +119,28 @@ def _run(
     def kernel(refs: _Inputs, dq_ref: Ref, sums_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
         def work_on(item: Array) -> None:
             sequence, query = div(item, queries * head_tiles), rem(div(item, head_tiles), queries)
-            of_query = (x.at[sequence, query] for x in (refs.q, refs.weights, refs.indices, refs.dy))
-            of_group = (
-                None if x is None else x.at[div(query, group_size), sequence]
-                for x in (refs.per_unit, sums_ref)
-            )
-            place = (refs.k.at[:, sequence], refs.limits[sequence, query], rem(item, head_tiles) * HEADS)
-            block = Block(tiling, terms, threads_for(target), shared, *of_query, *of_group, *place)
-            block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
+            place, group = (sequence, query), (div(query, group_size), sequence)
+            Block(
+                tiling,
+                terms,
+                threads_for(target),
+                shared,
+                q=refs.q.at[place],
+                weights=refs.weights.at[place],
+                indices=refs.indices.at[place],
+                dy=refs.dy.at[place],
+                per_unit=None if refs.per_unit is None else refs.per_unit.at[group],
+                sums=sums_ref.at[group],
+                k=refs.k.at[:, sequence],
+                limit=refs.limits[place],
+                first_head=rem(item, head_tiles) * HEADS,
+            ).run(dq_ref.at[place], dweights_ref.at[place])
 
         # The interpreter has no atomics, so there one block does everything.
-        pl.loop(0, items)(work_on) if target.interpret else work_on(lax.axis_index("block"))
+        if target.interpret:
+            pl.loop(0, items)(work_on)
+        else:
+            work_on(lax.axis_index("block"))
 
     run = launch(
         kernel,

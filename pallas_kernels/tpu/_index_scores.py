@@ -99,7 +99,8 @@ def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
     exists = (problem.page_table >= 0) & (problem.page_table < problem.k.pages)
     table = jnp.where(exists, problem.page_table, 0)[:, None]
     exists = pad_to(jnp.repeat(exists.astype(jnp.float32), k.rows * k.fold, 1), {1: width})
-    scale = exists if problem.k_scale is None else _stored_keys.scales(problem, width)
+    scale = _stored_keys.scales(problem, width)
+    per_key = jnp.stack([exists if scale is None else scale, exists], 1)
 
     def of_tile(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *x.shape[2:]), lambda sequence, tile, *_: (sequence, tile, 0, 0))
@@ -129,7 +130,7 @@ def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
         ],
     )(
         _stored_keys.tile_ranges(problem, tiling.queries, tiling.keys).reshape(-1),
-        *(problem.layer[None], table, q, weights, problem.k.data, jnp.stack([scale, exists], 1)),
+        *(problem.layer[None], table, q, weights, problem.k.data, per_key),
     )
     return _stored_keys.by_position(ranks.reshape(batch, padded, width), problem)
 

@@ -51,16 +51,20 @@ def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Arr
 def select(x: Array, ranges: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
     """The best of each row of floats or int32 ranks, within `ranges`, `[2, rows]`. Values are float32."""
     rows, k, origins = len(x), min(selection.k, x.shape[1]), None
-    while (parts := _count_parts(*x.shape, k)) > 1:
+    while (parts := _count_parts(rows, x.shape[1], k)) > 1:
         size = round_up(ceil_div(x.shape[1], parts), LANES)
         offset = jnp.broadcast_to(jnp.arange(parts, dtype=jnp.int32) * size, (1, rows, parts))
         bounds = jnp.concatenate([jnp.clip(ranges[..., None] - offset, 0, size), offset]).reshape(3, -1)
-        cut = (None if y is None else pad_to(y, {1: parts * size}).reshape(-1, size) for y in (x, origins))
-        x, origins = (y.reshape(rows, -1) for y in _run(*cut, bounds, Selection(k, sorted=False), target))
+        x, origins = _cut(x, parts, size), None if origins is None else _cut(origins, parts, size)
+        x, origins = (y.reshape(rows, -1) for y in _run(x, origins, bounds, Selection(k, False), target))
         ranges = jnp.broadcast_to(jnp.array([[0], [parts * k]], jnp.int32), (2, rows))
     values, indices = _run(x, origins, pad_to(ranges, {0: 3}), Selection(k, selection.sorted), target)
     values = jnp.where(indices >= 0, unrank(values) if x.dtype == jnp.int32 else values, -jnp.inf)
     return pad_to(values, {1: selection.k}, -jnp.inf), pad_to(indices, {1: selection.k}, -1)
+
+
+def _cut(rows: Array, parts: int, size: int) -> Array:
+    return pad_to(rows, {1: parts * size}).reshape(-1, size)
 
 
 def _count_parts(rows: int, width: int, k: int) -> int:
@@ -100,6 +104,11 @@ def _run(
         scratch_shapes=[
             pltpu.VMEM(shape, jnp.int32) for shape in [(registers, ROWS, LANES)] * 2 + [(ROWS, width)]
         ],
-    )(*tile_range(*bounds[:2].reshape(2, -1, ROWS), tile), x, origins, bounds[..., None])
+    )(
+        *tile_range(bounds[0].reshape(-1, ROWS), bounds[1].reshape(-1, ROWS), tile),
+        x,
+        origins,
+        bounds[..., None],
+    )
     values, indices = (y[:count, :k] for y in results)
     return values if x.dtype == jnp.int32 else lax.bitcast_convert_type(values, jnp.float32), indices

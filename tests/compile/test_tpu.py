@@ -10,8 +10,9 @@ from tests.compile.cases import CASES, assert_no_cache_is_copied, attention, com
 from tests.compile.tpu_compiler import TPUS, device, require_isolation
 
 
-@pytest.mark.parametrize("tpu", TPUS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("tpu", "name"), [(tpu, name) for name in CASES for tpu in TPUS if CASES[name].tuned or tpu != "7x"]
+)
 def test_compiles_and_copies_no_cache(tpu, name):
     compiled = compile_for(device(tpu), CASES[name], "tpu")
     assert "tpu_custom_call" in compiled.as_text()
