@@ -46,16 +46,18 @@ def pytest_configure(config):
         from tests.ptx.launch import as_ptx
 
 
+def waits_for_thorough(item):
+    marker = item.get_closest_marker("thorough")
+    if marker is None or any(text in item.name for text in marker.kwargs.get("but", ())):
+        return False
+    return not hasattr(item, "callspec") or item.callspec.params.get("implementation") != "xla"
+
+
 def pytest_collection_modifyitems(config, items):
     """Each new shape takes seconds to compile, so by default the less usual cases run only on `xla`."""
     if config.getoption("--thorough") or jax.default_backend() != "cpu":
         return
-    marked = (item for item in items if item.get_closest_marker("thorough"))
-    slow = {
-        item
-        for item in marked
-        if getattr(item, "callspec", None) is None or item.callspec.params.get("implementation") != "xla"
-    }
+    slow = set(filter(waits_for_thorough, items))
     config.hook.pytest_deselected(items=list(slow))
     items[:] = [item for item in items if item not in slow]
 

@@ -81,6 +81,7 @@ def test_filters_keep_the_ceilings_and_the_default_needs_no_model(platform):
         run.select(names, ["atention"])
 
 
+@pytest.mark.thorough
 def test_the_command_prints_a_table_and_never_overwrites_its_json(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(catalogue, "CEILINGS", ("ceiling/copy",))
     path = tmp_path / "results.json"

@@ -24,6 +24,7 @@ def laid_out_for(platform):
     return mock.patch("jaxops._cache_tree.find_target", lambda: target)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("create", "dtype", "layout"),
     [(PAGED, FP8, "tpu"), (jaxops.KVCache.create, BF16, None)],

@@ -32,6 +32,7 @@ def arrays(shape, axis, rows, dtype):
     return (8 * normal(0, shape)).astype(dtype), (8 * normal(1, update_shape)).astype(dtype)
 
 
+@pytest.mark.thorough(but=["decode", "padding"])
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", OPERATORS)
 def test_matches_the_contract(implementation, name, case):

@@ -35,6 +35,7 @@ def test_lengths_at_tile_edges_and_padding_that_holds_nan(implementation):
     check(q, k, weights, 70, q_lengths=q_lengths, k_lengths=k_lengths)
 
 
+@pytest.mark.thorough
 def test_key_ranges_over_several_chunks_of_queries(implementation):
     q, k, weights = operands(1, 35, 700)
     start = np.random.default_rng(0).integers(-20, 50, (1, 35)) + 18 * np.arange(35)

@@ -46,11 +46,13 @@ DECODE = {
 }
 
 
+@pytest.mark.thorough(but=["tile_edges"])
 @pytest.mark.parametrize("case", DECODE)
 def test_decode(implementation, case):
     check(problem(**DECODE[case]))
 
 
+@pytest.mark.thorough(but=["bfloat16"])
 @pytest.mark.parametrize(("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), (F32, (3, 1), 32)])
 def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, head_dim):
     q, *rest = problem([650, 83, 40, 7], 83, heads, 64, (head_dim, head_dim), dtype)
@@ -84,6 +86,7 @@ def test_options(implementation, option, queries):
     check(problem([400, 20, 0], queries, (4, 1), 64), **OPTIONS[option])
 
 
+@pytest.mark.thorough(but=["e4m3"])
 @pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), (40, jax.numpy.float8_e5m2)])
 def test_fp8_pages_with_scales(implementation, queries, fp8):
     args = problem([700, 33], queries, page_size=32, dims=(128, 128), kv_dtype=fp8)
@@ -106,6 +109,7 @@ def test_highest_precision_keeps_float32(implementation):
         check(problem([100], 4, dtype=F32), tolerance=2e-6)
 
 
+@pytest.mark.thorough(but=["False"])
 @pytest.mark.parametrize("causal", [True, False])
 def test_stale_rows_of_the_last_page_are_not_attended(implementation, causal):
     v = F32([1, 3, np.nan, np.inf]).reshape(1, 1, 4, 1)
@@ -113,6 +117,7 @@ def test_stale_rows_of_the_last_page_are_not_attended(implementation, causal):
     assert_same(out.ravel(), [2])
 
 
+@pytest.mark.thorough(but=["bfloat16"])
 @pytest.mark.parametrize("kv_dtype", [BF16, FP8])
 def test_missing_pages_are_not_attended(implementation, kv_dtype):
     q, k, v, table, _ = problem([300, 40, 20], 2, (2, 1), kv_dtype=kv_dtype)
@@ -161,6 +166,7 @@ def test_a_traced_layer_is_read(implementation):
     assert_same(attend(2)[0], np.zeros(q.shape))
 
 
+@pytest.mark.thorough
 def test_repeat_runs_give_the_same_bits(implementation):
     args = problem([700, 9], heads=(2, 1), page_size=128)
     assert_same(jaxops.paged_attention(*args), jaxops.paged_attention(*args))

@@ -19,6 +19,7 @@ POOLS = {
 }
 
 
+@pytest.mark.thorough(but=["usual-BSGD", "odd-BGDS"])
 @pytest.mark.parametrize(
     ("pool", "layout"),
     [*((pool, layout) for pool in POOLS for layout in ("BSGD", "BGDS")), ("usual", "BGSD")],
@@ -71,6 +72,7 @@ def test_load_into_fp8_saturates(implementation):
     assert_same(jaxops.paged_cache_load(pages, [[0]], [3], dtype=FP8).ravel(), [448, -448, 3])
 
 
+@pytest.mark.thorough(but=["usual-37"])
 @pytest.mark.parametrize(("pool", "rows"), [("usual", 1), *((pool, 37) for pool in POOLS)])
 def test_store_writes_its_rows_and_no_others(implementation, pool, rows):
     heads, page_size, head_dim, dtype = POOLS[pool]
