@@ -63,7 +63,9 @@ def paged(batch, queries, length, heads=64, dim=128, page=64, dtype=BF16, kv=Non
         )
 
     # The scores, the scales and the candidates: far less than the keys, which are 512 MiB or more.
-    return Case(fn, args, scratch=None if odd else 32 * MIB + 16 * batch * queries * length)
+    # To gather from scales in short rows, a TPU copies one layer of them, padded to 128 lanes.
+    scales = 80 * MIB if kv == FP8 and page < 128 else 0
+    return Case(fn, args, scratch=None if odd else 32 * MIB + 16 * batch * queries * length + scales)
 
 
 CASES = {
