@@ -74,8 +74,9 @@ clean:
 $(INSTALLED): pyproject.toml
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
 
+# jax ignores a plug-in of another release, so the extra holds jax back to the newest that has its own.
 $(GPU_VENV)/installed: pyproject.toml
-	$(call environment,$(GPU_VENV),chex "jax-cuda13-plugin$(PIN)" --group test --group gpu-compiler)
+	$(call environment,$(GPU_VENV),chex "jax[cuda13-local]$(PIN)" --group test --group gpu-compiler)
 
 $(TPU_VENV)/installed: pyproject.toml
 	$(call environment,$(TPU_VENV),chex "jax[tpu]" --group test)
