@@ -20,6 +20,8 @@ PYTHON := $(shell for v in $(VERSIONS); do \
 endif
 
 PIN := $(if $(JAX),==$(JAX))
+# The compilers work only with a jax of their own release, and can come out later than it.
+COMPILER_JAX := $(or $(JAX),0.12.1)
 INSTALLED := $(VENV)/installed-$(EXTRAS)$(JAX)
 GPU_VENV := $(VENV)-gpu-compiler$(JAX)
 TPU_VENV := $(VENV)-tpu-compiler
@@ -74,9 +76,8 @@ clean:
 $(INSTALLED): pyproject.toml
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
 
-# jax ignores a plug-in of another release, so the extra holds jax back to the newest that has its own.
 $(GPU_VENV)/installed: pyproject.toml
-	$(call environment,$(GPU_VENV),chex "jax[cuda13-local]$(PIN)" --group test --group gpu-compiler)
+	$(call environment,$(GPU_VENV),chex "jax[cuda13-local]==$(COMPILER_JAX)" --group test --group gpu-compiler)
 
 $(TPU_VENV)/installed: pyproject.toml
-	$(call environment,$(TPU_VENV),chex "jax[tpu]" --group test)
+	$(call environment,$(TPU_VENV),chex "jax[tpu]==$(COMPILER_JAX)" --group test)
