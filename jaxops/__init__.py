@@ -12,12 +12,14 @@ if not _os.path.isdir(_os.path.join(__path__[0], "reference")):
 from jaxops import compat
 from jaxops._contiguous_tree import KVCache
 from jaxops._dispatch import Choice, UnsupportedError, explain, interpret, use_implementation
+from jaxops._indexer_loss import indexer_kl_loss, indexer_warmup_loss
 from jaxops._key_range import key_range_from_offsets, key_range_from_segment_ids
 from jaxops._kv_cache import kv_cache_shift, kv_cache_update
 from jaxops._lightning_indexer import lightning_indexer, lightning_indexer_grad
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
 from jaxops._paged_indexer import paged_lightning_indexer
+from jaxops._paged_sparse_attention import paged_sparse_attention
 from jaxops._paged_tree import PagedKVCache
 from jaxops._quant_rms_norm import (
     add_dynamic_quant_rms_norm,
@@ -25,6 +27,7 @@ from jaxops._quant_rms_norm import (
     dynamic_quant_rms_norm,
     quant_rms_norm,
 )
+from jaxops._sparse_attention import sparse_attention
 from jaxops._sum import sum
 from jaxops._top_k import top_k
 
@@ -40,6 +43,8 @@ __all__ = [
     "compat",
     "dynamic_quant_rms_norm",
     "explain",
+    "indexer_kl_loss",
+    "indexer_warmup_loss",
     "interpret",
     "key_range_from_offsets",
     "key_range_from_segment_ids",
@@ -51,7 +56,9 @@ __all__ = [
     "paged_cache_load",
     "paged_cache_store",
     "paged_lightning_indexer",
+    "paged_sparse_attention",
     "quant_rms_norm",
+    "sparse_attention",
     "sum",
     "top_k",
     "use_implementation",

@@ -1,0 +1,213 @@
+"""The losses that teach the lightning indexer to predict the attention: over its selection, or all keys."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops import _checks, _indexer_checks, _sparse_checks
+from jaxops._call import Backward, call
+from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._indexer_checks import clamp_lengths
+from jaxops._key_range import as_key_range, visible_keys
+from jaxops._sparse_problem import Sparse
+from jaxops._warmup import Warmup
+from jaxops.reference import indexer_loss as reference
+from jaxops.reference.sparse_attention import slot_logits
+from jaxops.xla import indexer_warmup_loss as xla
+from jaxops.xla.sparse_attention import attention_mass
+
+
+def indexer_kl_loss(
+    scores: ArrayLike,
+    indices: ArrayLike,
+    q: ArrayLike,
+    k: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    lse: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`KL(p || softmax(scores))` over each query's selected keys: the loss of the sparse training stage.
+
+    `p` is the attention of `q` on those keys, summed over heads and normalised to 1. It is a target: only
+    `scores` has a gradient. No `T * H * K` array is stored.
+
+    Args:
+        scores: `[B, T, K]`, from `lightning_indexer`. What it holds at an empty slot does not matter.
+        indices: `[B, T, K]`. One outside `[0, S)` is an empty slot.
+        q: The attention's queries, `[B, T, H, D]`.
+        k: The attention's keys, `[B, S, G, D]`.
+        scale: The attention's, by default `D ** -0.5`.
+        sinks: The attention's, `[H]`. Each head's softmax includes its sink.
+        lse: `[B, T, H]`, the attention's own log-sum-exp, sinks included, to use as each head's denominator.
+            It saves a pass, and it is the right one if the attention also saw other keys.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        float32 `[B, T]`, 0 for a query with no key.
+    """
+    queries, keys = _sparse_checks.as_queries_and_keys(q, k)
+    slots, predicted = _checks.as_slots("indices", indices, queries), _checks.as_floats("scores", scores)
+    if predicted.shape != slots.shape:
+        raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")
+    problem = Sparse(queries, keys, None, slots, *_sparse_checks.as_softmax(scale, sinks, queries))
+    plan = choose("indexer_kl_loss", implementation, (queries, keys), problem.heads(0))
+    return _selected_loss(plan, predicted, problem, _sparse_checks.as_lse(lse, queries))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _selected_loss(plan: Plan, scores: Array, problem: Sparse, lse: Array | None) -> Array:
+    if 0 in (scores.size, problem.k.size):
+        return jnp.zeros(scores.shape[:2], jnp.float32)
+    mass = call(_mass, plan, None, *lax.stop_gradient((problem, lse)))
+    return reference.divergence(scores, mass, problem.filled)
+
+
+def _mass(plan: Plan, _: None, problem: Sparse, lse: Array | None) -> Array:
+    problem = problem._replace(indices=_sparse_checks.check_indices(problem.indices, problem.k.shape[1]))
+    return plan.resolve(functools.partial(attention_mass, target=plan.target), _mass_by_formula)(problem, lse)
+
+
+def _mass_by_formula(problem: Sparse, lse: Array | None) -> Array:
+    logits = slot_logits(problem.q, problem.k, problem.indices, problem.filled, problem.scale)
+    return reference.attention_mass(logits, problem.filled, problem.sinks, lse)[0]
+
+
+def indexer_warmup_loss(
+    index_q: ArrayLike,
+    index_k: ArrayLike,
+    weights: ArrayLike,
+    q: ArrayLike,
+    k: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    lse: ArrayLike | None = None,
+    causal: bool = True,
+    q_lengths: ArrayLike | None = None,
+    k_lengths: ArrayLike | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`indexer_kl_loss` over every key that a query sees: the loss of the dense warm-up stage.
+
+    The scores are `lightning_indexer`'s, of `index_q`, `index_k` and `weights`, and only those three have a
+    gradient. Time follows the visible pairs, and no `T * S` array is stored.
+
+    Args:
+        index_q: The indexer's queries, `[B, T, Hi, Di]`.
+        index_k: The indexer's keys, `[B, S, Di]`.
+        weights: `[B, T, Hi]`.
+        q: The attention's queries, `[B, T, H, D]`.
+        k: The attention's keys, `[B, S, G, D]`.
+        scale: The attention's, by default `D ** -0.5`.
+        sinks: The attention's, `[H]`. Each head's softmax includes its sink.
+        lse: `[B, T, H]`, the attention's own log-sum-exp, as in `indexer_kl_loss`.
+        causal: Whether query `t` sees only the keys `s <= t + k_length - q_length`.
+        q_lengths: `[B]`; the queries past a length see nothing. By default `T`.
+        k_lengths: `[B]`; the keys past a length are not seen. By default `S`.
+        key_range: `(start, end)`, each `[B, T]`: a query sees only `start <= s < end`, besides the rest.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        float32 `[B, T]`, 0 for a query that sees no key.
+    """
+    queries, keys = _sparse_checks.as_queries_and_keys(q, k)
+    indexer = _as_indexer(index_q, index_k, weights, queries, keys)
+    attention = (
+        queries,
+        keys,
+        *_sparse_checks.as_softmax(scale, sinks, queries),
+        _sparse_checks.as_lse(lse, queries),
+    )
+    masks = (
+        _indexer_checks.as_lengths("q_lengths", q_lengths, len(queries)),
+        _indexer_checks.as_lengths("k_lengths", k_lengths, len(queries)),
+        as_key_range(key_range, queries.shape[:2]),
+    )
+    facts = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*indexer[:2], queries, keys)]
+    plan = choose("indexer_warmup_loss", implementation, (queries, keys), *facts)
+    backward = Backward.choose("indexer_warmup_loss_grad", implementation, (queries, keys), *facts)
+    return _dense_loss(_Options(plan, backward, _checks.as_flag("causal", causal)), indexer, attention, masks)
+
+
+def _as_indexer(index_q: Any, index_k: Any, weights: Any, q: Array, k: Array) -> tuple[Any, Any, Any]:
+    index_q, index_k = _checks.as_floats("index_q", index_q), _checks.as_floats("index_k", index_k)
+    weights = _checks.as_floats("weights", weights)
+    if index_q.ndim != 4 or index_q.shape[:2] != q.shape[:2] or 0 in index_q.shape[2:]:
+        expected = f"[B, T, heads, size], here [{len(q)}, {q.shape[1]}, above 0, above 0]"
+        raise ValueError(f"index_q has shape {index_q.shape} but q has {q.shape}; expected {expected}")
+    for name, x, axes, shape in (
+        ("index_k", index_k, "B, S, size", (*k.shape[:2], index_q.shape[3])),
+        ("weights", weights, "B, T, heads", index_q.shape[:3]),
+    ):
+        if x.shape != shape:
+            raise ValueError(f"{name} has shape {x.shape}; expected [{axes}], here {list(shape)}")
+    return index_q, index_k, weights
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    plan: Plan
+    backward: Backward
+    causal: bool
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _dense_loss(options: _Options, indexer: tuple[Array, Array, Array], attention: Any, masks: Any) -> Array:
+    (q, k, *softmax), (q_lengths, k_lengths, key_range) = lax.stop_gradient(attention), masks
+    if 0 in (q.size, k.size):
+        return jnp.zeros(q.shape[:2], jnp.float32)
+    lengths = (clamp_lengths("q_lengths", q_lengths, q), clamp_lengths("k_lengths", k_lengths, k))
+    start, end = visible_keys(q.shape[1], *lengths, options.causal, key_range)
+    return _warm_up(options, Warmup(*indexer, q, k, start, end, *softmax))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _warm_up(options: _Options, problem: Warmup) -> Array:
+    return _forward(options, problem)[0]
+
+
+def _forward(options: _Options, problem: Warmup) -> tuple[Array, Warmup]:
+    loss, lse = call(_loss, options.plan, None, problem)
+    return loss, problem._replace(lse=lse)
+
+
+def _backward(options: _Options, problem: Warmup, dloss: Array) -> tuple[Any]:
+    with options.backward.resumed() as plan:
+        gradients = call(_gradient, plan, None, problem, dloss)
+    return (Warmup._make([*gradients] + [None] * (len(problem) - 3)),)
+
+
+def _loss(plan: Plan, _: None, problem: Warmup) -> tuple[Array, Array]:
+    return plan.resolve(functools.partial(xla.indexer_warmup_loss, target=plan.target), _loss_by_formula)(
+        problem
+    )
+
+
+def _gradient(plan: Plan, _: None, problem: Warmup, dloss: Array) -> tuple[Array, ...]:
+    gradient = plan.resolve(
+        functools.partial(xla.indexer_warmup_loss_grad, target=plan.target), _gradient_by_formula
+    )
+    return tuple(dx.astype(x.dtype) for dx, x in zip(gradient(problem, dloss), problem[:3], strict=True))
+
+
+def _loss_by_formula(problem: Warmup) -> tuple[Array, Array]:
+    key = jnp.arange(problem.k.shape[1], dtype=jnp.int32)[None, None]
+    visible = (key >= problem.start[..., None]) & (key < problem.end[..., None])
+    return reference.indexer_warmup_loss(*problem[:5], visible, problem.scale, problem.sinks, problem.lse)
+
+
+def _gradient_by_formula(problem: Warmup, dloss: Array) -> tuple[Array, ...]:
+    return jax.vjp(lambda *indexer: _loss_by_formula(Warmup(*indexer, *problem[3:]))[0], *problem[:3])[1](
+        dloss
+    )
+
+
+_warm_up.defvjp(_forward, _backward)

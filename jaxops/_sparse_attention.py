@@ -1,0 +1,147 @@
+"""`sparse_attention`: each query attends to its own list of keys, with a hand-written backward pass."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops import _checks, _sparse_checks
+from jaxops._call import Backward, call
+from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._sparse_problem import Cotangents, Sparse
+from jaxops.reference import sparse_attention as reference
+from jaxops.xla import sparse_attention as xla
+
+
+def sparse_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike | int,
+    indices: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+    deterministic: bool = True,
+    implementation: Implementation | None = None,
+) -> Any:
+    """`softmax(scale * q @ k[indices].T) @ v[indices]`, with work and memory that follow `T * K`.
+
+    No mask is applied: the indices are the mask. The reverse derivative covers `q`, `k`, `v`, `scale` and
+    `sinks`, from the output and from the log-sum-exp.
+
+    Args:
+        q: `[B, T, H, D]`.
+        k: `[B, S, G, D]`, with `H % G == 0`.
+        v: `[B, S, G, Dv]`; or the int `Dv`, if the values are the keys' first `Dv` channels, as in DeepSeek's
+            latent attention. An int is static.
+        indices: `[B, T, K]`, one list for all heads, in any order. One outside `[0, S)` is an empty slot,
+            and a repeated one counts each time. A row with no key gives 0.
+        scale: The logits' factor, by default `D ** -0.5`.
+        sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
+        return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
+        deterministic: Whether the gradients of `k` and `v` have the same bits on every run. If False, a GPU
+            adds them up with float atomics.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
+    """
+    queries, keys = _sparse_checks.as_queries_and_keys(q, k)
+    values, value_dim = None, _sparse_checks.as_channels("v", v, keys.shape[3])
+    if value_dim is None:
+        values = _checks.as_floats("v", v)
+        _sparse_checks.check_values("v", values, "k", keys)
+        value_dim = values.shape[3]
+    slots = _checks.as_slots("indices", indices, queries)
+    problem = Sparse(queries, keys, values, slots, *_sparse_checks.as_softmax(scale, sinks, queries))
+    return_lse = _checks.as_flag("return_lse", return_lse)
+
+    heads = problem.heads(value_dim)
+    plan = choose("sparse_attention", implementation, (queries, keys), heads)
+    backward = Backward.choose("sparse_attention_grad", implementation, (queries, keys), heads)
+    options = _Options(plan, backward, value_dim, _checks.as_flag("deterministic", deterministic))
+    out, lse = _jitted(options, problem)
+    return (out, lse) if return_lse else out
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    plan: Plan
+    backward: Backward
+    value_dim: int
+    deterministic: bool
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: _Options, problem: Sparse) -> tuple[Array, Array]:
+    q, plan = problem.q, options.plan
+    if 0 in (problem.indices.size, problem.k.size):
+        out = jnp.zeros((*q.shape[:3], options.value_dim), q.dtype)
+        return out, jnp.broadcast_to(problem.sinks, q.shape[:3])
+    problem = problem._replace(indices=_sparse_checks.check_indices(problem.indices, problem.k.shape[1]))
+    attend = plan.resolve(functools.partial(xla.sparse_attention, target=plan.target), _attend_by_formula)
+    with jax.named_scope(plan.operator):
+        return attend(problem, options.value_dim)
+
+
+def _forward(options: _Options, problem: Sparse) -> Any:
+    results = _attend(options, problem)
+    return results, (problem, *results)
+
+
+def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array, Array]) -> tuple[Sparse]:
+    (problem, out, lse), (dout, dlse) = saved, cotangents
+    delta = _dot(out, dout) - dlse
+    with options.backward.resumed() as plan:
+        dq, dk, dv = call(_gradient, plan, options.deterministic, problem, Cotangents(dout, lse, delta))
+    sinks = jnp.broadcast_to(problem.sinks, lse.shape)
+    dsinks = -jnp.where(sinks == -jnp.inf, 0, jnp.exp(sinks - lse) * delta).sum((0, 1))
+    # The logits are linear in both, so the scale's gradient follows from the queries'.
+    dscale = _dot(dq, problem.q).sum() / problem.scale
+    return (Sparse(dq, dk, dv, None, dscale, dsinks),)  # type: ignore[arg-type]
+
+
+def _dot(result: Array, given: Array) -> Array:
+    """Over the last axis. Where a row has no key, `result` is 0 and `given` may be NaN."""
+    given = jnp.where((result == 0) & ~jnp.isfinite(given), 0, given)
+    return (result.astype(jnp.float32) * given.astype(jnp.float32)).sum(-1)
+
+
+def _gradient(
+    plan: Plan, deterministic: bool, problem: Sparse, cotangents: Cotangents
+) -> tuple[Array, Array, Array | None]:
+    inputs = (problem.q, problem.k, problem.v)
+    if 0 in (problem.indices.size, problem.k.size):
+        return jax.tree.map(jnp.zeros_like, inputs)
+    gradient = plan.resolve(
+        functools.partial(xla.sparse_attention_grad, target=plan.target), _gradient_by_formula
+    )
+    return jax.tree.map(
+        lambda dx, x: dx.astype(x.dtype), gradient(problem, cotangents, deterministic), inputs
+    )
+
+
+def _operands(problem: Sparse, value_dim: int) -> tuple[Array, Array, Array, Array, Array, Array]:
+    v = problem.k[..., :value_dim] if problem.v is None else problem.v
+    return problem.q, problem.k, v, problem.indices, problem.filled, problem.scale
+
+
+def _attend_by_formula(problem: Sparse, value_dim: int) -> tuple[Array, Array]:
+    return reference.sparse_attention(*_operands(problem, value_dim), problem.sinks)
+
+
+def _gradient_by_formula(
+    problem: Sparse, cotangents: Cotangents, _: bool
+) -> tuple[Array, Array, Array | None]:
+    value_dim = cotangents.dout.shape[3]
+    dq, dk, dv = reference.sparse_attention_grad(*_operands(problem, value_dim), *cotangents)
+    return (dq, dk.at[..., :value_dim].add(dv), None) if problem.v is None else (dq, dk, dv)
+
+
+_attend.defvjp(_forward, _backward)
+_jitted = jax.jit(_attend, static_argnums=0)

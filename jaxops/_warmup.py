@@ -1,0 +1,139 @@
+"""The warm-up loss and its gradient over chunks of queries, from three dense steps that a back end provides.
+
+A chunk's `[queries, S]` scores and attention mass exist at once; nothing per head does. The backward pass
+computes both again, from the saved log-sum-exp.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._chunks import Chunk, chunk_shape, map_chunks, scan_chunks
+from jaxops._indexer_problem import query_gradients
+from jaxops._target import Target
+from jaxops.reference.indexer_loss import divergence
+
+Term = Literal["mass", "score"]
+
+
+class Warmup(NamedTuple):
+    """No array is empty."""
+
+    index_q: Array
+    index_k: Array
+    """`[B, S, D]`."""
+    weights: Array
+    q: Array
+    k: Array
+    """`[B, S, G, D]`."""
+    start: Array
+    """`[B, T]`. A query sees the keys `[start, end)`; `[0, 0)` if it sees none."""
+    end: Array
+    scale: Array
+    sinks: Array
+    lse: Array | None
+
+
+class Pairs(NamedTuple):
+    """A chunk's queries and their sequences' keys, heads first. `z` is the product of a query and a key."""
+
+    q: Array
+    """`[B, H, T, D]`."""
+    k: Array
+    """`[B, G, S, D]`."""
+    start: Array
+    end: Array
+    scale: Array
+
+
+class Steps(Protocol):
+    """What a step returns for a pair that is not visible is undefined."""
+
+    target: Target
+
+    def log_sum_exp(self, pairs: Pairs) -> Array:
+        """`[B, H, T]`, of `scale * z` over the visible keys."""
+
+    def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
+        """`[B, T, S]`: the sum of `exp(scale * z - per_head)` or of `per_head * relu(z)`, for `[B, H, T]`."""
+
+    def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
+        """`u = Σ_s dy * (z > 0) * k`, like `q`, and `dk = Σ_t,h dy * (z > 0) * weights * q`, `[B, S, D]`."""
+
+
+def loss(steps: Steps, problem: Warmup) -> tuple[Array, Array]:
+    """The loss, and each head's log-sum-exp."""
+    keys = _keys(problem)
+
+    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
+        scores, lse, finish = _compare(steps, problem, chunk, *_pairs(problem, keys, chunk))
+        return finish(scores), lse.swapaxes(1, 2)
+
+    return map_chunks(of_chunk, problem.q.shape, _chunks(problem, steps.target))
+
+
+def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array, Array]:
+    """Of `index_q`, `index_k` (in float32) and `weights`."""
+    keys = _keys(problem)
+
+    def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
+        index, weights, attention = _pairs(problem, keys, chunk)
+        scores, _, finish = _compare(steps, problem, chunk, index, weights, attention)
+        (dy,) = jax.vjp(finish, scores)[1](chunk.queries_of(dloss))
+        u, part = steps.score_gradients(index, jnp.where(chunk.fresh[:, None], weights, 0), dy)
+        dk = jax.lax.dynamic_update_slice_in_dim(dk, chunk.sequences_of(dk) + part, chunk.corner[0], 0)
+        return dk, query_gradients(
+            u.swapaxes(1, 2), *map(chunk.queries_of, (problem.index_q, problem.weights))
+        )
+
+    zeros = jnp.zeros(problem.index_k.shape, jnp.float32)
+    dk, (dq, dweights) = scan_chunks(step, zeros, problem.q.shape, _chunks(problem, steps.target))
+    return dq, dk, dweights
+
+
+def _chunks(problem: Warmup, target: Target) -> tuple[int, int]:
+    keys, per_query = problem.k.shape[1], problem.q[0, 0].size + 4 * problem.index_q[0, 0].size
+    if target.interpret:
+        return chunk_shape(problem.q.shape, 128, 64)
+    if target.platform == "cpu":
+        return chunk_shape(problem.q.shape, max(min((1 << 22) // keys, 128), 1))
+    return chunk_shape(problem.q.shape, min((1 << 26) // keys, (1 << 27) // per_query), 128)
+
+
+def _keys(problem: Warmup) -> tuple[Array, Array]:
+    """The indexer's and the attention's, heads first. An indexer's key that nobody sees becomes 0."""
+    batch, keys, _ = problem.index_k.shape
+    sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
+    changes = jnp.zeros((batch, keys + 1), jnp.int32).at[sequence, problem.start].add(1)
+    seen = jnp.cumsum(changes.at[sequence, problem.end].add(-1), 1)[:, :keys] > 0
+    return jnp.where(seen[..., None], problem.index_k, 0)[:, None], problem.k.swapaxes(1, 2)
+
+
+def _pairs(problem: Warmup, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pairs, Array, Pairs]:
+    """The indexer's pairs and weights, 0 for a query that sees nothing, and the attention's pairs."""
+    index_q, weights, q, start, end = map(
+        chunk.queries_of, (problem.index_q, problem.weights, problem.q, problem.start, problem.end)
+    )
+    sees, (index_k, k) = (end > start)[..., None], map(chunk.sequences_of, keys)
+    return (
+        Pairs(jnp.where(sees[..., None], index_q, 0).swapaxes(1, 2), index_k, start, end, jnp.float32(1)),
+        jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),
+        Pairs(q.swapaxes(1, 2), k, start, end, problem.scale),
+    )
+
+
+def _compare(
+    steps: Steps, problem: Warmup, chunk: Chunk, index: Pairs, weights: Array, attention: Pairs
+) -> tuple[Array, Array, Callable[[Array], Array]]:
+    """The indexer's scores, the attention's log-sum-exp, and the loss as a function of the scores."""
+    if problem.lse is None:
+        lse = jnp.logaddexp(steps.log_sum_exp(attention), problem.sinks[None, :, None])
+    else:
+        lse = chunk.queries_of(problem.lse).swapaxes(1, 2)
+    mass = steps.sum_heads(attention, lse, "mass")
+    key = jnp.arange(mass.shape[2], dtype=jnp.int32)[None, None]
+    visible = (key >= index.start[..., None]) & (key < index.end[..., None])
+    return steps.sum_heads(index, weights, "score"), lse, lambda scores: divergence(scores, mass, visible)
