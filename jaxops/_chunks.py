@@ -20,11 +20,18 @@ class Chunk(NamedTuple):
     fresh: Array
     """Like `shape`: whether no earlier chunk had the query."""
 
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Chunk":
+        return cls((jnp.int32(0), jnp.int32(0)), (shape[0], shape[1]), jnp.ones(shape[:2], bool))
+
     def queries_of(self, x: Array) -> Array:
         return lax.dynamic_slice(x, self._corner(x), self.shape + x.shape[2:], allow_negative_indices=False)
 
     def sequences_of(self, x: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, self.corner[0], self.shape[0], allow_negative_indices=False)
+
+    def add_to_sequences(self, whole: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(whole, self.sequences_of(whole) + part, self.corner[0], 0)
 
     def put(self, whole: Array, part: Array) -> Array:
         return lax.dynamic_update_slice(whole, part, self._corner(whole), allow_negative_indices=False)

@@ -84,7 +84,7 @@ def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array,
         scores, _, finish = _compare(steps, problem, chunk, index, weights, attention)
         (dy,) = jax.vjp(finish, scores)[1](chunk.queries_of(dloss))
         u, part = steps.score_gradients(index, jnp.where(chunk.fresh[:, None], weights, 0), dy)
-        dk = jax.lax.dynamic_update_slice_in_dim(dk, chunk.sequences_of(dk) + part, chunk.corner[0], 0)
+        dk = chunk.add_to_sequences(dk, part)
         return dk, query_gradients(
             u.swapaxes(1, 2), *map(chunk.queries_of, (problem.index_q, problem.weights))
         )
