@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._ragged import starts_of
+from jaxops._sharding import variance, vary
 from jaxops._sizes import ceil_div
 
 State = TypeVar("State")
@@ -56,35 +57,49 @@ def reserve(
         references, available, admitted, copies = state
         copy = writes_shared[b] & (references[last_page[b]] > 1)
         need = growth[b] + jnp.int32(copy)
-        ok = need <= available
+        ok = (need <= available) & (b < len(fits))
         references = references.at[last_page[b]].add(-jnp.int32(ok & copy))
         available -= jnp.where(ok, need, 0)
         return references, available, admitted.at[b].set(ok), copies.at[b].set(ok & copy)
 
     state: tuple[Array, ...] = (references, is_free.sum(dtype=jnp.int32), fits, jnp.zeros_like(fits))
-    references, _, admitted, copies = for_each(writes_shared | (growth > 0), admit, state)
+    references, _, admitted, copies = _for_each(writes_shared | (growth > 0), admit, state)
 
     taken = jnp.where(admitted, growth + jnp.int32(copies), 0)
     free_pages = jnp.nonzero(is_free, size=len(references))[0].astype(jnp.int32)
     nth = jnp.arange(page_table.shape[1], dtype=jnp.int32)[None] - (owned - jnp.int32(copies))[:, None]
     fresh = free_pages.at[starts_of(taken)[:, None] + nth].get(mode="clip")
     page_table = jnp.where((nth >= 0) & (nth < taken[:, None]), fresh, page_table)
-    references = jnp.where(is_free & (jnp.cumsum(is_free, dtype=jnp.int32) <= taken.sum()), 1, references)
+    references = jnp.where(
+        is_free & (jnp.cumsum(is_free, dtype=jnp.int32) <= taken.sum(dtype=jnp.int32)), 1, references
+    )
     copy_to = jnp.take_along_axis(page_table, last_entry[:, None], 1)[:, 0]
     return Reservation(page_table, references, admitted, jnp.where(copies, last_page, -1), copy_to)
 
 
-def copy_pages(pools: State, reservation: Reservation) -> State:
+@jax.jit
+def copy_pages(pools: State, copy_from: Array, copy_to: Array) -> State:
     """Carries out a reservation's copies, in place, on a pytree of `[layers, pages, ...]` arrays."""
+    selected = copy_from >= 0
+    source = jnp.where(selected, copy_from, copy_to)  # A spare trip repeats the last entry.
 
     def copy(b: Array, data: Array) -> Array:
-        page = lax.dynamic_slice_in_dim(data, reservation.copy_from[b], 1, axis=1)
-        return lax.dynamic_update_slice_in_dim(data, page, reservation.copy_to[b], axis=1)
+        page = lax.dynamic_slice_in_dim(data, source[b], 1, axis=1)
+        return lax.dynamic_update_slice_in_dim(data, page, copy_to[b], axis=1)
 
-    return for_each(reservation.copy_from >= 0, lambda b, pools: jax.tree.map(partial(copy, b), pools), pools)
+    return _for_each(selected, lambda b, pools: jax.tree.map(partial(copy, b), pools), pools)
 
 
-def for_each(selected: Array, body: Callable[[Array, State], State], state: State) -> State:
-    """Folds `body` over the indices at which `selected` is true, in order."""
-    indices = jnp.nonzero(selected, size=len(selected))[0]
-    return lax.fori_loop(0, selected.sum(), lambda i, state: body(indices[i], state), state)
+# Under `vmap`, a loop whose trip count differs between entries copies its state on every trip.
+_most = jax.custom_batching.custom_vmap(lambda count: count)
+_most.def_vmap(lambda _, __, counts: (_most(counts.max(0, initial=0)), False))
+
+
+def _for_each(selected: Array, body: Callable[[Array, State], State], state: State) -> State:
+    """Folds `body` over the indices at which `selected` is true, in order.
+
+    Under `vmap` there may be spare trips, with an index past the end, which must change nothing.
+    """
+    indices = jnp.nonzero(selected, size=len(selected), fill_value=len(selected))[0]
+    state = vary(state, variance(selected))
+    return lax.fori_loop(0, _most(selected.sum()), lambda i, state: body(indices[i], state), state)

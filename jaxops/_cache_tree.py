@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import _checks
+from jaxops import _bookkeeping, _checks
 from jaxops._dispatch import Implementation
-from jaxops._jax_compat import checked
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
 from jaxops._pool import PageLayout, Pool
+from jaxops._ragged import find_runs, starts_of
+from jaxops._sharding import gathered, variance, vary
 from jaxops._sizes import round_up
 from jaxops._target import find_target
 
@@ -38,12 +39,19 @@ def device_layout(dtype: DTypeLike, page_size: int, head_dim: int, tile: int | N
     return layout.for_platform(find_target().platform, may_fold=tile is None)
 
 
+def is_at_hand(x: Array) -> bool:
+    """Whether this process can read the values of `x`."""
+    return not isinstance(x, jax.core.Tracer) and (
+        not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+    )
+
+
 def check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         _checks.as_static_int(name, size, 1)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class CacheTree(abc.ABC):
     """A step is one `extend`, then a `write` and an `attend` for each layer.
 
@@ -64,8 +72,11 @@ class CacheTree(abc.ABC):
     max_len: int = dataclasses.field(metadata={"static": True})
 
     @abc.abstractmethod
-    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array]:
-        """Makes room for the tokens of each sequence that `fits`, and says which got it."""
+    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array, Any]:
+        """Makes room for the tokens of each sequence that `fits`. Says which got it, and what to copy."""
+
+    def _copy_shared(self, copies: Any) -> Self:
+        return self
 
     @abc.abstractmethod
     def _release(self, cleared: Array) -> Self:
@@ -83,13 +94,68 @@ class CacheTree(abc.ABC):
     def sequences(self) -> int:
         return self.lengths.shape[-1]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def __repr__(self) -> str:
+        if not hasattr(self.keys.data, "shape"):  # Such as a tree of partition specs.
+            return f"{type(self).__name__}(keys={self.keys.data}, lengths={self.lengths}, ...)"
+        layers, _, heads = self.keys.data.shape[-5:-2]
+        sizes = (
+            f"layers={layers}, max_len={self.max_len}, kv_heads={heads}, head_dim={self.keys.layout.head_dim}"
+        )
+        return f"{type(self).__name__}({sizes}, dtype={self.keys.dtype}, lengths={self.lengths})"
+
+    def partition_specs(self, *, heads: Any = None, sequences: Any = None) -> Any:
+        """A `jax.P` for each array of this cache, to give to `jax.device_put`, `jit` or `shard_map`.
+
+        Args:
+            heads: The mesh axis, or axes, that divide the key heads. Storage with one head is replicated.
+            sequences: Those that divide the sequences of a `KVCache`.
+        """
+        if sequences is not None and not self.keys.contiguous:
+            raise ValueError(
+                f"sequences is {sequences!r}, but a PagedKVCache's sequences share their pages. Shard it by "
+                "head, or give each device a cache of its own, under jax.vmap or jax.shard_map."
+            )
+
+        def spec(x: Any) -> Any:
+            if isinstance(x, Pool):
+                return x.with_data(jax.P(None, sequences, heads if x.heads > 1 else None))  # type: ignore[arg-type]
+            return jax.P(sequences)
+
+        per_head = jax.P(None, heads if self.keys.heads > 1 else None)
+        k_scale, v_scale = jax.tree.map(lambda _: per_head, (self.k_scale, self.v_scale))
+        specs = jax.tree.map(spec, self, is_leaf=lambda x: isinstance(x, Pool))
+        return dataclasses.replace(specs, k_scale=k_scale, v_scale=v_scale)
+
     def extend(self, counts: ArrayLike) -> tuple[Self, Array]:
         """Starts a step, reserving room in every layer for `counts` (a scalar or `[B]`) new tokens.
 
         Returns the cache and `admitted`, `[B]`. A sequence that does not fit is refused whole: it keeps
         its tokens, its rows in this step's `write` are ignored, and `attend` gives it zeros.
         """
-        return _extend(self, self._per_sequence("counts", counts))
+        cache, (admitted, copies) = _bookkeeping.extend(self, self._per_sequence("counts", counts))
+        return cache._copy_shared(copies), admitted
+
+    def positions(self, shape: tuple[int, ...]) -> Array:
+        """Where this step's rows stand in their sequences, as a rotary embedding needs; -1 for padding.
+
+        `shape` is `(B, T)`, or `(tokens,)` for packed rows. The result is int32 of that shape.
+        """
+        if not isinstance(shape, tuple) or not shape or shape[:-1] not in ((), (self.sequences,)):
+            raise ValueError(
+                f"shape is {shape!r}; expected ({self.sequences}, T), or (tokens,) for packed rows"
+            )
+        rows = _checks.as_static_int("shape", shape[-1], 0)
+        first, granted = self.lengths - self._granted, self._granted
+        if len(shape) == 2:
+            index = jnp.arange(rows, dtype=jnp.int32)[None]
+            return jnp.where(index < granted[:, None], first[:, None] + index, -1)
+        first, granted, requested = gathered((first, granted, self._requested))
+        sequence, index, live = find_runs(starts_of(requested), granted, rows)
+        return jnp.where(live, first[sequence] + index, -1)
 
     def write(
         self, layer: ArrayLike, k: ArrayLike, v: ArrayLike, *, implementation: Implementation | None = None
@@ -130,6 +196,8 @@ class CacheTree(abc.ABC):
         counts = self._per_sequence("counts", rows if counts is None else counts)
         cache, admitted = self.extend(_checks.clamp_counts("counts", counts, self.sequences, rows))
         stacked = (jnp.arange(layers), keys, values)
+        stored = vary((cache.keys, cache.values), variance((cache, stacked)))  # As the loop will leave them.
+        cache = dataclasses.replace(cache, keys=stored[0], values=stored[1])
         return lax.scan(lambda cache, row: (cache.write(*row), None), cache, stacked)[0], admitted
 
     def read(
@@ -151,23 +219,23 @@ class CacheTree(abc.ABC):
 
     def rewind(self, counts: ArrayLike) -> Self:
         """Forgets the last `counts` (a scalar or `[B]`) tokens of each sequence, and ends the step."""
-        return _rewind(self, self._per_sequence("counts", counts))
+        return _bookkeeping.rewind(self, self._per_sequence("counts", counts))[0]
 
     def free(self, finished: ArrayLike) -> Self:
         """Empties the sequences in `finished`, a boolean `[B]` mask or indices, and ends the step."""
         mask = _checks.as_array("finished", finished)
         if mask.dtype != bool:
-            return _free(self, _checks.as_indices("finished", finished))
+            return _bookkeeping.free(self, _checks.as_indices("finished", finished))[0]
         if mask.shape not in ((), (self.sequences,)):
             raise ValueError(f"finished has shape {mask.shape} but the cache has {self.sequences} sequences")
-        return _free(self, mask)
+        return _bookkeeping.free(self, mask)[0]
 
     def reorder(self, sources: ArrayLike) -> Self:
         """Makes sequence `b` a copy of `sources[b]`, as beam search does, and ends the step.
 
         A source of -1 leaves a sequence as it is.
         """
-        return _reorder(self, self._per_sequence("sources", sources))
+        return _bookkeeping.reorder(self, self._per_sequence("sources", sources))[0]
 
     def fork(self, source: ArrayLike, target: ArrayLike) -> Self:
         """Replaces sequence `target` with a copy of `source`, and ends the step.
@@ -177,7 +245,7 @@ class CacheTree(abc.ABC):
         sources, targets = _checks.as_indices("source", source), _checks.as_indices("target", target)
         if sources.shape not in ((), targets.shape):
             raise ValueError(f"source has shape {sources.shape} but target has {targets.shape}; they pair up")
-        return _fork(self, sources, targets)
+        return _bookkeeping.fork(self, sources, targets)[0]
 
     def _per_sequence(self, name: str, x: ArrayLike) -> Array:
         return _checks.as_per_sequence(name, x, self.sequences, f"the cache has {self.sequences} sequences")
@@ -189,7 +257,7 @@ class CacheTree(abc.ABC):
         if not packed and (len(shape) != 4 or shape[0] != self.sequences):
             expected = f"[{self.sequences}, T, heads, D], or packed [tokens, heads, D]"
             raise ValueError(f"{name} has shape {shape}; expected {expected}")
-        if not isinstance(self._granted, jax.core.Tracer):  # Under `jit`, only `checkify` can report this.
+        if is_at_hand(self._granted):  # Under `jit`, only `checkify` can report this.
             room, needed = (
                 (shape[0], sum(self._requested.tolist()))
                 if packed
@@ -198,7 +266,7 @@ class CacheTree(abc.ABC):
             if room < needed:
                 raise ValueError(f"{name} has room for {room} rows, but extend announced {needed}")
         if packed:
-            return {"q_offsets": jnp.pad(jnp.cumsum(self._requested), (1, 0))}
+            return {"q_offsets": jnp.pad(jnp.cumsum(gathered(self._requested)), (1, 0))}
         return {counts_name: self._granted}
 
     def _store(
@@ -232,49 +300,3 @@ class CacheTree(abc.ABC):
 
 def _of_layer(scale: Array | None, layer: Any) -> Array | None:
     return None if scale is None else jnp.asarray(scale)[layer]
-
-
-def _check_sequence_ids(name: str, ids: Array, sequences: int) -> Array:
-    """`ids`, with -1 for any that is out of range."""
-    ok = (ids >= -1) & (ids < sequences)
-    return jnp.where(ok, checked(ids, ok, f"{name} has an index outside [0, {sequences}) that is not -1"), -1)
-
-
-@jax.jit
-def _extend(cache: CacheTree, counts: Array) -> tuple[CacheTree, Array]:
-    counts = checked(counts, counts >= 0, "counts has a negative entry")
-    counts = jnp.broadcast_to(jnp.maximum(counts, 0), cache.lengths.shape)
-    cache, admitted = cache._reserve(counts, counts <= cache.max_len - cache.lengths)
-    granted = jnp.where(admitted, counts, 0)
-    cache = dataclasses.replace(cache, lengths=cache.lengths + granted, _requested=counts, _granted=granted)
-    return cache, admitted
-
-
-@jax.jit
-def _rewind(cache: CacheTree, counts: Array) -> CacheTree:
-    counts = checked(counts, (counts >= 0) & (counts <= cache.lengths), "counts is outside [0, length]")
-    lengths = cache.lengths - jnp.clip(counts, 0, cache.lengths)
-    return cache._between_steps(lengths)._release(jnp.zeros(cache.sequences, bool))
-
-
-@jax.jit
-def _free(cache: CacheTree, finished: Array) -> CacheTree:
-    if finished.dtype != bool:
-        ids = _check_sequence_ids("finished", finished.ravel(), cache.sequences)
-        finished = (jnp.arange(cache.sequences, dtype=jnp.int32)[:, None] == ids[None]).any(1)
-    return cache._between_steps(jnp.where(finished, 0, cache.lengths))._release(finished)
-
-
-@jax.jit
-def _reorder(cache: CacheTree, sources: Array) -> CacheTree:
-    sources = _check_sequence_ids("sources", sources, cache.sequences)
-    sources = jnp.where(sources < 0, jnp.arange(cache.sequences, dtype=jnp.int32), sources)
-    return cache._between_steps(cache.lengths[sources])._take(sources)
-
-
-@jax.jit
-def _fork(cache: CacheTree, source: Array, target: Array) -> CacheTree:
-    source = _check_sequence_ids("source", jnp.broadcast_to(source, target.shape), cache.sequences)
-    target = _check_sequence_ids("target", target, cache.sequences)
-    sources = jnp.full(cache.sequences, -1, jnp.int32)
-    return _reorder(cache, sources.at[target].max(source, mode="drop", wrap_negative_indices=False))

@@ -10,6 +10,7 @@ import jax
 
 from jaxops._dispatch import Decision, Implementation, Plan, decide
 from jaxops._pool import Pool
+from jaxops._sharding import mesh_of
 from jaxops.reference.scaling import is_fp8
 
 
@@ -20,7 +21,7 @@ def call(
     """`body(plan, options, *arrays)`, whose derivative is that of the reference."""
 
     def run(*arrays: Any, plan: Plan = plan) -> Any:
-        with jax.named_scope(plan.operator):
+        with jax.named_scope(plan.operator), mesh_of(arrays):
             return body(plan, options, *arrays)
 
     def derivative(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -33,7 +34,7 @@ def call(
         for x in jax.tree.leaves((primals, out), is_leaf=lambda x: isinstance(x, Pool)):
             if is_fp8(x.dtype):
                 raise TypeError(f"{plan.operator} cannot be differentiated through {x.dtype} values")
-        formula = functools.partial(run, plan=dataclasses.replace(plan, implementation="reference"))
+        formula = functools.partial(run, plan=plan.formula)
         return out, jax.jvp(formula, primals, tangents)[1]
 
     wrapped = jax.custom_jvp(lambda *arrays: run(*arrays))

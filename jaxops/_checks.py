@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxops._jax_compat import checked
 from jaxops._pool import Pages, Pool
+from jaxops._sharding import gathered
 from jaxops.reference.scaling import is_fp8
 
 _INT32 = np.iinfo(np.int32)
@@ -198,6 +199,7 @@ def clamp_offsets(name: str, offsets: Array, limit: int) -> tuple[Array, Array]:
 
 def clamp_rising(name: str, offsets: Array, limit: int) -> Array:
     """Offsets made to rise within `[0, limit]`."""
+    offsets = gathered(offsets)
     rising = jax.lax.cummax(jnp.clip(offsets, 0, limit))
     return checked(rising, rising == offsets, f"{name} must not decrease, and must lie in [0, {limit}]")
 

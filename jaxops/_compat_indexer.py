@@ -14,6 +14,7 @@ from jaxops._jax_compat import checked
 from jaxops._lightning_indexer import lightning_indexer, lightning_indexer_grad
 from jaxops._paged_indexer import paged_lightning_indexer
 from jaxops._ragged import find_runs
+from jaxops._sharding import gathered
 
 _QUERY_AXES = {"BSND": "B, T, H, D", "TND": "tokens, H, D"}
 _KEY_AXES = {"BSND": "B, S, 1, D", "TND": "keys, 1, D", "PA_BSND": "P, page_size, 1, D"}
@@ -81,7 +82,7 @@ def npu_lightning_indexer(
     else:
         start, end = seen.start, seen.end
         if len(table) > len(q):  # Packed sequences have no common length, so each query is one of its own.
-            table = jnp.asarray(table)[seen.sequence[0]]
+            table = gathered(jnp.asarray(table))[seen.sequence[0]]
             q, w, start, end = (x.swapaxes(0, 1) for x in (q, w, start, end))
         values, indices = paged_lightning_indexer(
             q, k.swapaxes(1, 2), w, table, end.max(1, initial=0), key_range=(start, end), **options
@@ -238,6 +239,7 @@ def _locate(
             return _checks.clamp_offsets(name, jnp.pad(lengths, (1, 0)), size)
         return jnp.zeros_like(lengths), _checks.clamp_counts(name, lengths, len(lengths), size)
 
+    q_lengths, k_lengths = gathered((q_lengths, k_lengths))
     q_starts, q_counts = starts_and_counts("actual_seq_lengths_query", q_lengths, layouts[0], sizes[0])
     k_starts, k_counts = starts_and_counts("actual_seq_lengths_key", k_lengths, layouts[1], sizes[1])
     if layouts[0] == "TND":

@@ -17,7 +17,7 @@ _TILE = 128
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class KVCache(CacheTree):
     """Keys and values of `B` sequences in contiguous buffers. Its methods are `PagedKVCache`'s.
 
@@ -56,19 +56,23 @@ class KVCache(CacheTree):
             dropped=jnp.zeros(sequences, bool),
         )
 
-    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array]:
-        return dataclasses.replace(self, dropped=self.dropped | ~fits), fits
+    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array, None]:
+        return dataclasses.replace(self, dropped=self.dropped | ~fits), fits, None
 
     def _release(self, cleared: Array) -> Self:
         return dataclasses.replace(self, dropped=self.dropped & ~cleared)
 
     def _take(self, sources: Array) -> Self:
-        keys, values = (pool.with_data(pool.data[:, sources]) for pool in (self.keys, self.values))
+        def take(data: Array) -> Array:
+            sharding = jax.typeof(data).sharding
+            return data.at[:, sources].get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+        keys, values = jax.tree.map(take, (self.keys, self.values))
         return dataclasses.replace(self, keys=keys, values=values, dropped=self.dropped[sources])
 
     def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
         layout = dataclasses.replace(pool.layout, page_size=pool.layout.rows)
-        return Pool(pool.data, layout), jnp.arange(self.sequences, dtype=jnp.int32)[:, None]
+        return Pool(pool.data, layout, own_pages=True), jnp.arange(self.sequences, dtype=jnp.int32)[:, None]
 
     def _put(self, pool: Pool, rows: ArrayLike, step: Array, **options: Any) -> Pool:
         if "q_offsets" in options or jnp.shape(rows)[1] > 1:  # Ragged rows need the store's counts.

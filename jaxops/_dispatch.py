@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
+from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED, callbacks_rematerialised
 from jaxops._target import Support, Target, find_target
 
 Implementation = Literal["gpu", "tpu", "xla", "reference"]
@@ -45,6 +45,10 @@ class Plan:
     implementation: Implementation
     target: Target
 
+    @property
+    def formula(self) -> "Plan":
+        return dataclasses.replace(self, implementation="reference")
+
     def resolve(self, xla: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
         """The chosen function. An operator's four implementations share one signature."""
         if self.implementation in ("xla", "reference"):
@@ -59,7 +63,7 @@ def interpret() -> Iterator[None]:
 
     Race and bounds checks are on. This is for tests and debugging: a step takes about 10 ms.
     """
-    with _interpreting(True):
+    with _interpreting(True), callbacks_rematerialised():
         yield
 
 
@@ -140,8 +144,6 @@ def decide(operator: str, implementation: Implementation | None, operands: Any, 
 def _automatic(operator: str, target: Target, facts: tuple[Any, ...]) -> tuple[Implementation, str]:
     if target.platform not in ("gpu", "tpu"):
         return "xla", f"there is no kernel for {target.kind}"
-    if target.devices > 1:
-        return "xla", f"XLA cannot partition a kernel over {target.devices} devices"
     name: Implementation = "gpu" if target.platform == "gpu" else "tpu"
     support = _support(name, operator, target, facts)
     if objection := support.refusal or support.drawback:
@@ -156,6 +158,11 @@ def _support(name: str, operator: str, target: Target, facts: tuple[Any, ...]) -
         return Support(f"the {what} need jax {version} or newer, on Python 3.12+; this is {jax.__version__}")
     if target.platform != name and not target.interpret:
         return Support(f"the device is {target.kind}; inside `with jaxops.interpret():` it runs on the CPU")
+    if target.devices > 1:
+        return Support(
+            f"the mesh has automatic axes over {target.devices} devices; "
+            "a kernel needs explicit axes, or a call inside jax.shard_map"
+        )
     return _kernel_module(name, operator).support(target, *facts)
 
 

@@ -1,11 +1,15 @@
 """What depends on jax's version or on its private modules, for the code that no back end owns."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src import callback, config, effects
 from jax._src import checkify as checkify_internals
+from jax._src import core as core_internals
 from jax.experimental import checkify
 from jax.extend import core
 from jax.interpreters import batching, mlir
@@ -45,3 +49,39 @@ batching.fancy_primitive_batchers[_checked_p] = lambda _, args, axes, message: (
     axes[0],
 )
 checkify_internals.error_checks[_checked_p] = _report
+
+_invariant_p = core.Primitive("jaxops_invariant")
+_invariant_p.def_impl(lambda x: x)
+_invariant_p.def_abstract_eval(lambda x: x.update_manual_axis_type(jax.sharding.ManualAxisType()))
+mlir.register_lowering(_invariant_p, lambda ctx, x: [x])
+
+
+@contextlib.contextmanager
+def without_variance(arrays: Sequence[Array]) -> Iterator[list[Array]]:
+    """Suspends `shard_map`'s checks, and gives `arrays` without the types that say where they vary.
+
+    Otherwise each loop's carry and each kernel's result would have to declare them, and an in-place GPU kernel
+    could not run at all. The caller marks the results as varying again.
+    """
+    plain = [_invariant_p.bind(x) if jax.typeof(x).mat.varying else x for x in arrays]
+    with config._check_vma(False):
+        yield plain
+
+
+def mapped_mesh_axes_released() -> contextlib.AbstractContextManager[None]:
+    """Lets `shard_map` take the mesh axes that an enclosing `vmap` maps over."""
+    return core_internals.remove_explicit_mesh_axis_names(
+        tuple(core_internals.get_axis_env().explicit_mesh_axis_names)
+    )
+
+
+@contextlib.contextmanager
+def callbacks_rematerialised() -> Iterator[None]:
+    """Lets `jax.checkpoint` run an interpreted kernel, which is made of callbacks, a second time."""
+    allowed = effects.remat_allowed_effects._effect_types
+    added = {callback.IOEffect, callback.OrderedIOEffect} - allowed
+    allowed |= added
+    try:
+        yield
+    finally:
+        allowed -= added

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._sharding import gathered, sharded_like
 
 
 def key_range_from_segment_ids(segment_ids: ArrayLike) -> tuple[Array, Array]:
@@ -20,12 +21,14 @@ def key_range_from_segment_ids(segment_ids: ArrayLike) -> tuple[Array, Array]:
     Returns:
         `start` and `end`, each int32 `[B, T]`. The call's `causal` still applies.
     """
-    ids = jnp.asarray(_checks.as_indices("segment_ids", segment_ids))
-    _checks.check_rank("segment_ids", ids, "B, T")
+    given = jnp.asarray(_checks.as_indices("segment_ids", segment_ids))
+    _checks.check_rank("segment_ids", given, "B, T")
+    ids = gathered(given)
     position = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
     start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, 1), position, 0), 1)
     end = lax.cummin(jnp.where(ids != jnp.roll(ids, -1, 1), position + 1, ids.shape[1]), 1, reverse=True)
-    return jnp.where(ids >= 0, start, 0), jnp.where(ids >= 0, end, 0)
+    start, end = (sharded_like(jnp.where(ids >= 0, x, 0), given) for x in (start, end))
+    return start, end
 
 
 def key_range_from_offsets(

@@ -8,10 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._axes import GATHERED, anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._jax_compat import checked
 from jaxops._pool import Pages, Pool
+from jaxops._sharding import shard_of
+from jaxops._spread import spread
 from jaxops.reference import kv_cache as reference
 from jaxops.reference.scaling import cast, quantize
 from jaxops.xla import kv_cache as xla
@@ -107,9 +110,8 @@ def _check(cache: Any, update: Any, step: Any, layer: Any, axis: Any) -> tuple[P
 
 def _as_stored(cache: Pages, layer: Any, axis: int) -> tuple[jax.ShapeDtypeStruct, int]:
     """One layer's buffer and its sequence axis, as an implementation sees them."""
-    if isinstance(cache, Pool):
-        return jax.ShapeDtypeStruct(cache.data.shape[1:], cache.data.dtype), 2
-    return jax.ShapeDtypeStruct(cache.shape if layer is None else cache.shape[1:], cache.dtype), axis
+    shard, axis = (shard_of(cache.data), 2) if isinstance(cache, Pool) else (shard_of(cache), axis)
+    return jax.ShapeDtypeStruct(shard.shape[layer is not None :], shard.dtype), axis
 
 
 def _update(
@@ -122,13 +124,14 @@ def _update(
     length = cache.shape[options.axis + (layer is not None)]
     step = _checks.clamp_step(step, update.shape[options.axis], length)
     write = plan.resolve(xla.kv_cache_update, _on_layer(reference.kv_cache_update))
-    return _apply(write, cache, quantize(update, scale, cache.dtype), step, layer, options.axis)
+    return _apply(plan, write, cache, quantize(update, scale, cache.dtype), step, layer, options.axis)
 
 
 def _shift(plan: Plan, options: _Options, cache: Pages, update: Array, step: Array, layer: Any) -> Pages:
     step = checked(step, step >= -1, "step is below -1")
     formula = _on_layer(reference.kv_cache_shift)
-    return _apply(plan.resolve(formula, formula), cache, cast(update, cache.dtype), step, layer, options.axis)
+    write = plan.resolve(formula, formula)
+    return _apply(plan, write, cache, cast(update, cache.dtype), step, layer, options.axis)
 
 
 def _on_layer(formula: Any) -> Any:
@@ -138,7 +141,7 @@ def _on_layer(formula: Any) -> Any:
     return run
 
 
-def _apply(write: Any, cache: Pages, update: Array, step: Array, layer: Any, axis: int) -> Pages:
+def _apply(plan: Plan, write: Any, cache: Pages, update: Array, step: Array, layer: Any, axis: int) -> Pages:
     """Calls `write(stack, update, step, layer, axis)` on the cache as it is stored."""
     length = cache.shape[axis + (layer is not None)]
     update = jax.lax.slice_in_dim(update, 0, min(length, update.shape[axis]), axis=axis)
@@ -146,6 +149,15 @@ def _apply(write: Any, cache: Pages, update: Array, step: Array, layer: Any, axi
         return cache
     index, exists = _checks.clamp_layer(layer, cache.shape[0])
     step = jnp.where(exists, step, -1)
+
+    def on_stack(stack: Array, update: Array, labels: str) -> Array:
+        axes = {"cache": f"l{labels}", "update": labels.replace("s", GATHERED), "step": "B", "layer": ""}
+        run = spread(plan, lambda *arrays: write(*arrays, labels.index("s")), "=cache", **axes)
+        return run(stack, update, step, index)
+
     if isinstance(cache, Pool):
-        return cache.with_data(write(cache.data, cache.layout.encode(update).swapaxes(1, 2), step, index, 2))
-    return write(cache[None] if layer is None else cache, update, step, index, axis).reshape(cache.shape)
+        return cache.with_data(on_stack(cache.data, cache.layout.encode(update).swapaxes(1, 2), "BHs"))
+    added = (0,) * (layer is None) + (1,) * (axis == 0)  # The axes of layers and of sequences.
+    update, axis = (update, axis) if axis else (update[None], 1)
+    labels = "B" + anonymous(update.ndim - 2)
+    return on_stack(jnp.expand_dims(cache, added), update, f"{labels[:axis]}s{labels[axis:]}").squeeze(added)

@@ -16,7 +16,9 @@ from jaxops._indexer_checks import clamp_lengths
 from jaxops._indexer_problem import Gradient, Scoring, Selection
 from jaxops._jax_compat import checked
 from jaxops._key_range import as_key_range, visible_keys
-from jaxops._pool import PageLayout, as_pool
+from jaxops._pool import PageLayout, Pool
+from jaxops._sharding import as_cotangent, mesh_of
+from jaxops._spread import spread
 from jaxops.reference import lightning_indexer as reference
 from jaxops.reference.paged_cache import paged_cache_load
 from jaxops.reference.scaling import is_fp8
@@ -147,7 +149,15 @@ def select_keys(plan: Plan, problem: Scoring, selection: Selection) -> tuple[Arr
     if 0 in (*shape, problem.page_table.size, problem.k.data.size):
         return jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
     select = plan.resolve(functools.partial(xla.lightning_indexer, target=plan.target), _select_by_formula)
-    return select(problem, selection)
+
+    def on_shard(*fields: Any) -> tuple[Array, Array]:
+        part = Scoring(*fields)
+        return select(part._replace(page_table=part.k.local_table(part.page_table)), selection)
+
+    # A score needs every head before it can be ranked, so sharded heads of `q` are gathered.
+    keys = {"k": "*B*s"} if problem.k.own_pages else {"k_pages": "lp*s"}
+    axes = {"q": "BT*", "weights": "BT*", "key_range": "BT", "key_range's end": "BT", **keys}
+    return spread(plan, on_shard, ("BT", "BT"), **axes, page_table="B*", layer="", k_scale="B*")(*problem)
 
 
 def _select_by_formula(problem: Scoring, selection: Selection) -> tuple[Array, Array]:
@@ -185,9 +195,16 @@ def _gradient(
         functools.partial(xla_grad.lightning_indexer_grad, target=plan.target),
         lambda problem, _: reference.lightning_indexer_grad(*problem),
     )
-    dq, dk, dweights = gradient(
-        Gradient(q, k, weights, indices, dy.astype(jnp.float32), *lengths), deterministic
-    )
+
+    def on_shard(query: Array, *fields: Array) -> tuple[Array, Array, Array]:
+        part = Gradient(*fields)
+        q_lengths = jnp.clip(part.q_lengths - query[0], 0, len(query))
+        return gradient(part._replace(q_lengths=q_lengths), deterministic)
+
+    axes = {"q": "BTH", "k": "Bs", "weights": "BTH", "indices": "BT", "dy": "BT"}
+    run = spread(plan, on_shard, ("=q", "=k", "=weights"), query="T", **axes, q_lengths="B", k_lengths="B")
+    query = jnp.arange(q.shape[1], dtype=jnp.int32)
+    dq, dk, dweights = run(query, q, k, weights, indices, dy.astype(jnp.float32), *lengths)
     return dq.astype(q.dtype), dk, dweights.astype(weights.dtype)
 
 
@@ -210,12 +227,16 @@ class _Options:
 def _index(
     options: _Options, q: Array, k: Array, weights: Array, k_scale: Array | None, masks: _Masks
 ) -> tuple[Array, Array]:
-    lengths = (clamp_lengths("q_lengths", masks.q_lengths, q), clamp_lengths("k_lengths", masks.k_lengths, k))
-    start, end = visible_keys(q.shape[1], *lengths, options.causal, masks.key_range)
-    own_page = jnp.arange(len(k), dtype=jnp.int32)[:, None]
-    k_scale = None if k_scale is None else jnp.broadcast_to(k_scale, k.shape[:2])
-    problem = Scoring(q, weights, start, end, as_pool(k[:, None]), own_page, jnp.int32(0), k_scale)
-    with jax.named_scope(options.plan.operator):
+    with jax.named_scope(options.plan.operator), mesh_of((q, k, weights, masks)):
+        lengths = (
+            clamp_lengths("q_lengths", masks.q_lengths, q),
+            clamp_lengths("k_lengths", masks.k_lengths, k),
+        )
+        start, end = visible_keys(q.shape[1], *lengths, options.causal, masks.key_range)
+        pool = Pool(k[None, :, None], PageLayout.plain(k.dtype, *k.shape[1:]), own_pages=True)
+        own_page = jnp.arange(len(k), dtype=jnp.int32)[:, None]
+        k_scale = None if k_scale is None else jnp.broadcast_to(k_scale, k.shape[:2])
+        problem = Scoring(q, weights, start, end, pool, own_page, jnp.int32(0), k_scale)
         return select_keys(options.plan, problem, options.selection)
 
 
@@ -231,16 +252,19 @@ def _forward(
 
 def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array, Any]) -> tuple[Any, ...]:
     (q, k, weights, k_scale, indices), dy = saved, cotangents[0]
-    with options.backward.resumed() as plan:
+    with options.backward.resumed() as plan, mesh_of(saved):
         gradient = functools.partial(call, _gradient, plan, options.deterministic, q, k, weights, indices)
-        dq, dk, dweights = gradient(dy)
-        if k_scale is None or not k.size:
-            return dq, dk.astype(k.dtype), dweights, jax.tree.map(jnp.zeros_like, k_scale), None
-        per_key = jnp.broadcast_to(k_scale, k.shape[:2])
-        # A score is homogeneous in its key, so Σ dy * score is dk · k. A key that nobody selected may be NaN.
-        dscale = jnp.where(dk == 0, 0, dk * k.astype(jnp.float32)).sum(-1)
-        dq, dk, dweights = gradient(dy * jax.vmap(lambda scale, index: scale[index])(per_key, indices))
-        return dq, dk.astype(k.dtype), dweights, dscale if k_scale.ndim else dscale.sum(), None
+        (dq, dk, dweights), dscale = gradient(dy), jax.tree.map(jnp.zeros_like, k_scale)
+        if k_scale is not None and k.size:
+            # A score is homogeneous in its key, so Σ dy * score is dk · k. An unselected key may be NaN.
+            dscale = jnp.where(dk == 0, 0, dk * k.astype(jnp.float32)).sum(-1 if k_scale.ndim else None)
+            dq, dk, dweights = gradient(dy * (_at_slots(plan, k_scale, indices) if k_scale.ndim else k_scale))
+        return *map(as_cotangent, (dq, dk, dweights, dscale), saved), None
+
+
+def _at_slots(plan: Plan, k_scale: Array, indices: Array) -> Array:
+    take = jax.vmap(lambda scale, index: scale[index])
+    return spread(plan.formula, take, "BT", k_scale="B*", indices="BT")(k_scale, indices)
 
 
 _index.defvjp(_forward, _backward)

@@ -1,5 +1,6 @@
 """`paged_attention`: decode and chunked prefill over a paged KV cache."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._pool import Pages, as_pool, layout_of
 from jaxops._ragged import find_runs, starts_of
 from jaxops._sizes import ceil_div, floor_pow2
+from jaxops._spread import spread
 from jaxops.reference import paged_attention as reference
 from jaxops.xla import paged_attention as xla
 
@@ -157,7 +159,7 @@ def _attend(
     lengths = _checks.clamp_counts("lengths", lengths, sequences, page_table.shape[1] * page_size)
     lengths = jnp.where(exists, lengths, 0)
     if q_offsets is None:
-        q_lengths = jnp.int32(q.shape[1]) if q_lengths is None else q_lengths
+        starts, q_lengths = None, jnp.int32(q.shape[1]) if q_lengths is None else q_lengths
         q_lengths = _checks.clamp_counts("q_lengths", q_lengths, sequences, q.shape[1])
     else:
         starts, q_lengths = _checks.clamp_offsets("q_offsets", q_offsets, len(q))
@@ -165,8 +167,26 @@ def _attend(
     logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
     problem = Problem(q, k, v, page_table, lengths, q_lengths, layer, logit_scale, v_scale, sinks)
 
+    rows, b, pages = ("BtH", "B", k.labels) if starts is None else ("tH", "*", k.labels.replace("B", "b"))
+    axes = {
+        "q_offsets": b,
+        "q": rows,
+        "k_pages": pages,
+        "v_pages": pages,
+        "page_table": f"{b}*",
+        "lengths": b,
+    }
+    axes |= {"q_lengths": b, "layer": "", "k_scale": "H", "v_scale": "H", "sinks": "H"}
+    return spread(plan, functools.partial(_attend_shard, plan, masking), (rows, rows), **axes)(
+        starts, *problem
+    )
+
+
+def _attend_shard(plan: Plan, masking: Masking, starts: Array | None, *fields: Any) -> tuple[Array, Array]:
+    problem = Problem(*fields)
+    problem = problem._replace(page_table=problem.k.local_table(problem.page_table))
     attend = plan.resolve(lambda *args: xla.paged_attention(*args, target=plan.target), _attend_by_formula)
-    return attend(problem, masking) if q_offsets is None else _attend_packed(attend, problem, masking, starts)
+    return attend(problem, masking) if starts is None else _attend_packed(attend, problem, masking, starts)
 
 
 def _attend_packed(

@@ -1,5 +1,6 @@
 """Moving tokens out of pages and into them: `paged_cache_load` and `paged_cache_store`."""
 
+import functools
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import jax.numpy as jnp
@@ -12,7 +13,9 @@ from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._pool import Pages, Pool, as_pool, layout_of
 from jaxops._ragged import Writes, find_runs
+from jaxops._sharding import gathered
 from jaxops._sizes import ceil_div
+from jaxops._spread import spread
 from jaxops.reference import paged_cache as reference
 from jaxops.reference.scaling import dequantize, quantize
 from jaxops.xla import paged_cache as xla
@@ -103,6 +106,7 @@ def _load(
 
     lengths = _checks.clamp_counts("lengths", lengths, sequences, page_table.shape[-1] * page_size)
     if table_offsets is not None:
+        page_table, table_offsets = gathered((page_table, table_offsets))
         starts, counts = _checks.clamp_offsets("table_offsets", table_offsets, len(page_table))
         entry = jnp.arange(ceil_div(options.max_len, page_size), dtype=jnp.int32)[None]
         page_table = jnp.where(entry < counts[:, None], page_table[starts[:, None] + entry], -1)
@@ -111,8 +115,14 @@ def _load(
     page_table = _checks.check_page_ids(page_table, pool.pages, page_size, 0, lengths)
     if scale is not None:
         scale = jnp.broadcast_to(scale, (pool.heads,))
-    load = plan.resolve(xla.paged_cache_load, _load_by_formula)
-    return load(pool, page_table, lengths, layer, scale, **options._asdict())
+
+    def load(pool: Pool, page_table: Array, *others: Any) -> Array:
+        chosen = plan.resolve(xla.paged_cache_load, _load_by_formula)
+        return chosen(pool, pool.local_table(page_table), *others, **options._asdict())
+
+    result = options.layout.translate(str.maketrans("SGD", "sHd"))
+    load = spread(plan, load, result, pages=pool.labels, page_table="B*", lengths="B", layer="", scale="H")
+    return load(pool, page_table, lengths, layer, scale)
 
 
 def _load_by_formula(
@@ -191,23 +201,43 @@ def _store(
     sequences, page_size = len(page_table), pool.layout.page_size
     capacity = page_table.shape[1] * page_size
     if q_offsets is None:
-        longest = update.shape[1]
-        starts = jnp.arange(sequences, dtype=jnp.int32) * longest
+        longest, starts = update.shape[1], None
         counts = jnp.int32(longest) if counts is None else counts
         counts = _checks.clamp_counts("counts", counts, sequences, longest)
     else:
-        longest = len(update)
-        starts, counts = _checks.clamp_offsets("q_offsets", q_offsets, longest)
+        starts, counts = _checks.clamp_offsets("q_offsets", q_offsets, len(update))
     layer, exists = _checks.clamp_layer(layer, pool.shape[0])
     step = _checks.clamp_step(jnp.broadcast_to(step, (sequences,)), counts, capacity)
     counts = jnp.where(exists & (step >= 0), jnp.minimum(counts, capacity - step), 0)
     page_table = _checks.check_page_ids(page_table, pool.pages, page_size, step, step + counts)
 
-    rows = update.reshape(-1, *update.shape[-2:])
-    rows = quantize(rows, None if scale is None else scale.reshape(1, -1, 1), pool.dtype)
-    store = plan.resolve(xla.paged_cache_store, _store_by_formula)
-    pool = store(pool, rows, Writes(page_table, starts, counts, jnp.maximum(step, 0)), layer)
+    scale = None if scale is None else scale.reshape(*[1] * (update.ndim - 2), -1, 1)
+    rows = quantize(update, scale, pool.dtype)
+
+    # Each copy of a pool that sequences share must get the rows of all of them.
+    b = "B" if pool.own_pages else "*"
+    axes = {"pages": pool.labels, "update": f"{b}*H" if starts is None else "*H", "page_table": f"{b}*"}
+    axes |= {"q_offsets": b, "counts": b, "step": b, "layer": ""}
+    write = spread(plan, functools.partial(_write, plan), "=pages", **axes)
+    pool = write(pool, rows, page_table, starts, counts, jnp.maximum(step, 0), layer)
     return pool if isinstance(pages, Pool) else pool.data.reshape(pages.shape)
+
+
+def _write(
+    plan: Plan,
+    pool: Pool,
+    rows: Array,
+    page_table: Array,
+    starts: Array | None,
+    counts: Array,
+    step: Array,
+    layer: Array,
+) -> Pool:
+    if starts is None:
+        starts = jnp.arange(len(rows), dtype=jnp.int32) * rows.shape[1]
+    writes = Writes(pool.local_table(page_table), starts, counts, step)
+    store = plan.resolve(xla.paged_cache_store, _store_by_formula)
+    return store(pool, rows.reshape(-1, *rows.shape[-2:]), writes, layer)
 
 
 def _store_by_formula(pool: Pool, rows: Array, writes: Writes, layer: Array) -> Pool:

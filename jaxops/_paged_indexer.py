@@ -1,5 +1,6 @@
 """`paged_lightning_indexer`: the lightning indexer over a paged cache of its keys."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxops._indexer_problem import Scoring, Selection
 from jaxops._key_range import as_key_range, visible_keys
 from jaxops._lightning_indexer import select_keys
 from jaxops._pool import Pages, Pool, as_pool, layout_of
+from jaxops._spread import spread
 
 
 def paged_lightning_indexer(
@@ -117,13 +119,13 @@ def _index(
     start, end = visible_keys(q.shape[1], q_lengths, lengths, causal, key_range)
     if plan.target.platform == "tpu" and isinstance(k_scale, Array) and k_scale.ndim == 3:
         k_scale = k_scale[layer]  # XLA copies an array of short rows to gather from it, so give it the least.
-    scale = (
-        None if k_scale is None or not k.pages else _scale_by_position(k_scale, page_table, layer, page_size)
-    )
+    gather = functools.partial(_scale_by_position, page_size)
+    by_position = spread(plan.formula, gather, "B", k_scale="***", page_table="B*", layer="")
+    scale = None if k_scale is None or not k.pages else by_position(k_scale, page_table, layer)
     return select_keys(plan, Scoring(q, weights, start, end, k, page_table, layer, scale), selection)
 
 
-def _scale_by_position(k_scale: Pages, page_table: Array, layer: Array, page_size: int) -> Array:
+def _scale_by_position(page_size: int, k_scale: Pages, page_table: Array, layer: Array) -> Array:
     """`[B, capacity]`. It is 4 bytes a key, so gathering it ahead costs little beside reading the keys."""
     if isinstance(k_scale, Pool):
         pages = k_scale.layout.decode_pages(k_scale.data.at[layer, page_table].get(mode="clip"))

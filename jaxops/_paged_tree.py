@@ -9,14 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _allocator
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout, is_at_hand
 from jaxops._dispatch import Implementation
 from jaxops._pool import Pool
 from jaxops._sizes import ceil_div
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class PagedKVCache(CacheTree):
     """Keys and values of `B` sequences in one pool of pages, with an allocator that runs under `jit`.
 
@@ -97,13 +97,18 @@ class PagedKVCache(CacheTree):
         pool = self._store("rows", self.pools[name], layer, rows, None, implementation)
         return dataclasses.replace(self, pools={**self.pools, name: pool})
 
-    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array]:
+    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array, tuple[Array, Array]]:
         got = _allocator.reserve(
             self.page_table, self._references, self.lengths, counts, fits, self.page_size
         )
-        keys, values, pools = _allocator.copy_pages((self.keys, self.values, self.pools), got)
-        cache = dataclasses.replace(self, keys=keys, values=values, pools=pools)
-        return dataclasses.replace(cache, page_table=got.page_table, _references=got.references), got.admitted
+        cache = dataclasses.replace(self, page_table=got.page_table, _references=got.references)
+        return cache, got.admitted, (got.copy_from, got.copy_to)
+
+    def _copy_shared(self, copies: tuple[Array, Array]) -> Self:
+        if is_at_hand(copies[0]) and max(copies[0].tolist()) < 0:  # An eager call would copy every pool.
+            return self
+        keys, values, pools = _allocator.copy_pages((self.keys, self.values, self.pools), *copies)
+        return dataclasses.replace(self, keys=keys, values=values, pools=pools)
 
     def _release(self, cleared: Array) -> Self:
         return self._with_table(self.page_table)

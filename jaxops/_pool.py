@@ -94,6 +94,8 @@ class Pool:
     layout: PageLayout = dataclasses.field(metadata={"static": True})
     contiguous: bool = dataclasses.field(default=False, metadata={"static": True})
     """Each sequence has one page, and the pool stands for a `[layers, B, max_len, G, D]` array."""
+    own_pages: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Sequence `b` has only page `b`, so the pages can be divided among devices as the sequences are."""
 
     @classmethod
     def zeros(cls, layers: int, pages: int, heads: int, layout: PageLayout, contiguous: bool = False) -> Self:
@@ -125,6 +127,15 @@ class Pool:
     @property
     def heads(self) -> int:
         return self.data.shape[2]
+
+    @property
+    def labels(self) -> str:
+        """Of `data`, for `spread`."""
+        return "lBHs" if self.own_pages else "lpHs"
+
+    def local_table(self, page_table: Array) -> Array:
+        """A shard of the table, with the ids that its pages have in this shard of the pool."""
+        return jnp.arange(self.pages, dtype=jnp.int32)[:, None] if self.own_pages else page_table
 
     def with_data(self, data: Array) -> Self:
         return dataclasses.replace(self, data=data)

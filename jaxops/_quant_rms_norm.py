@@ -1,7 +1,5 @@
 """RMSNorm fused with quantisation: a given or a per-row scale, with or without a residual."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
+from jaxops._axes import anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._sharding import shard_of
+from jaxops._spread import spread_rows
 from jaxops.reference import quant_rms_norm as reference
 from jaxops.xla import quant_rms_norm as xla
 
@@ -121,7 +122,7 @@ def _run(
     scale = None if scale_and_offset is None else _as_per_channel("scale", scale, x, or_one=True)
     offset = None if offset is None else _as_per_channel("offset", offset, x, or_one=True)
     eps, dtype = _as_eps(eps), _as_quantized_type(dtype)
-    specs = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, residual) if a is not None]
+    specs = [shard_of(a) for a in (x, residual) if a is not None]
     plan = choose("quant_rms_norm", implementation, (x, residual), specs, scale is None)
     return call(_normalize, plan, dtype, x, residual, gamma, beta, scale, offset, eps)
 
@@ -175,7 +176,13 @@ def _normalize(
     if scale is None:  # With eps 0, a row of zeros would be 0 / 0, and its scale NaN.
         eps = jnp.maximum(eps, reference.SMALLEST_SCALE)
     gamma, beta, scale, offset = jax.tree.map(jnp.ravel, (gamma, beta, scale, offset))
-    normalize: Callable[..., Any] = reference.quant_rms_norm
-    if x.size:
-        normalize = plan.resolve(functools.partial(xla.quant_rms_norm, target=plan.target), normalize)
-    return normalize(x, residual, gamma, beta, scale, offset, eps, dtype)
+    if not x.size or (plan.implementation == "xla" and xla.is_the_formula(plan.target)):
+        plan = plan.formula
+    normalize = plan.resolve(xla.quant_rms_norm, reference.quant_rms_norm)
+
+    rows = "B" + anonymous(x.ndim - 1)
+    axes = {"x": rows, "residual": rows, "gamma": "*", "beta": "*", "scale": "*", "offset": "*", "eps": ""}
+    count = 1 + (scale is None) + (residual is not None)
+    run = spread_rows(plan, lambda *arrays: normalize(*arrays, dtype), (rows,) * count, **axes)
+    values, *others = run(x, residual, gamma, beta, scale, offset, eps)
+    return values, others[0] if scale is None else None, None if residual is None else others[-1]

@@ -1,17 +1,19 @@
 """`sum`: a reduction with a wide accumulator and a fixed order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _checks
+from jaxops._axes import anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._sharding import shard_of
+from jaxops._spread import spread_rows
 from jaxops.reference import sum as reference
 
 
@@ -44,7 +46,7 @@ def sum(
     x = _checks.as_array("x", x)
     axes = as_axes("axis", axis, "x", x.shape)
     options = _Options(axes, _checks.as_flag("keepdims", keepdims), _result_type(x.dtype, dtype))
-    plan = choose("sum", implementation, x, jax.ShapeDtypeStruct(x.shape, x.dtype), axes, options.dtype)
+    plan = choose("sum", implementation, x, shard_of(x), axes, options.dtype)
     return call(_sum, plan, options, x)
 
 
@@ -76,15 +78,27 @@ def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
 
 def _sum(plan: Plan, options: _Options, x: Array) -> Array:
     axes, keepdims, dtype = options
-    if plan.implementation in ("xla", "reference") or x.size == 0 or all(x.shape[a] == 1 for a in axes):
+    if plan.implementation in ("xla", "reference") or x.size == 0 or not axes:
         total = reference.sum(x, axes, dtype)
     else:
-        total = _run_kernel(plan.resolve(reference.sum, reference.sum), x, axes, dtype)
+        total = _run_kernel(plan, x, axes, dtype)
     return jnp.expand_dims(total, axes) if keepdims else total
 
 
-def _run_kernel(kernel: Callable[..., Array], x: Array, axes: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Under `vmap`, the batch is one more axis to keep, so the kernel plans its blocks for all of it."""
-    run = jax.custom_batching.custom_vmap(lambda x: kernel(x, axes, dtype))
-    run.def_vmap(lambda _, __, x: (_run_kernel(kernel, x, tuple(a + 1 for a in axes), dtype), True))
-    return run(x)
+def _run_kernel(plan: Plan, x: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    partial_type = dtype
+    if any(shard_of(x).shape[a] < x.shape[a] for a in axes) and dtype in (jnp.bfloat16, jnp.float16):
+        x, partial_type = (
+            x.astype(dtype),
+            np.dtype(jnp.float32),
+        )  # The devices' sums are added before rounding.
+
+    def add_up(shard: Array) -> Array:
+        summed = tuple(a + shard.ndim - x.ndim for a in axes)
+        trivial = all(shard.shape[a] == 1 for a in summed)
+        kernel = reference.sum if trivial else plan.resolve(reference.sum, reference.sum)
+        return kernel(shard, summed, partial_type)
+
+    labels = anonymous(x.ndim)
+    kept = "".join(label for a, label in enumerate(labels) if a not in axes)
+    return spread_rows(plan, add_up, (f"B{kept}",), x=f"B{labels}")(x)[0].astype(dtype)

@@ -1,7 +1,6 @@
 """`top_k`: the exact best entries of each row."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -10,8 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._axes import anonymous
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._indexer_problem import Selection
+from jaxops._sharding import mesh_of
+from jaxops._spread import spread_rows
 from jaxops.reference import top_k as reference
 from jaxops.xla import top_k as xla
 
@@ -43,24 +45,31 @@ def top_k(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _select(plan: Plan, selection: Selection, x: Array) -> tuple[Array, Array]:
-    shape, width = (*x.shape[:-1], selection.k), x.shape[-1]
+    shape = (*x.shape[:-1], selection.k)
     if 0 in (x.size, selection.k):
         return jnp.full(shape, -jnp.inf, x.dtype), jnp.full(shape, -1, jnp.int32)
     select = plan.resolve(
         functools.partial(xla.top_k, target=plan.target), lambda x, selection: reference.top_k(x, *selection)
     )
-    with jax.named_scope(plan.operator):
-        values, indices = select(x.reshape(math.prod(x.shape[:-1]), width), selection)
-    return values.reshape(shape), indices.reshape(shape)
+
+    def of_rows(x: Array) -> list[Array]:
+        return [y.reshape(*x.shape[:-1], selection.k) for y in select(x.reshape(-1, x.shape[-1]), selection)]
+
+    rows = "B" + anonymous(x.ndim - 1)
+    with jax.named_scope(plan.operator), mesh_of(x):
+        values, indices = spread_rows(plan, of_rows, (rows, rows), x=rows)(x)
+    return values, indices
 
 
 @_select.defjvp
 def _derivative(plan: Plan, selection: Selection, primals: tuple[Array], tangents: tuple[Array]) -> Any:
     values, indices = _select(plan, selection, *primals)
-    moved = jnp.zeros_like(values)
-    if tangents[0].size:
-        moved = jnp.where(indices >= 0, jnp.take_along_axis(tangents[0], indices, -1), moved)
-    return (values, indices), (moved, jnp.zeros(indices.shape, jax.dtypes.float0))
+
+    def selected(x: Array) -> tuple[Array, Array]:
+        return jnp.where(indices >= 0, jnp.take_along_axis(x, indices, -1), 0) if x.size else values, indices
+
+    with mesh_of(values):
+        return (values, indices), jax.jvp(selected, primals, tangents)[1]
 
 
 _jitted = jax.jit(_select, static_argnums=(0, 1))

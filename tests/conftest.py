@@ -14,6 +14,7 @@ from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_num_cpu_devices", 4)
 
 # Tracing makes many objects that live on in jax's caches, and each full collection walks them all.
 gc.set_threshold(100_000, 50, 100)
@@ -50,7 +51,8 @@ def waits_for_thorough(item):
     marker = item.get_closest_marker("thorough")
     if marker is None or any(text in item.name for text in marker.kwargs.get("but", ())):
         return False
-    return not hasattr(item, "callspec") or item.callspec.params.get("implementation") != "xla"
+    on_xla = hasattr(item, "callspec") and item.callspec.params.get("implementation") == "xla"
+    return not (on_xla and marker.kwargs.get("xla", True))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -121,6 +123,14 @@ def for_examples(implementation):
         hypothesis.settings(max_examples=count)(hypothesis.given(hypothesis.strategies.data())(check))()
 
     return run
+
+
+@pytest.fixture
+def quick_compiles():
+    """For suites of many tiny programs. It turns off only LLVM's optimiser, so XLA's passes are the usual."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,10 @@ _CHUNK_ELEMENTS = 1 << 19
 _MOST_IN_ONE_PIECE = 1 << 22  # Below this, the loop's slices cost more than they save.
 
 
+def is_the_formula(target: Target) -> bool:
+    return target.platform != "cpu" or target.devices > 1
+
+
 def quant_rms_norm(
     x: Array,
     residual: Array | None,
@@ -30,11 +34,7 @@ def quant_rms_norm(
     offset: Array | None,
     eps: Array,
     dtype: DTypeLike,
-    *,
-    target: Target,
 ) -> tuple[Array, Array | None, Array | None]:
-    if target.platform != "cpu" or target.devices > 1:
-        return reference.quant_rms_norm(x, residual, gamma, beta, scale, offset, eps, dtype)
     total = None if residual is None else reference.add(x, residual)
     rows = x if total is None else total
 

@@ -1,0 +1,91 @@
+"""The steps of a cache pytree that change its lengths and its table, each as one jitted function."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._jax_compat import checked
+from jaxops._pool import Pool
+from jaxops._sharding import gathered, mesh_of, sharded_like
+
+Cache = Any  # A `CacheTree`, which imports this module.
+
+
+def _step(fn: Callable[..., tuple[Cache, Any]]) -> Callable[..., tuple[Cache, Any]]:
+    """Jits `fn`, which gets whole lengths and tables. Each field of its cache keeps the sharding that it had.
+
+    What `fn` leaves alone does not pass through the jitted function, which when called eagerly would copy it.
+    """
+
+    @jax.jit
+    @functools.wraps(fn)
+    def changes(cache: Cache, *arguments: Array) -> tuple[Cache, Any]:
+        with mesh_of((cache, arguments)):
+            before = jax.tree.map(
+                lambda x: x if isinstance(x, Pool) else gathered(x),
+                cache,
+                is_leaf=lambda x: isinstance(x, Pool),
+            )
+            after, others = fn(before, *gathered(arguments))
+            kept = jax.tree.map(
+                lambda new, old, x: None if new is old else sharded_like(new, x), after, before, cache
+            )
+            return kept, others
+
+    def run(cache: Cache, *arguments: Array) -> tuple[Cache, Any]:
+        changed, others = changes(cache, *arguments)
+        return jax.tree.map(lambda old, new: old if new is None else new, cache, changed), others
+
+    return run
+
+
+def _check_sequence_ids(name: str, ids: Array, sequences: int) -> Array:
+    """`ids`, with -1 for any that is out of range."""
+    ok = (ids >= -1) & (ids < sequences)
+    return jnp.where(ok, checked(ids, ok, f"{name} has an index outside [0, {sequences}) that is not -1"), -1)
+
+
+@_step
+def extend(cache: Cache, counts: Array) -> tuple[Cache, tuple[Array, Any]]:
+    """Also gives who was admitted, and what `_copy_shared` still has to do."""
+    counts = checked(counts, counts >= 0, "counts has a negative entry")
+    counts = jnp.broadcast_to(jnp.maximum(counts, 0), cache.lengths.shape)
+    cache, admitted, copies = cache._reserve(counts, counts <= cache.max_len - cache.lengths)
+    granted = jnp.where(admitted, counts, 0)
+    cache = dataclasses.replace(cache, lengths=cache.lengths + granted, _requested=counts, _granted=granted)
+    return cache, (admitted, copies)
+
+
+@_step
+def rewind(cache: Cache, counts: Array) -> tuple[Cache, None]:
+    counts = checked(counts, (counts >= 0) & (counts <= cache.lengths), "counts is outside [0, length]")
+    lengths = cache.lengths - jnp.clip(counts, 0, cache.lengths)
+    return cache._between_steps(lengths)._release(jnp.zeros(cache.sequences, bool)), None
+
+
+@_step
+def free(cache: Cache, finished: Array) -> tuple[Cache, None]:
+    if finished.dtype != bool:
+        ids = _check_sequence_ids("finished", finished.ravel(), cache.sequences)
+        finished = (jnp.arange(cache.sequences, dtype=jnp.int32)[:, None] == ids[None]).any(1)
+    return cache._between_steps(jnp.where(finished, 0, cache.lengths))._release(finished), None
+
+
+@_step
+def reorder(cache: Cache, sources: Array) -> tuple[Cache, None]:
+    sources = _check_sequence_ids("sources", sources, cache.sequences)
+    sources = jnp.where(sources < 0, jnp.arange(cache.sequences, dtype=jnp.int32), sources)
+    return cache._between_steps(cache.lengths[sources])._take(sources), None
+
+
+@_step
+def fork(cache: Cache, source: Array, target: Array) -> tuple[Cache, None]:
+    source = _check_sequence_ids("source", jnp.broadcast_to(source, target.shape), cache.sequences)
+    target = _check_sequence_ids("target", target, cache.sequences)
+    sources = jnp.full(cache.sequences, -1, jnp.int32)
+    return reorder(cache, sources.at[target].max(source, mode="drop", wrap_negative_indices=False))
