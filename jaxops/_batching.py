@@ -65,7 +65,11 @@ def _looped(
 ) -> list[Array]:
     """Mapped caches become further layers of one cache, so that each call works on them in place."""
     caches = [i for i, labels in enumerate(axes.operands) if is_cache(labels)]
-    stacked = caches if size and all(mapped[i] and axes.operands[i][0] == "l" for i in caches) else []
+    # An inner `vmap` over the rows alone makes several caches of the one that is written.
+    in_place = axes.written is None or axes.results == (axes.operands[axes.written],)
+    stacked = (
+        caches if size and in_place and all(mapped[i] and axes.operands[i][0] == "l" for i in caches) else []
+    )
     whole = [lax.collapse(x, 0, 2) if i in stacked else x for i, x in enumerate(arrays)]
     sliced = {i: x for i, x in enumerate(arrays) if mapped[i] and i not in stacked}
 
@@ -76,6 +80,6 @@ def _looped(
         results = fn(*operands.values())
         return ({axes.written: results[0]}, []) if written else (written, results)
 
-    carry = {i: whole[i] for i in stacked if i == axes.written and axes.results == (axes.operands[i],)}
+    carry = {i: whole[i] for i in stacked if i == axes.written}
     carry, results = lax.scan(step, carry, (jnp.arange(size, dtype=jnp.int32), sliced))
     return results or [x.reshape(arrays[i].shape) for i, x in carry.items()]

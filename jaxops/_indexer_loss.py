@@ -14,12 +14,19 @@ from jaxops._call import Backward, call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._indexer_checks import clamp_lengths
 from jaxops._key_range import as_key_range, visible_keys
+from jaxops._sharding import as_cotangent, mesh_of
+from jaxops._sparse_attention import SPARSE_AXES
 from jaxops._sparse_problem import Sparse
+from jaxops._spread import spread
 from jaxops._warmup import Warmup
 from jaxops.reference import indexer_loss as reference
 from jaxops.reference.sparse_attention import slot_logits
 from jaxops.xla import indexer_warmup_loss as xla
 from jaxops.xla.sparse_attention import attention_mass
+
+# The target and the scores need every head for each key, so sharded heads are gathered.
+_WARMUP_AXES = {"index_q": "BT*", "index_k": "Bs", "weights": "BT*", "q": "BT*", "k": "Bs*"}
+_WARMUP_AXES |= {"key_range": "BT", "key_range's end": "BT", "scale": "", "sinks": "*", "lse": "BT*"}
 
 
 def indexer_kl_loss(
@@ -57,7 +64,8 @@ def indexer_kl_loss(
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")
     problem = Sparse(queries, keys, None, slots, *_sparse_checks.as_softmax(scale, sinks, queries))
-    plan = choose("indexer_kl_loss", implementation, (queries, keys), problem.heads(0))
+    heads = _sparse_checks.on_one_device(problem.heads(0), queries)
+    plan = choose("indexer_kl_loss", implementation, (queries, keys), heads)
     return _selected_loss(plan, predicted, problem, _sparse_checks.as_lse(lse, queries))
 
 
@@ -65,13 +73,16 @@ def indexer_kl_loss(
 def _selected_loss(plan: Plan, scores: Array, problem: Sparse, lse: Array | None) -> Array:
     if 0 in (scores.size, problem.k.size):
         return jnp.zeros(scores.shape[:2], jnp.float32)
-    mass = call(_mass, plan, None, *lax.stop_gradient((problem, lse)))
-    return reference.divergence(scores, mass, problem.filled)
+    with mesh_of((scores, problem)):
+        mass = call(_mass, plan, None, *lax.stop_gradient((problem, lse)))
+        return reference.divergence(scores, mass, problem.filled)
 
 
 def _mass(plan: Plan, _: None, problem: Sparse, lse: Array | None) -> Array:
     problem = problem._replace(indices=_sparse_checks.check_indices(problem.indices, problem.k.shape[1]))
-    return plan.resolve(functools.partial(attention_mass, target=plan.target), _mass_by_formula)(problem, lse)
+    mass = plan.resolve(functools.partial(attention_mass, target=plan.target), _mass_by_formula)
+    run = spread(plan, lambda lse, *fields: mass(Sparse(*fields), lse), "BT", lse="BTH", **SPARSE_AXES)
+    return run(lse, *problem)
 
 
 def _mass_by_formula(problem: Sparse, lse: Array | None) -> Array:
@@ -164,8 +175,9 @@ def _dense_loss(options: _Options, indexer: tuple[Array, Array, Array], attentio
     (q, k, *softmax), (q_lengths, k_lengths, key_range) = lax.stop_gradient(attention), masks
     if 0 in (q.size, k.size):
         return jnp.zeros(q.shape[:2], jnp.float32)
-    lengths = (clamp_lengths("q_lengths", q_lengths, q), clamp_lengths("k_lengths", k_lengths, k))
-    start, end = visible_keys(q.shape[1], *lengths, options.causal, key_range)
+    with mesh_of((q, masks)):
+        lengths = (clamp_lengths("q_lengths", q_lengths, q), clamp_lengths("k_lengths", k_lengths, k))
+        start, end = visible_keys(q.shape[1], *lengths, options.causal, key_range)
     return _warm_up(options, Warmup(*indexer, q, k, start, end, *softmax))
 
 
@@ -181,21 +193,24 @@ def _forward(options: _Options, problem: Warmup) -> tuple[Array, Warmup]:
 
 def _backward(options: _Options, problem: Warmup, dloss: Array) -> tuple[Any]:
     with options.backward.resumed() as plan:
-        gradients = call(_gradient, plan, None, problem, dloss)
+        gradients = map(as_cotangent, call(_gradient, plan, None, problem, dloss), problem)
     return (Warmup._make([*gradients] + [None] * (len(problem) - 3)),)
 
 
 def _loss(plan: Plan, _: None, problem: Warmup) -> tuple[Array, Array]:
-    return plan.resolve(functools.partial(xla.indexer_warmup_loss, target=plan.target), _loss_by_formula)(
-        problem
-    )
+    loss = plan.resolve(functools.partial(xla.indexer_warmup_loss, target=plan.target), _loss_by_formula)
+    return spread(plan, lambda *fields: loss(Warmup(*fields)), ("BT", "BT"), **_WARMUP_AXES)(*problem)
 
 
 def _gradient(plan: Plan, _: None, problem: Warmup, dloss: Array) -> tuple[Array, ...]:
     gradient = plan.resolve(
         functools.partial(xla.indexer_warmup_loss_grad, target=plan.target), _gradient_by_formula
     )
-    return tuple(dx.astype(x.dtype) for dx, x in zip(gradient(problem, dloss), problem[:3], strict=True))
+    results = ("=index_q", "=index_k", "=weights")
+    run = spread(
+        plan, lambda dloss, *fields: gradient(Warmup(*fields), dloss), results, dloss="BT", **_WARMUP_AXES
+    )
+    return run(dloss, *problem)
 
 
 def _loss_by_formula(problem: Warmup) -> tuple[Array, Array]:
@@ -205,9 +220,9 @@ def _loss_by_formula(problem: Warmup) -> tuple[Array, Array]:
 
 
 def _gradient_by_formula(problem: Warmup, dloss: Array) -> tuple[Array, ...]:
-    return jax.vjp(lambda *indexer: _loss_by_formula(Warmup(*indexer, *problem[3:]))[0], *problem[:3])[1](
-        dloss
-    )
+    return jax.vjp(
+        lambda *indexer: _loss_by_formula(Warmup._make((*indexer, *problem[3:])))[0], *problem[:3]
+    )[1](dloss)
 
 
 _warm_up.defvjp(_forward, _backward)

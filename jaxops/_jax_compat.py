@@ -12,7 +12,7 @@ from jax._src import checkify as checkify_internals
 from jax._src import core as core_internals
 from jax.experimental import checkify
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 KERNELS_NEED = (0, 11, 2)
 INTERPRETERS_NEED = (0, 12, 1)
@@ -48,6 +48,10 @@ batching.fancy_primitive_batchers[_checked_p] = lambda _, args, axes, message: (
     _checked_p.bind(*args, message=message),
     axes[0],
 )
+ad.primitive_jvps[_checked_p] = lambda primals, tangents, message: (
+    _checked_p.bind(*primals, message=message),
+    tangents[0],
+)
 checkify_internals.error_checks[_checked_p] = _report
 
 _invariant_p = core.Primitive("jaxops_invariant")
@@ -60,8 +64,8 @@ mlir.register_lowering(_invariant_p, lambda ctx, x: [x])
 def without_variance(arrays: Sequence[Array]) -> Iterator[list[Array]]:
     """Suspends `shard_map`'s checks, and gives `arrays` without the types that say where they vary.
 
-    Otherwise each loop's carry and each kernel's result would have to declare them, and an in-place GPU kernel
-    could not run at all. The caller marks the results as varying again.
+    Otherwise each loop's carry and each kernel's result would have to declare them, and an in-place GPU
+    kernel could not run at all. The caller marks the results as varying again.
     """
     plain = [_invariant_p.bind(x) if jax.typeof(x).mat.varying else x for x in arrays]
     with config._check_vma(False):

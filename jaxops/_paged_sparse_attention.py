@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _sparse_checks
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
-from jaxops._pool import Pages, as_pool, layout_of
+from jaxops._pool import Pages, Pool, as_pool, layout_of
 from jaxops._sparse_problem import Heads, PagedSparse
+from jaxops._spread import spread
 from jaxops.reference import sparse_attention as reference
 from jaxops.xla import sparse_attention as xla
 
@@ -84,7 +85,9 @@ def paged_sparse_attention(
     )
     return_lse = _checks.as_flag("return_lse", return_lse)
 
-    heads = Heads.of(queries, keys, values, value_dim, slots.shape[2], groups)
+    heads = _sparse_checks.on_one_device(
+        Heads.of(queries, keys, values, value_dim, slots.shape[2], groups), queries
+    )
     layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
     plan = choose("paged_sparse_attention", implementation, (queries, keys), heads, layouts)
     out, lse = call(_attend, plan, value_dim, queries, keys, values, table, lengths, slots, index, factors)
@@ -114,11 +117,29 @@ def _attend(
     lengths = jnp.where(exists, _checks.clamp_counts("lengths", lengths, len(q), capacity), 0)
     page_table = _checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     indices = _sparse_checks.check_indices(indices, capacity)
-    entry, offset = jnp.divmod(jnp.maximum(indices, 0), page_size)
+    scales = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    axes = {"q": "BTH", "k_pages": k.labels, "v_pages": k.labels, "layer": "", "page_table": "B*"}
+    axes |= {"lengths": "B", "indices": "BT", "k_scale": "H", "v_scale": "H", "sinks": "H"}
+    run = spread(plan, functools.partial(_attend_shard, plan, value_dim), ("BTH", "BTH"), **axes)
+    return run(q, k, v, layer, page_table, lengths, indices, *scales, sinks)
+
+
+def _attend_shard(
+    plan: Plan,
+    value_dim: int,
+    q: Array,
+    k: Pool,
+    v: Pool | None,
+    layer: Array,
+    page_table: Array,
+    lengths: Array,
+    indices: Array,
+    *factors: Array,
+) -> tuple[Array, Array]:
+    entry, offset = jnp.divmod(jnp.maximum(indices, 0), k.layout.page_size)
     page = jnp.take_along_axis(page_table[:, None], entry, 2, mode="clip")
     filled = (indices >= 0) & (indices < lengths[:, None, None]) & (page >= 0) & (page < k.pages)
-    logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
-    problem = PagedSparse(q, k, v, layer, jnp.where(filled, page, -1), offset, logit_scale, v_scale, sinks)
+    problem = PagedSparse(q, k, v, layer, jnp.where(filled, page, -1), offset, *factors)
     attend = plan.resolve(
         functools.partial(xla.paged_sparse_attention, target=plan.target), _attend_by_formula
     )

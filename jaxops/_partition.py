@@ -124,7 +124,7 @@ def _fix_for_cache(axes: Axes, axis: _Axis, leader: _Axis | None) -> str:
     if leader:
         return f"Shard {axis.operand} the same way when it is made, or else each call would copy it."
     if axis.label == "p":
-        return "Shard it by head, or give each device a pool and a table of its own, under jax.vmap or jax.shard_map."
+        return "Shard it by head, or give each device its own pool and table, with jax.vmap or jax.shard_map."
     if axis.label == "b":
         return "Packed rows cannot be divided by sequence: pad them to [B, T, ...], or shard by head."
     return f"Make the cache with that axis unsharded{_alternatives(axes, ', and shard by')}."

@@ -148,7 +148,7 @@ def vary(tree: Any, names: frozenset[Any]) -> Any:
 
 def as_cotangent(gradient: Any, primal: Any) -> Any:
     """What a backward rule must return for `primal`: summed over the devices that share it, in its type."""
-    if primal is None:
+    if gradient is None:
         return None
     if shared := variance(gradient) - variance(primal):
         gradient = lax.psum(gradient, tuple(sorted(shared, key=str)))

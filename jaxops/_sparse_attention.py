@@ -12,9 +12,13 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _sparse_checks
 from jaxops._call import Backward, call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._sharding import as_cotangent, mesh_of
 from jaxops._sparse_problem import Cotangents, Sparse
+from jaxops._spread import spread
 from jaxops.reference import sparse_attention as reference
 from jaxops.xla import sparse_attention as xla
+
+SPARSE_AXES = {"q": "BTH", "k": "BsH", "v": "BsH", "indices": "BT", "scale": "", "sinks": "H"}
 
 
 def sparse_attention(
@@ -61,7 +65,7 @@ def sparse_attention(
     problem = Sparse(queries, keys, values, slots, *_sparse_checks.as_softmax(scale, sinks, queries))
     return_lse = _checks.as_flag("return_lse", return_lse)
 
-    heads = problem.heads(value_dim)
+    heads = _sparse_checks.on_one_device(problem.heads(value_dim), queries)
     plan = choose("sparse_attention", implementation, (queries, keys), heads)
     backward = Backward.choose("sparse_attention_grad", implementation, (queries, keys), heads)
     options = _Options(plan, backward, value_dim, _checks.as_flag("deterministic", deterministic))
@@ -85,8 +89,11 @@ def _attend(options: _Options, problem: Sparse) -> tuple[Array, Array]:
         return out, jnp.broadcast_to(problem.sinks, q.shape[:3])
     problem = problem._replace(indices=_sparse_checks.check_indices(problem.indices, problem.k.shape[1]))
     attend = plan.resolve(functools.partial(xla.sparse_attention, target=plan.target), _attend_by_formula)
+    run = spread(
+        plan, lambda *fields: attend(Sparse(*fields), options.value_dim), ("BTH", "BTH"), **SPARSE_AXES
+    )
     with jax.named_scope(plan.operator):
-        return attend(problem, options.value_dim)
+        return run(*problem)
 
 
 def _forward(options: _Options, problem: Sparse) -> Any:
@@ -96,14 +103,14 @@ def _forward(options: _Options, problem: Sparse) -> Any:
 
 def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array, Array]) -> tuple[Sparse]:
     (problem, out, lse), (dout, dlse) = saved, cotangents
-    delta = _dot(out, dout) - dlse
-    with options.backward.resumed() as plan:
+    with options.backward.resumed() as plan, mesh_of(saved):
+        delta = _dot(out, dout) - dlse
         dq, dk, dv = call(_gradient, plan, options.deterministic, problem, Cotangents(dout, lse, delta))
-    sinks = jnp.broadcast_to(problem.sinks, lse.shape)
-    dsinks = -jnp.where(sinks == -jnp.inf, 0, jnp.exp(sinks - lse) * delta).sum((0, 1))
-    # The logits are linear in both, so the scale's gradient follows from the queries'.
-    dscale = _dot(dq, problem.q).sum() / problem.scale
-    return (Sparse(dq, dk, dv, None, dscale, dsinks),)  # type: ignore[arg-type]
+        sinks = jnp.broadcast_to(problem.sinks, lse.shape)
+        dsinks = -jnp.where(sinks == -jnp.inf, 0, jnp.exp(sinks - lse) * delta).sum((0, 1))
+        # The logits are linear in both, so the scale's gradient follows from the queries'.
+        dscale = _dot(dq, problem.q).sum() / problem.scale
+        return (Sparse._make(map(as_cotangent, (dq, dk, dv, None, dscale, dsinks), problem)),)
 
 
 def _dot(result: Array, given: Array) -> Array:
@@ -115,15 +122,20 @@ def _dot(result: Array, given: Array) -> Array:
 def _gradient(
     plan: Plan, deterministic: bool, problem: Sparse, cotangents: Cotangents
 ) -> tuple[Array, Array, Array | None]:
-    inputs = (problem.q, problem.k, problem.v)
+    """`dk` and `dv` keep the implementation's type, so that devices add them up before they are rounded."""
     if 0 in (problem.indices.size, problem.k.size):
-        return jax.tree.map(jnp.zeros_like, inputs)
+        return jax.tree.map(jnp.zeros_like, (problem.q, problem.k, problem.v))
     gradient = plan.resolve(
         functools.partial(xla.sparse_attention_grad, target=plan.target), _gradient_by_formula
     )
-    return jax.tree.map(
-        lambda dx, x: dx.astype(x.dtype), gradient(problem, cotangents, deterministic), inputs
-    )
+
+    def on_shard(dout: Array, lse: Array, delta: Array, *fields: Any) -> Any:
+        return gradient(Sparse(*fields), Cotangents(dout, lse, delta), deterministic)
+
+    results = ("=q", "=k") if problem.v is None else ("=q", "=k", "=v")
+    run = spread(plan, on_shard, results, dout="BTH", lse="BTH", delta="BTH", **SPARSE_AXES)
+    dq, dk, *dv = run(*cotangents, *problem)
+    return dq.astype(problem.q.dtype), dk, dv[0] if dv else None
 
 
 def _operands(problem: Sparse, value_dim: int) -> tuple[Array, Array, Array, Array, Array, Array]:

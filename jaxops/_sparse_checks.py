@@ -8,6 +8,8 @@ from jax import Array
 
 from jaxops import _checks
 from jaxops._jax_compat import checked
+from jaxops._sharding import shard_of
+from jaxops._sparse_problem import Heads
 
 
 def as_queries_and_keys(q: Any, k: Any) -> tuple[Any, Any]:
@@ -25,6 +27,14 @@ def check_heads(q: Array, groups: int, source: str) -> None:
         raise ValueError(f"q has shape {q.shape}; expected at least one head, of a size above 0")
     if groups == 0 or q.shape[2] % groups:
         raise ValueError(f"q has {q.shape[2]} heads, which is not a multiple of the {groups} in {source}")
+
+
+def on_one_device(heads: Heads, q: Any) -> Heads:
+    """The heads that a kernel gets when those of `q` are sharded."""
+    parts = q.shape[2] // shard_of(q).shape[2]
+    if heads.groups == 1:
+        return heads._replace(ratio=heads.ratio // parts)
+    return heads._replace(groups=max(heads.groups // parts, 1))
 
 
 def as_channels(name: str, v: Any, dim: int) -> int | None:

@@ -1,4 +1,4 @@
-"""Puts the calls of the operator table on a mesh, and reads what the compiled program sends between devices."""
+"""Puts calls on a mesh, and reads what the compiled program sends between devices."""
 
 import math
 import re

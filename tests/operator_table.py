@@ -80,6 +80,7 @@ PAGED = {"page_table": TABLE, "lengths": LENGTHS, "layer": ints("", 0, 2)}
 PER_HEAD, QUERIES, SLOTS = Array("G", 1, 3), Array("BTHD", unit=0.25), ints("BTK", -1, 16)
 INDEXER = {"q": Array("BTHD"), "k": Array("BSD"), "weights": Array("BTH")}
 MASKS = {"q_lengths": ints("B", 3, 5), "k_lengths": ints("B", 5, 65)}
+ATTENTION = {"q": QUERIES, "k": Array("BSGD"), "sinks": Array("H")}
 NORM = {"x": Array("BTD"), "gamma": Array("D"), "beta": Array("D")}
 GIVEN_SCALE = {"scale": Array("", 1, 3, unit=0.125), "offset": Array("")}
 ASCEND = {"query": Array("BTHD"), "key": Array("BS1D"), "weights": Array("BTH")}
@@ -173,6 +174,44 @@ OPERATORS = {
         large=("k_pages",),
         divides="BTH",
     ),
+    "sparse_attention": Operator(
+        jaxops.sparse_attention,
+        ATTENTION | {"v": Array("BSGD"), "indices": SLOTS, "scale": Array("", 1, 3, unit=0.125)},
+        ("BTHD", "BTH"),
+        {"return_lse": True},
+        large=("k", "v"),
+        derivative="reverse",
+        divides="BTH",
+    ),
+    "paged_sparse_attention": Operator(
+        jaxops.paged_sparse_attention,
+        {"q": QUERIES, "k_pages": Array("LP1pD"), **PAGED, "indices": SLOTS, "sinks": Array("H")},
+        ("BTHD",),
+        {"v_pages": 32},
+        large=("k_pages",),
+        divides="BTH",
+    ),
+    "indexer_kl_loss": Operator(
+        jaxops.indexer_kl_loss,
+        {"scores": Array("BTK"), "indices": SLOTS, **ATTENTION},
+        ("BT",),
+        large=("k",),
+        divides="BTH",
+    ),
+    "indexer_warmup_loss": Operator(
+        jaxops.indexer_warmup_loss,
+        {
+            "index_q": QUERIES,
+            "index_k": Array("BSD"),
+            "weights": Array("BTH", unit=0.25),
+            **ATTENTION,
+            **MASKS,
+        },
+        ("BT",),
+        large=("index_k", "k"),
+        derivative="reverse",
+        divides="BT",
+    ),
 }
 
 # These only rearrange arguments around an operator above, or have no implementations.
@@ -224,7 +263,7 @@ DIFFERENTIABLE = [name for name, op in ALL.items() if op.derivative and op.float
 
 
 def each_operator(names=ALL, *, kernels=(), always=None):
-    """Parametrises `name`. By default `xla` runs on `always`, or on all, and `kernels` such as `gpu-sum` run."""
+    """Parametrises `name`. The default run has `kernels`, such as `gpu-sum`, and `xla` on `always` or all."""
 
     def marks(name):
         return pytest.mark.thorough(but=[f"[{x}]" for x in kernels], xla=always is None or name in always)

@@ -64,7 +64,7 @@ def test_a_sharding_that_cannot_be_served_is_refused_with_the_fix(name, sharding
 def test_a_pool_is_never_gathered_along_its_pages(kind):
     pages = np.zeros((2, 18, 2, 8, 32), np.float32)
     with pytest.raises(
-        (ValueError, jax.errors.JaxRuntimeError), match="pages has its pages sharded .* jax.shard_map"
+        (ValueError, jax.errors.JaxRuntimeError), match=r"pages has its pages sharded .* jax.shard_map"
     ):
         compile_with("paged_cache_load", kind, {"pages": P(None, "x")}, pages=pages)
 
@@ -160,5 +160,5 @@ def test_checkify_sees_into_a_sharded_call(kind):
 
 
 def test_a_named_kernel_on_automatic_axes_is_refused_with_the_fix(kernel):
-    with pytest.raises(jaxops.UnsupportedError, match="explicit axes, or a call inside jax.shard_map"):
+    with pytest.raises(jaxops.UnsupportedError, match=r"explicit axes, or a call inside jax.shard_map"):
         compile_with("paged_cache_load", AxisType.Auto, {})

@@ -25,7 +25,8 @@ BY_QUERIES = [name for name, op in ALL.items() if "T" in op.divides]
 # Every cache and every array of keys in the table is larger than this, even on one device.
 ACTIVATION = QUERIES.make(np.random.default_rng(0)).size
 SILENT_BY_HEAD = {"kv_cache_update", "kv_cache_shift", "paged_cache_load", "paged_attention"}
-SILENT_BY_QUERY = {"top_k", "quant_rms_norm", "lightning_indexer", "paged_lightning_indexer"}
+SILENT_BY_HEAD |= {"sparse_attention", "paged_sparse_attention"}
+SILENT_BY_QUERY = {x for x in OPERATORS if x not in ("sum", "lightning_indexer_grad")}
 
 
 def run(fn, arguments, mesh):
@@ -45,7 +46,10 @@ def check_on_shards(name, layout, kind, silent):
     assert_close(got, expected(name))
     assert_sharded(got, op.results, layout, mesh)
     adds_up_keys = name.endswith("_grad")
-    assert all(size <= ACTIVATION or (adds_up_keys and what == "all-reduce") for what, size in collectives)
+    if "H" in op.divides or "H" not in layout:
+        assert all(
+            size <= ACTIVATION or (adds_up_keys and what == "all-reduce") for what, size in collectives
+        )
     assert not (name in silent and collectives)
 
 
@@ -77,7 +81,7 @@ def check_gradient(name, layout, kind):
     assert_close(got, expected_gradient(name))
     if kind == AxisType.Explicit:
         assert_sharded(got.values(), [op.arrays[x].axes for x in got], layout, mesh)
-    if kind == AxisType.Explicit or op.derivative == "reverse":
+    if (kind == AxisType.Explicit or op.derivative == "reverse") and ("H" in op.divides or "H" not in layout):
         assert all(size <= ACTIVATION or what == "all-reduce" for what, size in collectives)
 
 
