@@ -38,12 +38,12 @@ class Warmup(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """A chunk's queries and their sequences' keys, heads first. `z` is the product of a query and a key."""
+    """A chunk's queries and their sequences' keys. `z` is the product of a query and a key."""
 
     q: Array
-    """`[B, H, T, D]`."""
+    """`[B, T, H, D]`."""
     k: Array
-    """`[B, G, S, D]`."""
+    """`[B, S, G, D]`."""
     start: Array
     end: Array
     scale: Array
@@ -85,9 +85,7 @@ def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array,
         (dy,) = jax.vjp(finish, scores)[1](chunk.queries_of(dloss))
         u, part = steps.score_gradients(index, jnp.where(chunk.fresh[:, None], weights, 0), dy)
         dk = chunk.add_to_sequences(dk, part)
-        return dk, query_gradients(
-            u.swapaxes(1, 2), *map(chunk.queries_of, (problem.index_q, problem.weights))
-        )
+        return dk, query_gradients(u, *map(chunk.queries_of, (problem.index_q, problem.weights)))
 
     zeros = jnp.zeros(problem.index_k.shape, jnp.float32)
     dk, (dq, dweights) = scan_chunks(step, zeros, problem.q.shape, _chunks(problem, steps.target))
@@ -104,12 +102,12 @@ def _chunks(problem: Warmup, target: Target) -> tuple[int, int]:
 
 
 def _keys(problem: Warmup) -> tuple[Array, Array]:
-    """The indexer's and the attention's, heads first. An indexer's key that nobody sees becomes 0."""
+    """The indexer's and the attention's. An indexer's key that nobody sees becomes 0."""
     batch, keys, _ = problem.index_k.shape
     sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
     changes = jnp.zeros((batch, keys + 1), jnp.int32).at[sequence, problem.start].add(1)
     seen = jnp.cumsum(changes.at[sequence, problem.end].add(-1), 1)[:, :keys] > 0
-    return jnp.where(seen[..., None], problem.index_k, 0)[:, None], problem.k.swapaxes(1, 2)
+    return jnp.where(seen[..., None], problem.index_k, 0)[:, :, None], problem.k
 
 
 def _pairs(problem: Warmup, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pairs, Array, Pairs]:
@@ -119,9 +117,9 @@ def _pairs(problem: Warmup, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pa
     )
     sees, (index_k, k) = (end > start)[..., None], map(chunk.sequences_of, keys)
     return (
-        Pairs(jnp.where(sees[..., None], index_q, 0).swapaxes(1, 2), index_k, start, end, jnp.float32(1)),
+        Pairs(jnp.where(sees[..., None], index_q, 0), index_k, start, end, jnp.float32(1)),
         jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),
-        Pairs(q.swapaxes(1, 2), k, start, end, problem.scale),
+        Pairs(q, k, start, end, problem.scale),
     )
 
 

@@ -34,7 +34,8 @@ class _Steps:
             return top, state[1] * jnp.exp(state[0] - top) + jnp.exp(logits - top[..., None]).sum(3)
 
         # A finite floor keeps the differences defined while a row has seen nothing.
-        floor = jnp.full(pairs.q.shape[:3], jnp.finfo(jnp.float32).min, jnp.float32)
+        batch, queries, heads, _ = pairs.q.shape
+        floor = jnp.full((batch, heads, queries), jnp.finfo(jnp.float32).min, jnp.float32)
         top, total = self._fold(pairs, add, (floor, jnp.zeros_like(floor)))
         return top + jnp.log(total)
 
@@ -44,12 +45,12 @@ class _Steps:
             terms = jnp.exp(z * pairs.scale - factor) if term == "mass" else factor * jnp.maximum(z, 0)
             return lax.dynamic_update_slice_in_dim(sums, terms.sum(1), first, 2)
 
-        return self._fold(pairs, put, jnp.zeros((*pairs.start.shape, pairs.k.shape[2]), jnp.float32))
+        return self._fold(pairs, put, jnp.zeros((*pairs.start.shape, pairs.k.shape[1]), jnp.float32))
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
         narrow = self.target.platform != "cpu" and pairs.q.dtype == pairs.k.dtype == jnp.bfloat16
         dtype = jnp.bfloat16 if narrow else jnp.float32
-        weighted = (weights[..., None] * pairs.q.astype(jnp.float32)).astype(dtype)
+        weighted = (weights[..., None] * pairs.q.swapaxes(1, 2).astype(jnp.float32)).astype(dtype)
 
         def add(first: Array, k: Array, z: Array, counts: Array, sums: tuple[Array, Array]) -> Any:
             (u, dk), keys = sums, k.shape[2]
@@ -61,23 +62,24 @@ class _Steps:
             )
             return u + product("bhts,bsd->bhtd", active, k[:, 0], self.target), dk
 
-        return self._fold(
-            pairs, add, (jnp.zeros(pairs.q.shape, jnp.float32), jnp.zeros_like(pairs.k[:, 0], jnp.float32))
+        u, dk = self._fold(
+            pairs, add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (weighted, pairs.k[:, :, 0]))
         )
+        return u.swapaxes(1, 2), dk
 
     def _fold(self, pairs: Pairs, step: Callable[..., Any], state: Any) -> Any:
         """Calls `step(first key, keys, z, counts, state)` for each block. `z` is `[B, H, T, keys]`.
 
         The last block moves back to fit. `counts` marks the visible pairs that no earlier block had.
         """
-        (batch, heads, queries, dim), (_, groups, total, _) = pairs.q.shape, pairs.k.shape
-        most = max((1 << (19 if self.target.platform == "cpu" else 26)) // (batch * heads * queries), 128)
+        (batch, queries, heads, dim), (_, total, groups, _) = pairs.q.shape, pairs.k.shape
+        most = max((1 << (17 if self.target.platform == "cpu" else 26)) // (batch * heads * queries), 128)
         keys = ceil_div(total, ceil_div(total, most))
-        grouped = pairs.q.reshape(batch, groups, -1, dim)
+        grouped = pairs.q.swapaxes(1, 2).reshape(batch, groups, -1, dim)
 
         def body(block: Array, state: Any) -> Any:
             first = jnp.minimum(block * keys, total - keys)
-            k = lax.dynamic_slice_in_dim(pairs.k, first, keys, 2)
+            k = lax.dynamic_slice_in_dim(pairs.k, first, keys, 1).swapaxes(1, 2)
             z = product("bgrd,bgsd->bgrs", grouped, k, self.target).reshape(batch, heads, queries, keys)
             key = first + jnp.arange(keys, dtype=jnp.int32)[None, None]
             counts = (key >= jnp.maximum(pairs.start, block * keys)[..., None]) & (key < pairs.end[..., None])
