@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops import _fixed_point
 from jaxops._sizes import ceil_div, round_up
 from jaxops.pallas_kernels.gpu._compat import store
-from jaxops.pallas_kernels.gpu._operands import Operands, product_terms
+from jaxops.pallas_kernels.gpu._operands import Operands, multiply
 from jaxops.pallas_kernels.gpu._tiles import (
     MATRIX,
     PER_COLUMN,
@@ -178,19 +178,19 @@ class Block:
         q = [self.shared.q.at[term] for term in range(operands.q_terms)]
 
         # A NaN counts as active, so that it shows.
-        active = jnp.where(_multiply(keys, [x.transpose((1, 0)) for x in q]) <= 0, 0.0, jnp.float32(1))
+        active = jnp.where(multiply(keys, [x.transpose((1, 0)) for x in q]) <= 0, 0.0, jnp.float32(1))
         active = active.astype(operands.dtype)
         for term, dy in enumerate(operands.split(jnp.where(filled, slots.dy, 0.0), tiling.factor_terms)):
             self.shared.active[term] = active * spread(dy, shape, 0)
         weighted = [active * spread(term, shape, 1) for term in weights]
         plgpu.commit_smem()
-        u = _multiply(
+        u = multiply(
             [self.shared.active.at[i].transpose((1, 0)) for i in range(tiling.factor_terms)], keys, u
         )
 
         done = 0
         for first in range(0, tiling.lanes, BAND):
-            rows = _multiply(weighted, [x.at[:, first : first + BAND] for x in q])
+            rows = multiply(weighted, [x.at[:, first : first + BAND] for x in q])
             rows *= spread(factor, rows.shape, 0)
             limbs = self.sums.shape[1] // tiling.lanes
             for band in [rows] if self.per_unit is None else _fixed_point.encode(rows, limbs, self.terms):
@@ -207,19 +207,3 @@ class Block:
         if staged + BAND == _STAGED_COLUMNS or column + BAND == self.sums.shape[1]:
             plgpu.commit_smem()
             self.threads.add_rows(self.sums, keys, column - staged, staged + BAND, self.shared.staging)
-
-
-def _multiply(a: list[Any], b: list[Ref], onto: Array | None = None) -> Array:
-    """The product of two sums of terms, without the parts that are too small to matter."""
-
-    def multiply(total: Ref) -> None:
-        for i, j in product_terms(len(a), len(b)):
-            plgpu.wgmma(total, a[i], b[j])
-
-    def from_zero(total: Ref) -> Array:
-        multiply(total)
-        return total[...]
-
-    if onto is None:
-        return pl.run_scoped(from_zero, plgpu.ACC((a[0].shape[0], b[0].shape[1]), jnp.float32))
-    return pl.run_state(multiply)(plgpu.ACC.init(onto))

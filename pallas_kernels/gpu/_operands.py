@@ -1,4 +1,4 @@
-"""How inputs of any float type become wgmma operands."""
+"""How inputs of any float type become wgmma operands, and their products."""
 
 import dataclasses
 from typing import Any
@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.reference.scaling import is_fp8
 
@@ -14,6 +16,30 @@ from jaxops.reference.scaling import is_fp8
 def product_terms(a: int, b: int) -> list[tuple[int, int]]:
     """The pairs that matter in a product of `a` terms and `b` terms, smallest first."""
     return [(i, j) for i in reversed(range(a)) for j in reversed(range(b)) if i + j < max(a, b)]
+
+
+def multiply(a: list[Any], b: list[Any], onto: Array | None = None) -> Array:
+    """The product of two sums of terms, without the parts that are too small to matter."""
+
+    def add(total: Any) -> None:
+        for i, j in product_terms(len(a), len(b)):
+            plgpu.wgmma(total, a[i], b[j])
+
+    def from_zero(total: Any) -> Array:
+        add(total)
+        return total[...]
+
+    if onto is None:
+        return pl.run_scoped(from_zero, plgpu.ACC((a[0].shape[0], b[0].shape[1]), jnp.float32))
+    return pl.run_state(add)(plgpu.ACC.init(onto))
+
+
+def terms_of(ref: Any, columns: slice = slice(None), transposed: bool = False) -> list[Any]:
+    """Shared memory, `[terms, rows, lanes]`, as an operand of `multiply`."""
+    terms = [
+        ref.at[term] if columns == slice(None) else ref.at[term, :, columns] for term in range(ref.shape[0])
+    ]
+    return [x.transpose((1, 0)) for x in terms] if transposed else terms
 
 
 @dataclasses.dataclass(frozen=True)

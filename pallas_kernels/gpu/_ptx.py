@@ -52,6 +52,10 @@ def space(ref: Any) -> str:
     return "shared" if mgpu.utils.is_smem_ref(ref) else "global"
 
 
+def row_stride(ref: Any) -> int:
+    return ref.type.get_strides_and_offset()[0][0]
+
+
 def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
     """Of element `row * stride + index`: 32 bits in shared memory, and 64 in global memory."""
     kind, size = _int(32 if space(ref) == "shared" else 64), mgpu.bytewidth(ref.type.element_type)

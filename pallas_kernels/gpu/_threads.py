@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu import _ptx
 from jaxops.pallas_kernels.gpu._compat import READ_ONLY
-from jaxops.pallas_kernels.gpu._tiles import BLOCKED, PER_ROW, Ref
+from jaxops.pallas_kernels.gpu._tiles import BLOCKED, MATRIX, PER_ROW, Ref
 
 _WRITABLE = plgpu.RefType()
 _SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
@@ -110,7 +110,7 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
 def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
     """Starts `tile[i] = source[rows[i]]`, or zeros where `rows[i] < 0`. `rows` is `[64]` in `PER_ROW`.
 
-    `source` is `[n, 64 * m]` of 16 bits, in global memory, and `tile` is swizzled by 128 bytes.
+    `source` is `[n, 64 * m]` of 16 bits, in global memory, with any stride. `tile` is swizzled by 128 bytes.
     """
     columns = source.shape[1]
 
@@ -127,7 +127,9 @@ def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
             for half in range(2):
                 chunk = lane % 8 ^ (half * 4)  # Odd rows take their halves in the other order, for the banks.
                 to = _ptx.address(tile, first_piece * 512 + row_in_piece * 64 + (chunk ^ row_in_piece) * 8)
-                start = _ptx.address(source, chunk * 8, row=row.max(_ptx.integer(0)), stride=columns)
+                start = _ptx.address(
+                    source, chunk * 8, row=row.max(_ptx.integer(0)), stride=_ptx.row_stride(source)
+                )
                 for piece in range(columns // 64):
                     _ptx.asm(
                         f"cp.async.cg.shared.global [$0+{1024 * piece}], [$1+{128 * piece}], 16, $2;",
@@ -139,10 +141,82 @@ def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
 
 
-def wait_for_fetches() -> None:
-    """Waits for every thread's `fetch_rows`, after which wgmma may read the tiles."""
-    _inline(())(lambda _: _ptx.asm("cp.async.wait_all;"))()
+def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
+    """`fetch_rows` for `[n, 64 * m]` of any type, into a tile that is not swizzled."""
+    columns, per_chunk = source.shape[1], 16 // source.dtype.itemsize
+
+    @_inline((READ_ONLY, PER_ROW, _WRITABLE))
+    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
+        warp, lane = _ptx.warp_and_lane()
+        for band, (row,) in enumerate(_ptx.elements(rows)):
+            row, column = _ptx.integer(row), lane % 4 * per_chunk
+            size = (row >= 0).select(_ptx.integer(16), _ptx.integer(0))
+            to = _ptx.address(tile, column, row=warp * 16 + band * 8 + lane // 4, stride=columns)
+            start = _ptx.address(source, column, row=row.max(_ptx.integer(0)), stride=columns)
+            for at in range(0, 16 * columns // per_chunk, 64):
+                _ptx.asm(f"cp.async.cg.shared.global [$0+{at}], [$1+{at}], 16, $2;", to, start, size)
+
+    emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
+
+
+def end_group_of_fetches() -> None:
+    _inline(())(lambda _: _ptx.asm("cp.async.commit_group;"))()
+
+
+def wait_for_fetches(but_groups: int = 0) -> None:
+    """Waits for every thread's fetches, but for its latest groups. Then wgmma may read the tiles."""
+    wait = f"cp.async.wait_group {but_groups};" if but_groups else "cp.async.wait_all;"
+    _inline(())(lambda _: _ptx.asm(wait))()
     plgpu.commit_smem()
+
+
+def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
+    """Emits `instruction` for each two neighbours of `values`, `[64, n]` in `MATRIX`.
+
+    In it `{at}` is their place in `ref`, `$1` and `$2` are their bits, and `$3` is whether their row is not
+    -1.
+    """
+    size = ref.dtype.itemsize
+
+    @_inline((_WRITABLE, PER_ROW, MATRIX))
+    def emit(_: Any, ref: Any, rows: Any, values: Any) -> None:
+        (_, lane), stride = _ptx.warp_and_lane(), _ptx.row_stride(ref)
+        rows = [_ptx.integer(row) for (row,) in _ptx.elements(rows)]
+        starts = [_ptx.address(ref, lane % 4 * 2, row=row, stride=stride) for row in rows]
+        bits = [_ptx.as_bits(value) for (value,) in _ptx.elements(values)]
+        for pair in range(len(bits) // 2):  # Down the thread's two rows, and then 8 columns on.
+            text = instruction.replace("{at}", f"[$0+{pair // 2 * 8 * size}]")
+            _ptx.asm(text, starts[pair % 2], *bits[2 * pair : 2 * pair + 2], rows[pair % 2] >= 0)
+
+    emit(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
+
+
+def store_first_rows(ref: Ref, values: Array) -> None:
+    """`ref[...] = values[:len(ref)]`, from `[64, n]` in `MATRIX` to global memory."""
+    row = plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=PER_ROW)
+    store = f"@$3 st.global.v2.b{8 * ref.dtype.itemsize} {{at}}, {{$1, $2}};"
+    _for_pairs(ref, jnp.where(row < ref.shape[0], row, -1), values, store)
+
+
+def add_pairs(total: Ref, rows: Array, values: Array) -> None:
+    """`total[rows] += values`, atomically, from `[64, n]` in `MATRIX`.
+
+    Every row must exist, since ptxas would put a branch around each atomic that has a predicate. Integers
+    have no vector atomics, so two go as one of 64 bits. Read their sums with `separate_pairs`.
+    """
+    pack = "{ .reg .b32 hi; .reg .b64 both; shr.s32 hi, $1, 31; add.s32 hi, hi, $2; mov.b64 both, {$1, hi};"
+    add_integers, add_floats = (
+        "red.global.add.u64 {at}, both; }",
+        "red.global.add.v2.f32 {at}, {$1, $2};",
+    )
+    _for_pairs(total, rows, values, add_floats if total.dtype == jnp.float32 else f"{pack} {add_integers}")
+
+
+def separate_pairs(sums: Array) -> Array:
+    """Outside the kernel: a negative first sum of a pair has borrowed 1 from the second."""
+    pairs = sums.reshape(*sums.shape[:-1], -1, 2)
+    borrowed = jnp.where(pairs[..., :1] < 0, jnp.broadcast_to(jnp.arange(2, dtype=jnp.int32), pairs.shape), 0)
+    return (pairs + borrowed).reshape(sums.shape)
 
 
 def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: Ref) -> None:

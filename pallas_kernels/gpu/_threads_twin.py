@@ -13,8 +13,11 @@ def sync() -> None:
     pass
 
 
-wait_for_staging = wait_for_additions = sync
-wait_for_fetches = plgpu.commit_smem
+wait_for_staging = wait_for_additions = end_group_of_fetches = sync
+
+
+def wait_for_fetches(but_groups: int = 0) -> None:
+    plgpu.commit_smem()
 
 
 def _where(ref: Ref, index: Array, mask: Array | None) -> Any:
@@ -40,7 +43,24 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
 
 
 def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
-    tile[...] = jnp.where(rows[:, None] >= 0, source[...].at[rows].get(mode="fill"), 0)
+    tile[...] = jnp.where(
+        rows[:, None] >= 0, source[...].at[rows].get(mode="fill"), jnp.zeros((), tile.dtype)
+    )
+
+
+fetch_plain_rows = fetch_rows
+
+
+def store_first_rows(ref: Ref, values: Array) -> None:
+    ref[...] = values[: ref.shape[0]]
+
+
+def add_pairs(total: Ref, rows: Array, values: Array) -> None:
+    total[...] = total[...].at[rows].add(values)
+
+
+def separate_pairs(sums: Array) -> Array:
+    return sums
 
 
 def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: Ref) -> None:

@@ -37,8 +37,8 @@ class Memory:
         data[where] = values
 
     def add(self, addresses, values, alignment):
-        data, where = self.locate(addresses, values.shape[1] * 4, alignment)
-        np.add.at(data.view(values.dtype), where[:, ::4] // 4, values)
+        data, where = self.locate(addresses, values[0].nbytes, alignment)
+        np.add.at(data.view(values.dtype), where[:, :: values.itemsize] // values.itemsize, values)
 
 
 @dataclasses.dataclass

@@ -7,6 +7,8 @@ import numpy as np
 from tests.ptx.arithmetic import LANE, TYPES, Arithmetic
 from tests.ptx.memory import Barrier, swizzle
 
+END_OF_GROUP = tuple  # It stands among the copies, and calling it does nothing.
+
 
 class Warp(Arithmetic):
     def __init__(self, block, constants, index):
@@ -38,7 +40,10 @@ class Warp(Arithmetic):
 
     def do_red(self, options, where, value):
         assert options[1] == "add"
-        self.memory.add(self.address(where), self.get(value, options[-1])[self.on, None], 4)
+        values = np.stack(
+            [self.get(x, options[-1]) for x in (value if isinstance(value, list) else [value])], 1
+        )
+        self.memory.add(self.address(where), values[self.on], values[0].nbytes)
 
     def do_ldmatrix(self, options, names, where):
         matrices = (
@@ -68,7 +73,12 @@ class Warp(Arithmetic):
             return lambda: self.block.barriers[address].has_passed(self.get(operands[2], "s32")[0])
 
     def do_cp(self, options, *operands):
-        if "wait_all" in options or "wait_group" in options:
+        if options == ["async", "commit_group"]:
+            self.fetches.append(END_OF_GROUP)
+        elif options == ["async", "wait_group"]:
+            while self.fetches.count(END_OF_GROUP) > int(operands[0]):
+                self.fetches.pop(0)()
+        elif "wait_all" in options or "wait_group" in options:
             assert operands in ((), ("0",))
             pending = self.sends if "bulk" in options else self.fetches
             while pending:
