@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._pool import TPU_SUBLANES, PageLayout
-from jaxops._sizes import largest_divisor
+from jaxops._sizes import largest_divisor, pad_to
 
 
 def div(x: Array | int, n: int) -> Array:
@@ -35,3 +35,12 @@ def in_token_range(shape: tuple[int, ...], layout: PageLayout, start: Array | in
             lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1), layout.head_dim
         )
     return (token >= start) & (token < end)
+
+
+def merge_repeats(indices: Array, dy: Array) -> tuple[Array, Array]:
+    """Sorts each query's slots. The first with an index gets the `dy` of all, and the others' is void."""
+    indices, dy = lax.sort((indices, dy), num_keys=1, is_stable=False)
+    for distance in (1 << i for i in range((indices.shape[2] - 1).bit_length())):
+        later_indices, later_dy = (pad_to(x[..., distance:], {2: x.shape[2]}, -1) for x in (indices, dy))
+        dy = jnp.where(later_indices == indices, dy + later_dy, dy)
+    return indices, dy

@@ -24,7 +24,7 @@ from jaxops._pool import TPU_LANES, TPU_SUBLANES
 from jaxops._sizes import ceil_div, floor_pow2, pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
-from jaxops.pallas_kernels.tpu._tiles import div
+from jaxops.pallas_kernels.tpu._tiles import div, merge_repeats
 
 _MOST_SLOTS = 1 << 16  # Of one grid step: two copies of them are in scalar memory.
 _WINDOW_ELEMENTS = 1 << 21  # 8 MiB, for each of two copies of the keys and of `dk`.
@@ -59,7 +59,7 @@ def lightning_indexer_grad(
             chunk.queries_of, (problem.q, problem.weights, problem.indices, problem.dy, limits)
         )
         filled = (indices >= 0) & (indices < limit[..., None])
-        indices, dy = _merge_repeats(jnp.where(filled, indices, windows * window), dy, windows * window)
+        indices, dy = merge_repeats(jnp.where(filled, indices, windows * window), dy)
         weighted = weights.astype(jnp.float32)[..., None] * q.astype(jnp.float32)
         weighted = jnp.where(chunk.fresh[..., None, None], weighted, 0)
         u, part = _run(
@@ -79,15 +79,6 @@ def lightning_indexer_grad(
     )
     dk, (dq, dweights) = scan_chunks(step, jnp.zeros_like(k), problem.q.shape, shape)
     return dq, dk[:, :, :window].reshape(batch, -1, lanes)[:, :keys, :dim], dweights
-
-
-def _merge_repeats(indices: Array, dy: Array, empty: int) -> tuple[Array, Array]:
-    """Sorts each query's slots. The first with an index gets the `dy` of all, and the others' is void."""
-    indices, dy = lax.sort((indices, dy), num_keys=1, is_stable=False)
-    for distance in (1 << i for i in range((indices.shape[2] - 1).bit_length())):
-        later_indices, later_dy = (pad_to(x[..., distance:], {2: x.shape[2]}, -1) for x in (indices, dy))
-        dy = jnp.where(later_indices == indices, dy + later_dy, dy)
-    return indices, dy
 
 
 def _terms(x: Array, count: int, narrow: bool) -> Array:
