@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jaxops
 
-_MODELS_EXTRA = ("huggingface_hub", "safetensors", "tokenizers", "jinja2", "rich")
+_MODELS_EXTRA = ("huggingface_hub", "safetensors", "tokenizers", "jinja2", "optax", "rich")
 
 
 class CommandError(Exception):
@@ -21,6 +21,11 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _add_model(command: argparse.ArgumentParser) -> None:
+    default = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    command.add_argument("--model", default=default, metavar="NAME_OR_FOLDER", help="(%(default)s)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxops", description="Operators for long-context LLMs in JAX.")
     parser.add_argument("--version", action="version", version=f"jaxops {jaxops.__version__}")
@@ -31,16 +36,28 @@ def _parser() -> argparse.ArgumentParser:
     generate.set_defaults(module="jaxops.examples.generate")
     add = generate.add_argument
     add("prompts", nargs="+", metavar="PROMPT", help="all prompts run as one batch")
-    add(
-        "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
-        metavar="NAME_OR_FOLDER",
-        help="(%(default)s)",
-    )
+    _add_model(generate)
     add("--raw", action="store_true", help="continue each prompt as it is, with no chat template")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="(float32 on a CPU, else bfloat16)")
     add("--max-new-tokens", type=_positive, default=128, metavar="N", help="for each prompt (%(default)s)")
     add("--json", action="store_true", help='print only {"results": [{"prompt", "text", "ids"}, ...]}')
+    add("--indexer", metavar="FILE", help="attend only to the keys that this, from train-indexer, picks")
+    add("--top-k", type=_positive, metavar="N", help="keys for each token (as the indexer was trained)")
+
+    summary = "teach an indexer to pick the keys that a frozen model attends to, for generate --indexer"
+    train = commands.add_parser("train-indexer", help=summary, description=summary)
+    train.set_defaults(module="jaxops.examples.train_indexer")
+    add = train.add_argument
+    add("--out", required=True, metavar="FILE", help="the safetensors file to write, which must not exist")
+    _add_model(train)
+    add(
+        "--text",
+        metavar="FILE",
+        help="to train and test on, in UTF-8 or UTF-16 (Python's language reference)",
+    )
+    add("--top-k", type=_positive, default=64, metavar="N", help="keys for each token (%(default)s)")
+    add("--length", type=_positive, default=512, metavar="N", help="tokens in a sequence (%(default)s)")
+    add("--steps", type=_positive, default=256, metavar="N", help="for each layer (%(default)s)")
 
     summary = "check each operator on this device, then time it beside its baselines"
     bench = commands.add_parser("bench", help=summary, description=summary)

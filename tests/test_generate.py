@@ -2,7 +2,6 @@
 
 import json
 import pathlib
-import shutil
 import socket
 import subprocess
 import sys
@@ -13,14 +12,11 @@ import pytest
 import safetensors.numpy
 
 import jaxops
-from jaxops._cli import main
-from jaxops.examples import checkpoint, files, llama, serving
+from jaxops.examples import files, llama, serving
 from jaxops.examples.text import Text
+from tests.tiny_model import DATA, TINY, assert_one_line, configure, generate, make_model, read_model
 
-DATA = pathlib.Path(__file__).parent / "data"
-SMOL, TINY = (
-    json.loads((DATA / name).read_text("utf-8")) for name in ("smollm2_greedy.json", "tiny_llama.json")
-)
+SMOL = json.loads((DATA / "smollm2_greedy.json").read_text("utf-8"))
 
 
 @pytest.fixture(scope="session")
@@ -33,30 +29,7 @@ def smol():
 
 @pytest.fixture
 def tiny(tmp_path):
-    """A folder with a random two-layer model, whose tokens are the words w0 to w31."""
-    shutil.copy(DATA / "tiny_llama.safetensors", tmp_path / "model.safetensors")
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": {f"w{i}": i for i in range(32)}, "unk_token": "w0"},
-    }
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    configure(tmp_path, eos_token_id=None)
-    return tmp_path
-
-
-def configure(folder, case="llama3", **changes):
-    (folder / "config.json").write_text(json.dumps(TINY["cases"][case]["config"] | changes))
-
-
-def read_model(folder):
-    return checkpoint.read_model(folder, checkpoint.read_config(folder), np.float32)
-
-
-def generate(capsys, *args):
-    status = main(["generate", *map(str, args)])
-    return status, *capsys.readouterr()
+    return make_model(tmp_path)
 
 
 @pytest.mark.model
@@ -147,11 +120,6 @@ def test_sharded_weights_and_a_config_with_a_bom_are_read(tiny):
     (tiny / "model.safetensors.index.json").write_text(json.dumps({"weight_map": owners}))
     (tiny / "config.json").write_text((tiny / "config.json").read_text(), "utf-8-sig")
     jax.tree.map(np.testing.assert_array_equal, read_model(tiny), want)
-
-
-def assert_one_line(status, out, err, cause):
-    assert (status, out, err.count("\n")) == (1, "", 1), err
-    assert err.startswith("jaxops: error: ") and cause in err
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""A Llama-family decoder on the public API, and the `jaxops generate` command that serves it."""
+"""A Llama-family decoder on the public API, and the commands that serve it and train its indexer."""

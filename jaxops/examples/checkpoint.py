@@ -96,6 +96,10 @@ def _frequencies(rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
     return tuple(base.tolist())
 
 
+def default_dtype() -> str:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
 def read_model(folder: pathlib.Path, config: Config, dtype: DTypeLike) -> Model:
     index = files.read_json(folder / "model.safetensors.index.json", optional=True)
     with contextlib.ExitStack() as stack:
@@ -120,7 +124,7 @@ def _assemble(owners: dict[str, Any], config: Config, dtype: DTypeLike) -> Model
         return owners[key].get_tensor(key)
 
     def place(*parts: np.ndarray[Any, Any]) -> jax.Array:
-        return jnp.asarray(np.concatenate(parts).astype(dtype, copy=False))
+        return jnp.asarray(np.concatenate(parts).astype(jnp.dtype(dtype), copy=False))
 
     width, hidden = config.width, config.hidden
     q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim

@@ -1,8 +1,8 @@
-"""Shows text as it is generated. Text goes to standard output, and progress to standard error."""
+"""Shows text on standard output as it is generated, and progress on standard error."""
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import rich.console
 import rich.live
@@ -17,9 +17,26 @@ _errors = rich.console.Console(stderr=True, markup=False, highlight=False, soft_
 def stage(description: str) -> Iterator[None]:
     """A spinner on a terminal, and a line in a log."""
     if not _errors.is_terminal:
-        print(f"{description}...", file=sys.stderr, flush=True)
+        note(f"{description}...")
     with _errors.status(rich.text.Text(description)) if _errors.is_terminal else contextlib.nullcontext():
         yield
+
+
+@contextlib.contextmanager
+def progress(description: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and a line in a log. It gives the function that counts one of `total` as done."""
+    if not _errors.is_terminal:
+        note(f"{description}...")
+        yield lambda: None
+        return
+    with rich.progress.Progress(console=_errors, redirect_stdout=False, speed_estimate_period=120) as bars:
+        task = bars.add_task(description, total=total)
+        yield lambda: bars.advance(task)
+
+
+def note(line: str) -> None:
+    """Above the bar, if there is one."""
+    _errors.print(line, emoji=False)
 
 
 class Display:

@@ -1,28 +1,31 @@
 """`jaxops generate`: from prompts to text, and a summary of how it ran."""
 
 import argparse
+import dataclasses
 import io
 import json
+import os
 import sys
 
-import jax
-
 from jaxops._cli import CommandError
-from jaxops.examples import checkpoint, display, files, serving
-from jaxops.examples.llama import Config
+from jaxops.examples import checkpoint, display, files, indexer_file, serving
+from jaxops.examples.indexer import Indexer
+from jaxops.examples.llama import Config, Model
 from jaxops.examples.text import Text
 
 
 def main(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the locale cannot encode.
         sys.stdout.reconfigure(errors="replace")
+    if args.top_k is not None and args.indexer is None:
+        raise CommandError("--top-k needs --indexer FILE, which `jaxops train-indexer` makes")
     folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
     config, text = checkpoint.read_config(folder), Text(folder)
     prompts = [_encode(text, config, args, number, prompt) for number, prompt in enumerate(args.prompts, 1)]
-    dtype = args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
-    model = checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), config, jax.numpy.dtype(dtype))
+    dtype = args.dtype or checkpoint.default_dtype()
+    model, indexer = _load(args, config, dtype)
     with display.stage(f"Compiling {args.model} in {dtype}"):
-        batch = serving.Batch(model, prompts, args.max_new_tokens, text.stop_ids)
+        batch = serving.Batch(model, prompts, args.max_new_tokens, text.stop_ids, indexer=indexer)
 
     prompt_tokens, most_new = sum(map(len, prompts)), len(prompts) * args.max_new_tokens
     with display.Display(args.prompts, prompt_tokens, most_new, show_text=not args.json) as screen:
@@ -41,6 +44,16 @@ def main(args: argparse.Namespace) -> int:
         print(json.dumps({"results": results}), flush=True)
     print(_summary(batch, prompt_tokens, ids), file=sys.stderr)
     return 0
+
+
+def _load(args: argparse.Namespace, config: Config, dtype: str) -> tuple[Model, Indexer | None]:
+    path = None if args.indexer is None else os.path.expanduser(args.indexer)
+    stored = None if path is None else indexer_file.read(path, config, args.model)
+    model = checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), config, dtype)
+    if stored is None:
+        return model, None
+    stored.check_weights(model, args.model)
+    return model, dataclasses.replace(stored.indexer, top_k=args.top_k or stored.indexer.top_k)
 
 
 def _encode(text: Text, config: Config, args: argparse.Namespace, number: int, prompt: str) -> list[int]:

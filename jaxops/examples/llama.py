@@ -74,16 +74,25 @@ def embed(model: Model, tokens: Array, positions: Array) -> tuple[Array, tuple[A
 def decoder_layer(
     config: Config, layer: Layer, index: Array, cache: Cache, x: Array, rotation: tuple[Array, Array]
 ) -> tuple[Cache, Array]:
-    heads = linear(rms_norm(x, layer.attention_norm, config.norm_eps), layer.qkv)
-    heads = heads.reshape(*x.shape[:-1], -1, config.head_dim)
+    _, q, k, v = before_attention(config, layer, x, rotation)
+    cache = cache.write(index, k, v)
+    return cache, after_attention(config, layer, x, cache.attend(index, q, window=config.window))
+
+
+def before_attention(
+    config: Config, layer: Layer, x: Array, rotation: tuple[Array, Array]
+) -> tuple[Array, Array, Array, Array]:
+    """The normalised input, and the queries, keys and values made from it."""
+    normal = rms_norm(x, layer.attention_norm, config.norm_eps)
+    heads = linear(normal, layer.qkv).reshape(*x.shape[:-1], -1, config.head_dim)
     q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=-2)
+    return normal, rotate(q, *rotation), rotate(k, *rotation), v
 
-    cache = cache.write(index, rotate(k, *rotation), v)
-    attended = cache.attend(index, rotate(q, *rotation), window=config.window)
+
+def after_attention(config: Config, layer: Layer, x: Array, attended: Array) -> Array:
     x += linear(attended.reshape(*x.shape[:-1], -1), layer.out)
-
     gate, up = jnp.split(linear(rms_norm(x, layer.mlp_norm, config.norm_eps), layer.gate_up), 2, axis=-1)
-    return cache, x + linear(jax.nn.silu(gate) * up, layer.down)
+    return x + linear(jax.nn.silu(gate) * up, layer.down)
 
 
 def logits(model: Model, x: Array) -> Array:

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops.examples import llama
+from jaxops.examples import llama, sparse_llama
+from jaxops.examples.indexer import Indexer
 
 PAGE_SIZE = 64
 PREFILL_CHUNK = 256
@@ -22,7 +23,12 @@ _free = jax.jit(jaxops.PagedKVCache.free, donate_argnums=0)
 
 
 def prefill_step(
-    model: llama.Model, cache: jaxops.PagedKVCache, tokens: Array, positions: Array, counts: Array
+    model: llama.Model,
+    cache: jaxops.PagedKVCache,
+    tokens: Array,
+    positions: Array,
+    counts: Array,
+    indexer: Indexer | None = None,
 ) -> tuple[jaxops.PagedKVCache, Array]:
     """Feeds a chunk of packed prompt tokens, `counts[b]` of them from sequence `b`.
 
@@ -30,7 +36,12 @@ def prefill_step(
     share one compilation.
     """
     cache, _ = _extend(cache, counts)
-    cache, x = llama.forward(model, cache, tokens, positions)
+    if indexer is None:
+        cache, x = llama.forward(model, cache, tokens, positions)
+    else:
+        owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        owners = np.pad(owners, (0, len(tokens) - len(owners)), constant_values=-1)
+        cache, x = sparse_llama.forward(model, indexer, cache, tokens, positions, jnp.asarray(owners))
     return cache, _predict_after(model, x, counts)
 
 
@@ -41,12 +52,20 @@ def _predict_after(model: llama.Model, x: Array, counts: Array) -> Array:
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def decode_step(
-    model: llama.Model, cache: jaxops.PagedKVCache, tokens: Array, running: Array
+    model: llama.Model,
+    cache: jaxops.PagedKVCache,
+    tokens: Array,
+    running: Array,
+    indexer: Indexer | None = None,
 ) -> tuple[jaxops.PagedKVCache, Array]:
     """Feeds one token to each running sequence."""
     positions = cache.lengths
     cache, _ = cache.extend(running.astype(jnp.int32))
-    cache, x = llama.forward(model, cache, tokens[:, None], positions[:, None])
+    if indexer is None:
+        cache, x = llama.forward(model, cache, tokens[:, None], positions[:, None])
+    else:
+        owners = jnp.where(running, jnp.arange(len(running), dtype=jnp.int32), -1)
+        cache, x = sparse_llama.forward(model, indexer, cache, tokens[:, None], positions[:, None], owners)
     return cache, llama.logits(model, x[:, 0]).argmax(-1)
 
 
@@ -59,7 +78,10 @@ class Progress(NamedTuple):
 
 
 class Batch:
-    """Compiles the steps for these prompts; `run` then yields after each step."""
+    """Compiles the steps for these prompts; `run` then yields after each step.
+
+    With an `indexer`, attention is sparse in prefill and in decode.
+    """
 
     def __init__(
         self,
@@ -68,8 +90,9 @@ class Batch:
         max_new_tokens: int,
         stop_ids: Collection[int] = (),
         chunk: int = PREFILL_CHUNK,
+        indexer: Indexer | None = None,
     ) -> None:
-        self._model, self._prompts = model, prompts
+        self._model, self._indexer, self._prompts = model, indexer, prompts
         self._max_new_tokens, self._stop_ids = max_new_tokens, stop_ids
         self.prefill_seconds = self.decode_seconds = 0.0
         self.peak_pages = 0
@@ -87,6 +110,8 @@ class Batch:
             page_size=PAGE_SIZE,
             dtype=model.embedding.dtype,
         )
+        if indexer is not None:
+            self.cache = sparse_llama.with_index_keys(model, self.cache)
         self._chunks = _pack(prompts, chunk)
 
         # Steps that feed nothing compile everything, so that the times reported later are of the work alone.
@@ -94,7 +119,7 @@ class Batch:
         self._step(prefill_step, *self._chunks[0][:2], zeros)
         self._step(decode_step, zeros, nobody)
         self.cache = _free(self.cache, nobody)
-        self.choices = jaxops.explain(decode_step, model, self.cache, zeros, nobody)
+        self.choices = jaxops.explain(decode_step, model, self.cache, zeros, nobody, indexer)
 
     def run(self) -> Iterator[Progress]:
         self.prefill_seconds = self.decode_seconds = 0.0
@@ -123,7 +148,7 @@ class Batch:
         start = time.perf_counter()
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest" if self._model.embedding.dtype == jnp.float32 else None):
-            self.cache, predicted = step(self._model, self.cache, *inputs)
+            self.cache, predicted = step(self._model, self.cache, *inputs, self._indexer)
         return np.asarray(predicted, np.int32), time.perf_counter() - start
 
 
