@@ -166,7 +166,7 @@ def test_each_sequence_opens_with_the_token_that_the_tokenizer_puts_first(tiny):
     opener = {
         "type": "TemplateProcessing",
         "single": [first, text],
-        "pair": [text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
         "special_tokens": special,
     }
     definition = json.loads((tiny / "tokenizer.json").read_text()) | {"post_processor": opener}
@@ -180,7 +180,7 @@ def test_each_sequence_opens_with_the_token_that_the_tokenizer_puts_first(tiny):
 @pytest.mark.parametrize("bom", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, bom, newline):
-    text = "A café\n\n\t中文 \U0001f600\f\n"
+    text = "A \x1b[1mcafé\n\n\t中文 \U0001f600\f\n"
     (tmp_path / "text").write_bytes((bom + text.replace("\n", newline)).encode(encoding))
     assert corpus.read_text(str(tmp_path / "text")) == text
 

@@ -53,7 +53,7 @@ def read_text(path: str) -> str:
             f"{path} is not text in UTF-8 or UTF-16 ({error.reason} near byte {error.start}); "
             "if it is text, save it as UTF-8"
         ) from None
-    if "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x1f\x7f]", text)) > len(text) / 100:
+    if "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\x7f]", text)) > len(text) / 100:
         raise CommandError(f"{path} is not text: it holds NUL or many other control characters")
     return re.sub(r"\r+\n|\r", "\n", text)
 
