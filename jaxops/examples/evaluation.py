@@ -17,7 +17,7 @@ from jaxops.examples.indexer import Indexer, Weights, key_range, project, untrai
 SINKS = 4
 CHOICES = ("trained", "untrained", "window", "best")
 ATTENTIONS = ("dense", "indexed", "windowed")
-_ROWS = 128  # Of attention weights or of logits, held at a time.
+_ATTENTION_ROWS, _LOGIT_ROWS = 64, 512  # How many are held at a time.
 
 
 class Report(NamedTuple):
@@ -95,7 +95,7 @@ def _mass(
 
     start, end = _visible(config, len(q))
     queries = tuple(x[top_k:] for x in (q, jnp.stack(picks, 1), start[0], end[0]))
-    return lax.map(of_query, queries, batch_size=_ROWS).mean(0)
+    return lax.map(of_query, queries, batch_size=_ATTENTION_ROWS).mean(0)
 
 
 @jax.jit
@@ -105,4 +105,4 @@ def _surprise(model: llama.Model, x: Array, tokens: Array) -> Array:
     def of_token(pair: tuple[Array, Array]) -> Array:
         return -jax.nn.log_softmax(llama.logits(model, pair[0]).astype(jnp.float32))[pair[1]]
 
-    return lax.map(of_token, (x[:-1], tokens[1:]), batch_size=_ROWS).mean()
+    return lax.map(of_token, (x, jnp.roll(tokens, -1)), batch_size=_LOGIT_ROWS)[:-1].mean()

@@ -2,13 +2,12 @@
 
 import argparse
 import os
-import statistics
 import sys
 import time
 
 from jaxops._cli import CommandError
 from jaxops.examples import checkpoint, corpus, display, evaluation, files, indexer_file, new_file, training
-from jaxops.examples.indexer import Indexer, untrained
+from jaxops.examples.indexer import Indexer, Weights, untrained
 from jaxops.examples.llama import Config, Model
 from jaxops.examples.text import Text
 
@@ -57,13 +56,13 @@ def _check_sizes(args: argparse.Namespace, config: Config) -> None:
 
 
 def _train(args: argparse.Namespace, model: Model, sequences: corpus.Corpus) -> Indexer:
-    count, warmup, layers = len(sequences.training), training.warmup_steps(args.steps), []
+    count = len(sequences.training)
+    layers: list[Weights] = []
     description = f"Training {model.config.layers} layers on {count} sequences of {args.length} tokens"
     with display.progress(description, model.config.layers * (count + args.steps)) as advance:
         for weights, losses in training.train(model, sequences, args.top_k, args.steps, advance):
-            stages = {"dense": losses[:warmup], "sparse": losses[warmup:]}
-            last = ", ".join(f"{statistics.fmean(x[-10:]):.3f} {name}" for name, x in stages.items() if x)
-            display.note(f"layer {len(layers)}: loss {losses[0]:.3f} at first, then {last}")
+            line = "layer {}: loss {:.3f}, after the dense warm-up {:.3f}, after the sparse stage {:.3f}"
+            display.note(line.format(len(layers), *losses))
             layers.append(weights)
     return Indexer(layers, args.top_k)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from jaxops.examples.corpus import Corpus
 from jaxops.examples.indexer import Weights, key_range, project, untrained
 
 _SPARSE_SHARE = 1 / 8
+_PROBES = 2
 # Adam moves every entry about as far, so the projection's rate is divided by the root of its width.
 _PROJECTION_RATE, _VECTOR_RATE = 0.12, 0.04
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95))
@@ -26,7 +28,7 @@ _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b2=0.95)
 class Trained(NamedTuple):
     weights: Weights
     losses: list[float]
-    """Of each step."""
+    """Over every key of a few training sequences: at first, after the warm-up and after the sparse stage."""
 
 
 class _Spread(NamedTuple):
@@ -37,7 +39,7 @@ class _Spread(NamedTuple):
 
 
 def warmup_steps(steps: int) -> int:
-    return steps - math.ceil(steps * _SPARSE_SHARE) if steps > 1 else steps
+    return steps - math.ceil(steps * _SPARSE_SHARE)
 
 
 def train(
@@ -63,23 +65,35 @@ def train_layer(
     advance: Callable[[], None],
 ) -> Trained:
     weights, spread, random = untrained(config, index), _measure(examples), np.random.default_rng(index)
-    state, losses = _ADAM.init(weights), []
     order = np.concatenate([random.permutation(len(examples)) for _ in range(0, steps, len(examples))])
-    for step in range(steps):
-        # The rate climbs for a twentieth of the steps, holds, and falls towards 0 over the last 60%.
-        rate = min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.6 * steps))
-        selected = None if step < warmup_steps(steps) else top_k
-        weights, state, loss = _step(config, selected, weights, state, spread, examples[order[step]], rate)
-        losses.append(float(loss))
-        if not math.isfinite(losses[-1]):
-            raise CommandError(f"the loss of layer {index} is {losses[-1]}; are the model's weights finite?")
-        advance()
+
+    def probe() -> float:
+        value = statistics.fmean(float(_loss(config, None, weights, spread, x)) for x in examples[:_PROBES])
+        if not math.isfinite(value):
+            raise CommandError(f"the loss of layer {index} is {value}; are the model's weights finite?")
+        return value
+
+    state, losses, warmup = _ADAM.init(weights), [probe()], warmup_steps(steps)
+    for selected, stage in ((None, range(warmup)), (top_k, range(warmup, steps))):
+        for step in stage:
+            # The rate climbs for a twentieth of the steps, holds, and falls towards 0 over the last 60%.
+            rate = min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.6 * steps))
+            example = examples[order[step]]
+            weights, state = jax.block_until_ready(
+                _step(config, selected, weights, state, spread, example, rate)
+            )
+            advance()
+        losses.append(probe())
     return Trained(_for_raw_input(weights, spread), losses)
 
 
-def loss(config: llama.Config, top_k: int | None, weights: Weights, example: frozen.Activations) -> Array:
+@functools.partial(jax.jit, static_argnames="top_k")
+def _loss(
+    config: llama.Config, top_k: int | None, weights: Weights, spread: _Spread, example: frozen.Activations
+) -> Array:
     """The mean KL divergence from the attention to the indexer, over the `top_k` keys picked or over all."""
-    operands = project(weights, example.normal, example.rotation)
+    normal = (example.normal.astype(jnp.float32) - spread.mean[None, None]) / spread.deviation
+    operands = project(weights, normal, example.rotation)
     visible = key_range(config, jnp.arange(example.q.shape[1], dtype=jnp.int32)[None])
     # With the dense attention's `lse`, a head counts only for the mass that it has on the picked keys.
     target = (example.q, example.k)
@@ -98,14 +112,13 @@ def _step(
     spread: _Spread,
     example: frozen.Activations,
     rate: float,
-) -> tuple[Weights, optax.OptState, Array]:
-    normal = example.normal.astype(jnp.float32)
-    example = example._replace(normal=(normal - spread.mean[None, None]) / spread.deviation)
-    value, gradients = jax.value_and_grad(functools.partial(loss, config, top_k))(weights, example)
+) -> tuple[Weights, optax.OptState]:
+    # Without the loss's value, XLA drops the warm-up's forward pass, which is a third of the step.
+    gradients = jax.grad(functools.partial(_loss, config, top_k))(weights, spread, example)
     directions, state = _ADAM.update(gradients, state)
     rates = [_PROJECTION_RATE / config.width**0.5 if x.ndim == 2 else _VECTOR_RATE for x in weights]
     updates = Weights(*(-rate * own * x for own, x in zip(rates, directions, strict=True)))
-    return optax.apply_updates(weights, updates), state, value
+    return optax.apply_updates(weights, updates), state
 
 
 def _measure(examples: Sequence[frozen.Activations]) -> _Spread:
