@@ -13,12 +13,12 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from jaxops.examples import checkpoint, indexer_file, serving
+from jaxops.examples import checkpoint, indexer_file
 from tests import tiny_model
 from tests.tiny_model import DATA, TINY, assert_one_line, configure, generate, make_model, read_model, words
 
 FILE = DATA / "tiny_indexer_format_1.safetensors"
-PROMPTS = [TINY["ids"] * 2, TINY["ids"][:1], TINY["ids"][5:14]]
+PROMPTS = [TINY["ids"] * 4, TINY["ids"][:1], TINY["ids"][::-1] * 3]
 
 
 @pytest.fixture
@@ -42,25 +42,21 @@ def run(capsys, folder, *options):
 
 
 def test_a_format_1_file_picks_the_keys_that_the_manual_defines(tiny, capsys):
+    """With a sliding window, prompts that cross pages and chunks, and one that stops before the others."""
+    configure(tiny, "mistral", sliding_window=70)
+    model = read_model(tiny)
+    want = [greedy(model, prompt, top_k=8) for prompt in PROMPTS]
+    assert want[0] != greedy(model, PROMPTS[0])
+    stop = next(token for token in want[1][:4] if token not in want[0])
+    configure(tiny, "mistral", sliding_window=70, eos_token_id=stop)
     ids, err = run(capsys, tiny)
-    assert ids == [greedy(read_model(tiny), prompt, top_k=8) for prompt in PROMPTS]
-    assert ids[0] != greedy(read_model(tiny), PROMPTS[0])
+    assert ids == [x[: x.index(stop) + 1] if stop in x else x for x in want]
     assert "paged_lightning_indexer: " in err and "paged_sparse_attention: " in err
     assert "paged_attention: " not in err
 
 
 def test_a_top_k_past_the_length_gives_the_dense_tokens(tiny, capsys):
     assert run(capsys, tiny, "--top-k", 10**12)[0] == [greedy(read_model(tiny), prompt) for prompt in PROMPTS]
-
-
-def test_a_chunked_batch_picks_within_the_sliding_window_of_each_prompt(tiny):
-    configure(tiny, "mistral", sliding_window=20)
-    model = read_model(tiny)
-    want = [greedy(model, prompt, top_k=8) for prompt in PROMPTS]
-    stop = want[1][2]
-    indexer = indexer_file.read(str(FILE), model.config, "mine").indexer
-    *_, last = serving.Batch(model, PROMPTS, 6, {stop}, chunk=13, indexer=indexer).run()
-    assert last.ids == [ids[: ids.index(stop) + 1] if stop in ids else ids for ids in want]
 
 
 def test_the_same_model_is_accepted_in_bfloat16(tiny):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops._cli import CommandError
+from jaxops.examples import display
 from jaxops.examples.llama import Config
 from jaxops.examples.text import Text
 
@@ -55,6 +56,8 @@ def read_text(path: str) -> str:
         ) from None
     if "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\x7f]", text)) > len(text) / 100:
         raise CommandError(f"{path} is not text: it holds NUL or many other control characters")
+    if len(content) == MOST_BYTES:
+        display.note(f"Using the first {MOST_BYTES >> 20} MiB of {path}")
     return re.sub(r"\r+\n|\r", "\n", text)
 
 

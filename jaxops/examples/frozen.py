@@ -37,8 +37,7 @@ def embed(model: llama.Model, tokens: Tokens, positions: Tokens) -> Iterator[Str
 def dense_layer(config: llama.Config, layer: llama.Layer, stream: Stream) -> tuple[Stream, Activations]:
     normal, q, k, v = llama.before_attention(config, layer, *stream)
     pages = (jnp.swapaxes(k, 1, 2), jnp.swapaxes(v, 1, 2))  # The whole sequence is one page.
-    attended, lse = jaxops.paged_attention(
-        q, *pages, [[0]], [q.shape[1]], window=config.window, return_lse=True
-    )
+    table, lengths = jnp.zeros((1, 1), jnp.int32), jnp.full(1, q.shape[1], jnp.int32)
+    attended, lse = jaxops.paged_attention(q, *pages, table, lengths, window=config.window, return_lse=True)
     x = llama.after_attention(config, layer, stream.x, attended)
     return Stream(x, stream.rotation), Activations(normal, stream.rotation, q, k, lse)

@@ -115,7 +115,8 @@ def _step(
 ) -> tuple[Weights, optax.OptState]:
     # Without the loss's value, XLA drops the warm-up's forward pass, which is a third of the step.
     gradients = jax.grad(functools.partial(_loss, config, top_k))(weights, spread, example)
-    directions, state = _ADAM.update(gradients, state)
+    with jax.numpy_dtype_promotion("standard"):  # Optax raises a float to the power of an integer count.
+        directions, state = _ADAM.update(gradients, state)
     rates = [_PROJECTION_RATE / config.width**0.5 if x.ndim == 2 else _VECTOR_RATE for x in weights]
     updates = Weights(*(-rate * own * x for own, x in zip(rates, directions, strict=True)))
     return optax.apply_updates(weights, updates), state
