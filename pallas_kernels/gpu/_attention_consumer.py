@@ -1,7 +1,6 @@
 """The warpgroups of the paged attention kernel that multiply: an online softmax over 64 query rows each."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,12 +9,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops.pallas_kernels._softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu._attention_plan import ROWS, Geometry, Tiling
 from jaxops.pallas_kernels.gpu._attention_producer import Ring, Work, is_present
 from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_ROW, Ref, rem, spread
-
-_LOG2_E = math.log2(math.e)
-_FLOOR = float(jnp.finfo(jnp.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
 
 
 class _Softmax(NamedTuple):
@@ -59,8 +56,8 @@ class Consumer:
 
         What only the epilogue needs is loaded there, since the loop has no register to spare.
         """
-        sinks = load_sinks() * _LOG2_E
-        top = jnp.maximum(sinks, _FLOOR)
+        sinks = load_sinks() * LOG2_E
+        top = jnp.maximum(sinks, FLOOR)
         out = plgpu.layout_cast(jnp.zeros((ROWS, self.tiling.v.lanes), jnp.float32), MATRIX)
         pl.when(self.index == 1)(self.take_turns)
         state = lax.fori_loop(0, self.work.tiles, self.attend_tile, _Softmax(out, top, jnp.exp2(sinks - top)))
@@ -69,7 +66,7 @@ class Consumer:
         live, lanes = jnp.int32(self.rows() < self.work.q_length * self.geometry.ratio), self.tiling.v.lanes
         factor = jnp.where(state.total == 0, 0.0, load_v_scale() / state.total)
         out = jnp.where(_across(live, lanes) == 1, state.out * _across(factor, lanes), 0.0)
-        lse = state.top * (1 / _LOG2_E) + jnp.log(state.total)
+        lse = state.top * (1 / LOG2_E) + jnp.log(state.total)
         return out, jnp.where(live == 1, lse, load_sinks())
 
     def take_turns(self) -> None:
@@ -121,8 +118,8 @@ class Consumer:
     def scale(self, logits: Array) -> Array:
         cap = self.geometry.masking.soft_cap
         if cap is None:
-            return logits * (self.logit_scale * _LOG2_E)
-        return jnp.tanh(logits * (self.logit_scale * (1 / cap))) * (cap * _LOG2_E)
+            return logits * (self.logit_scale * LOG2_E)
+        return jnp.tanh(logits * (self.logit_scale * (1 / cap))) * (cap * LOG2_E)
 
     def mask(self, logits: Array, step: Array, present: Array) -> Array:
         geometry, tiling, lengths = self.geometry, self.tiling, (self.work.length, self.work.q_length)

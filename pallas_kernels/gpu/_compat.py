@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -19,6 +20,7 @@ _GENERATIONS = {
 }
 # From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
 READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
+RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion
 
 
 def threads_for(target: Target) -> Any:

@@ -34,7 +34,7 @@ def multiply(a: list[Any], b: list[Any], onto: Array | None = None) -> Array:
     return pl.run_state(add)(plgpu.ACC.init(onto))
 
 
-def terms_of(ref: Any, columns: slice = slice(None), transposed: bool = False) -> list[Any]:
+def terms_of(ref: Any, columns: Any = slice(None), transposed: bool = False) -> list[Any]:
     """Shared memory, `[terms, rows, lanes]`, as an operand of `multiply`."""
     terms = [
         ref.at[term] if columns == slice(None) else ref.at[term, :, columns] for term in range(ref.shape[0])

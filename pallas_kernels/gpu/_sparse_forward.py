@@ -13,14 +13,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._sizes import ceil_div
 from jaxops._target import Target
+from jaxops.pallas_kernels._softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu._compat import launch, multiprocessors, store, threads_for
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
 from jaxops.pallas_kernels.gpu._sparse_gatherer import Gatherer, Ring, choose_stages
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Lists, Tables, Work
 from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, spread
 
-LOG2_E = math.log2(math.e)
-_FLOOR = float(jnp.finfo(jnp.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
 _WIDEST = 256  # The channels of the output that one warpgroup's registers hold.
 # Four warpgroups start with 128 registers each.
 _REGISTERS = {"gatherer": 56, "scorer": 104, "helper": 176}
@@ -150,7 +149,7 @@ class _Block:
             return top, total, out
 
         sinks = work.load_per_head(self.sinks.at[work.place[1:]], PER_ROW, 0.0) * LOG2_E
-        top, out = jnp.maximum(sinks, _FLOOR), None if self.handover or self.out is None else _zeros(columns)
+        top, out = jnp.maximum(sinks, FLOOR), None if self.handover or self.out is None else _zeros(columns)
         top, total, out = lax.fori_loop(jnp.int32(0), tiles, step, (top, jnp.exp2(sinks - top), out))
 
         factor = jnp.where(total == 0, 0.0, self.v_scale[work.group] / total)

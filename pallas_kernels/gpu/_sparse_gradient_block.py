@@ -1,7 +1,8 @@
 """What one block of sparse attention's backward kernel does: one unit, 64 slots at a time."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops import _fixed_point
+from jaxops.pallas_kernels._softmax import LOG2_E
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
-from jaxops.pallas_kernels.gpu._sparse_forward import LOG2_E
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Work
 from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, SMEM_BYTES, Ref, spread
 
 _ALONE, _MOST_LANES = 192, 576  # The channels of `dq` that one warpgroup holds, and that two do.
+_WIDEST = 256  # Of one wgmma.
 
 
 def warpgroups(geometry: Geometry) -> int:
@@ -56,9 +58,8 @@ class Shared(NamedTuple):
 
     def unhoistable(self, tile: Array) -> "Shared":
         """The same buffers, or the compiler would make wgmma's descriptors before the loop and spill them."""
-        return Shared(
-            *jax.tree.map(lambda ref: ref.at[pl.ds(tile >> 24, ref.shape[0])], self[:-1]), self.meeting
-        )
+        buffers = jax.tree.map(lambda ref: ref.at[pl.ds(tile >> 24, ref.shape[0])], self[:-1])
+        return Shared._make((*buffers, self.meeting))
 
 
 class Inputs(NamedTuple):
@@ -89,11 +90,10 @@ class Warpgroup:
     def is_last(self) -> bool:
         return self.index == warpgroups(self.work.geometry) - 1
 
-    def own(self, lanes: int, widest: int) -> list[slice]:
-        """This warpgroup's share of `lanes` channels, in pieces. The first also fetches, so it gets fewer."""
+    def own(self, lanes: int) -> tuple[int, int]:
+        """This warpgroup's range of `lanes` channels. The first also fetches, so it gets fewer."""
         middle = lanes // TILE // 2 * TILE
-        start, stop = 0 if self.index == 0 else middle, lanes if self.is_last else middle
-        return [slice(first, min(first + widest, stop)) for first in range(start, stop, widest)]
+        return 0 if self.index == 0 else middle, lanes if self.is_last else middle
 
     def meet(self) -> None:
         if warpgroups(self.work.geometry) == 1:
@@ -104,7 +104,8 @@ class Warpgroup:
 
     def run(self) -> None:
         work, shared, tiles = self.work, self.shared, self.work.tiles()
-        (query, _, unit), pieces = work.place, self.own(work.geometry.lanes, 256)
+        (query, _, unit), (first, stop) = work.place, self.own(work.geometry.lanes)
+        pieces = [slice(at, min(at + _WIDEST, stop)) for at in range(first, stop, _WIDEST)]
         lse = work.load_per_head(self.inputs.lse.at[query, unit], PER_ROW, jnp.inf) * LOG2_E
         delta = work.load_per_head(self.inputs.delta.at[query, unit], PER_ROW, 0.0)
         scale = work.tables.logit_scale[work.group]
@@ -168,26 +169,32 @@ class Warpgroup:
         plgpu.commit_smem()
 
     def add_rows(self, rows: Array) -> None:
-        """Adds the tile's rows of `dk`, and of `dv`, to their sums, 64 channels at a time."""
-        shared, geometry, threads = self.shared, self.work.geometry, self.work.threads
+        """Adds the tile's rows of `dk`, and of `dv`, to their sums, a band of 64 channels at a time."""
+        shared, threads = self.shared, self.work.threads
         of_keys, of_values = (shared.dlogits, shared.q), (shared.weights, shared.dout)
         sources = [[of_keys, of_values]] if len(self.sums) == 1 else [[of_keys], [of_values]]
-        for i, (sums, products, lanes) in enumerate(
-            zip(self.sums, sources, geometry.stored_lanes, strict=True)
-        ):
-            per_unit = self.inputs.per_unit and threads.gather(
-                self.inputs.per_unit[i], rows, PER_ROW, rows >= 0
-            )
+        for i, (sums, products) in enumerate(zip(self.sums, sources, strict=True)):
+            units = self.inputs.per_unit
+            per_unit = threads.gather(units[i], rows, PER_ROW, rows >= 0) if units else None
             spare = sums.shape[1] - TILE + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
-            for columns in self.own(lanes, TILE):
-                band: Any = None
-                for factors, heads in products:
-                    if columns.start < heads.shape[2]:
-                        band = multiply(terms_of(factors, transposed=True), terms_of(heads, columns), band)
-                limbs = [band]
-                if per_unit is not None:
-                    limbs = _fixed_point.encode(
-                        band * spread(per_unit, band.shape, 0), sums.shape[0], self.terms
-                    )
-                for limb, values in enumerate(limbs):
-                    threads.add_pairs(sums.at[limb, :, columns], jnp.where(rows >= 0, rows, spare), values)
+            targets, (first, stop) = jnp.where(rows >= 0, rows, spare), self.own(sums.shape[2])
+            # Latent values end before the keys do.
+            middle = min(max(products[-1][1].shape[2], first), stop)
+            for start, end, terms in ((first, middle, products), (middle, stop, products[:1])):
+                # If this loop were unrolled, ptxas would hold several bands at once, and spill.
+                if start < end:
+                    add = functools.partial(self.add_band, sums, terms, targets, per_unit)
+                    pl.loop(start // TILE, end // TILE)(add)
+
+    def add_band(
+        self, sums: Ref, products: list[tuple[Ref, Ref]], rows: Array, per_unit: Array | None, index: Array
+    ) -> None:
+        band, columns = None, pl.ds(index * TILE, TILE)
+        for factors, heads in products:
+            band = multiply(terms_of(factors, transposed=True), terms_of(heads, columns), band)
+        assert band is not None
+        limbs = [band]
+        if per_unit is not None:
+            limbs = _fixed_point.encode(band * spread(per_unit, band.shape, 0), sums.shape[0], self.terms)
+        for limb, values in enumerate(limbs):
+            self.work.threads.add_pairs(sums.at[limb, :, columns], rows, values)

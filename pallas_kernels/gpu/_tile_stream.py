@@ -15,7 +15,7 @@ from jaxops._target import Target
 from jaxops._warmup import Pairs
 from jaxops.pallas_kernels.gpu._compat import launch, threads_for
 from jaxops.pallas_kernels.gpu._operands import Operands, multiply, terms_of
-from jaxops.pallas_kernels.gpu._tiles import PER_ROW, SMEM_BYTES, Index, Ref, div, rem, swizzled
+from jaxops.pallas_kernels.gpu._tiles import PER_ROW, SMEM_BYTES, Ref, div, rem, swizzled
 
 TILE = 64
 Step = Callable[[Any, Array, Ref, Any], Any]
@@ -23,9 +23,8 @@ Step = Callable[[Any, Array, Ref, Any], Any]
 
 
 def _operands(q: Any, k: Any) -> tuple[Operands, int]:
-    operands = Operands.of(
-        q.dtype, k.dtype, k.dtype, allow_float16=False
-    )  # A gradient can be too small for it.
+    # A gradient can be too small for float16.
+    operands = Operands.of(q.dtype, k.dtype, k.dtype, allow_float16=False)
     return operands, max(operands.q_terms, operands.kv_terms)
 
 
@@ -120,19 +119,20 @@ class Stream:
         @pl.when(first < stop)
         def _() -> None:
             self.threads.sync()  # Every warp is done with the buffers.
-            self._fetch(*resident, self.resident)
-            self._fetch(*streamed(first), self.ring.at[rem(first, 2)])
+            self._fetch(resident, self.resident)
+            self._fetch(streamed(first), self.ring.at[rem(first, 2)])
 
         def body(i: Array, state: Any) -> Any:
             loaded, tile = load(i), self.ring.at[rem(i, 2)]
             self.threads.wait_for_fetches()
-            pl.when(i + 1 < stop)(lambda: self._fetch(*streamed(i + 1), self.ring.at[rem(i + 1, 2)]))
+            pl.when(i + 1 < stop)(lambda: self._fetch(streamed(i + 1), self.ring.at[rem(i + 1, 2)]))
             rows, columns = (self.resident, tile) if resident_first else (tile, self.resident)
             return step(loaded, multiply(terms_of(rows), terms_of(columns, transposed=True)), tile, state)
 
         return lax.fori_loop(first, stop, body, state)
 
-    def _fetch(self, source: Ref, sequence: Array, head: Array, tile: Index, buffer: Ref) -> None:
+    def _fetch(self, place: tuple[Any, ...], buffer: Ref) -> None:
+        source, sequence, head, tile = place
         token = tile * TILE + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
         rows = jnp.where(token < source.shape[2], token, -1)
         for term in range(buffer.shape[0]):

@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 from jaxops._chunks import Chunk, chunk_shape, map_chunks
 from jaxops._sparse_problem import Sparse
 from jaxops._target import Target
+from jaxops.pallas_kernels._softmax import LOG2_E
 from jaxops.pallas_kernels.gpu import _sparse_forward
 from jaxops.pallas_kernels.gpu._compat import launch, store, threads_for
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
-from jaxops.pallas_kernels.gpu._sparse_forward import LOG2_E
 from jaxops.pallas_kernels.gpu._sparse_gatherer import Gatherer, Ring, choose_stages
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Lists, Tables, Work
 from jaxops.pallas_kernels.gpu._tiles import PER_COLUMN, Ref, spread
@@ -70,7 +70,7 @@ def unit_mass(geometry: Geometry, tables: Tables, lists: Lists, lse: Array, targ
 
 
 def _sum(work: Work, ring: Ring, lse_ref: Ref, mass_ref: Ref) -> None:
-    (query, _, unit), tiles = work.place, work.tiles()
+    (query, unit), tiles = work.place[::2], work.tiles()
     scale = work.tables.logit_scale[work.group] * LOG2_E
     lse = work.load_per_head(lse_ref.at[query, unit], PER_COLUMN, jnp.inf) * LOG2_E
 

@@ -21,12 +21,12 @@ from jaxops import _warmup
 from jaxops._sizes import pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops._warmup import Pairs, Term, Warmup
+from jaxops.pallas_kernels._softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu._compat import generation, store
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
 from jaxops.pallas_kernels.gpu._tile_stream import TILE, Stream, fits, run_streams
 from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, block_index, spread
 
-_LOG2_E = math.log2(math.e)
 _SQUARE = (TILE, TILE)
 
 
@@ -69,7 +69,7 @@ class Steps:
         def kernel(stream: Stream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
             sequence, head, tile = block_index(stream.heads, stream.query_tiles)
             start, end = (_load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
-            scale = stream.scale[0] * _LOG2_E
+            scale = stream.scale[0] * LOG2_E
 
             def add(key_tile: Array, z: Array, _: Ref, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 key = key_tile * TILE + plgpu.broadcasted_iota(jnp.int32, _SQUARE, 1, layout=MATRIX)
@@ -80,10 +80,9 @@ class Steps:
                     logits - spread(top, _SQUARE, 0)
                 ).sum(axis=1)
 
-            # A finite floor keeps the differences defined while a row has seen nothing.
-            state = (_zeros(TILE) + jnp.finfo(jnp.float32).min, _zeros(TILE))
+            state = (_zeros(TILE) + FLOOR, _zeros(TILE))
             top, total = stream.over_keys(sequence, head, tile, add, state)
-            store(lse_ref.at[sequence, head, _tile(tile)], top * (1 / _LOG2_E) + jnp.log(total))
+            store(lse_ref.at[sequence, head, _tile(tile)], top * (1 / LOG2_E) + jnp.log(total))
 
         batch, queries, heads, _ = pairs.q.shape
         shape, ranges = (
@@ -95,14 +94,14 @@ class Steps:
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
         def kernel(stream: Stream, per_head_ref: Ref, sums_ref: Ref) -> None:
             sequence, tile, key_tile = block_index(stream.query_tiles, stream.key_tiles)
-            scale = stream.scale[0] * _LOG2_E
+            scale = stream.scale[0] * LOG2_E
 
             def load(head: Array) -> Array:
                 return _load(per_head_ref.at[sequence, head, _tile(tile)], PER_ROW)
 
             def add(factor: Array, z: Array, _: Ref, sums: Array) -> Array:
                 if term == "mass":
-                    return sums + jnp.exp2(z * scale - spread(factor * _LOG2_E, _SQUARE, 0))
+                    return sums + jnp.exp2(z * scale - spread(factor * LOG2_E, _SQUARE, 0))
                 return sums + spread(factor, _SQUARE, 0) * jnp.maximum(z, 0.0)
 
             @pl.when(stream.sees(sequence, tile, key_tile))

@@ -26,7 +26,7 @@ from jaxops.pallas_kernels.gpu import _attention_plan as plan
 from jaxops.pallas_kernels.gpu._attention_consumer import Consumer
 from jaxops.pallas_kernels.gpu._attention_plan import ROWS, Geometry
 from jaxops.pallas_kernels.gpu._attention_producer import Producer, Ring, Work
-from jaxops.pallas_kernels.gpu._compat import generation, launch, multiprocessors, store
+from jaxops.pallas_kernels.gpu._compat import RefUnion, generation, launch, multiprocessors, store
 from jaxops.pallas_kernels.gpu._merge_splits import merge_splits
 from jaxops.pallas_kernels.gpu._tiles import PER_ROW, Ref, block_index, div, move_support, rem, swizzled
 
@@ -141,7 +141,7 @@ def _run(
     lse_rows = round_up(grid.tile_rows * (1 if grid.split else grid.row_tiles), ROWS)
     q = swizzled((tiling.consumers, tiling.operands.q_terms, ROWS, tiling.k.lanes), tiling.operands.dtype)
     shared = _Shared(
-        rows=plgpu.RefUnion(q, swizzled((ROWS, tiling.v.lanes), dtype)) if tiling.rows < ROWS else q,
+        rows=RefUnion(q, swizzled((ROWS, tiling.v.lanes), dtype)) if tiling.rows < ROWS else q,
         q_landed=plgpu.Barrier(num_arrivals=tiling.operands.q_terms, num_barriers=tiling.consumers),
         k=Ring.scratch(tiling, tiling.k, tiling.k_swizzle),
         v=Ring.scratch(tiling, tiling.v, tiling.v_swizzle),

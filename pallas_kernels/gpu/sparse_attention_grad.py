@@ -63,8 +63,10 @@ def sparse_attention_grad(
         dq, sums = _run(geometry, tables, lists, inputs, zeros, terms, target)
         sums = [x[:, :rows] for x in sums]
         if deterministic:
-            sums = [list(threads_for(target).separate_pairs(x)) for x in sums]
-            sums = [[_fixed_point.decode(x, unit, terms)] for x, unit in zip(sums, units, strict=True)]
+            integers = (list(threads_for(target).separate_pairs(x)) for x in sums)
+            sums = [
+                _fixed_point.decode(x, unit, terms)[None] for x, unit in zip(integers, units, strict=True)
+            ]
         totals = [
             chunk.add_to_sequences(total, x[0][:, : total.shape[3]].reshape(-1, *total.shape[1:]))
             for total, x in zip(totals, sums, strict=True)
@@ -99,9 +101,8 @@ def _bounds(problem: Sparse, cotangents: Cotangents) -> _Bounds:
     def largest(x: Array) -> Array:
         return jnp.abs(x).max(-1).astype(jnp.float32)
 
-    def norm(
-        x: Array,
-    ) -> Array:  # The squares of a tiny vector would vanish, but its largest element does not.
+    def norm(x: Array) -> Array:
+        # The squares of a tiny vector would vanish, but its largest element does not.
         squares = jnp.square(x.astype(jnp.float32)).sum(-1)
         return jnp.where(squares < 2.0**-100, largest(x) * x.shape[-1] ** 0.5, jnp.sqrt(squares))
 
@@ -134,9 +135,8 @@ def _units(
 
     # One pass serves both: a head counts with the larger of its two shares of its unit's largest bound.
     largest = [x.max(2, keepdims=True) for x in per_head]
-    share = jnp.stack([jnp.where(x == 0, 0, x / top) for x, top in zip(per_head, largest, strict=True)]).max(
-        0
-    )
+    shares = [jnp.where(x == 0, 0, x / top) for x, top in zip(per_head, largest, strict=True)]
+    share = jnp.maximum(shares[0], shares[-1])
     keys_only = dataclasses.replace(geometry, heads=geometry.heads._replace(v_dtype=None, value_dim=0))
     mass = unit_mass(
         keys_only, tables._replace(stored=tables.stored[:1]), lists, lse - jnp.log(share), target

@@ -73,7 +73,7 @@ class Geometry:
             x.reshape(-1, self.heads.groups, self.heads.ratio, x.shape[3]), {2: self.rows, 3: lanes}
         )
 
-    def by_head(self, x: Array, queries: tuple[int, int], channels: int) -> Array:
+    def by_head(self, x: Array, queries: tuple[int, ...], channels: int) -> Array:
         return x[:, :, : self.heads.ratio, :channels].reshape(*queries, -1, channels)
 
     def by_tile(self, x: Array, padding: float) -> Array:
@@ -262,7 +262,7 @@ def for_each_query(
         parallel_axes=int(updated is None),
         aliases={len(jax.tree.leaves(inputs)) - 1: len(results)} if in_place else None,
         in_specs=[
-            Lists(*(own(x, memory_space=pltpu.SMEM) for x in lists[:3]), own(lists.marks)),
+            Lists._make([*(own(x, memory_space=pltpu.SMEM) for x in lists[:3]), own(lists.marks)]),
             [HBM] * len(pools),
             [*map(own, per_query), *(pl.BlockSpec(x.shape, lambda _, x=x: (0,) * x.ndim) for x in shared)],
             *[HBM] * len(in_place),

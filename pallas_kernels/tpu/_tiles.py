@@ -2,9 +2,11 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxops._pool import TPU_SUBLANES, PageLayout
+from jaxops._pool import TPU_LANES, TPU_SUBLANES, PageLayout
 from jaxops._sizes import largest_divisor, pad_to
+from jaxops._target import Target
 
 
 def div(x: Array | int, n: int) -> Array:
@@ -35,6 +37,16 @@ def in_token_range(shape: tuple[int, ...], layout: PageLayout, start: Array | in
             lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1), layout.head_dim
         )
     return (token >= start) & (token < end)
+
+
+def laid_out_as_whole(chunk: Array, target: Target) -> Array:
+    """A chunk of a `[B, T, H, D]` array, in the layout that XLA gives such an array when it is an argument.
+
+    Otherwise the kernel's layout spreads to the whole array, which is then copied before or after the loop.
+    """
+    heads_last = chunk.shape[3] % TPU_LANES and not chunk.shape[2] % TPU_LANES
+    order = (0, 1, 3, 2) if heads_last else (0, 1, 2, 3)
+    return chunk if target.interpret else with_layout_constraint(chunk, Layout(order))
 
 
 def merge_repeats(indices: Array, dy: Array) -> tuple[Array, Array]:

@@ -15,9 +15,10 @@ from jaxops._chunks import Chunk, map_chunks
 from jaxops._sizes import round_up
 from jaxops._sparse_problem import Heads, Sparse
 from jaxops._target import Support, Target
+from jaxops.pallas_kernels._softmax import FLOOR
 from jaxops.pallas_kernels.tpu._compat import Ref
 from jaxops.pallas_kernels.tpu._sparse_rows import Gather, Lists, for_each_query, one_pool, sparse_refusal
-from jaxops.pallas_kernels.tpu.sparse_attention import FLOOR, chunks, logits_of, per_head
+from jaxops.pallas_kernels.tpu.sparse_attention import chunks, logits_of, per_head
 
 _MOST_LOGITS = 1 << 22
 

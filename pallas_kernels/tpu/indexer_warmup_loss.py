@@ -20,8 +20,9 @@ from jaxops._pool import TPU_LANES
 from jaxops._sizes import ceil_div, pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops._warmup import Pairs, Term, Warmup
+from jaxops.pallas_kernels._softmax import FLOOR
 from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
-from jaxops.pallas_kernels.tpu._tiles import div
+from jaxops.pallas_kernels.tpu._tiles import div, laid_out_as_whole
 
 _WIDEST = 1024
 
@@ -51,10 +52,7 @@ class Steps:
         def add(z: Array, at: _At, ranges_ref: Ref, lse_ref: Ref) -> None:
             key = at.first_key + lax.broadcasted_iota(jnp.int32, z.shape, 1)
             logits = jnp.where((key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:]), z * at.scale, -jnp.inf)
-            # A finite floor keeps the differences defined while a row has seen nothing.
-            top = jnp.maximum(
-                jnp.maximum(lse_ref[...], logits.max(1, keepdims=True)), jnp.finfo(jnp.float32).min
-            )
+            top = jnp.maximum(jnp.maximum(lse_ref[...], logits.max(1, keepdims=True)), FLOOR)
             total = jnp.exp(lse_ref[...] - top) + jnp.exp(logits - top).sum(1, keepdims=True)
             lse_ref[...] = top + jnp.log(total)
 
@@ -75,9 +73,8 @@ class Steps:
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
         def of_queries(z: Array, at: _At, dy_ref: Ref, u_ref: Ref) -> None:
-            u_ref[...] += _multiply(
-                jnp.where(z <= 0, 0.0, dy_ref[...]), at.k, (1, 0)
-            )  # A NaN is active, and shows.
+            # A NaN is active, and shows.
+            u_ref[...] += _multiply(jnp.where(z <= 0, 0.0, dy_ref[...]), at.k, (1, 0))
 
         def of_keys(z: Array, at: _At, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
             dk_ref[...] += _multiply(jnp.where(z <= 0, 0.0, dy_ref[...] * weights_ref[...]), at.q, (0, 0))
@@ -86,7 +83,7 @@ class Steps:
         lanes = round_up(dim, TPU_LANES)
         u = _Grid(pairs, "bhts", self.target).run("dense_dq", of_queries, inputs[:1], ("bht.", lanes))
         dk = _Grid(pairs, "bsth", self.target).run("dense_dk", of_keys, inputs, ("bs.", lanes))
-        return u[..., :dim].swapaxes(1, 2), dk[..., :dim]
+        return laid_out_as_whole(u[..., :dim].swapaxes(1, 2), self.target), dk[..., :dim]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,10 +154,13 @@ class _Grid:
         pairs, (axes, width) = self.pairs, result
         dtype = jnp.bfloat16 if pairs.q.dtype == pairs.k.dtype == jnp.bfloat16 else jnp.float32
         q, k = (
-            pad_to(x.astype(dtype), {3: round_up(x.shape[3], TPU_LANES)}).swapaxes(1, 2) for x in pairs[:2]
+            pad_to(x.astype(dtype), {3: round_up(x.shape[3], TPU_LANES)}).swapaxes(1, 2)
+            for x in (laid_out_as_whole(pairs.q, self.target), pairs.k)
         )
         inputs = [(self.padded(x, names), names) for x, names in [(q, "bht."), (k, "bgs."), *inputs]]
-        bounds = (self.padded(x, "bt").reshape(len(x), -1, self.tile("t")) for x in (pairs.start, pairs.end))
+        start_of, end_of = (
+            self.padded(x, "bt").reshape(len(x), -1, self.tile("t")) for x in (pairs.start, pairs.end)
+        )
         exact = [self.sizes.get(axis, width) for axis in axes]
         shape = [round_up(n, self.tile(axis)) for n, axis in zip(exact, axes, strict=True)]
         summed = [axis for axis in self.order if axis not in axes]
@@ -190,7 +190,7 @@ class _Grid:
             in_specs=[self.spec(x.shape, names) for x, names in inputs],
             out_specs=self.spec(shape, axes, is_input=False),
         )(
-            jnp.stack(tile_range(*bounds, self.tile("s")), 2).ravel(),
+            jnp.stack(tile_range(start_of, end_of, self.tile("s")), 2).ravel(),
             pairs.scale[None],
             *(x for x, _ in inputs),
         )

@@ -1,12 +1,12 @@
 """The warm-up loss's gradient, from the steps in `indexer_warmup_loss`."""
 
 from jax import Array
-from jaxops.pallas_kernels.tpu.indexer_warmup_loss import Steps
-from jaxops.pallas_kernels.tpu.indexer_warmup_loss import support as support
 
 from jaxops import _warmup
 from jaxops._target import Target
 from jaxops._warmup import Warmup
+from jaxops.pallas_kernels.tpu.indexer_warmup_loss import Steps
+from jaxops.pallas_kernels.tpu.indexer_warmup_loss import support as support
 
 
 def indexer_warmup_loss_grad(problem: Warmup, dloss: Array, *, target: Target) -> tuple[Array, Array, Array]:

@@ -24,6 +24,7 @@ from jaxops._attention_problem import Masking, Problem, group_queries, ungroup_q
 from jaxops._pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
 from jaxops._sizes import ceil_div, largest_divisor, pad_to, round_up
 from jaxops._target import Support, Target
+from jaxops.pallas_kernels._softmax import FLOOR
 from jaxops.pallas_kernels.tpu._attention_pages import Blocking, Fetcher, Work, either
 from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._tiles import div, rem, rows_within_a_page
@@ -33,7 +34,6 @@ _TILE_ROWS = 512
 _BLOCK_ELEMENTS = 1 << 19
 _MOST_PAGES = 1 << 15  # Four rows of the page table are in scalar memory at once.
 _NEVER = 1 << 30  # A position that no query sees.
-_FLOOR = float(jnp.finfo(jnp.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
 
 
 def _readable(k: PageLayout, v: PageLayout) -> tuple[PageLayout, PageLayout]:
@@ -198,7 +198,7 @@ def _kernel(refs: _Refs, blocking: Blocking, masking: Masking, tiles: int, head_
     refs.pipeline[0], refs.pipeline[1] = (first_slot + stop - first) & 1, jnp.int32(stop > first)
 
     sinks = jnp.broadcast_to(refs.sinks[...], refs.top.shape)
-    refs.top[...] = jnp.maximum(sinks, _FLOOR)
+    refs.top[...] = jnp.maximum(sinks, FLOOR)
     refs.total[...] = jnp.exp(sinks - refs.top[...])
     refs.weighted[...] = jnp.zeros_like(refs.weighted)
     start, end, live = visible(step, refs.row_query[...])

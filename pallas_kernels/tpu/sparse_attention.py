@@ -16,6 +16,7 @@ from jaxops._pool import TPU_LANES
 from jaxops._sizes import round_up
 from jaxops._sparse_problem import Heads, Sparse
 from jaxops._target import Support, Target
+from jaxops.pallas_kernels._softmax import FLOOR
 from jaxops.pallas_kernels.tpu._compat import Ref
 from jaxops.pallas_kernels.tpu._sparse_rows import (
     Gather,
@@ -28,7 +29,6 @@ from jaxops.pallas_kernels.tpu._sparse_rows import (
 )
 
 _CHUNK_ELEMENTS = 1 << 26  # Queries and results are padded to whole tiles a chunk at a time.
-FLOOR = float(jnp.finfo(jnp.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
 
 
 def support(target: Target, heads: Heads) -> Support:

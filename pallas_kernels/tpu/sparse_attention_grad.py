@@ -22,7 +22,7 @@ from jaxops._sparse_problem import Cotangents, Sparse
 from jaxops._target import Target
 from jaxops.pallas_kernels.tpu._compat import Ref
 from jaxops.pallas_kernels.tpu._sparse_rows import Gather, Lists, for_each_query, one_pool, wait_for
-from jaxops.pallas_kernels.tpu._tiles import merge_repeats
+from jaxops.pallas_kernels.tpu._tiles import laid_out_as_whole, merge_repeats
 from jaxops.pallas_kernels.tpu.sparse_attention import chunks, logits_of, per_head
 from jaxops.pallas_kernels.tpu.sparse_attention import support as support
 
@@ -60,7 +60,7 @@ def sparse_attention_grad(
                 pltpu.SemaphoreType.DMA(()),
             ],
         )
-        return sums, geometry.by_head(dq, chunk.shape, dim)
+        return sums, laid_out_as_whole(geometry.by_head(dq, chunk.shape, dim), target)
 
     sums, dq = scan_chunks(step, jnp.zeros_like(pool), problem.q.shape, chunks(geometry, problem.q))
     sums = sums[:, :, :keys].swapaxes(1, 2)

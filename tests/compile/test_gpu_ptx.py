@@ -6,6 +6,8 @@ import pytest
 
 import jaxops
 from tests import indexer_oracle as oracle
+from tests import test_indexer_loss as losses
+from tests import test_sparse_attention as sparse
 from tests.oracle import BF16, F32, FP8, f64, normal
 from tests.ptx.launch import as_ptx
 from tests.test_lightning_indexer import operands
@@ -48,6 +50,15 @@ def test_the_indexers_gradient(sizes, deterministic):
     oracle.assert_near(got, oracle.lightning_indexer_grad(*args), 0 if sizes[2] == F32 else 2**-8)
 
 
+@pytest.mark.parametrize(
+    ("heads", "dims", "dtype", "deterministic"),
+    [((40, 1), (576, 512), BF16, True), ((3, 1), (20, 36), F32, True), ((4, 2), (128, 128), BF16, False)],
+)
+def test_sparse_attention_and_its_gradient(heads, dims, dtype, deterministic):
+    args = sparse.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
+    sparse.assert_agrees(*args, normal(6, heads[0]), deterministic)
+
+
 def pages(seed, dtype=BF16):
     return normal(seed, (12, 1, 64, 64), dtype)
 
@@ -64,10 +75,30 @@ def add_and_norm(rows, width, dtype):
     return jaxops.add_dynamic_quant_rms_norm(x, residual, gamma, dtype=dtype)
 
 
+def sparse_decode(heads, dims, dtype, latent):
+    q, k, v, indices = sparse.operands(1, 1, 128, 300, heads, dims, dtype, latent)
+    k, v = (x if isinstance(x, int) else x.reshape(2, 64, *x.shape[2:]).swapaxes(1, 2) for x in (k, v))
+    return jaxops.paged_sparse_attention(
+        q.astype(BF16), k, v, [[1, 0]], 120, indices, sinks=1.0, return_lse=True
+    )
+
+
+def selected_loss():
+    q, k, _, indices = sparse.operands(1, 2, 90, 330, (72, 1), (128, 1), BF16)
+    return losses.selected(normal(0, indices.shape), indices, q, k)
+
+
 # Each call, and how far from the reference it may be, relative to the largest result.
 CALLS = {
     "decode, split and merged": (lambda: attend(1, FP8, 700), 1e-2),
     "prefill, two consumers": (lambda: attend(20, BF16, 650), 1e-2),
+    "sparse decode, latent": (lambda: sparse_decode((8, 1), (576, 512), FP8, True), 1e-2),
+    "sparse decode, grouped": (lambda: sparse_decode((8, 2), (128, 128), BF16, False), 1e-2),
+    "the selected loss": (selected_loss, 1e-3),
+    "the warm-up loss": (
+        lambda: losses.dense(*losses.warmup_operands(1, 70, 270, (2, 64), (2, 1), 64, BF16)),
+        2e-2,
+    ),
     "load": (lambda: jaxops.paged_cache_load(pages(0, FP8), [[3, -1, 1]], 130, layout="BGDS"), 0),
     "store": (lambda: jaxops.paged_cache_store(pages(0), [[3, 1]], normal(1, (1, 5, 1, 64)), 62), 0),
     "update": (lambda: jaxops.kv_cache_update(normal(0, (2, 9, 20)), normal(1, (2, 3, 20)), [1, 7]), 0),

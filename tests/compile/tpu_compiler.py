@@ -18,9 +18,13 @@ def require_isolation():
 
 
 @functools.cache
-def device(tpu):
+def devices(tpu):
     require_isolation()
-    return topologies.get_topology_desc(TPUS[tpu], "tpu").devices[0]
+    return topologies.get_topology_desc(TPUS[tpu], "tpu").devices
+
+
+def device(tpu):
+    return devices(tpu)[0]
 
 
 def inner_loop_bundles(dump):

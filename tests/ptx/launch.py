@@ -93,9 +93,13 @@ def emulated_kernel(body, *, out_type=(), scratch_types=(), grid, **options):
                 execute(report.ptx, named, watcher.tensor_maps, *grid, backwards)
                 found.append(buffers[len(arrays) :])
             for first, second in zip(*found, strict=True):
-                np.testing.assert_array_equal(
-                    first.view(np.uint8), second.view(np.uint8), "it depends on the order"
-                )
+                if (
+                    "red.global.add.v2.f32" in report.ptx and first.dtype == np.float32
+                ):  # These round in turn.
+                    np.testing.assert_allclose(first, second, atol=1e-5 * np.abs(np.nan_to_num(first)).max())
+                else:
+                    as_bytes = (x.view(np.uint8) for x in (first, second))
+                    np.testing.assert_array_equal(*as_bytes, "it depends on the order")
             return found[0]
 
         found = jax.pure_callback(

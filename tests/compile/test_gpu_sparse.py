@@ -1,0 +1,20 @@
+"""The GPU kernels of sparse attention and the indexer's losses through the real compiler."""
+
+import pytest
+
+from tests.compile.cases import assert_no_cache_is_copied
+from tests.compile.gpu_compiler import compile_on
+from tests.compile.sparse_cases import CASES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_h100(name):
+    case = CASES[name]
+    compiled, reports = compile_on("h100", case, None if case.tuned else "gpu")
+    assert_no_cache_is_copied(compiled, case)
+    assert reports
+    for report in reports if case.tuned else ():
+        assert (report.name, report.warnings, report.spilled_bytes) == (report.name, [], 0)
+        assert report.count("HGMMA") and report.count(r"(LDGSTS\.E\.BYPASS\.128|UTMALDG)")
+        # A warpgroup that asks for registers which the block was not launched with waits forever.
+        assert report.registers == 128 or not report.count("USETMAXREG")
