@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 from jaxops._cli import CommandError, main
-from jaxops.bench import attention, caches, catalogue, indexer, run, table, worker
+from jaxops.bench import attention, caches, catalogue, indexer, run, sparse, table, worker
 from jaxops.bench.case import Case, Contender
 
+LATENT = sparse.Latent(4, 32, 8, 2, 16, 8)
 SMALL = {
     "decode": lambda: attention.attention(2, 1, 64, 128),
     "decode-fp8": lambda: attention.attention(1, 1, 64, fp8=True),
@@ -21,6 +22,11 @@ SMALL = {
     "write": lambda: caches.tree_write(True, 64),
     "indexer-train": lambda: indexer.training(indexer.Sizes(64, 2, 8, jnp.float32, 8), (32,)),
     "indexer-decode": lambda: indexer.decode(2, indexer.Sizes(128, 2, 8)),
+    "sparse-forward": lambda: sparse.forward(LATENT, (2,)),
+    "sparse-backward": lambda: sparse.backward(LATENT, (2,)),
+    "sparse-loss": lambda: sparse.loss(LATENT, (2,)),
+    "sparse-warm-up": lambda: sparse.warm_up(64, 2, 2, 8),
+    "sparse-decode": lambda: sparse.decode(1, 128, 8),
 }
 
 
@@ -33,11 +39,12 @@ def statuses(case):
     return {row["name"]: row["status"] for row in worker.measure(case) if "name" in row}
 
 
+@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("name", SMALL)
 def test_we_and_the_baseline_agree_with_the_reference(name):
     found = statuses(SMALL[name]())
     ours_and_baselines = [
-        status for name, status in found.items() if name.endswith("*") or name.startswith("jnp")
+        status for name, status in found.items() if name.endswith("*") or name.startswith(("jnp", "dense"))
     ]
     assert len(ours_and_baselines) >= 2 and set(ours_and_baselines) == {"ok"}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 import jaxops
@@ -25,6 +25,8 @@ class Contender:
     """Puts a result in the reference's form. It is not timed."""
     scratch: int | None = None
     """The bytes that the compiled job needs besides its arguments and results."""
+    expected: Callable[[], Any] | None = None
+    """Its own reference, if it does another job than the case's, for comparison."""
 
 
 Builder = Callable[[], Contender]
@@ -79,12 +81,25 @@ def under(implementation: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
     return named
 
 
-def ours(fn: Callable[..., Any], *args: Any, **options: Any) -> dict[str, Builder]:
+def over_chunks(fn: Callable[..., Array], size: int, *arrays: Array, **options: Any) -> Array:
+    """`fn` of `size` queries of the `[1, T, ...]` arrays at a time, under `jax.checkpoint(**options)`."""
+    chunks = [x.reshape(-1, 1, size, *x.shape[2:]) for x in arrays]
+    results = lax.map(jax.checkpoint(lambda chunk: fn(*chunk), **options), chunks)
+    return results.reshape(1, -1, *results.shape[3:])
+
+
+def flattened(arrays: Any) -> Array:
+    return jnp.concatenate([x.astype(jnp.float32).ravel() for x in arrays])
+
+
+def ours(
+    fn: Callable[..., Any], *args: Any, build: Callable[..., Contender] = jitted, **options: Any
+) -> dict[str, Builder]:
     """The automatic choice, then the other implementation that is meant to be fast on this device."""
     chosen = jaxops.explain(fn, *args)[0].implementation
     names = dict.fromkeys([chosen, *{jax.default_backend()} & {"gpu", "tpu"}, "xla"])
     return {
-        f"jaxops {name}{'*' * (name == chosen)}": functools.partial(jitted, under(name, fn), *args, **options)
+        f"jaxops {name}{'*' * (name == chosen)}": functools.partial(build, under(name, fn), *args, **options)
         for name in names
     }
 

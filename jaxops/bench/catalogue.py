@@ -5,7 +5,7 @@ from functools import partial
 
 import jax.numpy as jnp
 
-from jaxops.bench import caches, ceilings, generation, indexer, streams
+from jaxops.bench import caches, ceilings, generation, indexer, sparse, streams
 from jaxops.bench.attention import attention
 from jaxops.bench.case import Case
 
@@ -17,7 +17,7 @@ K = 1024
 
 def cases(platform: str) -> dict[str, Callable[[], Case]]:
     found: dict[str, Callable[[], Case]] = _cpu() if platform == "cpu" else _accelerator(platform)
-    found |= indexer.cases(platform) | streams.cases(platform)
+    found |= indexer.cases(platform) | sparse.cases(platform) | streams.cases(platform)
     return found | dict(zip(ON_REQUEST, (partial(generation.generate, n) for n in (1, 4)), strict=True))
 
 

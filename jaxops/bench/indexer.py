@@ -20,10 +20,12 @@ from jaxops.bench.case import (
     Case,
     Contender,
     compiled,
+    flattened,
     jitted,
     multiplied_as,
     normal,
     ours,
+    over_chunks,
     reference,
     shuffled_table,
     under,
@@ -116,18 +118,12 @@ def _over_chunks(
 ) -> Array:
     """The selected scores, from `select(q, k, weights, each query's end)` for `size` queries at a time."""
     ends = jnp.arange(1, q.shape[1] + 1)[None]
-    chunks = [x.reshape(-1, 1, size, *x.shape[2:]) for x in (q, weights, ends)]
-    scores = lax.map(jax.checkpoint(lambda chunk: select(chunk[0], k, *chunk[1:]), **options), chunks)
-    return scores.reshape(1, -1, scores.shape[-1])
+    return over_chunks(lambda q, *others: select(q, k, *others), size, q, weights, ends, **options)
 
 
 def _step(index: Callable[..., Array]) -> Callable[..., Any]:
     """A loss and its gradients. Like the indexer's own loss, it does not depend on the order of the slots."""
     return jax.value_and_grad(lambda *args: jax.nn.logsumexp(index(*args) / 100, 2).sum(), (0, 1, 2))
-
-
-def _flatten(gradients: Any) -> Array:
-    return jnp.concatenate([x.astype(jnp.float32).ravel() for x in gradients])
 
 
 def training(sizes: Sizes, chunk_sizes: tuple[int, ...]) -> Case:
@@ -143,7 +139,7 @@ def training(sizes: Sizes, chunk_sizes: tuple[int, ...]) -> Case:
         return jaxops.lightning_indexer(q, k, weights, top_k=count, causal=False, key_range=(0, end))[0]
 
     def as_result(out: Any) -> Array:
-        return _flatten(out[1])
+        return flattened(out[1])
 
     step = _step(lambda *args: jaxops.lightning_indexer(*args, top_k=count)[0])
     contenders = ours(step, *args, as_result=as_result)
@@ -197,16 +193,16 @@ def backward(sizes: Sizes) -> Case:
     q, k, weights = sizes.operands()
     indices = jaxops.lightning_indexer(q, k, weights, top_k=sizes.top_k)[1]
     args = (q, k, weights, indices, normal(indices.shape, jnp.float32))
-    contenders = ours(jaxops.lightning_indexer_grad, *args, as_result=_flatten)
+    contenders = ours(jaxops.lightning_indexer_grad, *args, as_result=flattened)
     atomic = functools.partial(jaxops.lightning_indexer_grad, deterministic=False)
-    contenders["jaxops, deterministic=False"] = functools.partial(jitted, atomic, *args, as_result=_flatten)
+    contenders["jaxops, deterministic=False"] = functools.partial(jitted, atomic, *args, as_result=flattened)
 
     def expected() -> Array:
         formula = jax.jit(under("reference", jaxops.lightning_indexer_grad))
         chunks = [[x[:, t : t + 256] for x in (q, *args[2:])] for t in range(0, sizes.length, 256)]
         parts = (formula(q, k.astype(jnp.float32), *rest) for q, *rest in chunks)
         dq, dk, dweights = zip(*parts, strict=True)
-        return _flatten([jnp.concatenate(dq, 1), sum(dk), jnp.concatenate(dweights, 1)])
+        return flattened([jnp.concatenate(dq, 1), sum(dk), jnp.concatenate(dweights, 1)])
 
     return Case(str(sizes), expected, contenders, tolerance=2e-2, flops=3 * sizes.flops(sizes.top_k))
 

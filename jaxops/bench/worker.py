@@ -51,6 +51,7 @@ def _check_and_time(contender: Contender, expected: Any, tolerance: float) -> di
     if contender.run is None:
         note = f"{(contender.scratch or 0) / 2**20:.0f} MiB of scratch"
         return {"status": "compiled", "scratch": contender.scratch, "note": note}
+    expected = contender.expected() if contender.expected else expected
     error = float(_relative_error(contender.as_result(contender.run()), expected))
     if error <= tolerance:
         return {"status": "ok", "error": error, **_time(contender.run, contender.wait)}
