@@ -13,6 +13,7 @@ from jaxops import _bookkeeping, _checks
 from jaxops._dispatch import Implementation
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
+from jaxops._paged_sparse_attention import paged_sparse_attention
 from jaxops._pool import PageLayout, Pool
 from jaxops._ragged import find_runs, starts_of
 from jaxops._sharding import gathered, variance, vary
@@ -169,18 +170,32 @@ class CacheTree(abc.ABC):
         values = self._store("v", self.values, layer, v, self.v_scale, implementation)
         return dataclasses.replace(self, keys=keys, values=values)
 
-    def attend(self, layer: ArrayLike, q: ArrayLike, **options: Any) -> Any:
+    def attend(
+        self, layer: ArrayLike, q: ArrayLike, *, indices: ArrayLike | None = None, **options: Any
+    ) -> Any:
         """Attends this step's queries, padded or packed like the rows of `write`, to one layer.
 
         `options` are `paged_attention`'s: `causal`, `scale`, `window`, `soft_cap`, `sinks`, `return_lse`
-        and `implementation`.
+        and `implementation`. With `indices`, `[B, T, K]`, each of the padded queries attends only to those
+        positions, and `options` are `paged_sparse_attention`'s.
         """
         (keys, table), (values, _) = self._as_pages(self.keys), self._as_pages(self.values)
         layer = _checks.as_layer(layer, "the cache", keys)
         lengths = jnp.where(self._granted > 0, self.lengths, 0)
-        scales = {"k_scale": _of_layer(self.k_scale, layer), "v_scale": _of_layer(self.v_scale, layer)}
+        scales: dict[str, Any] = {
+            "k_scale": _of_layer(self.k_scale, layer),
+            "v_scale": _of_layer(self.v_scale, layer),
+        }
         step: dict[str, Any] = {**self._describe_rows("q", q, "q_lengths"), **scales}
-        return paged_attention(q, keys, values, table, lengths, layer=layer, **step, **options)
+        if indices is None:
+            return paged_attention(q, keys, values, table, lengths, layer=layer, **step, **options)
+        queries = _checks.as_array("q", q)
+        _checks.check_rank("q, with indices,", queries, "B, T, H, D")
+        live = self.positions(queries.shape[:2])[..., None] >= 0
+        slots = jnp.where(live, _checks.as_slots("indices", indices, queries), -1)
+        return paged_sparse_attention(
+            q, keys, values, table, lengths, slots, layer=layer, **scales, **options
+        )
 
     def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike | None = None) -> tuple[Self, Array]:
         """`extend`, then `write` for every layer. `k` and `v` are `[layers, B, T, G, D]`.

@@ -107,13 +107,14 @@ def as_slots(name: str, x: Any, q: Any) -> Any:
     return x
 
 
-def as_per_head(name: str, x: Any, heads: int) -> Any:
-    """None, a scalar or `[heads]`, in float32."""
+def as_per_head(name: str, x: Any, heads: int = 1, source: str = "") -> Any:
+    """None, a scalar or `[heads]`, in float32. `source` is the argument that has those heads."""
     if x is None:
         return None
     x = as_array(name, x)
     if jnp.iscomplexobj(x) or x.shape not in ((), (1,), (heads,)):
-        raise ValueError(f"{name} is {x.dtype}{list(x.shape)}; expected a real scalar or [{heads}], per head")
+        per_head = f" or [{heads}], one for each head of {source}" if source else ""
+        raise ValueError(f"{name} is {x.dtype}{list(x.shape)}; expected a real scalar{per_head}")
     return x.astype(jnp.float32)
 
 
@@ -172,7 +173,8 @@ def as_pages(name: str, pages: Any, layer: Any) -> tuple[Pages, Any]:
     elif layer is None and pages.ndim == 5:
         raise ValueError(f"{name} has shape {pages.shape}; expected [P, G, page_size, D], or pass layer=")
     else:
-        check_rank(name, pages, "P, G, page_size, D" if layer is None else "layers, P, G, page_size, D")
+        stacked = layer is not None
+        check_rank(name + ", with layer=," * stacked, pages, "layers, " * stacked + "P, G, page_size, D")
     if pages.shape[-2] == 0:
         raise ValueError(f"{name} has shape {pages.shape}; a page must hold at least one token")
     return pages, as_layer(layer, name, pages)

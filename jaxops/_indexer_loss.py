@@ -58,6 +58,12 @@ def indexer_kl_loss(
 
     Returns:
         float32 `[B, T]`, 0 for a query with no key.
+
+    Example:
+        >>> q, k = jnp.zeros((1, 1, 1, 1)), jnp.ones((1, 2, 1, 1))  # Both keys get half of the attention.
+        >>> scores = jnp.log(jnp.array([[[0.8, 0.2]]]))
+        >>> round(jaxops.indexer_kl_loss(scores, [[[0, 1]]], q, k).item(), 3)
+        0.223
     """
     queries, keys = _sparse_checks.as_queries_and_keys(q, k)
     slots, predicted = _checks.as_slots("indices", indices, queries), _checks.as_floats("scores", scores)
@@ -159,7 +165,9 @@ def _as_indexer(index_q: Any, index_k: Any, weights: Any, q: Array, k: Array) ->
         ("weights", weights, "B, T, heads", index_q.shape[:3]),
     ):
         if x.shape != shape:
-            raise ValueError(f"{name} has shape {x.shape}; expected [{axes}], here {list(shape)}")
+            raise ValueError(
+                f"{name} has shape {x.shape}; expected [{axes}], here {list(shape)}, as in index_q and k"
+            )
     return index_q, index_k, weights
 
 

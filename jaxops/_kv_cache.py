@@ -50,10 +50,14 @@ def kv_cache_update(
             the last nor `axis`.
         layer: Which entry of a leading layer axis of `cache` to write. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Example:
+        >>> jaxops.kv_cache_update(jnp.zeros((2, 3)), jnp.ones((2, 2)), step=[0, 2]).tolist()
+        [[1.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
     buffer, rows, step, layer, axis = _check(cache, update, step, layer, axis)
     head_axis = max((a for a in range(rows.ndim - 1) if a != axis), default=None)
-    scale = _checks.as_per_head("scale", scale, 1 if head_axis is None else rows.shape[head_axis])
+    scale = _checks.as_per_head("scale", scale, 1 if head_axis is None else rows.shape[head_axis], "update")
     if scale is not None and not jnp.issubdtype(buffer.dtype, jnp.floating):
         raise TypeError(f"scale was given but cache is {buffer.dtype}; a scale needs a floating-point cache")
     plan = choose("kv_cache_update", implementation, (buffer, rows), *_as_stored(buffer, layer, axis))
@@ -74,6 +78,10 @@ def kv_cache_shift(
     With length 5 and blocks of 2: `[a,b,0,0,0]`, `[c,d,a,b,0]`, `[e,f,c,d,a]`. A `step` of 0 clears the
     register first, and a negative one leaves it as it is. Every call moves the whole register (one layer
     of a stack). The arguments are those of `kv_cache_update`.
+
+    Example:
+        >>> jaxops.kv_cache_shift(jnp.array([[3.0, 2.0, 1.0]]), jnp.array([[4.0]]), step=3).tolist()
+        [[4.0, 3.0, 2.0]]
     """
     buffer, rows, step, layer, axis = _check(cache, update, step, layer, axis)
     plan = choose("kv_cache_shift", implementation, (buffer, rows), *_as_stored(buffer, layer, axis))
@@ -96,9 +104,8 @@ def _check(cache: Any, update: Any, step: Any, layer: Any, axis: Any) -> tuple[P
     if isinstance(cache, Pool) and axis != 1:
         raise ValueError(f"axis is {axis} but a KVCache's storage is [B, max_len, G, D]; expected 1")
     if update.ndim != len(shape) or any(update.shape[a] != n for a, n in enumerate(shape) if a != axis):
-        raise ValueError(
-            f"update has shape {update.shape}; expected the cache's, {shape}, but for axis {axis}"
-        )
+        source = "the cache's" if layer is None else "that of one layer of the cache"
+        raise ValueError(f"update has shape {update.shape}; expected {source}, {shape}, but for axis {axis}")
     if jnp.issubdtype(update.dtype, jnp.inexact) and not jnp.issubdtype(cache.dtype, jnp.inexact):
         raise TypeError(f"update is {update.dtype} but cache is {cache.dtype}; round it first, or use fp8")
 

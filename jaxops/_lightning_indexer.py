@@ -66,6 +66,11 @@ def lightning_indexer(
     Returns:
         float32 scores and int32 indices, each `[B, T, top_k]`, ordered as by `top_k`. A query that sees
         fewer keys has `(-inf, -1)` in its last slots.
+
+    Example:
+        >>> q, k, weights = jnp.ones((1, 3, 1, 1)), jnp.array([[[1.0], [3.0], [2.0]]]), jnp.ones((1, 3, 1))
+        >>> jaxops.lightning_indexer(q, k, weights, top_k=2)[1].tolist()
+        [[[0, -1], [1, 0], [1, 2]]]
     """
     queries, weights = _indexer_checks.as_queries(q, weights, fp8=True)
     keys = _indexer_checks.as_keys(k, queries, fp8=True)

@@ -74,6 +74,11 @@ def paged_attention(
 
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
+
+    Example:
+        >>> q, pages = jnp.zeros((1, 1, 1, 1)), jnp.array([1.0, 3.0, 5.0, 7.0]).reshape(2, 1, 2, 1)
+        >>> jaxops.paged_attention(q, pages, pages, page_table=[[1, 0]], lengths=[2]).item()
+        6.0
     """
     queries = _checks.as_floats("q", q)
     k_pages, index = _checks.as_pages("k_pages", k_pages, layer)
@@ -84,10 +89,10 @@ def paged_attention(
     _check_heads(queries, k_pages, v_pages)
     (heads, head_dim), groups = queries.shape[-2:], k_pages.shape[-3]
     factors = (
-        _checks.as_per_head("scale", max(head_dim, 1) ** -0.5 if scale is None else scale, 1),
-        _checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups),
-        _checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups),
-        _checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads),
+        _checks.as_per_head("scale", max(head_dim, 1) ** -0.5 if scale is None else scale),
+        _checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
+        _checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
+        _checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads, "q"),
     )
     masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
     return_lse = _checks.as_flag("return_lse", return_lse)
@@ -128,7 +133,7 @@ def _check_masking(causal: Any, window: Any, soft_cap: Any, capacity: int) -> Ma
         window = window if window < capacity else None
     if soft_cap is not None:
         _checks.check_static("soft_cap", soft_cap)
-        soft_cap = _checks.as_per_head("soft_cap", soft_cap, 1).item()
+        soft_cap = _checks.as_per_head("soft_cap", soft_cap).item()
         if not 0 < soft_cap < math.inf:
             raise ValueError(f"soft_cap is {soft_cap}; expected a finite number above 0, or None for no cap")
     return Masking(causal, window, soft_cap)

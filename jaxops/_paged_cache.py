@@ -57,6 +57,11 @@ def paged_cache_load(
         dtype: The result's type; by default the pages' own, or float32 with a `scale`.
         layer: Which entry of a leading layer axis of `pages` to read. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Example:
+        >>> pages = jnp.array([10.0, 11.0, 20.0, 21.0]).reshape(2, 1, 2, 1)
+        >>> jaxops.paged_cache_load(pages, page_table=[[1, 0]], lengths=[3]).ravel().tolist()
+        [20.0, 21.0, 10.0, 0.0]
     """
     pages, layer = _checks.as_pages("pages", pages, layer)
     heads, page_size, _ = pages.shape[-3:]
@@ -78,7 +83,7 @@ def paged_cache_load(
     lengths = _checks.as_per_sequence("lengths", lengths, sequences, source)
     if layout not in get_args(Layout):
         raise ValueError(f"layout is {layout!r}; expected one of {get_args(Layout)}")
-    scale = _checks.as_per_head("scale", scale, heads)
+    scale = _checks.as_per_head("scale", scale, heads, "pages")
     if dtype is None:
         dtype = pages.dtype if scale is None else jnp.float32
     options = _LoadOptions(max_len, layout, _checks.as_float_dtype("dtype", dtype))
@@ -169,6 +174,11 @@ def paged_cache_store(
         scale: A scalar or `[G]`; `update / scale` is stored.
         layer: Which entry of a leading layer axis of `pages` to write. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Example:
+        >>> rows = jnp.array([7.0, 8.0]).reshape(1, 2, 1, 1)
+        >>> jaxops.paged_cache_store(jnp.zeros((2, 1, 2, 1)), [[1, 0]], rows, step=1).ravel().tolist()
+        [8.0, 0.0, 0.0, 7.0]
     """
     buffer, layer = _checks.as_pages("pages", pages, layer)
     table, source = _checks.as_page_table(page_table)
@@ -178,7 +188,7 @@ def paged_cache_store(
     if rows.shape[-2:] != (heads, head_dim):
         raise ValueError(f"update has shape {rows.shape} but pages hold {heads} heads of size {head_dim}")
     step = _checks.as_per_sequence("step", step, len(table), source)
-    scale = _checks.as_per_head("scale", scale, heads)
+    scale = _checks.as_per_head("scale", scale, heads, "pages")
     plan = choose("paged_cache_store", implementation, (buffer, rows), layout_of(buffer))
     return call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
 

@@ -88,7 +88,7 @@ def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
     shapes = [(*k_pages.shape[:-1], 1)] if isinstance(scale, Pool) else [(), per_key]
     if jnp.issubdtype(scale.dtype, jnp.complexfloating) or scale.shape not in shapes:
         raise ValueError(
-            f"k_scale is {scale.dtype}{list(scale.shape)}; expected one real number per key, "
+            f"k_scale is {scale.dtype}{list(scale.shape)}; expected one real number per key of k_pages, "
             f"{list(per_key)}, a pool with one head of size 1, or a scalar"
         )
     return scale

@@ -56,6 +56,11 @@ def paged_sparse_attention(
 
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
+
+    Example:
+        >>> q, pages = jnp.zeros((1, 1, 1, 1)), jnp.array([1.0, 3.0, 5.0, 7.0]).reshape(2, 1, 2, 1)
+        >>> jaxops.paged_sparse_attention(q, pages, pages, [[1, 0]], lengths=[3], indices=[[[1, 2]]]).item()
+        4.0
     """
     queries = _checks.as_floats("q", q)
     _checks.check_rank("q", queries, "B, T, H, D")
@@ -80,8 +85,8 @@ def paged_sparse_attention(
     slots = _checks.as_slots("indices", indices, queries)
     factors = (
         *_sparse_checks.as_softmax(scale, sinks, queries),
-        _checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups),
-        _checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups),
+        _checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
+        _checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
     )
     return_lse = _checks.as_flag("return_lse", return_lse)
 
@@ -137,7 +142,7 @@ def _attend_shard(
     *factors: Array,
 ) -> tuple[Array, Array]:
     entry, offset = jnp.divmod(jnp.maximum(indices, 0), k.layout.page_size)
-    page = jnp.take_along_axis(page_table[:, None], entry, 2, mode="clip")
+    page = jnp.take_along_axis(k.local_table(page_table)[:, None], entry, 2, mode="clip")
     filled = (indices >= 0) & (indices < lengths[:, None, None]) & (page >= 0) & (page < k.pages)
     problem = PagedSparse(q, k, v, layer, jnp.where(filled, page, -1), offset, *factors)
     attend = plan.resolve(

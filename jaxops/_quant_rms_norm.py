@@ -44,6 +44,10 @@ def quant_rms_norm(
         dtype: `jnp.int8`, in which NaN becomes 0; or `jnp.float8_e4m3fn`, which is not rounded to integers
             and saturates at ±448.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Example:
+        >>> jaxops.quant_rms_norm(jnp.array([7.0, -7.0]), jnp.ones(2), None, scale=0.01, offset=50).tolist()
+        [127, -50]
     """
     return _run((x,), gamma, beta, (scale, offset), eps, dtype, implementation)[0]
 
@@ -61,6 +65,11 @@ def dynamic_quant_rms_norm(
 
     Returns the values and the scale, float32 `[..., 1]`, so that `y ≈ values * scale`. The scale is
     positive for a row of zeros too, and NaN for a row that holds NaN or inf.
+
+    Example:
+        >>> values, scale = jaxops.dynamic_quant_rms_norm(jnp.array([4.0, -1.0]), jnp.ones(2))
+        >>> values.tolist(), scale.shape
+        ([127, -32], (1,))
     """
     return _run((x,), gamma, beta, None, eps, dtype, implementation)[:2]
 

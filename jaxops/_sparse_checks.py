@@ -1,5 +1,6 @@
 """Argument checks that sparse attention and the indexer's losses share."""
 
+import math
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ def as_queries_and_keys(q: Any, k: Any) -> tuple[Any, Any]:
     if k.ndim != 4 or (len(k), k.shape[3]) != (len(q), q.shape[3]):
         expected = f"[B, S, G, D], here [{len(q)}, S, G, {q.shape[3]}]"
         raise ValueError(f"k has shape {k.shape} but q has {q.shape}; expected {expected}")
+    if math.prod(k.shape[:3]) >= 1 << 31:
+        raise ValueError(f"k has shape {k.shape}; B * S * G must be below 2**31, so split the batch")
     check_heads(q, k.shape[2], "k ([B, S, G, D])")
     return q, k
 
@@ -59,8 +62,8 @@ def check_values(name: str, v: Any, k_name: str, k: Any) -> None:
 def as_softmax(scale: Any, sinks: Any, q: Array) -> tuple[Any, Any]:
     """The scale, a float32 scalar, and the sinks, `[H]` with -inf for none."""
     heads, dim = q.shape[2:]
-    scale = _checks.as_per_head("scale", dim**-0.5 if scale is None else scale, 1).reshape(())
-    sinks = _checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads)
+    scale = _checks.as_per_head("scale", dim**-0.5 if scale is None else scale).reshape(())
+    sinks = _checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads, "q")
     return scale, sinks if sinks.shape == (heads,) else sinks.reshape(1).repeat(heads)
 
 

@@ -42,6 +42,10 @@ def sum(
         dtype: The result's type, to which `x` is cast first. By default that of `jnp.sum`: floats keep
             their type, and bool and small integers widen.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Example:
+        >>> jaxops.sum(jnp.full((2, 300), 100, jnp.int8), axis=1).tolist()
+        [30000, 30000]
     """
     x = _checks.as_array("x", x)
     axes = as_axes("axis", axis, "x", x.shape)

@@ -34,6 +34,11 @@ def top_k(
 
     Returns:
         The values, `[..., k]` in the type of `x`, and their int32 indices.
+
+    Example:
+        >>> values, indices = jaxops.top_k(jnp.array([1.0, 5.0, 5.0, 2.0]), 3)
+        >>> values.tolist(), indices.tolist()
+        ([5.0, 5.0, 2.0], [1, 2, 3])
     """
     values = _checks.as_floats("x", x)
     if values.ndim == 0:

@@ -88,6 +88,7 @@ def running(name):
                 stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
                 stack.enter_context(jaxops.interpret())
                 stack.enter_context(interpreter_checks())
+                stack.enter_context(without_llvm_optimiser())
         yield name
 
 
@@ -125,12 +126,22 @@ def for_examples(implementation):
     return run
 
 
+@contextlib.contextmanager
+def without_llvm_optimiser():
+    """XLA's own passes stay the usual ones."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture
 def quick_compiles():
-    """For suites of many tiny programs. It turns off only LLVM's optimiser, so XLA's passes are the usual."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    """For suites of many tiny programs."""
+    with without_llvm_optimiser():
+        yield
 
 
 @pytest.fixture(scope="session")

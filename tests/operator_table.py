@@ -70,7 +70,10 @@ class Operator:
 
         def loss(floats):
             results = [x for x in (call or self)(arrays | floats) if jnp.issubdtype(x.dtype, jnp.floating)]
-            return sum(jnp.sin(jnp.where(jnp.isfinite(x), x, 0) / 64 + 1).sum() for x in results) + 0.0
+            return (
+                sum(jnp.sin(jnp.where(jnp.isfinite(x), x, 0).astype("f") / 64 + 1).sum() for x in results)
+                + 0.0
+            )
 
         return jax.grad(loss)({name: arrays[name] for name in self.floats})
 

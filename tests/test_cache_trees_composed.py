@@ -147,3 +147,15 @@ def test_a_cache_describes_itself():
         repr(cache)
         == "PagedKVCache(layers=2, max_len=32, kv_heads=2, head_dim=8, dtype=float32, lengths=[0 0])"
     )
+
+
+@trees
+def test_attending_to_every_earlier_position_by_index_is_causal_attention(tree):
+    q, kv, counts = inputs(0)
+    earlier = np.broadcast_to(np.where(np.tri(3, dtype=bool), np.arange(3), -1), (2, 3, 3))
+
+    def both(cache):
+        cache, _ = cache.append(kv, kv, counts)
+        return cache.attend(1, q, indices=earlier), cache.attend(1, q)
+
+    assert_close(*jax.jit(both)(place(CREATE[tree](), layout(tree)[0][0], make_mesh())))

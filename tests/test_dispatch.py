@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
 from tests.conftest import running
@@ -17,7 +17,9 @@ H100, A100, V5E = ("NVIDIA H100 80GB HBM3", "gpu"), ("NVIDIA A100-SXM4-80GB", "g
 
 def on(device, count=1):
     abstract = AbstractDevice(device[0], None, device[1])
-    return jax.sharding.use_abstract_mesh(AbstractMesh((count,), ("x",), abstract_device=abstract))
+    return jax.sharding.use_abstract_mesh(
+        AbstractMesh((count,), ("x",), (AxisType.Auto,), abstract_device=abstract)
+    )
 
 
 def attention_args(head_dim=128, dtype=jnp.bfloat16):
