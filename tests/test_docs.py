@@ -85,6 +85,10 @@ def test_links_lead_to_a_file_and_a_heading(page):
     assert not list(broken_links(PAGES[page], (ROOT / page).parent))
 
 
+def test_the_readme_lists_every_page():
+    assert not [page for page in MANUAL if f"]({page})" not in PAGES["README.md"]]
+
+
 def test_the_manual_covers_every_public_name():
     manual = "\n".join(PAGES[page] for page in MANUAL)
     assert not [name for name in PUBLIC if not re.search(rf"`(with )?(jaxops\.)?{name}\b", manual)]
