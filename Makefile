@@ -6,17 +6,21 @@ EXTRAS ?= models
 VENV ?= .venv
 JAX ?=
 PYTEST_ARGS ?=
+NOTEBOOK_ARGS ?=
 # Test workers. They would compete for an accelerator, so there is none beside one.
 WORKERS ?= $(if $(findstring cuda,$(EXTRAS))$(findstring tpu,$(EXTRAS)),0,auto)
 
-# The newest Python, on PATH or under pyenv, that jaxlib has wheels for and that can make an environment.
-VERSIONS ?= 3.14 3.13 3.12 3.11
-ifndef PYTHON
-PYTHON := $(shell for v in $(VERSIONS); do \
+# $(call find_python,VERSIONS): the first of these, on PATH or under pyenv, that can make an environment.
+find_python = $(shell for v in $(1); do \
 	for p in python$$v "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/$$v.*/bin/python python3; do \
 		"$$p" -c "import ensurepip, sys; assert sys.version.startswith('$$v.'); print(sys.executable)" \
 			2>/dev/null && exit; \
 	done; done)
+
+# The versions that jaxlib has wheels for, newest first.
+VERSIONS ?= 3.14 3.13 3.12 3.11
+ifndef PYTHON
+PYTHON := $(call find_python,$(VERSIONS))
 endif
 
 PIN := $(if $(JAX),==$(JAX))
@@ -37,7 +41,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: demo test bench lint compile-check compile-check-gpu compile-check-tpu install python clean
+.PHONY: demo test bench notebooks lint compile-check compile-check-gpu compile-check-tpu install-check install python clean
 
 demo: $(INSTALLED)
 	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
@@ -50,6 +54,9 @@ test: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(VENV)/bin/jaxops bench
+
+notebooks: $(VENV)/notebooks-installed
+	$(VENV)/bin/python .ci/run_notebooks.py $(NOTEBOOK_ARGS)
 
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
@@ -65,6 +72,9 @@ compile-check-gpu: $(GPU_VENV)/installed
 compile-check-tpu: $(TPU_VENV)/installed
 	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python $(COMPILE) tests/compile/test_tpu*.py $(PYTEST_ARGS)
 
+install-check: $(INSTALLED)
+	$(VENV)/bin/python .ci/check_installs.py "$(call find_python,$(lastword $(VERSIONS)))"
+
 install: $(INSTALLED)
 
 python:
@@ -75,6 +85,10 @@ clean:
 
 $(INSTALLED): pyproject.toml
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
+
+$(VENV)/notebooks-installed: $(INSTALLED)
+	$(VENV)/bin/python -m pip install --quiet "jax$(PIN)" --editable ".[$(EXTRAS),notebooks]"
+	@touch $@
 
 $(GPU_VENV)/installed: pyproject.toml
 	$(call environment,$(GPU_VENV),chex "jax[cuda13-local]==$(COMPILER_JAX)" --group test --group gpu-compiler)
