@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks, _sparse_checks
 from jaxops._call import Backward, call
+from jaxops._chunks import chunk_shape, map_chunks
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._sharding import as_cotangent, mesh_of
 from jaxops._sparse_problem import Cotangents, Sparse
@@ -19,6 +20,7 @@ from jaxops.reference import sparse_attention as reference
 from jaxops.xla import sparse_attention as xla
 
 SPARSE_AXES = {"q": "BTH", "k": "BsH", "v": "BsH", "indices": "BT", "scale": "", "sinks": "H"}
+_CPU_CHUNK = 1 << 18  # There XLA stores the terms of a sum before it adds them.
 
 
 def sparse_attention(
@@ -109,19 +111,29 @@ def _forward(options: _Options, problem: Sparse) -> Any:
 def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array, Array]) -> tuple[Sparse]:
     (problem, out, lse), (dout, dlse) = saved, cotangents
     with options.backward.resumed() as plan, mesh_of(saved):
-        delta = _dot(out, dout) - dlse
+        delta = call(_dot, plan, None, out, dout) - dlse
         dq, dk, dv = call(_gradient, plan, options.deterministic, problem, Cotangents(dout, lse, delta))
         sinks = jnp.broadcast_to(problem.sinks, lse.shape)
         dsinks = -jnp.where(sinks == -jnp.inf, 0, jnp.exp(sinks - lse) * delta).sum((0, 1))
         # The logits are linear in both, so the scale's gradient follows from the queries'.
-        dscale = _dot(dq, problem.q).sum() / problem.scale
+        dscale = call(_dot, plan, None, dq, problem.q).sum() / problem.scale
         return (Sparse._make(map(as_cotangent, (dq, dk, dv, None, dscale, dsinks), problem)),)
 
 
-def _dot(result: Array, given: Array) -> Array:
+def _dot(plan: Plan, _: None, result: Array, given: Array) -> Array:
     """Over the last axis. Where a row has no key, `result` is 0 and `given` may be NaN."""
-    given = jnp.where((result == 0) & ~jnp.isfinite(given), 0, given)
-    return (result.astype(jnp.float32) * given.astype(jnp.float32)).sum(-1)
+
+    def whole(result: Array, given: Array) -> Array:
+        given = jnp.where((result == 0) & ~jnp.isfinite(given), 0, given)
+        return (result.astype(jnp.float32) * given.astype(jnp.float32)).sum(-1)
+
+    def in_chunks(*pair: Array) -> Array:
+        shape = chunk_shape(pair[0].shape, max(_CPU_CHUNK // pair[0][0, 0].size, 1))
+        return map_chunks(lambda chunk: whole(*map(chunk.queries_of, pair)), pair[0].shape, shape)
+
+    if plan.target.platform != "cpu" or plan.implementation != "xla" or result.size <= _CPU_CHUNK:
+        return whole(result, given)
+    return spread(plan, in_chunks, "BTH", result="BTH", given="BTH")(result, given)
 
 
 def _gradient(

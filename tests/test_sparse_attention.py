@@ -194,7 +194,14 @@ def test_scratch_does_not_grow_with_the_queries():
         compiled = step.lower(q, k, jax.ShapeDtypeStruct((1, queries, 512), jnp.int32), dout).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert scratch(4096) < 4096 * 16 * 512 * 4 / 2  # Half of what the logits alone would take.
+    assert scratch(65536) < 65536 * 16 * 64  # A quarter of the output.
+
+
+def test_the_gradient_of_an_output_that_is_summed_in_chunks():
+    q, k, v, indices = operands(2, 129, 5, 3, (8, 1), (128, 128))
+    dout = normal(4, q.shape)
+    expected = oracle.sparse_attention_grad(q, k, v, indices, dout)
+    assert_near(run(q, k, v, indices, dout, implementation="xla")[2:], expected, 1e-4)
 
 
 Q, K, V, INDICES = operands(2, 3, 5, 4)
