@@ -37,7 +37,7 @@ define environment
 	@test -n "$(PYTHON)" || { echo "No Python among $(VERSIONS) with the venv module; pass PYTHON=..." >&2; exit 1; }
 	"$(PYTHON)" -m venv $(1)
 	$(1)/bin/python -m pip install --quiet "pip>=25.1"
-	$(1)/bin/python -m pip install --quiet "jax$(PIN)" $(2)
+	$(1)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" $(2)
 	@touch $@
 endef
 
@@ -87,7 +87,7 @@ $(INSTALLED): pyproject.toml
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
 
 $(VENV)/notebooks-installed: $(INSTALLED)
-	$(VENV)/bin/python -m pip install --quiet "jax$(PIN)" --editable ".[$(EXTRAS),notebooks]"
+	$(VENV)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" --editable ".[$(EXTRAS),notebooks]"
 	@touch $@
 
 $(GPU_VENV)/installed: pyproject.toml

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._ragged import count_up_to
 from jaxops._sharding import gathered, sharded_like
 
 
@@ -59,7 +60,7 @@ def key_range_from_offsets(
     def one_row(q_bounds: Array, k_bounds: Array) -> tuple[Array, Array]:
         q_bounds = _checks.clamp_rising("q_offsets", q_bounds, len(query))
         k_bounds = _checks.clamp_rising("k_offsets", k_bounds, jnp.iinfo(jnp.int32).max)
-        after = jnp.searchsorted(q_bounds, query, side="right")
+        after = count_up_to(q_bounds, query)
         owned, after = (after > 0) & (after < len(q_bounds)), jnp.minimum(after, len(q_bounds) - 1)
         start, end = k_bounds[after - 1], k_bounds[after]
         end = jnp.maximum(end - (q_bounds[after] - 1 - query), start) if causal else end

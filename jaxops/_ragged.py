@@ -11,14 +11,19 @@ def starts_of(counts: Array) -> Array:
     return jnp.cumsum(counts, dtype=jnp.int32) - counts
 
 
+def count_up_to(rising: Array, items: Array) -> Array:
+    """For each item, how many entries of `rising` are no larger."""
+    method = "compare_all" if len(rising) <= 1024 else "scan_unrolled"  # Neither needs a loop on the device.
+    return jnp.searchsorted(rising, items, side="right", method=method).astype(jnp.int32)
+
+
 def find_runs(starts: Array, counts: Array, size: int) -> tuple[Array, Array, Array]:
     """For each of `size` items: its run, its index in that run, and whether it is in a run at all.
 
     Run `b` covers `counts[b]` items from `starts[b]`. `starts` must not decrease.
     """
     item = jnp.arange(size, dtype=jnp.int32)
-    method = "compare_all" if len(starts) <= 1024 else "scan_unrolled"  # Neither needs a loop on the device.
-    run = jnp.maximum(jnp.searchsorted(starts, item, side="right", method=method).astype(jnp.int32) - 1, 0)
+    run = jnp.maximum(count_up_to(starts, item) - 1, 0)
     index = item - starts[run]
     return run, index, (index >= 0) & (index < counts[run])
 

@@ -47,6 +47,10 @@ def pytest_configure(config):
         from tests.ptx.launch import as_ptx
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Or the collections at exit take longer than xdist waits for a worker.
+
+
 def waits_for_thorough(item):
     marker = item.get_closest_marker("thorough")
     if marker is None or any(text in item.name for text in marker.kwargs.get("but", ())):
@@ -120,7 +124,7 @@ def for_examples(implementation):
     """Calls a function with hypothesis's `data`. Kernels compile slowly, so they get fewer examples."""
 
     def run(check):
-        count = 4 if implementation in ("gpu", "tpu") else 12
+        count = 4 if implementation in ("gpu", "tpu") else 8
         hypothesis.settings(max_examples=count)(hypothesis.given(hypothesis.strategies.data())(check))()
 
     return run

@@ -5,8 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from jaxops._jax_compat import CPU_UPDATES_BFLOAT16_IN_PLACE
 from tests.operator_table import OPERATORS, SIZES
 
+FLOAT = jnp.bfloat16 if CPU_UPDATES_BFLOAT16_IN_PLACE else jnp.float32
 USUAL = SIZES | {"B": 4, "T": 256, "H": 16, "D": 128, "S": 8192, "K": 256, "P": 1024, "p": 64, "N": 128}
 AXES = {"length": "SNT", "batch": "B", "pool": "P"}
 
@@ -22,7 +24,7 @@ def at_size(name, sizes):
     op = dataclasses.replace(op, options={x: wider.get(x, value) for x, value in op.options.items()})
     shapes = {
         x: jax.ShapeDtypeStruct(
-            [sizes[a] for a in array.axes], jnp.bfloat16 if "D" in array.axes else array.dtype
+            [sizes[a] for a in array.axes], FLOAT if "D" in array.axes else array.dtype
         )
         for x, array in op.arrays.items()
     }

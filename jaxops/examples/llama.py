@@ -101,9 +101,11 @@ def logits(model: Model, x: Array) -> Array:
 
 def linear(x: Array, weight: Array) -> Array:
     rows = x.reshape(-1, x.shape[-1])
-    if jax.default_backend() == "cpu" and x.dtype == jnp.float32 and 1 < len(rows) <= 32:
-        # XLA's CPU matmul repacks its right operand, which for a few rows costs more than the product.
-        product = jax.lax.optimization_barrier(weight @ rows.T).T
+    if jax.default_backend() == "cpu" and x.dtype == jnp.float32 and len(rows) <= 32:
+        # XLA's CPU matmul repacks its right operand, which for a few rows costs more than the product. For
+        # a single row it takes a loop that is three times slower than two rows are.
+        padded = jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0)))
+        product = jax.lax.optimization_barrier(weight @ padded.T).T[: len(rows)]
     elif jax.__version_info__ < (0, 12):  # Its CPU back end lacks some products of mixed widths.
         product = rows @ weight.T
     else:
