@@ -27,6 +27,7 @@ from jaxops._quant_rms_norm import (
     dynamic_quant_rms_norm,
     quant_rms_norm,
 )
+from jaxops._settings import Tuned
 from jaxops._sparse_attention import sparse_attention
 from jaxops._sum import sum
 from jaxops._top_k import top_k
@@ -37,6 +38,7 @@ __all__ = [
     "Choice",
     "KVCache",
     "PagedKVCache",
+    "Tuned",
     "UnsupportedError",
     "add_dynamic_quant_rms_norm",
     "add_quant_rms_norm",

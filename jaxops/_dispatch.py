@@ -6,14 +6,15 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import jax
 
 from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED, callbacks_rematerialised
+from jaxops._settings import Name, Tuned, settings_for
 from jaxops._target import Support, Target, find_target
 
-Implementation = Literal["gpu", "tpu", "xla", "reference"]
+Implementation = Name | Tuned
 
 # User contexts are part of jit's cache key, so a function traced in one is traced again in another.
 _named = jax.make_user_context(None)
@@ -30,7 +31,7 @@ class Choice:
     """Which implementation one call gets, and why. `explain` returns these."""
 
     operator: str
-    implementation: Implementation
+    implementation: Name
     reason: str
 
     def __str__(self) -> str:
@@ -42,7 +43,7 @@ class Plan:
     """A choice in the form that runs it: hashable, and independent of any context."""
 
     operator: str
-    implementation: Implementation
+    implementation: Name
     target: Target
 
     @property
@@ -72,7 +73,7 @@ def use_implementation(implementation: Implementation | None) -> Iterator[None]:
     """Names the implementation for every call traced inside that does not name its own.
 
     As with `implementation=`, a named kernel runs or raises `UnsupportedError`. None restores the
-    automatic choice.
+    automatic choice. Of the settings in a `Tuned`, each operator takes those that it has.
     """
     _check_name(implementation)
     with _named(implementation):
@@ -134,6 +135,10 @@ def decide(operator: str, implementation: Implementation | None, operands: Any, 
         name, reason = _automatic(operator, target, facts)
     else:
         reason = "named in the call" if implementation else "named by use_implementation"
+        if isinstance(name, Tuned):
+            settings = settings_for(name, operator, strict=implementation is not None)
+            target, name = dataclasses.replace(target, settings=settings), name._name
+            reason += "".join(f", {setting}={value}" for setting, value in settings)
         if name in ("gpu", "tpu"):
             if _interpreting.value:
                 target, reason = dataclasses.replace(target, interpret=True), f"{reason}, interpreted"
@@ -141,10 +146,10 @@ def decide(operator: str, implementation: Implementation | None, operands: Any, 
     return Decision(Plan(operator, name, target), reason, refusal)
 
 
-def _automatic(operator: str, target: Target, facts: tuple[Any, ...]) -> tuple[Implementation, str]:
+def _automatic(operator: str, target: Target, facts: tuple[Any, ...]) -> tuple[Name, str]:
     if target.platform not in ("gpu", "tpu"):
         return "xla", f"there is no kernel for {target.kind}"
-    name: Implementation = "gpu" if target.platform == "gpu" else "tpu"
+    name: Name = "gpu" if target.platform == "gpu" else "tpu"
     support = _support(name, operator, target, facts)
     if objection := support.refusal or support.drawback:
         return "xla", objection
@@ -171,6 +176,6 @@ def _kernel_module(name: str, operator: str) -> ModuleType:
 
 
 def _check_name(implementation: object) -> None:
-    names = get_args(Implementation)
-    if implementation is not None and implementation not in names:
+    names = get_args(Name)
+    if not isinstance(implementation, Tuned | None) and implementation not in names:
         raise ValueError(f"implementation is {implementation!r}; expected None or one of {names}")

@@ -17,6 +17,10 @@ class Target:
     devices: int = 1
     """How many XLA would partition the call over. Explicit and manual mesh axes do not count."""
     interpret: bool = False
+    settings: tuple[tuple[str, int], ...] = ()
+
+    def setting(self, name: str, default: int) -> int:
+        return dict(self.settings).get(name, default)
 
 
 class Support(NamedTuple):

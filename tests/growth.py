@@ -23,9 +23,7 @@ def at_size(name, sizes):
     wider = {"k": sizes["K"], "top_k": sizes["K"], "v_pages": sizes["D"]}
     op = dataclasses.replace(op, options={x: wider.get(x, value) for x, value in op.options.items()})
     shapes = {
-        x: jax.ShapeDtypeStruct(
-            [sizes[a] for a in array.axes], FLOAT if "D" in array.axes else array.dtype
-        )
+        x: jax.ShapeDtypeStruct([sizes[a] for a in array.axes], FLOAT if "D" in array.axes else array.dtype)
         for x, array in op.arrays.items()
     }
     written = {op.written: shapes.pop(op.written)} if op.written else {}

@@ -59,6 +59,13 @@ def test_forward_and_backward_with_sinks_repeats_and_empty_tiles(implementation,
     assert_agrees(q, k, v, indices, normal(6, heads[0]))
 
 
+@pytest.mark.parametrize("kernel", [pytest.param("tpu", marks=pytest.mark.kernel)], indirect=True)
+@pytest.mark.parametrize("resident", [0, 1])
+def test_a_tpu_moves_rows_either_way_for_several_sequences(kernel, resident):
+    with jaxops.use_implementation(jaxops.Tuned("tpu", resident=resident)):
+        assert_agrees(*operands(2, 2, 11, 11))
+
+
 @thorough
 def test_float16_and_mixed_types(implementation):
     q, k, v, indices = operands(2, 2, 9, 5, dtype=F16)

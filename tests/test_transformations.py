@@ -34,7 +34,7 @@ def described(tree):
 
 def test_the_table_has_every_public_operator():
     others = {"Choice", "KVCache", "PagedKVCache", "UnsupportedError", "compat", "explain", "interpret"}
-    assert {*jaxops.__all__, *jaxops.compat.__all__} - others - {"use_implementation"} == set(ALL)
+    assert {*jaxops.__all__, *jaxops.compat.__all__} - others - {"Tuned", "use_implementation"} == set(ALL)
 
 
 @each_operator(kernels=["gpu-kv_cache_update", "tpu-sum"])

@@ -176,7 +176,9 @@ def scoring(sizes: Sizes) -> Case:
             problem = Scoring(
                 q, weights, start, start + sizes.length, as_pool(k[:, None]), table, table[0, 0], None
             )
-            return module.index_scores(problem, module.Tiling.choose(q, problem.k.layout), find_target(q))
+            target = find_target(q)
+            tiling = module.Tiling.choose(q, problem.k.layout, *[target] * (platform == "gpu"))
+            return module.index_scores(problem, tiling, target)
 
         return jitted(scores, *args, as_result=lambda ranks: unrank(ranks[:, -8:]))
 

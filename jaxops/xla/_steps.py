@@ -19,6 +19,12 @@ def product(equation: str, a: Array, b: Array, target: Target) -> Array:
     return jnp.einsum(equation, a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 
 
+def as_operand(x: Array, target: Target) -> Array:
+    """A CPU multiplies float32 and bfloat16 well, and takes the rest faster if it is converted first."""
+    native = x.dtype == jnp.bfloat16 and CPU_MULTIPLIES_BFLOAT16
+    return x if native or target.platform != "cpu" else x.astype(jnp.float32)
+
+
 def piece_of_page(most: int, *pools: Pool) -> int:
     """How many tokens to gather as one slice: a page, or a part of a large page."""
     page_size = pools[0].layout.page_size

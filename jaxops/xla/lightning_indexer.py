@@ -17,7 +17,7 @@ from jaxops._indexer_problem import Scoring, Selection, tile_range
 from jaxops._sizes import ceil_div, round_up
 from jaxops._target import Target
 from jaxops.reference.top_k import HIDDEN, rank, unrank
-from jaxops.xla._steps import gather_pieces, piece_of_page, product
+from jaxops.xla._steps import as_operand, gather_pieces, piece_of_page, product
 from jaxops.xla.top_k import select
 
 
@@ -29,7 +29,8 @@ def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target)
     most_queries = max(min(most_scores // problem.capacity, most_rows // heads), 1)
     sequences, queries = chunk_shape(problem.q.shape, most_queries)
     sequences = 1 if on_cpu else sequences
-    keys = min(max(most_products // (sequences * queries * heads), 64), 2048 if on_cpu else 16384)
+    keys = min(max(most_products // (sequences * queries * heads), 64), 8192 if on_cpu else 16384)
+    keys = target.setting("keys", keys)
 
     page = problem.k.layout
     if problem.page_table.shape[1] == 1 and page.page_size > keys and page.rows == page.page_size:
@@ -46,7 +47,7 @@ def _index_chunk(
 ) -> tuple[Array, Array]:
     (sequences, queries), keys, page_size = part.start.shape, piece * pieces, part.k.layout.page_size
     first, stop = tile_range(part.start, part.end, keys)
-    q = part.q.astype(jnp.float32) if target.platform == "cpu" else part.q
+    q = as_operand(part.q, target)
 
     def score(
         block: Array, first: Array, table: Array, q: Array, weights: Array, scale: Array | None

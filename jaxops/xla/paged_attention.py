@@ -23,11 +23,13 @@ class _Blocks(NamedTuple):
     pieces: int
 
 
-def _choose_blocks(problem: Problem, on_cpu: bool) -> _Blocks:
+def _choose_blocks(problem: Problem, target: Target) -> _Blocks:
+    on_cpu = target.platform == "cpu"
     batch, queries, heads, _ = problem.q.shape
     page_size = problem.k.layout.page_size
     queries = ceil_div(queries, ceil_div(queries, 128 if on_cpu else 512))
     keys = 256 if on_cpu else min(max((1 << 26) // (batch * heads * max(queries, 64)), 128), 4096)
+    keys = target.setting("keys", keys)
     piece = piece_of_page(keys, problem.k, problem.v)
     return _Blocks(queries, piece, max(min(keys, problem.page_table.shape[1] * page_size) // piece, 1))
 
@@ -35,7 +37,7 @@ def _choose_blocks(problem: Problem, on_cpu: bool) -> _Blocks:
 def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
     batch, queries, heads, _ = problem.q.shape
     on_cpu = target.platform == "cpu"
-    blocks = _choose_blocks(problem, on_cpu)
+    blocks = _choose_blocks(problem, target)
     tiles = ceil_div(queries, blocks.queries)
     q = pad_to(problem.q, {1: tiles * blocks.queries}).reshape(batch * tiles, blocks.queries, heads, -1)
     sequence, tile = jnp.divmod(jnp.arange(batch * tiles, dtype=jnp.int32), tiles)

@@ -14,7 +14,7 @@ from jaxops._pool import Pool
 from jaxops._sizes import pad_to
 from jaxops._sparse_problem import Cotangents, Heads, PagedSparse, Sparse
 from jaxops._target import Target
-from jaxops.xla._steps import add_rows, product
+from jaxops.xla._steps import add_rows, as_operand, product
 
 
 def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
@@ -87,7 +87,8 @@ def sparse_attention_grad(
 
 def _chunks(q: Array, heads: Heads, target: Target, passes: int = 1) -> tuple[int, int]:
     per_query = passes * heads.slots * heads.groups * (heads.dim + heads.value_dim + heads.ratio)
-    return chunk_shape(q.shape, max((1 << (20 if target.platform == "cpu" else 26)) // per_query, 1))
+    elements = target.setting("elements", 1 << (20 if target.platform == "cpu" else 26))
+    return chunk_shape(q.shape, max(elements // per_query, 1))
 
 
 def _find_rows(problem: Sparse, chunk: Chunk) -> tuple[Array, Array]:
@@ -114,7 +115,7 @@ def _gather_from_pages(layer: Array, page: Array, offset: Array, target: Target,
 
 
 def _operand(rows: Array, filled: Array, target: Target) -> Array:
-    rows = rows.astype(jnp.float32) if target.platform == "cpu" else rows
+    rows = as_operand(rows, target)
     return jnp.where(filled[..., None], rows, jnp.zeros((), rows.dtype))
 
 
@@ -128,7 +129,7 @@ def _attend(
     q: Array, k: Array, v: Array, filled: Array, scale: Array, sinks: Array, target: Target
 ) -> tuple[Array, Array]:
     weights, lse = _softmax(_logits(q, k, filled, scale, target), sinks)
-    weights = weights if target.platform == "cpu" else weights.astype(q.dtype)
+    weights = weights if v.dtype == jnp.float32 else weights.astype(q.dtype)
     return product("btgrj,btgjd->btgrd", weights, v, target), lax.collapse(lse, 2, 4)
 
 

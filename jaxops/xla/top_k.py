@@ -29,7 +29,7 @@ def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Arr
 def select(x: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
     """The ranks and indices of the best of `[rows, N]` floats or ranks, padded with `(HIDDEN, -1)`."""
     (rows, width), k, on_cpu = x.shape, min(selection.k, x.shape[1]), target.platform == "cpu"
-    bisect = on_cpu and k >= width // 16 and rows * k >= _WORTH_COMPILING
+    bisect = on_cpu and k >= width // 64 and rows * k >= _WORTH_COMPILING
 
     def select_rows(chunk: Chunk) -> tuple[Array, Array]:
         ranks = chunk.sequences_of(x) if x.dtype == jnp.int32 else rank(chunk.sequences_of(x))

@@ -80,7 +80,7 @@ class Tiling:
         return (q + self.stages * KEYS * self.k.dtype.itemsize) * self.k.lanes
 
     @classmethod
-    def choose(cls, q: Any, k: PageLayout) -> "Tiling | None":
+    def choose(cls, q: Any, k: PageLayout, target: Target) -> "Tiling | None":
         """As many queries as fit, since L2 cannot feed the tensor cores if a key meets few columns."""
         operands, heads = Operands.of(q.dtype, k.dtype, k.dtype), round_up(q.shape[2], 8)
         if is_fp8(q.dtype) and is_fp8(k.dtype):
@@ -91,7 +91,7 @@ class Tiling:
             cls(operands, readable(k), heads, queries, warpgroups, stages)
             for queries in range(most, 0, -1)
             for warpgroups in ((2, 1) if q.shape[1] > queries else (1,))
-            for stages in (4, 3, 2)
+            for stages in range(target.setting("stages", 4), 1, -1)
         )
         return next((tiling for tiling in candidates if tiling.smem_bytes <= SMEM_BYTES), None)
 
@@ -136,7 +136,10 @@ def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
         batch * padded // tiling.block_queries,
         2 if target.interpret else 4 + tiling.block_queries * 4,
     )
-    splits = max(min(ceil_div(8 * multiprocessors(target), units), width // KEYS // shortest), 1)
+    splits = max(
+        min(ceil_div(target.setting("waves", 8) * multiprocessors(target), units), width // KEYS // shortest),
+        1,
+    )
     shared = _Shared(
         swizzled((tiling.warpgroups, operands.q_terms, tiling.columns, tiling.k.lanes), operands.dtype),
         plgpu.Barrier(num_arrivals=operands.q_terms, num_barriers=tiling.warpgroups),

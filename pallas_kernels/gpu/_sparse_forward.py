@@ -1,4 +1,4 @@
-"""The kernel of sparse attention's forward pass. With no values, it gives only the log-sum-exp."""
+"""The kernel of sparse attention's forward pass."""
 
 import dataclasses
 import functools
@@ -38,28 +38,28 @@ def stages(geometry: Geometry) -> int:
 def choose_parts(geometry: Geometry, queries: int, target: Target) -> int:
     """Into how many parts, of two tiles or more, to cut the slots so that few queries fill the GPU."""
     tiles = ceil_div(geometry.heads.slots, TILE)
-    most = max(min(multiprocessors(target) // (queries * geometry.units), tiles // 2), 1)
+    blocks = target.setting("waves", 1) * multiprocessors(target)
+    most = max(min(blocks // (queries * geometry.units), tiles // 2), 1)
     return ceil_div(tiles, ceil_div(tiles, most))
 
 
 def attend(
     geometry: Geometry, tables: Tables, lists: Lists, v_scale: Array, sinks: Array, target: Target
-) -> tuple[Any, Array]:
+) -> tuple[Array, Array]:
     """The output and the log-sum-exp, by unit."""
     (queries, parts, _), helpers = lists.rows.shape, _helpers(geometry)
     shape, dtype = (queries, parts, geometry.units, geometry.unit_heads), geometry.heads.q_dtype
     # A sink counts once, in the first part.
     sinks = jnp.where(jnp.arange(parts)[:, None, None] == 0, geometry.by_unit(sinks[None, None]), -jnp.inf)
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32)]
-    if geometry.value_lanes:
-        results.append(
-            jax.ShapeDtypeStruct((*shape, geometry.value_lanes), dtype if parts == 1 else jnp.float32)
-        )
+    results = [
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+        jax.ShapeDtypeStruct((*shape, geometry.value_lanes), dtype if parts == 1 else jnp.float32),
+    ]
 
     def kernel(tables: Tables, lists: Lists, v_scale: Ref, sinks: Ref, *refs: Any) -> None:
         work = Work(geometry, threads_for(target), tables, lists, lax.axis_index("block"))
-        (lse, *out), (ring, *handover) = refs[: len(results)], refs[len(results) :]
-        block = _Block(work, ring, next(iter(handover), None), v_scale, sinks, lse, next(iter(out), None))
+        lse, out, ring, *handover = refs
+        block = _Block(work, ring, next(iter(handover), None), v_scale, sinks, lse, out)
         roles = [("gatherer", Gatherer(work, ring).run), ("scorer", block.score)]
         roles += [("helper", functools.partial(block.help, i * _WIDEST)) for i in range(helpers)]
         for index, (role, run) in enumerate(roles):
@@ -71,7 +71,7 @@ def attend(
                 run()
 
     ring = Ring.scratch(geometry, stages(geometry), readers=helpers or 1)
-    lse, *out = launch(
+    lse, out = launch(
         kernel,
         name="sparse_attention",
         target=target,
@@ -84,10 +84,10 @@ def attend(
         auto_barriers=False,
     )(tables, lists, v_scale, sinks)
     if parts == 1:
-        return out[0][:, 0] if out else None, lse[:, 0]
+        return out[:, 0], lse[:, 0]
     total = jax.nn.logsumexp(lse, 1)
     share = jnp.where(lse == -jnp.inf, 0, jnp.exp(lse - total[:, None]))
-    return (out[0] * share[..., None]).sum(1).astype(dtype) if out else None, total
+    return (out * share[..., None]).sum(1).astype(dtype), total
 
 
 class _Handover(NamedTuple):
@@ -144,18 +144,18 @@ class _Block:
             if self.handover:
                 self.handover.offer(tile, decay, terms)
                 return top, total, None
-            out = None if out is None else self.add_values(out, decay, terms, tile, columns)
+            out = self.add_values(out, decay, terms, tile, columns)
             self.ring.release(tile, tiles)
             return top, total, out
 
         sinks = work.load_per_head(self.sinks.at[work.place[1:]], PER_ROW, 0.0) * LOG2_E
-        top, out = jnp.maximum(sinks, FLOOR), None if self.handover or self.out is None else _zeros(columns)
+        top, out = jnp.maximum(sinks, FLOOR), None if self.handover else _zeros(columns)
         top, total, out = lax.fori_loop(jnp.int32(0), tiles, step, (top, jnp.exp2(sinks - top), out))
 
         factor = jnp.where(total == 0, 0.0, self.v_scale[work.group] / total)
         if self.handover:
             self.handover.offer(tiles, factor, [])
-        elif out is not None:
+        else:
             self.write(out, factor, columns)
         head, exists = work.heads(PER_ROW)
         work.threads.scatter(

@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Work
-from jaxops.pallas_kernels.gpu._tiles import SMEM_BYTES, Ref, rem
+from jaxops.pallas_kernels.gpu._tiles import SMEM_BYTES, Index, Ref, rem
 
 _RAW_STAGES = 2
 
@@ -78,12 +78,24 @@ class Gatherer:
     ring: Ring
 
     def run(self) -> None:
-        tiles = self.work.tiles()
+        tiles = self.steps()
 
         @pl.when(tiles > 0)
         def _() -> None:
-            self.work.fetch_heads(self.work.tables.q, self.ring.q)
+            self.fetch_queries()
             (self.convert_tiles if self.ring.raw else self.pass_tiles)(tiles)
+
+    def steps(self) -> Array:
+        return self.work.tiles()
+
+    def fetch_queries(self) -> None:
+        self.work.fetch_heads(self.work.tables.q, self.ring.q)
+
+    def load_slots(self, step: Index) -> Array:
+        return self.work.load_slots(step)
+
+    def fetch(self, step: Array, slots: Array) -> None:
+        self.work.fetch_slots(slots, self.ring.at(step))
 
     def pass_tiles(self, tiles: Array) -> None:
         # A tile is announced this many steps after it is started. Any later, and announcing it would wait for
@@ -92,7 +104,7 @@ class Gatherer:
 
         def step(tile: Array, slots: Array) -> None:
             self.wait_until_free(tile)
-            self.work.fetch_slots(slots, self.ring.at(tile))
+            self.fetch(tile, slots)
             threads.end_group_of_fetches()
             threads.wait_for_fetches(but_groups=lag)
             pl.when(tile >= lag)(lambda: self.announce(tile - lag))
@@ -122,11 +134,11 @@ class Gatherer:
         """Calls `step(tile, the slots of tile + ahead)`, with those loaded a step early."""
 
         def body(tile: Array, slots: Array) -> Array:
-            following = self.work.load_slots(tile + ahead + 1)
+            following = self.load_slots(tile + ahead + 1)
             step(tile, slots)
             return following
 
-        lax.fori_loop(jnp.int32(0), tiles, body, self.work.load_slots(ahead))
+        lax.fori_loop(jnp.int32(0), tiles, body, self.load_slots(ahead))
 
     def convert(self, raw: Ref, converted: Ref) -> None:
         operands = self.work.geometry.operands

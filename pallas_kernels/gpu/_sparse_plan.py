@@ -192,10 +192,12 @@ class Work:
         for term in range(buffer.shape[0]):
             self.threads.fetch_rows(table.at[term], jnp.where(exists, first + head, -1), buffer.at[term])
 
-    def fetch_slots(self, slots: Array, buffers: list[Ref]) -> None:
+    def fetch_slots(self, slots: Array, buffers: list[Ref], columns: Any = None) -> None:
         """Starts to copy the keys and the values of a tile of slots. An empty one gets zeros."""
         rows = self.rows_in_group(slots, self.lists.origin[1])
         fetch = self.threads.fetch_plain_rows if self.geometry.operands.staged else self.threads.fetch_rows
         for table, buffer in zip(self.tables.stored, buffers, strict=True):
             for term in range(table.shape[0]):
-                fetch(table.at[term], rows, buffer.at[term])
+                fetch(
+                    table.at[term] if columns is None else table.at[term, :, columns], rows, buffer.at[term]
+                )

@@ -1,4 +1,7 @@
-"""Streams tiles of queries past a tile of keys, or the reverse, and hands their products to a step."""
+"""Streams tiles of queries past a tile of keys, or the reverse, and hands their products to a step.
+
+A set is the one or two tiles that stay in shared memory, and share each streamed one.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -28,8 +31,8 @@ def _operands(q: Any, k: Any) -> tuple[Operands, int]:
     return operands, max(operands.q_terms, operands.kv_terms)
 
 
-def fits(q: Any, k: Any) -> bool:
-    return 3 * 2 * _operands(q, k)[1] * TILE * round_up(q.shape[-1], TILE) <= SMEM_BYTES
+def fits(q: Any, k: Any, resident: int = 1) -> bool:
+    return (2 + resident) * 2 * _operands(q, k)[1] * TILE * round_up(q.shape[-1], TILE) <= SMEM_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Stream:
     tile_ranges: Ref
     """`[2, B, query tiles]`: the tiles of keys that each sees."""
     scale: Ref
-    resident: Ref
+    resident: list[Ref]
     ring: Ref
 
     @property
@@ -58,78 +61,91 @@ class Stream:
         return ceil_div(self.q.shape[2], TILE)
 
     @property
-    def key_tiles(self) -> int:
-        return ceil_div(self.k.shape[2], TILE)
+    def key_sets(self) -> int:
+        return ceil_div(self.k.shape[2], TILE * len(self.resident))
 
-    def sees(self, sequence: Array, tile: Array, key_tile: Array) -> Array:
-        return (key_tile >= self.tile_ranges[0, sequence, tile]) & (
-            key_tile < self.tile_ranges[1, sequence, tile]
+    @property
+    def head_sets(self) -> int:
+        return self.heads // len(self.resident)
+
+    def members(self, index: Array) -> list[Array]:
+        return [index * len(self.resident) + i for i in range(len(self.resident))]
+
+    def sees(self, sequence: Array, tile: Array, key_tiles: Array) -> Array:
+        members, (first, stop) = (
+            self.members(key_tiles),
+            (self.tile_ranges[i, sequence, tile] for i in range(2)),
         )
+        return (members[-1] >= first) & (members[0] < stop)
 
     def over_keys(
-        self,
-        sequence: Array,
-        head: Array,
-        tile: Array,
-        step: Step,
-        state: Any,
-        load: Callable[[Array], Any] = lambda i: i,
-    ) -> Any:
-        """Folds `step` over the keys that a tile of one head's queries sees. Queries are the rows."""
-        bounds, group = [self.tile_ranges[i, sequence, tile] for i in range(2)], div(head, self.ratio)
-        resident = (self.q, sequence, head, tile)
-        return self._fold(resident, lambda i: (self.k, sequence, group, i), bounds, load, step, state, True)
+        self, sequence: Array, heads: Array, tile: Array, step: Step, state: Any, load: Callable[[Array], Any]
+    ) -> list[Any]:
+        """Folds `step` over the keys that a tile of queries sees, for each head of the `heads`-th set.
+
+        Queries are the rows.
+        """
+        bounds, members = [self.tile_ranges[i, sequence, tile] for i in range(2)], self.members(heads)
+        resident, group = [(self.q, sequence, head, tile) for head in members], div(members[0], self.ratio)
+        states = [state] * len(members)
+        return self._fold(resident, lambda i: (self.k, sequence, group, i), bounds, load, step, states, True)
 
     def over_heads(
         self,
         sequence: Array,
         tile: Array,
-        key_tile: Array,
+        key_tiles: Array,
         load: Callable[[Array], Any],
         step: Step,
-        state: Any,
+        states: list[Any],
         keys_first: bool = False,
-    ) -> Any:
-        """Folds `step` over the heads, if the queries see the keys. `keys_first` makes keys the rows."""
-        count = self.sees(sequence, tile, key_tile).astype(jnp.int32) * self.ratio
+    ) -> list[Any]:
+        """Folds `step` over the heads, for each tile of the `key_tiles`-th set, if the queries see any.
 
-        def of_group(group: Array, state: Any) -> Any:
-            resident, bounds = (
-                (self.k, sequence, group, key_tile),
-                [group * self.ratio, group * self.ratio + count],
-            )
+        `keys_first` makes keys the rows.
+        """
+        count = self.sees(sequence, tile, key_tiles).astype(jnp.int32) * self.ratio
+
+        def of_group(group: Array, states: list[Any]) -> list[Any]:
+            resident = [(self.k, sequence, group, key_tile) for key_tile in self.members(key_tiles)]
+            bounds = [group * self.ratio, group * self.ratio + count]
             return self._fold(
-                resident, lambda i: (self.q, sequence, i, tile), bounds, load, step, state, keys_first
+                resident, lambda i: (self.q, sequence, i, tile), bounds, load, step, states, keys_first
             )
 
-        return lax.fori_loop(jnp.int32(0), jnp.int32(self.k.shape[3]), of_group, state)
+        return lax.fori_loop(jnp.int32(0), jnp.int32(self.k.shape[3]), of_group, states)
 
     def _fold(
         self,
-        resident: tuple[Any, ...],
+        resident: list[tuple[Any, ...]],
         streamed: Callable[[Array], tuple[Any, ...]],
         bounds: list[Array],
         load: Callable[[Array], Any],
         step: Step,
-        state: Any,
+        states: list[Any],
         resident_first: bool,
-    ) -> Any:
+    ) -> list[Any]:
         first, stop = bounds
 
         @pl.when(first < stop)
         def _() -> None:
             self.threads.sync()  # Every warp is done with the buffers.
-            self._fetch(resident, self.resident)
+            for place, buffer in zip(resident, self.resident, strict=True):
+                self._fetch(place, buffer)
             self._fetch(streamed(first), self.ring.at[rem(first, 2)])
 
-        def body(i: Array, state: Any) -> Any:
+        def body(i: Array, states: list[Any]) -> list[Any]:
             loaded, tile = load(i), self.ring.at[rem(i, 2)]
             self.threads.wait_for_fetches()
             pl.when(i + 1 < stop)(lambda: self._fetch(streamed(i + 1), self.ring.at[rem(i + 1, 2)]))
-            rows, columns = (self.resident, tile) if resident_first else (tile, self.resident)
-            return step(loaded, multiply(terms_of(rows), terms_of(columns, transposed=True)), tile, state)
 
-        return lax.fori_loop(first, stop, body, state)
+            def advance(buffer: Ref, state: Any) -> Any:
+                rows, columns = (buffer, tile) if resident_first else (tile, buffer)
+                return step(loaded, multiply(terms_of(rows), terms_of(columns, transposed=True)), tile, state)
+
+            return list(map(advance, self.resident, states))
+
+        return lax.fori_loop(first, stop, body, states)
 
     def _fetch(self, place: tuple[Any, ...], buffer: Ref) -> None:
         source, sequence, head, tile = place
@@ -146,6 +162,7 @@ def run_streams(
     inputs: Sequence[Array],
     result: Any,
     blocks: int,
+    resident: int,
     target: Target,
 ) -> Array:
     """Runs `kernel(stream, *inputs, result)` in each block."""
@@ -157,7 +174,9 @@ def run_streams(
         pad_to(x, {1: round_up(x.shape[1], TILE)}).reshape(len(x), -1, TILE) for x in (pairs.start, pairs.end)
     )
 
-    def body(tables: list[Ref], inputs: Sequence[Ref], result: Ref, resident: Ref, ring: Ref) -> None:
+    buffer, ring = (swizzled((*stages, terms, TILE, lanes), operands.dtype) for stages in ((), (2,)))
+
+    def body(tables: list[Ref], inputs: Sequence[Ref], result: Ref, resident: list[Ref], ring: Ref) -> None:
         q, k, ranges, scale = tables
         kernel(Stream(operands, threads_for(target), q, k, ranges, scale, resident, ring), *inputs, result)
 
@@ -167,7 +186,7 @@ def run_streams(
         target=target,
         blocks=blocks,
         out_type=result,
-        scratch_types=[swizzled((*stages, terms, TILE, lanes), operands.dtype) for stages in ((), (2,))],
+        scratch_types=([buffer] * resident, ring),
         approx_math=terms == 1,
         auto_barriers=False,
     )([q, k, jnp.stack(tile_range(start, end, TILE)), pairs.scale[None]], inputs)

@@ -1,12 +1,13 @@
 """The warm-up loss for Hopper: the dense steps of `_warmup`, each a stream of 64 x 64 tiles of products.
 
-A block, one warpgroup, keeps one tile of queries or keys in shared memory and streams the other's past it:
-keys for a head's log-sum-exp and for its `u`, and heads for a tile of summed terms and for a tile of `dk`.
-So no result needs atomics. Tiles that no query sees are skipped. Each streamed byte meets 64 rows, so L2's
-bandwidth bounds it.
+A block, one warpgroup, keeps one or two tiles of queries or keys in shared memory and streams the other's
+past them: keys for a head's log-sum-exp and for its `u`, and heads for a tile of summed terms and for a tile
+of `dk`. So no result needs atomics. Tiles that no query sees are skipped. Each streamed byte meets 128 rows
+at most, so L2's bandwidth bounds it.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,12 +23,13 @@ from jaxops._sizes import pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops._warmup import Pairs, Term, Warmup
 from jaxops.pallas_kernels._softmax import FLOOR, LOG2_E
-from jaxops.pallas_kernels.gpu._compat import generation, store
+from jaxops.pallas_kernels.gpu._compat import generation, multiprocessors, store
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
 from jaxops.pallas_kernels.gpu._tile_stream import TILE, Stream, fits, run_streams
-from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, block_index, spread
+from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, block_index, div, spread
 
 _SQUARE = (TILE, TILE)
+_BLOCKS_PER_MULTIPROCESSOR = 4
 
 
 def support(target: Target, index_q: Any, index_k: Any, q: Any, k: Any) -> Support:
@@ -61,13 +63,17 @@ def _whole_tiles(x: Array, *axes: int) -> Array:
     return pad_to(x, {axis: round_up(x.shape[axis], TILE) for axis in axes})
 
 
+def _heads_in_a_set(pairs: Pairs) -> int:
+    return 2 if pairs.q.shape[2] // pairs.k.shape[2] % 2 == 0 and fits(pairs.q, pairs.k, 2) else 1
+
+
 @dataclasses.dataclass
 class Steps:
     target: Target
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def kernel(stream: Stream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
-            sequence, head, tile = block_index(stream.heads, stream.query_tiles)
+            sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
             start, end = (_load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
             scale = stream.scale[0] * LOG2_E
 
@@ -76,24 +82,27 @@ class Steps:
                 visible = (key >= spread(start, _SQUARE, 0)) & (key < spread(end, _SQUARE, 0))
                 logits = jnp.where(visible, z * scale, -jnp.inf)
                 top = jnp.maximum(state[0], logits.max(axis=1))
-                return top, state[1] * jnp.exp2(state[0] - top) + jnp.exp2(
-                    logits - spread(top, _SQUARE, 0)
-                ).sum(axis=1)
+                weights = jnp.exp2(logits - spread(top, _SQUARE, 0))
+                return top, state[1] * jnp.exp2(state[0] - top) + weights.sum(axis=1)
 
-            state = (_zeros(TILE) + FLOOR, _zeros(TILE))
-            top, total = stream.over_keys(sequence, head, tile, add, state)
-            store(lse_ref.at[sequence, head, _tile(tile)], top * (1 / LOG2_E) + jnp.log(total))
+            found = stream.over_keys(
+                sequence, heads, tile, add, (_zeros(TILE) + FLOOR, _zeros(TILE)), lambda i: i
+            )
+            for head, (top, total) in zip(stream.members(heads), found, strict=True):
+                store(lse_ref.at[sequence, head, _tile(tile)], top * (1 / LOG2_E) + jnp.log(total))
 
-        batch, queries, heads, _ = pairs.q.shape
-        shape, ranges = (
-            (batch, heads, round_up(queries, TILE)),
+        (batch, queries, heads, _), ranges = (
+            pairs.q.shape,
             (_whole_tiles(x, 1) for x in (pairs.start, pairs.end)),
         )
-        return self._run("dense_lse", kernel, pairs, shape, TILE, *ranges)[..., :queries]
+        shape = (batch, heads, round_up(queries, TILE))
+        return self._run("dense_lse", kernel, pairs, shape, TILE, _heads_in_a_set(pairs), *ranges)[
+            ..., :queries
+        ]
 
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
         def kernel(stream: Stream, per_head_ref: Ref, sums_ref: Ref) -> None:
-            sequence, tile, key_tile = block_index(stream.query_tiles, stream.key_tiles)
+            sequence, tile, key_tiles = block_index(stream.query_tiles, stream.key_sets)
             scale = stream.scale[0] * LOG2_E
 
             def load(head: Array) -> Array:
@@ -104,19 +113,26 @@ class Steps:
                     return sums + jnp.exp2(z * scale - spread(factor * LOG2_E, _SQUARE, 0))
                 return sums + spread(factor, _SQUARE, 0) * jnp.maximum(z, 0.0)
 
-            @pl.when(stream.sees(sequence, tile, key_tile))
+            @pl.when(stream.sees(sequence, tile, key_tiles))
             def _() -> None:
-                sums = stream.over_heads(sequence, tile, key_tile, load, add, _zeros(*_SQUARE))
-                store(sums_ref.at[sequence, _tile(tile), _tile(key_tile)], sums)
+                found = stream.over_heads(sequence, tile, key_tiles, load, add, [_zeros(*_SQUARE)] * resident)
+                for key_tile, sums in zip(stream.members(key_tiles), found, strict=True):
+                    store(sums_ref.at[sequence, _tile(tile), _tile(key_tile)], sums)
 
         (batch, queries, _, _), keys = pairs.q.shape, pairs.k.shape[1]
-        shape = (batch, round_up(queries, TILE), round_up(keys, TILE))
-        sums = self._run(f"dense_{term}", kernel, pairs, shape, TILE * TILE, _whole_tiles(per_head, 2))
+        resident = 2 if keys > TILE and fits(pairs.q, pairs.k, 2) else 1
+        shape = (batch, round_up(queries, TILE), round_up(keys, resident * TILE))
+        sums = self._run(
+            f"dense_{term}", kernel, pairs, shape, TILE * TILE, resident, _whole_tiles(per_head, 2)
+        )
         return sums[:, :queries, :keys]
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
         (batch, queries, heads, dim), keys = pairs.q.shape, pairs.k.shape[1]
         lanes, dy = round_up(dim, TILE), _whole_tiles(dy, 1, 2)
+        # Few keys would leave the GPU idle, so the queries are dealt out to blocks whose sums XLA adds.
+        wanted = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors(self.target) // (batch * dy.shape[2] // TILE)
+        splits = max(min(wanted, dy.shape[1] // TILE), 1)
 
         def add_active(stream: Stream, factor: Array, z: Array, streamed: Ref, total: Array) -> Array:
             # A NaN counts as active, so that it shows.
@@ -124,20 +140,21 @@ class Steps:
             return multiply(active, terms_of(streamed), total)
 
         def of_queries(stream: Stream, dy_ref: Ref, u_ref: Ref) -> None:
-            sequence, head, tile = block_index(stream.heads, stream.query_tiles)
+            sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
 
             def load(key_tile: Array) -> Array:
                 return _load(dy_ref.at[sequence, _tile(tile), _tile(key_tile)], MATRIX)
 
-            u = stream.over_keys(
-                sequence, head, tile, lambda *x: add_active(stream, *x), _zeros(TILE, lanes), load
-            )
-            store(u_ref.at[sequence, _tile(tile), head], u)
+            add = functools.partial(add_active, stream)
+            found = stream.over_keys(sequence, heads, tile, add, _zeros(TILE, lanes), load)
+            for head, u in zip(stream.members(heads), found, strict=True):
+                store(u_ref.at[sequence, _tile(tile), head], u)
 
         def of_keys(stream: Stream, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
-            sequence, key_tile = block_index(stream.key_tiles)
+            sequence, key_tile, split = block_index(stream.key_sets, splits)
 
-            def add_queries(tile: Array, dk: Array) -> Array:
+            def add_queries(i: Array, dk: Array) -> Array:
+                tile = split + i * splits
                 dy = _load(dy_ref.at[sequence, _tile(key_tile), _tile(tile)], MATRIX)
 
                 def load(head: Array) -> Array:
@@ -146,14 +163,19 @@ class Steps:
                 def add(weights: Array, *rest: Any) -> Array:
                     return add_active(stream, dy * spread(weights, _SQUARE, 1), *rest)
 
-                return stream.over_heads(sequence, tile, key_tile, load, add, dk, keys_first=True)
+                return stream.over_heads(sequence, tile, key_tile, load, add, [dk], keys_first=True)[0]
 
-            dk = lax.fori_loop(jnp.int32(0), jnp.int32(stream.query_tiles), add_queries, _zeros(TILE, lanes))
-            store(dk_ref.at[sequence, _tile(key_tile)], dk)
+            tiles = div(stream.query_tiles - 1 - split, splits) + 1
+            dk = lax.fori_loop(jnp.int32(0), tiles, add_queries, _zeros(TILE, lanes))
+            store(dk_ref.at[split, sequence, _tile(key_tile)], dk)
 
-        u = self._run("dense_dq", of_queries, pairs, (batch, dy.shape[1], heads, lanes), TILE * lanes, dy)
-        inputs = dy.swapaxes(1, 2), _whole_tiles(weights, 2)
-        dk = self._run("dense_dk", of_keys, pairs, (batch, dy.shape[2], lanes), TILE * lanes, *inputs)
+        # Two heads' sums fit in registers only if they are narrow.
+        resident = _heads_in_a_set(pairs) if lanes * pairs.q.dtype.itemsize <= 256 else 1
+        u = self._run(
+            "dense_dq", of_queries, pairs, (batch, dy.shape[1], heads, lanes), TILE * lanes, resident, dy
+        )
+        inputs, shape = (dy.swapaxes(1, 2), _whole_tiles(weights, 2)), (splits, batch, dy.shape[2], lanes)
+        dk = self._run("dense_dk", of_keys, pairs, shape, TILE * lanes, 1, *inputs).sum(0)
         return u[:, :queries, :, :dim], dk[:, :keys, :dim]
 
     def _run(
@@ -162,8 +184,9 @@ class Steps:
         kernel: Callable[..., None],
         pairs: Pairs,
         shape: tuple[int, ...],
-        per_block: int,
+        per_tile: int,
+        resident: int,
         *inputs: Array,
     ) -> Array:
-        result = jax.ShapeDtypeStruct(shape, jnp.float32)
-        return run_streams(name, kernel, pairs, inputs, result, math.prod(shape) // per_block, self.target)
+        result, blocks = jax.ShapeDtypeStruct(shape, jnp.float32), math.prod(shape) // per_tile // resident
+        return run_streams(name, kernel, pairs, inputs, result, blocks, resident, self.target)

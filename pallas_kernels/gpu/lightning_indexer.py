@@ -26,13 +26,13 @@ def support(
         return Support(refusal)
     if q.shape[2] > MOST_HEADS:
         return Support(f"{q.shape[2]} heads do not fit in a warpgroup's registers; the limit is {MOST_HEADS}")
-    if Tiling.choose(q, k) is None:
+    if Tiling.choose(q, k, target) is None:
         return Support(f"{q.shape[2]} {q.dtype} heads of size {k.head_dim} do not fit in shared memory")
     return Support(top_k.refusal(target, max_pages * k.page_size, selection))
 
 
 def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    tiling = Tiling.choose(problem.q, problem.k.layout)
+    tiling = Tiling.choose(problem.q, problem.k.layout, target)
     assert tiling is not None
     return score_and_select(
         problem._replace(k=problem.k.converted(tiling.k)),

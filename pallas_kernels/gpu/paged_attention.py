@@ -38,7 +38,7 @@ def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout
         return Support(refusal)
     if v.head_dim > 256:
         return Support(f"values of size {v.head_dim} do not fit in a warpgroup's registers; the limit is 256")
-    if plan.choose_tiling(q_dtype, k, v, ROWS) is None:
+    if plan.choose_tiling(q_dtype, k, v, ROWS, target) is None:
         return Support(f"tiles of {k.dtype} keys of size {k.head_dim} do not fit in shared memory")
     return Support(drawback=copy_drawback(k, plan.readable(k)) or copy_drawback(v, plan.readable(v)))
 
@@ -92,7 +92,7 @@ class _Shared(NamedTuple):
 def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
     (batch, queries, heads, _), groups = problem.q.shape, problem.k.heads
     tiling = plan.choose_tiling(
-        problem.q.dtype, problem.k.layout, problem.v.layout, queries * heads // groups
+        problem.q.dtype, problem.k.layout, problem.v.layout, queries * heads // groups, target
     )
     assert tiling is not None
     cores, tile_rows = multiprocessors(target), tiling.consumers * tiling.rows
@@ -103,7 +103,7 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
     units, parts = batch * row_tiles, 0
     if queries * ratio <= ROWS or units * grid_heads < cores:
         most_tiles = ceil_div(problem.page_table.shape[1] * tiling.k.rows, tiling.keys)
-        parts = plan.spare_items(units, grid_heads, most_tiles, cores)
+        parts = plan.spare_items(units, grid_heads, most_tiles, cores, target)
     grid = _Grid(Geometry(tiling, masking, ratio), grid_heads, row_tiles, parts > 1, in_place)
 
     q = pad_to(problem.q, {-1: tiling.k.lanes})

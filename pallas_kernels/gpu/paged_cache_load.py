@@ -67,9 +67,9 @@ class _Blocking(NamedTuple):
         return self._replace(vector=1, through_smem=False) if self.layout == "BGDS" else self
 
 
-def _choose_blocking(page: PageLayout, max_len: int, layout: str, dtype: DTypeLike) -> _Blocking:
-    width, piece = round_up(page.head_dim, 2), math.gcd(page.page_size, _TOKENS)
-    span = min(_TOKENS, 8 * piece)
+def _choose_blocking(page: PageLayout, max_len: int, layout: str, dtype: DTypeLike, tokens: int) -> _Blocking:
+    width, piece = round_up(page.head_dim, 2), math.gcd(page.page_size, tokens)
+    span = min(tokens, 8 * piece)
     vector = min(_tiles.vector_length(t, width, page.lanes) for t in (page.dtype, dtype))
     whole_tiles = span == 64 and width % 64 == 0 and max_len % 8 == 0 and max_len >= 64
     through_smem = layout == "BGDS" and jnp.dtype(dtype).itemsize == 2 and whole_tiles
@@ -146,7 +146,7 @@ def paged_cache_load(
     pool = pool.converted(_readable(pool.layout))
     # Mosaic rounds to fp8 only in pairs, and a tile's vectors may be single elements.
     written = jnp.float32 if _rounds_to_fp8(pool.dtype, dtype, scale is not None) else dtype
-    blocking = _choose_blocking(pool.layout, max_len, layout, written)
+    blocking = _choose_blocking(pool.layout, max_len, layout, written, target.setting("keys", _TOKENS))
     spans, (whole, rest) = ceil_div(max_len, blocking.span), divmod(max_len, blocking.span)
 
     def body(*refs: Ref) -> None:

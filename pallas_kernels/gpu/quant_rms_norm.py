@@ -70,11 +70,11 @@ class _Blocking(NamedTuple):
         return whole + [(self.width - self.unit, self.unit, self.unit - rest)] * (rest > 0)
 
 
-def _choose_blocking(rows: int, width: int, dtype: DTypeLike) -> _Blocking:
+def _choose_blocking(rows: int, width: int, dtype: DTypeLike, elements: int) -> _Blocking:
     vector, most_rows = _tiles.vector_length(dtype, width), floor_pow2(rows)
     # Eight threads read a whole cache line. With few rows, each is spread over as many threads as it fills.
     threads = threads_per_row(max(floor_pow2(width // 32), 8, 128 // most_rows), width // vector)
-    block_rows = min(max(128 // threads, ceil_pow2(ceil_div(32 * 128, width))), most_rows)
+    block_rows = min(max(128 // threads, ceil_pow2(ceil_div(elements, width))), most_rows)
     chunks = ceil_div(max(width - _IN_REGISTERS, 0), _CHUNK)
     return _Blocking(block_rows, threads * vector, vector, width, chunks)
 
@@ -202,7 +202,7 @@ def quant_rms_norm(
 ) -> tuple[Array, Array | None, Array | None]:
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     held_type = x.dtype if residual is None else sum_type(x.dtype, residual.dtype)
-    blocking = _choose_blocking(rows, width, x.dtype)
+    blocking = _choose_blocking(rows, width, x.dtype, target.setting("elements", 32 * 128))
     blocks = rows // blocking.rows
     converts_to_fp8 = generation(target) != 8 and blocking.vector > 1
 

@@ -46,7 +46,9 @@ def sparse_attention_grad(
     geometry = _geometry(heads)
     tables = Tables.of(geometry, problem)
     dout = geometry.table(geometry.by_unit(cotangents.dout), geometry.operands.q_terms)
-    most = min(_CHUNK_QUERIES, _CHUNK_SLOTS // (geometry.units * max(heads.slots, TILE)))
+    most = min(
+        target.setting("queries", _CHUNK_QUERIES), _CHUNK_SLOTS // (geometry.units * max(heads.slots, TILE))
+    )
     shape = chunk_shape(problem.q.shape, 4 if target.interpret else max(most, 1))
     rows, terms = shape[0] * heads.rows // len(problem.k), shape[1] * heads.slots * geometry.head_tiles
     limbs = 1 if not deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2

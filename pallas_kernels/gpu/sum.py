@@ -125,7 +125,7 @@ def _choose_blocking(axes: list[Axis], dtype: DTypeLike) -> _Blocking:
 def _choose_splits(blocking: _Blocking, target: Target) -> int:
     if blocking.steps <= _STEPS_WORTH_A_LAUNCH:
         return 1
-    wanted = _BLOCKS_PER_SM * multiprocessors(target) // blocking.owners
+    wanted = target.setting("waves", _BLOCKS_PER_SM) * multiprocessors(target) // blocking.owners
     least_steps = max(ceil_div(_LEAST_PER_PARTIAL, blocking.tile[blocking.along]), 2)
     return ceil_div(blocking.steps, max(ceil_div(blocking.steps, max(wanted, 1)), least_steps))
 

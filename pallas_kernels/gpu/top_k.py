@@ -57,7 +57,7 @@ def select(x: Array, ranges: Array | None, selection: Selection, target: Target)
     """The best of each row of `x` within `ranges`, `[2, rows]`. int32 ranks give float32 values."""
     k, source = min(selection.k, x.shape[1]), None if x.dtype == jnp.int32 else x
     inputs = _Inputs(x, ranges, None, None)
-    wanted = multiprocessors(target) * _BLOCKS_PER_MULTIPROCESSOR // len(x)
+    wanted = multiprocessors(target) * target.setting("waves", _BLOCKS_PER_MULTIPROCESSOR) // len(x)
     # A further launch pays if it sees a quarter of the row at most, and each part is a quarter at most.
     while (parts := min(wanted, inputs.rows.shape[1] // (4 * max(k, TILE // 2)))) >= 4:
         ranks, origins = _run(inputs, parts, Selection(k, sorted=False), jnp.int32, target)

@@ -16,6 +16,7 @@ HBM = pl.BlockSpec(memory_space=pl.ANY)
 
 # Every TPU from v5e on has at least 64 MiB of vector memory; the compiler's default limit is lower.
 _VMEM_LIMIT = 48 << 20
+_BESIDE_RESIDENT = 24 << 20
 _TYPES = (
     "float32",
     "bfloat16",
@@ -40,6 +41,12 @@ def refusal(target: Target, *dtypes: DTypeLike) -> str | None:
     return None
 
 
+def resident_room(target: Target) -> int:
+    """The bytes of vector memory that a kernel may keep for its whole run, beside its tiles."""
+    capacity = 128 << 20 if re.search(r"v5 lite|v5e|v6", target.kind) else 64 << 20
+    return capacity - _BESIDE_RESIDENT - (8 << 20)
+
+
 def launch(
     body: Callable[..., None],
     *,
@@ -49,6 +56,7 @@ def launch(
     parallel_axes: int = 0,
     aliases: dict[int, int] | None = None,
     own_copies: bool = True,
+    resident_bytes: int = 0,
     **grid_spec: Any,
 ) -> Any:
     """A kernel with prefetched scalars. All but the first `parallel_axes` of its grid run in order.
@@ -60,8 +68,9 @@ def launch(
     ]
     # The kernels check every page id themselves, and the interpreter checks that they do. It has one core,
     # and fails on the semantics of a grid that `vmap` has extended.
+    limit = max(_VMEM_LIMIT, resident_bytes + _BESIDE_RESIDENT)
     params = pltpu.CompilerParams(
-        None if target.interpret else semantics, vmem_limit_bytes=_VMEM_LIMIT, disable_bounds_checks=True
+        None if target.interpret else semantics, vmem_limit_bytes=limit, disable_bounds_checks=True
     )
     return pl.pallas_call(
         body,

@@ -1,8 +1,8 @@
 """The target of the indexer's loss for TPU: each slot's attention weight, summed over heads.
 
 One grid step owns a query, and gathers its keys once, as `sparse_attention` does. Its logits stay in vector
-memory until their log-sum-exp is known. XLA takes the divergence, on `[T, K]` values. The scalar unit, which
-starts a DMA for each slot, bounds it.
+memory until their log-sum-exp is known. XLA takes the divergence, on `[T, K]` values. Moving the rows
+bounds it.
 """
 
 import jax
@@ -17,7 +17,8 @@ from jaxops._sparse_problem import Heads, Sparse
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels._softmax import FLOOR
 from jaxops.pallas_kernels.tpu._compat import Ref
-from jaxops.pallas_kernels.tpu._sparse_rows import Gather, Lists, for_each_query, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu._sparse_grid import AnyGather, for_each_query
+from jaxops.pallas_kernels.tpu._sparse_plan import Lists, one_pool, sparse_refusal
 from jaxops.pallas_kernels.tpu.sparse_attention import chunks, logits_of, per_head
 
 _MOST_LOGITS = 1 << 22
@@ -33,7 +34,7 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
     geometry, pool = one_pool(problem, 0, target)
     constants = per_head(geometry, problem.scale, problem.sinks[None, None])[0]
 
-    def kernel(gather: Gather, q_ref: Ref, *refs: Ref) -> None:
+    def kernel(gather: AnyGather, q_ref: Ref, *refs: Ref) -> None:
         *given_lse, constants_ref, mass_ref, logits_ref = refs
         scale, sinks = constants_ref[:, :, :1], constants_ref[:, :, 1:]
 
@@ -56,8 +57,8 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
             mass_ref[pl.ds(tile, 1)] = jnp.exp(logits_ref[tile] - lse).sum(0).sum(0, keepdims=True)
 
     def of_chunk(chunk: Chunk) -> Array:
-        lists = Lists.of_sequences(geometry, pool, chunk.corner[0], chunk.queries_of(problem.indices))
-        q = geometry.by_group(chunk.queries_of(problem.q), pool.shape[3])
+        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(problem.indices))
+        q = geometry.by_group(chunk.queries_of(problem.q), geometry.layouts[0].lanes)
         (mass,) = for_each_query(
             kernel,
             "attention_mass",
@@ -65,6 +66,7 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
             target,
             lists,
             [pool],
+            sequences=chunk.shape[0],
             per_query=[q] if lse is None else [q, per_head(geometry, chunk.queries_of(lse))],
             shared=[constants],
             results=[jax.ShapeDtypeStruct(lists.marks.shape, jnp.float32)],

@@ -56,13 +56,13 @@ def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout
     )
 
 
-def _choose_blocking(problem: Problem) -> Blocking:
+def _choose_blocking(problem: Problem, elements: int = _BLOCK_ELEMENTS) -> Blocking:
     k, v = _readable(problem.k.layout, problem.v.layout)
     _, queries, heads, _ = problem.q.shape
     ratio, lanes = heads // problem.k.heads, max(k.lanes, v.lanes)
     queries = ceil_div(queries, ceil_div(queries, max(_TILE_ROWS // k.fold // ratio, 1)))
     heads = largest_divisor(problem.k.heads, min(_TILE_ROWS // (k.fold * queries * ratio), 8))
-    rows = int(np.clip(_BLOCK_ELEMENTS // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
+    rows = int(np.clip(elements // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
     piece = rows_within_a_page(k, rows) if k.rows * k.fold == k.page_size else k.rows
     pieces = min(max(rows // piece, 1), 16, problem.page_table.shape[1] * k.rows // piece)
     return Blocking(k, v, heads, piece, pieces, queries)
@@ -97,7 +97,7 @@ class _Refs(NamedTuple):
 
 
 def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
-    blocking = _choose_blocking(problem)
+    blocking = _choose_blocking(problem, target.setting("elements", _BLOCK_ELEMENTS))
     (batch, queries, heads, head_dim), groups, k, v = problem.q.shape, problem.k.heads, blocking.k, blocking.v
     ratio, tiles = heads // groups, ceil_div(queries, blocking.queries)
     rows, head_groups = round_up(blocking.queries * ratio, TPU_SUBLANES), groups // blocking.heads

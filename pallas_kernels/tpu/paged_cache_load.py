@@ -50,9 +50,10 @@ def paged_cache_load(
 ) -> Array:
     pool = pool.converted(pool.layout.tiled_for_tpu())
     page, entries = pool.layout, ceil_div(max_len, pool.layout.page_size)
-    piece = _tiles.rows_within_a_page(page, _STEP_ELEMENTS // (min(pool.heads, 8) * page.lanes))
-    heads = largest_divisor(pool.heads, max(_STEP_ELEMENTS // (piece * page.lanes), 8))
-    pieces = int(np.clip(_STEP_ELEMENTS // (heads * piece * page.lanes), 1, 16))
+    elements = target.setting("elements", _STEP_ELEMENTS)
+    piece = _tiles.rows_within_a_page(page, elements // (min(pool.heads, 8) * page.lanes))
+    heads = largest_divisor(pool.heads, max(elements // (piece * page.lanes), 8))
+    pieces = int(np.clip(elements // (heads * piece * page.lanes), 1, 16))
     direct = (page.rows, page.lanes) == (page.page_size, page.head_dim) and {
         "BSGD": heads == pool.heads or heads % 8 == 0,
         "BGSD": True,

@@ -11,7 +11,7 @@ from jaxops._pool import TPU_LANES, PageLayout, copy_drawback
 from jaxops._sizes import round_up
 from jaxops._sparse_problem import Heads, PagedSparse
 from jaxops._target import Support, Target
-from jaxops.pallas_kernels.tpu._sparse_rows import Geometry, Lists, sparse_refusal
+from jaxops.pallas_kernels.tpu._sparse_plan import Geometry, Lists, sparse_refusal
 from jaxops.pallas_kernels.tpu.sparse_attention import attend, chunks
 
 

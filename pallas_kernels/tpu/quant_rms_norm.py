@@ -156,7 +156,7 @@ def _normalize(
     terms: list[Array], affine: list[Array], eps: Array, dynamic: bool, dtype: DTypeLike, target: Target
 ) -> tuple[Array, Array | None, Array | None]:
     (rows, width), added = terms[0].shape, len(terms) > 1
-    room = _STEP_ELEMENTS // round_up(width, TPU_LANES)
+    room = target.setting("elements", _STEP_ELEMENTS) // round_up(width, TPU_LANES)
     group = min(64 if room >= 64 else 32, rows)  # A tile of bytes has 32 rows.
     groups = min(floor_pow2(room // group), ceil_div(rows, group), 32)
     steps = ceil_div(rows, groups * group)

@@ -1,8 +1,8 @@
 """Sparse attention's forward pass for TPU.
 
-One grid step owns a query, with all its heads, and runs an online softmax over tiles of its slots. The next
-tile's rows arrive from HBM, one DMA each, while this one is multiplied. The scalar unit, which starts those
-DMAs, bounds it, unless a token's keys and values are several KiB.
+One grid step owns a query, with all its heads, and runs an online softmax over tiles of its slots. If the
+sequence's keys fit in vector memory they stay there, and the matrix unit and the row moves share the time.
+Otherwise the next tile's rows arrive from HBM, one DMA each, and the scalar unit that starts them bounds it.
 """
 
 from collections.abc import Sequence
@@ -18,15 +18,9 @@ from jaxops._sparse_problem import Heads, Sparse
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels._softmax import FLOOR
 from jaxops.pallas_kernels.tpu._compat import Ref
-from jaxops.pallas_kernels.tpu._sparse_rows import (
-    Gather,
-    Geometry,
-    Lists,
-    for_each_query,
-    one_pool,
-    sparse_refusal,
-    unpack,
-)
+from jaxops.pallas_kernels.tpu._sparse_grid import AnyGather, for_each_query
+from jaxops.pallas_kernels.tpu._sparse_plan import Geometry, Lists, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu._sparse_rows import unpack
 
 _CHUNK_ELEMENTS = 1 << 26  # Queries and results are padded to whole tiles a chunk at a time.
 
@@ -39,7 +33,7 @@ def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tupl
     geometry, pool = one_pool(problem, value_dim, target)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        lists = Lists.of_sequences(geometry, pool, chunk.corner[0], chunk.queries_of(problem.indices))
+        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(problem.indices))
         factors = (problem.scale, jnp.float32(1), problem.sinks)
         return attend(geometry, chunk.queries_of(problem.q), [pool], lists, factors, target, paged=False)
 
@@ -78,7 +72,7 @@ def attend(
     constants = per_head(geometry, *(x[None, None] for x in (*scales, factors[2])))[0]
     queries = geometry.by_group(jnp.tile(q, k_layout.fold), round_up(heads.dim, TPU_LANES))
 
-    def kernel(gather: Gather, q_ref: Ref, constants_ref: Ref, out_ref: Ref, lse_ref: Ref) -> None:
+    def kernel(gather: AnyGather, q_ref: Ref, constants_ref: Ref, out_ref: Ref, lse_ref: Ref) -> None:
         scale, v_scale, sinks = (constants_ref[:, :, i : i + 1] for i in range(3))
 
         def step(tile: Array, marks: Array, rows: list[Array], state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -110,6 +104,7 @@ def attend(
         target,
         lists,
         pools,
+        sequences=len(q),
         per_query=[queries],
         shared=[constants],
         results=results,

@@ -45,15 +45,15 @@ def _view(shape: tuple[int, ...], dtype: DTypeLike, summed: tuple[int, ...]) -> 
     return order, [*_summing.merge_axes(axes[:-2]), *axes[-2:]]
 
 
-def _choose_block(axes: list[Axis]) -> list[int]:
+def _choose_block(axes: list[Axis], elements: int) -> list[int]:
     """Whole axes from the innermost outward, so that a block is contiguous in memory where it can be."""
     if len(axes) == 1:
-        return [min(round_up(axes[0].size, _FLAT_TILE), _STEP_ELEMENTS)]
+        return [min(round_up(axes[0].size, _FLAT_TILE), elements)]
     *outer, (height, down), (width, along_rows) = axes
     # The sums of rows leave as one row, so a block has a whole tile of lanes of them.
     least_rows = min(round_up(height, TPU_SUBLANES), TPU_LANES if along_rows else 32)
-    lanes = min(round_up(width, TPU_LANES), floor_pow2(_STEP_ELEMENTS // least_rows))
-    room = _STEP_ELEMENTS // lanes
+    lanes = min(round_up(width, TPU_LANES), floor_pow2(elements // least_rows))
+    room = elements // lanes
     rows = round_up(height, TPU_SUBLANES) if down and height > TPU_SUBLANES else height
     block = [min(rows, floor_pow2(room)), lanes]
     room //= round_up(block[0], TPU_SUBLANES)
@@ -74,7 +74,7 @@ def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) ->
 
 def _add_up(x: Array, axes: list[Axis], dtype: DTypeLike, target: Target) -> Array:
     """The sums, in the order of the kept axes."""
-    block, wide = _choose_block(axes), _summing.accumulator(dtype)
+    block, wide = _choose_block(axes, target.setting("elements", _STEP_ELEMENTS)), _summing.accumulator(dtype)
     counts = [ceil_div(axis.size, side) for axis, side in zip(axes, block, strict=True)]
     grid = sorted(range(len(axes)), key=lambda a: axes[a].summed)
     kept = [a for a in grid if not axes[a].summed]

@@ -80,5 +80,6 @@ CASES = {
     "loss-latent-32K": kl_loss(1, 32768, 2048, **LATENT),
     "loss-9-heads-float32": kl_loss(2, 512, 64, (9, 3), (64, 64), F32),
     "warmup-latent-32K": warmup(1, 32768, (64, 128), **LATENT),
+    "warmup-grouped-4K": warmup(1, 4096, (64, 128), (32, 8), (128, 128)),
     "warmup-odd-83-tokens": warmup(3, 83, (3, 20), (9, 3), (32, 32), F32, odd=True),
 }

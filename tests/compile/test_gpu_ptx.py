@@ -84,7 +84,7 @@ def sparse_decode(heads, dims, dtype, latent):
 
 
 def selected_loss():
-    q, k, _, indices = sparse.operands(1, 2, 90, 330, (72, 1), (128, 1), BF16)
+    q, k, _, indices = sparse.operands(1, 1, 90, 150, (72, 1), (576, 1), BF16)
     return losses.selected(normal(0, indices.shape), indices, q, k)
 
 
