@@ -41,7 +41,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: demo test bench notebooks lint compile-check compile-check-gpu compile-check-tpu install-check install python clean
+.PHONY: demo test bench notebooks lint compile-check compile-check-gpu compile-check-tpu gaps install-check install python clean
 
 demo: $(INSTALLED)
 	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
@@ -71,6 +71,10 @@ compile-check-gpu: $(GPU_VENV)/installed
 # libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
 compile-check-tpu: $(TPU_VENV)/installed
 	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python $(COMPILE) tests/compile/test_tpu*.py $(PYTEST_ARGS)
+
+gaps: $(GPU_VENV)/installed $(TPU_VENV)/installed
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m tests.gaps.gpu
+	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python -m tests.gaps.tpu v5e
 
 install-check: $(INSTALLED)
 	$(VENV)/bin/python .ci/check_installs.py "$(call find_python,$(lastword $(VERSIONS)))"

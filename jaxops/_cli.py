@@ -65,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add = bench.add_argument
     add("filters", nargs="*", metavar="FILTER", help="run only the cases whose names contain one of these")
     add("--list", action="store_true", help="print the cases' names and stop")
+    add("--tune", action="store_true", help="try each block setting in place of the baselines")
     add("--json", metavar="FILE", help="also write the results to FILE, which must not exist")
     add("--timeout", type=_positive, default=300, metavar="SECONDS", help="for each case (%(default)s)")
     return parser

@@ -6,13 +6,14 @@ from typing import Literal
 
 Name = Literal["gpu", "tpu", "xla", "reference"]
 
-_STEP = {"elements": (1 << 18, 1 << 19, 1 << 20)}
-_RESIDENT = {"resident": (0, 1)}
-_SCORING = {"stages": (2, 3, 4), "waves": (4, 8, 16)}
-_KEYS = {"keys": (512, 2048, 8192)}
-_GATHERED = {"elements": (1 << 18, 1 << 20, 1 << 22, 1 << 26)}
+_Table = dict[str, tuple[int, ...]]
+_STEP: _Table = {"elements": (1 << 18, 1 << 19, 1 << 20)}
+_RESIDENT: _Table = {"resident": (0, 1)}
+_SCORING: _Table = {"stages": (2, 3, 4), "waves": (4, 8, 16)}
+_KEYS: _Table = {"keys": (512, 2048, 8192)}
+_GATHERED: _Table = {"elements": (1 << 18, 1 << 20, 1 << 22, 1 << 26)}
 
-SETTINGS: dict[str, dict[str, dict[str, tuple[int, ...]]]] = {
+SETTINGS: dict[str, dict[str, _Table]] = {
     "gpu": {
         "paged_attention": {"keys": (64, 128), "stages": (2, 3, 4), "waves": (1, 2, 4)},
         "paged_cache_load": {"keys": (16, 32, 64)},

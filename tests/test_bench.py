@@ -8,7 +8,7 @@ import pytest
 
 from jaxops._cli import CommandError, main
 from jaxops.bench import attention, caches, catalogue, indexer, run, sparse, table, worker
-from jaxops.bench.case import Case, Contender
+from jaxops.bench.case import Case, Contender, swept
 
 LATENT = sparse.Latent(4, 32, 8, 2, 16, 8)
 SMALL = {
@@ -47,6 +47,18 @@ def test_we_and_the_baseline_agree_with_the_reference(name):
         status for name, status in found.items() if name.endswith("*") or name.startswith(("jnp", "dense"))
     ]
     assert len(ours_and_baselines) >= 2 and set(ours_and_baselines) == {"ok"}
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_sweep_checks_each_setting_and_names_one_that_can_be_pasted():
+    description, *reports = worker.measure(swept(SMALL["sparse-forward"](), "cpu"))
+    case = {"name": "case", **description, "rows": [row for row in reports if "name" in row]}
+    assert [row["status"] for row in case["rows"]] == ["ok"] * 5
+    case["rows"][2] |= {"seconds": 1e-9, "slowest": 1e-9}
+    case["rows"][3] = {"name": "wrong", "status": "wrong", "note": "error 1"}
+    assert "implementation=jaxops.Tuned('xla', elements=1048576), " in table.verdict(case)
+    assert "spread" not in table.verdict(case) and "wrong: error 1" in table.rows(case, [case])
+    assert not swept(SMALL["update"](), "cpu").contenders
 
 
 def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._jax_compat import CPU_MULTIPLIES_BFLOAT16
+from jaxops._settings import sweep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,16 +93,41 @@ def flattened(arrays: Any) -> Array:
     return jnp.concatenate([x.astype(jnp.float32).ravel() for x in arrays])
 
 
+@dataclasses.dataclass(frozen=True)
+class Ours:
+    """Builds one of our implementations, with its default settings or others."""
+
+    name: Any
+    operator: str
+    """The first that the job calls."""
+    build: Callable[[Any], Contender]
+
+    def __call__(self) -> Contender:
+        return self.build(self.name)
+
+
 def ours(
     fn: Callable[..., Any], *args: Any, build: Callable[..., Contender] = jitted, **options: Any
 ) -> dict[str, Builder]:
     """The automatic choice, then the other implementation that is meant to be fast on this device."""
-    chosen = jaxops.explain(fn, *args)[0].implementation
+    choice = jaxops.explain(fn, *args)[0]
+    chosen = choice.implementation
     names = dict.fromkeys([chosen, *{jax.default_backend()} & {"gpu", "tpu"}, "xla"])
-    return {
-        f"jaxops {name}{'*' * (name == chosen)}": functools.partial(build, under(name, fn), *args, **options)
-        for name in names
-    }
+
+    def with_(implementation: Any) -> Contender:
+        return build(under(implementation, fn), *args, **options)
+
+    return {f"jaxops {name}{'*' * (name == chosen)}": Ours(name, choice.operator, with_) for name in names}
+
+
+def swept(case: Case, platform: str) -> Case:
+    """The device's own implementation, and then that with each combination of its settings."""
+    wanted = platform if platform in ("gpu", "tpu") else "xla"
+    for label, own in case.contenders.items():
+        if isinstance(own, Ours) and own.name == wanted and (settings := sweep(own.name, own.operator)):
+            others = {f"jaxops.{tuned}": functools.partial(own.build, tuned) for tuned in settings}
+            return dataclasses.replace(case, contenders={label: own, **others})
+    return dataclasses.replace(case, contenders={})
 
 
 def reference(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:

@@ -28,11 +28,16 @@ def main(args: argparse.Namespace) -> int:
         return 0
 
     results: dict[str, Any] = {"format": 1, "jaxops": jaxops.__version__, "device": device, "cases": []}
+    width = 48 if args.tune else 30
     with _create(args.json) if args.json else contextlib.nullcontext() as file:
-        print(table.heading(device), flush=True)
+        print(table.heading(device, width), flush=True)
         for name in names:
-            results["cases"].append({"name": name, **run_case((*_WORKER, name), args.timeout)})
-            print(table.rows(results["cases"][-1], results["cases"]), flush=True)
+            results["cases"].append(
+                {"name": name, **run_case((*_WORKER, name, *["--tune"] * args.tune), args.timeout)}
+            )
+            print(table.rows(results["cases"][-1], results["cases"], width), flush=True)
+            if args.tune and name not in catalogue.CEILINGS:
+                print(table.verdict(results["cases"][-1]), flush=True)
             if file:  # After every case, so that an interrupted run keeps what it has.
                 file.seek(0)
                 print(json.dumps(results, indent=1), file=file, flush=True)

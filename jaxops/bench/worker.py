@@ -5,14 +5,14 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.bench import catalogue
-from jaxops.bench.case import Case, Contender
+from jaxops.bench.case import Case, Contender, swept
 
 _ROUNDS = 7
 _SLOW_ROUNDS = 3  # For a job that takes a second or more.
@@ -33,7 +33,7 @@ def describe_device() -> dict[str, Any]:
 def measure(case: Case) -> Iterator[dict[str, Any]]:
     """The case's description, then each contender's name before it runs and its row after."""
     yield {"sizes": case.sizes, "bytes": case.bytes, "flops": case.flops, "tokens": case.tokens}
-    expected = case.expected()
+    expected = case.expected() if case.contenders else None
     for name, build in case.contenders.items():
         yield {"running": name}
         try:
@@ -93,14 +93,19 @@ def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float
     return {"seconds": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
 
 
-def main(name: str | None = None) -> None:
+def _reports(name: str | None, tune: bool) -> Iterable[dict[str, Any]]:
+    if name is None:
+        return [describe_device()]
+    case = catalogue.cases(jax.default_backend())[name]()
+    return measure(swept(case, jax.default_backend()) if tune and name not in catalogue.CEILINGS else case)
+
+
+def main(name: str | None = None, *flags: str) -> None:
     # Only reports go to the parent. Whatever a library prints goes to standard error.
     with os.fdopen(os.dup(1), "w", buffering=1) as reports:
         os.dup2(2, 1)
         try:
-            for report in (
-                measure(catalogue.cases(jax.default_backend())[name]()) if name else [describe_device()]
-            ):
+            for report in _reports(name, "--tune" in flags):
                 print(json.dumps(report), file=reports)
         except Exception as failure:
             sys.exit(one_line(failure))

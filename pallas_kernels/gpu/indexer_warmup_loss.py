@@ -28,6 +28,7 @@ from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
 from jaxops.pallas_kernels.gpu._tile_stream import TILE, Stream, fits, run_streams
 from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, block_index, div, spread
 
+_MOST_KEYS = 1 << 25
 _SQUARE = (TILE, TILE)
 _BLOCKS_PER_MULTIPROCESSOR = 4
 
@@ -37,6 +38,10 @@ def support(target: Target, index_q: Any, index_k: Any, q: Any, k: Any) -> Suppo
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
     if index_q.shape[3] > 256:
         return Support(f"indexer heads of size {index_q.shape[3]} do not fit in registers; the limit is 256")
+    if k.shape[1] > _MOST_KEYS:
+        return Support(
+            f"{k.shape[1]} keys are too many for a tile's 32-bit offsets; the limit is {_MOST_KEYS}"
+        )
     for queries, keys in ((index_q, index_k), (q, k)):
         if not fits(queries, keys):
             return Support(f"tiles of {keys.dtype} keys of size {keys.shape[-1]} do not fit in shared memory")

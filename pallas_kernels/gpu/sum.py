@@ -108,14 +108,16 @@ def _side(size: int, at_most: int, at_least: int) -> int:
 def _choose_blocking(axes: list[Axis], dtype: DTypeLike) -> _Blocking:
     *outer, (height, down), (width, _) = axes
     vector = _tiles.vector_length(dtype, width)
+    # Mosaic counts the vectors from a tile's corner in 32 bits, which very long rows would pass.
+    reach = min(height, (2**31 - 1) * vector // width)
     elements = 128 * min(max(8 * vector, 32), 64)
     if down:  # A warp reads across a row, and the others read the rows below.
-        columns = _side(width, max(32 * vector, elements // floor_pow2(height)), 8 * vector)
-        rows = _side(height, elements // columns, max(128 * vector // columns, 1))
+        columns = _side(width, max(32 * vector, elements // floor_pow2(reach)), 8 * vector)
+        rows = _side(reach, elements // columns, max(128 * vector // columns, 1))
         threads = min(columns // vector, max(32, 128 // rows))
     else:  # Each warp has rows of its own if there are four. Fewer threads to a row need fewer shuffles.
-        columns = _side(width, elements // min(floor_pow2(height), 4), 8 * vector)
-        rows = _side(height, elements // columns, 1)
+        columns = _side(width, elements // min(floor_pow2(reach), 4), 8 * vector)
+        rows = _side(reach, elements // columns, 1)
         wanted = max(min(columns // vector // 4, 32), 8, 128 // rows)
         threads = threads_per_row(wanted, columns // vector)
     unit = (min(128 // threads, rows), threads * vector)

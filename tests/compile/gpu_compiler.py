@@ -46,6 +46,8 @@ class Report:
     log: str
     sass: str
     ptx: str
+    resources: str = ""
+    """Only the first of several identical kernels has this."""
 
     @property
     def name(self):
@@ -58,6 +60,10 @@ class Report:
     @property
     def spilled_bytes(self):
         return int(re.search(r"(\d+) bytes spill stores", self.log)[1])
+
+    @property
+    def shared_bytes(self):
+        return int(re.search(r"smem\D*(\d+)", self.resources, re.I)[1])
 
     @property
     def warnings(self):
@@ -92,5 +98,6 @@ def compile_on(gpu, case, implementation="gpu"):
     ):
         compiled = compile_for(device(gpu), case, implementation)
         logs = sorted(pathlib.Path(folder).glob("*.ptxas"))
-        parts = (".ptxas", ".sass_ctrl", ".ptx")
-        return compiled, [Report(*(log.with_suffix(part).read_text() for part in parts)) for log in logs]
+        parts = (".ptxas", ".sass_ctrl", ".ptx", ".resources.txt")
+        files = [[log.with_suffix(part) for part in parts] for log in logs]
+        return compiled, [Report(*(path.read_text() for path in paths if path.exists())) for paths in files]

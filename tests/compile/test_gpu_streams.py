@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from jaxops.pallas_kernels.gpu import sum as gpu_sum
 from tests.compile.cases import BF16
 from tests.compile.gpu_compiler import compile_on
 from tests.compile.stream_cases import CASES, PAST_32_BITS, assert_one_pass, norm, passes, total
@@ -42,6 +43,14 @@ def test_rows_past_2_to_the_31_elements_get_64_bit_offsets(name, row_bytes):
     assert_one_pass(compiled, PAST_32_BITS[name])
     offset = rf"(mul|mad)\.wide\.u32[^;]*\b{row_bytes}\b|shl\.b64[^;]*, {row_bytes.bit_length() - 1};"
     assert any(re.search(offset, report.ptx) for report in reports)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_tile_of_very_long_odd_rows_stays_within_32_bit_offsets(axis):
+    shape = (8, 2**29 + 1)
+    blocking = gpu_sum._choose_blocking(gpu_sum._view(shape, (axis,)), BF16)
+    assert blocking.tile[0] * shape[1] // blocking.vector < 2**31
+    assert compile_on("h100", total(shape, axis))[1]
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,13 @@ def device(tpu):
     return devices(tpu)[0]
 
 
-def inner_loop_bundles(dump):
-    """The bundles in the loop over keys of a kernel's `final_bundles.txt`, rare branches included.
-
-    A bundle's line has one `>` for every loop around it, unless the bundle is empty. The grid is the
-    outermost loop, so the loop over keys is the longest stretch at depth two or more.
-    """
+def loop_depths(dump):
+    """Of each bundle in a `final_bundles.txt`. Its line has a `>` for each loop around it, unless empty."""
     marks = re.findall(r"^\s*(?:0x[0-9a-f]+|\d+)\s+\w*:([> ]*)\{", dump, re.M)
-    depths = itertools.accumulate((x.count(">") for x in marks), lambda before, depth: depth or before)
+    return list(itertools.accumulate((x.count(">") for x in marks), lambda before, depth: depth or before))
+
+
+def inner_loop_bundles(dump):
+    """Of the loop over keys, rare branches included: the longest stretch inside a loop of the grid's."""
+    depths = loop_depths(dump)
     return max(len(list(run)) for inner, run in itertools.groupby(depths, lambda depth: depth >= 2) if inner)

@@ -1,0 +1,137 @@
+"""Prints, for each GPU kernel at its benchmark's sizes, its work beside the least, and the compiler's report.
+
+Work is counted from the tile sizes, for the default settings. Issued bytes are those between the blocks and
+L2. The gap is an estimate: the time that the issued work would take at the rates below, over the least's.
+"""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
+from tests.compile.cases import Case, Spec
+from tests.compile.gpu_compiler import GPUS, compile_on
+
+FLOPS, HBM, L2 = 990e12, 3.35e12, 5.5e12  # The first two are NVIDIA's for an H100 SXM; the last is a guess.
+K = 1024
+
+
+class Work(NamedTuple):
+    bytes: float
+    flops: float = 0
+
+
+def stream(case, moved):
+    return case, Work(moved), Work(moved)
+
+
+def decode():
+    tokens = 64 * 8 * K
+    read, flops = tokens * 8 * 512, tokens * 32 * 512
+    return cases.CASES["attention-decode-64x8K"], Work(read, flops), Work(read, 16 * flops)  # 4 of 64 rows.
+
+
+def prefill(length=8 * K):
+    tiles, own = 32 * (length // 128) * (length // 128 + 1) // 2, length * 32 * 512
+    least = Work(own + length * 8 * 512, 32 * length * (length + 1) * 256)
+    return cases.CASES["attention-prefill-8K"], least, Work(own + tiles * 128 * 512, tiles * 128**2 * 512)
+
+
+def top_k(rows=64, width=64 * K):
+    """Up to four passes over the row, and over the winners of its eight parts."""
+    issued = rows * (4 * 4 * width + 8 * 2 * K * (8 + 4 * 4))
+    return indexer_cases.CASES["top_k-64x64K"], Work(rows * 4 * width), Work(issued)
+
+
+def indexer(length=32 * K):
+    """Eight queries share a key. Each score is written, and then read up to four times."""
+    pairs, own = length * (length + 1) // 2, length * (64 * 256 + 2 * K * 8)
+    issued = Work(own + pairs * (256 / 8 + 5 * 4), (pairs + 32 * length) * 64 * 256)
+    return indexer_cases.forward(1, length, length), Work(own, pairs * 64 * 256), issued
+
+
+def indexer_backward(length=32 * K):
+    """A slot is gathered and added to. With float32 weights, two of its three products have two terms."""
+    slots, own = length * 2 * K, length * (2 * 64 * 256 + 2 * K * 8)
+    issued = Work(own + slots * (256 + 512), 5 * slots * 64 * 256)
+    return indexer_cases.backward(1, length), Work(own, 3 * slots * 64 * 256), issued
+
+
+def latent(case, key_products, value_products, bytes_per_slot, more_key_products, own, queries=4 * K):
+    def flops(key_products):
+        return 2 * queries * 2 * K * 128 * (576 * key_products + 512 * value_products)
+
+    own *= queries * 128 * 2
+    issued = Work(own + queries * 2 * K * bytes_per_slot, flops(key_products + more_key_products))
+    return case, Work(own + 32 * K * 1152, flops(key_products)), issued
+
+
+def warm_up(length=4 * K):
+    """The attention's product comes three times, and the indexer's twice and twice more per gradient."""
+    pairs, own = length * (length + 64) // 2, length * 256 * (128 + 2 * 64)
+    shared, alone = 3 * 128 + 3 * 64, 64  # Passes in which a streamed tile meets two tiles, and one.
+    issued = Work(own + pairs * 256 * (shared / 128 + alone / 64), pairs * 256 * (3 * 128 + 6 * 64))
+    least = Work(own, length * (length + 1) * 128 * (128 + 3 * 64))
+    return sparse_cases.warmup(1, length, (64, 128), (128, 1), (128, 128)), least, issued
+
+
+def with_32k_keys(case, index):
+    args = list(case.args(None))
+    args[index] = Spec((1, 32 * K, *args[index].shape[2:]), args[index].dtype)
+    return dataclasses.replace(case, args=lambda _: args)
+
+
+def latent_attention(**options) -> Case:
+    return with_32k_keys(sparse_cases.attention(1, 4 * K, 2 * K, **sparse_cases.LATENT, **options), 1)
+
+
+LATENT_LOSS = with_32k_keys(sparse_cases.kl_loss(1, 4 * K, 2 * K, **sparse_cases.LATENT), 3)
+ROWS = {
+    "attention/decode": decode(),
+    "attention/prefill": prefill(),
+    "load/tokens-first": stream(cases.CASES["load-64x8K"], 2 * 64 * 8 * K * 2048),
+    "store/prefill": stream(cases.store(16, 4 * K), 2 * 16 * 4 * K * 2048),
+    "shift/32K": stream(cases.CASES["shift-32K"], 2 * 8 * 32 * K * 2048),
+    "norm/4096": stream(stream_cases.CASES["norm-4096"], 3 * 32 * K * 4 * K),
+    "sum/whole": stream(stream_cases.CASES["sum-whole"], 2 * (16 * K) ** 2),
+    "top_k/64x64K": top_k(),
+    "indexer, forward at 32K": indexer(),
+    "indexer/backward-32K": indexer_backward(),
+    # Each 64 heads gather a key, of 1152 bytes, and backward add 2304 to it. The loss's kernel gathers it
+    # once a sweep for all 128, and the backward pass runs one such sweep first.
+    "sparse/forward": latent(latent_attention(), 1, 1, 2 * 1152, 0, 576 + 512),
+    "sparse/backward": latent(latent_attention(backward=True), 3, 2, 2 * 3456 + 1152, 1, 2 * 576 + 2 * 512),
+    "sparse/loss": latent(LATENT_LOSS, 1, 0, 2 * 1152, 1, 576),
+    "sparse/warm-up": warm_up(),
+}
+
+
+def gap(least, issued):
+    bound = max(least.bytes / HBM, least.flops / FLOPS)
+    return max(bound, issued.bytes / L2, issued.flops / FLOPS) / bound
+
+
+def describe(report):
+    threads = int(re.search(r"\.(?:max|req)ntid (\d+)", report.ptx)[1])
+    by_registers = 65536 // (threads * -(-report.registers // 8) * 8)
+    blocks = min(by_registers, 2048 // threads, (GPUS["h100"][3] + K) // (report.shared_bytes + K))
+    loads = {"TMA": "UTMALDG", "16 B": r"(LDG?|LDGSTS)\.E\S*\.128", "8 B": r"LDG?\.E\.64", "4 B": r"LDG?\.E"}
+    load = next(name for name, instruction in loads.items() if report.count(instruction))
+    return (
+        f"{report.registers:3} registers, {report.spilled_bytes} spilled, {report.shared_bytes / K:3.0f} KiB "
+        f"shared, {blocks:2} blocks an SM, loads {load:4}, {report.count('[HQ]GMMA'):3} wgmma"
+    )
+
+
+def main():
+    print(f"{'H100':28}{'least GB':>10}{'issued':>10}{'least TFLOP':>13}{'issued':>8}{'gap':>6}")
+    for name, (case, least, issued) in ROWS.items():
+        amounts = f"{least.bytes / 1e9:10.3f}{issued.bytes / 1e9:10.3f}"
+        amounts += f"{least.flops / 1e12:13.2f}{issued.flops / 1e12:8.2f}"
+        print(f"{name:28}{amounts}{gap(least, issued):6.1f}")
+        kernels = {f"    {x.name:24}{describe(x)}" for x in compile_on("h100", case)[1] if x.resources}
+        print(*sorted(kernels), sep="\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
