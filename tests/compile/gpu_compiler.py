@@ -46,8 +46,8 @@ class Report:
     log: str
     sass: str
     ptx: str
-    resources: str = ""
-    """Only the first of several identical kernels has this."""
+    resources: str
+    """From the lowering, for every kernel of this name: it numbers its files in another order than ptxas."""
 
     @property
     def name(self):
@@ -63,7 +63,7 @@ class Report:
 
     @property
     def shared_bytes(self):
-        return int(re.search(r"smem\D*(\d+)", self.resources, re.I)[1])
+        return max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", self.resources)))
 
     @property
     def warnings(self):
@@ -87,6 +87,12 @@ def select_with_sign_check(mask, on_true, on_false):
     return result
 
 
+def read_report(log):
+    resources = log.parent.glob(f"{log.stem.rpartition('_')[0]}_[0-9]*.resources.txt")
+    texts = (log.with_suffix(part).read_text() for part in (".ptxas", ".sass_ctrl", ".ptx"))
+    return Report(*texts, "".join(path.read_text() for path in resources))
+
+
 def compile_on(gpu, case, implementation="gpu"):
     """The compiled program, and a report for each Mosaic kernel in it."""
     with (
@@ -97,7 +103,4 @@ def compile_on(gpu, case, implementation="gpu"):
         mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
         compiled = compile_for(device(gpu), case, implementation)
-        logs = sorted(pathlib.Path(folder).glob("*.ptxas"))
-        parts = (".ptxas", ".sass_ctrl", ".ptx", ".resources.txt")
-        files = [[log.with_suffix(part) for part in parts] for log in logs]
-        return compiled, [Report(*(path.read_text() for path in paths if path.exists())) for paths in files]
+        return compiled, [read_report(log) for log in sorted(pathlib.Path(folder).glob("*.ptxas"))]

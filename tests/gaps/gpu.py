@@ -129,7 +129,7 @@ def main():
         amounts = f"{least.bytes / 1e9:10.3f}{issued.bytes / 1e9:10.3f}"
         amounts += f"{least.flops / 1e12:13.2f}{issued.flops / 1e12:8.2f}"
         print(f"{name:28}{amounts}{gap(least, issued):6.1f}")
-        kernels = {f"    {x.name:24}{describe(x)}" for x in compile_on("h100", case)[1] if x.resources}
+        kernels = {f"    {x.name:24}{describe(x)}" for x in compile_on("h100", case)[1]}
         print(*sorted(kernels), sep="\n", flush=True)
 
 

@@ -89,7 +89,7 @@ def main(tpu, folder):
             line.split(" = ")[0].split("%")[1] for line in text.splitlines() if "tpu_custom_call" in line
         ]
         found = set()
-        for kernel in kernels:
+        for kernel in (x for x in kernels if not x.startswith("layout")):  # That one is empty.
             dumps = (
                 sorted(folder.glob(f"*-{kernel}-[0-9][0-9]-{x}.txt"))[0]
                 for x in ("final_bundles", "final_hlo-*")
