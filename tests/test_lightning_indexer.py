@@ -100,10 +100,10 @@ def test_empty_sizes(implementation, sizes):
 def test_any_sizes_and_masks(implementation, for_examples):
     def example(data):
         limits = {"batch": 2, "queries": 12, "keys": 300, "heads": 70, "dim": 140}
-        sizes = {name: data.draw(st.integers(1, limit), name) for name, limit in limits.items()}
+        sizes = {name: data.draw(st.integers(1, limit), label=name) for name, limit in limits.items()}
         dtype = data.draw(st.sampled_from([F32, BF16, jnp.float16][: 3 - (implementation == "tpu")]))
         lengths = st.lists(st.integers(-1, 310), min_size=sizes["batch"], max_size=sizes["batch"])
-        options = {name: data.draw(st.booleans(), name) for name in ("causal", "sorted")}
+        options = {name: data.draw(st.booleans(), label=name) for name in ("causal", "sorted")}
         check(
             *operands(**sizes, dtype=dtype),
             data.draw(st.integers(1, 80)),

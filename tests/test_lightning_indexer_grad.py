@@ -87,7 +87,7 @@ def test_matches_deepseek(implementation):
 def test_any_sizes(implementation, for_examples):
     def example(data):
         limits = {"batch": 2, "queries": 2, "keys": 300, "heads": 70, "dim": 140}
-        sizes = {name: data.draw(st.integers(1, limit), name) for name, limit in limits.items()}
+        sizes = {name: data.draw(st.integers(1, limit), label=name) for name, limit in limits.items()}
         dtype = data.draw(st.sampled_from([F32, BF16, jnp.float16][: 3 - (implementation == "tpu")]))
         rng, shape = (
             np.random.default_rng(0),
