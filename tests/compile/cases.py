@@ -1,5 +1,6 @@
 """The calls that both real compilers are given: the published sizes, sizes past 2^31 bytes, and odd ones."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -179,15 +180,21 @@ CASES = {
 }
 
 
+@contextlib.contextmanager
+def traced_for(mesh, case, implementation):
+    with (
+        jax.sharding.use_abstract_mesh(mesh),
+        jaxops.use_implementation(implementation),
+        jax.default_matmul_precision("highest" if case.highest else None),
+    ):
+        yield
+
+
 def compile_for(device, case, implementation):
     """Traces `case` for a device that is not there, and compiles it with that device's compiler."""
     mesh = jax.sharding.Mesh([device], ("device",))
     sharding = jax.NamedSharding(mesh, jax.P())
-    with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        jaxops.use_implementation(implementation),
-        jax.default_matmul_precision("highest" if case.highest else None),
-    ):
+    with traced_for(mesh.abstract_mesh, case, implementation):
         args = case.args("tpu" if device.platform == "tpu" else "gpu")
         args = jax.tree.map(lambda x: Spec(x.shape, x.dtype, sharding=sharding), args)
         # A new function each time, so that nothing comes from a cache and the compiler writes its reports.

@@ -1,0 +1,130 @@
+"""Digests of the TPU programs, which need no TPU compiler. They ignore names and source locations.
+
+    python -m tests.compile.tpu_digests [FILTER...]    records them again
+
+A case has two. `kernels` covers the Mosaic modules, with their operations in order. `program` covers those
+and the StableHLO around them, as a graph with calls inlined, so that moving code between functions or
+reordering independent lines changes nothing.
+"""
+
+import base64
+import hashlib
+import json
+import pathlib
+import sys
+
+import jax
+from jax.experimental.mosaic.dialects import tpu as tpu_dialect
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
+
+RECORD = pathlib.Path(__file__).with_name("tpu_digests.json")
+KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite", "7x": "TPU7x"}
+FAMILIES = {"serving": cases, "indexer": indexer_cases, "sparse": sparse_cases, "streams": stream_cases}
+CASES = {f"v5e/{family}/{name}": x for family, module in FAMILIES.items() for name, x in module.CASES.items()}
+# Only the sparse kernels are sized by the generation, whose vector memory decides what stays resident.
+CASES |= {
+    f"7x/sparse/{name}": sparse_cases.CASES[name] for name in ("training-latent-32K", "loss-latent-32K")
+}
+
+NAMES = {"sym_name", "kernel_name", "callee", "message", "mhlo.frontend_attributes"}
+
+
+def lower(case, tpu="v5e", implementation="tpu"):
+    """For a TPU that is only described."""
+    device = AbstractDevice(KINDS[tpu], 1, "tpu")
+    with cases.traced_for(
+        AbstractMesh((1,), ("device",), (AxisType.Auto,), abstract_device=device), case, implementation
+    ):
+        jitted = jax.jit(lambda *args: case.fn(*args), donate_argnums=(0,) * case.donated)
+        return jitted.trace(*case.args("tpu")).lower(lowering_platforms=("tpu",))
+
+
+def digest(*parts):
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def signature(op):
+    attributes = sorted((name, str(op.attributes[name])) for name in op.attributes if name not in NAMES)
+    return op.name, attributes, [str(result.type) for result in op.results]
+
+
+def in_order(op, numbers):
+    """An operation and all inside it. `numbers` counts values as they are defined."""
+    operands, regions = [numbers[value] for value in op.operands], []
+    for block in (block for region in op.regions for block in region):
+        numbers.update({value: (len(numbers), i) for i, value in enumerate(block.arguments)})
+        types = [str(value.type) for value in block.arguments]
+        regions.append((types, [in_order(inner.operation, numbers) for inner in block]))
+    numbers.update({value: (len(numbers), i) for i, value in enumerate(op.results)})
+    return digest(signature(op), operands, regions)
+
+
+def of_kernel(backend_config):
+    """A custom call's Mosaic module, and its compiler options."""
+    config = json.loads(backend_config)
+    with mlir.make_ir_context() as context:
+        tpu_dialect.register_dialect(context)
+        context.allow_unregistered_dialects = True
+        module = ir.Module.parse(base64.b64decode(config["custom_call_config"].pop("body")))
+        config["custom_call_config"].pop("debug_locations", None)
+        return digest(in_order(module.operation, {}), config)
+
+
+class Graph:
+    """Gives each StableHLO value a digest of the operations that lead to it."""
+
+    def __init__(self, module):
+        self.functions = {op.name.value: op.entry_block for op in module.body if hasattr(op, "entry_block")}
+        self.kernels = {}
+
+    def results(self, block, arguments, outer, depth):
+        values = outer | dict(zip(block.arguments, arguments, strict=True))
+        for op in (inner.operation for inner in block):
+            operands = [values[value] for value in op.operands]
+            if op.name == "func.call":
+                found = self.results(self.functions[op.attributes["callee"].value], operands, {}, depth)
+            else:
+                regions = [self.region(x, values, depth + 1) for region in op.regions for x in region]
+                found = [digest(self.signature(op), operands, regions, i) for i in range(len(op.results))]
+            values.update(zip(op.results, found, strict=True))
+        return operands  # Those of the block's terminator.
+
+    def region(self, block, outer, depth):
+        arguments = [(depth, i, str(value.type)) for i, value in enumerate(block.arguments)]
+        return self.results(block, arguments, outer, depth)
+
+    def signature(self, op):
+        name, attributes, types = signature(op)
+        attributes = dict(attributes)
+        if attributes.get("call_target_name") == '"tpu_custom_call"':
+            config = op.attributes["backend_config"].value
+            if config not in self.kernels:
+                self.kernels[config] = of_kernel(config)
+            attributes["backend_config"] = self.kernels[config]
+        return name, attributes, types
+
+
+def digests(lowered):
+    graph = Graph(lowered.compiler_ir())
+    program = digest(graph.region(graph.functions["main"], {}, 0))
+    assert graph.kernels, "the program has no kernel"
+    return {"kernels": digest(sorted(set(graph.kernels.values()))), "program": program}
+
+
+def of_case(name):
+    return digests(lower(CASES[name], name.partition("/")[0]))
+
+
+def main(filters):
+    recorded = json.loads(RECORD.read_text()) if filters else {}
+    recorded |= {name: of_case(name) for name in CASES if not filters or any(x in name for x in filters)}
+    lines = (f" {json.dumps(name)}: {json.dumps(found)}" for name, found in sorted(recorded.items()))
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
