@@ -13,10 +13,10 @@ from jax import Array
 
 from jaxops._chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._indexer_problem import query_gradients
-from jaxops._target import Target
 from jaxops.reference.indexer_loss import divergence
 
 Term = Literal["mass", "score"]
+CHUNK_PAIRS = 1 << 26
 
 
 class Warmup(NamedTuple):
@@ -52,7 +52,8 @@ class Pairs(NamedTuple):
 class Steps(Protocol):
     """What a step returns for a pair that is not visible is undefined."""
 
-    target: Target
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        """How many sequences and queries to take at a time."""
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         """`[B, H, T]`, of `scale * z` over the visible keys."""
@@ -72,7 +73,7 @@ def loss(steps: Steps, problem: Warmup) -> tuple[Array, Array]:
         scores, lse, finish = _compare(steps, problem, chunk, *_pairs(problem, keys, chunk))
         return finish(scores), lse.swapaxes(1, 2)
 
-    return map_chunks(of_chunk, problem.q.shape, _chunks(problem, steps.target))
+    return map_chunks(of_chunk, problem.q.shape, steps.chunks(problem))
 
 
 def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array, Array]:
@@ -88,17 +89,14 @@ def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array,
         return dk, query_gradients(u, *map(chunk.queries_of, (problem.index_q, problem.weights)))
 
     zeros = jnp.zeros(problem.index_k.shape, jnp.float32)
-    dk, (dq, dweights) = scan_chunks(step, zeros, problem.q.shape, _chunks(problem, steps.target))
+    dk, (dq, dweights) = scan_chunks(step, zeros, problem.q.shape, steps.chunks(problem))
     return dq, dk, dweights
 
 
-def _chunks(problem: Warmup, target: Target) -> tuple[int, int]:
+def accelerator_chunks(problem: Warmup, pairs: int) -> tuple[int, int]:
+    """Of at most `pairs` queries times keys, and 2^27 elements of the queries and their gradients."""
     keys, per_query = problem.k.shape[1], problem.q[0, 0].size + 4 * problem.index_q[0, 0].size
-    if target.interpret:
-        return chunk_shape(problem.q.shape, 128, 64)
-    if target.platform == "cpu":
-        return chunk_shape(problem.q.shape, max(min((1 << 22) // keys, 128), 1))
-    return chunk_shape(problem.q.shape, min((1 << 26) // keys, (1 << 27) // per_query), 128)
+    return chunk_shape(problem.q.shape, min(pairs // keys, (1 << 27) // per_query), 128)
 
 
 def _keys(problem: Warmup) -> tuple[Array, Array]:

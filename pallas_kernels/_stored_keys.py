@@ -8,10 +8,8 @@ from jax import Array
 from jaxops._chunks import chunk_shape
 from jaxops._indexer_problem import Scoring, tile_range
 from jaxops._sizes import pad_to, round_up
-from jaxops._target import Target
 
 _CHUNK_SCORES = 1 << 27  # 512 MiB.
-_CHUNK_QUERIES = 4096  # Enough to fill a GPU several times.
 
 
 def score_and_select(
@@ -19,7 +17,7 @@ def score_and_select(
     score: Callable[[Scoring], Array],
     select: Callable[[Array, Array], tuple[Array, Array]],
     tile_queries: int,
-    target: Target,
+    chunk_queries: int,
 ) -> tuple[Array, Array]:
     """For each chunk, `score` gives `[B, >= T, >= capacity]` ranks, and `select` takes their rows."""
 
@@ -30,7 +28,7 @@ def score_and_select(
         scores, indices = (x.reshape(sequences, -1, x.shape[1])[:, :queries] for x in results)
         return scores, indices
 
-    most = min(_CHUNK_SCORES // problem.capacity, 32 if target.interpret else _CHUNK_QUERIES)
+    most = min(_CHUNK_SCORES // problem.capacity, chunk_queries)
     return problem.in_chunks(index, *chunk_shape(problem.q.shape, most, tile_queries))
 
 

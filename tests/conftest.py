@@ -10,6 +10,7 @@ import jax
 import pytest
 
 import jaxops
+from jaxops._config import using_configs
 from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -35,6 +36,9 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption(
         "--thorough", action="store_true", help="run the tests marked thorough on every implementation"
+    )
+    parser.addoption(
+        "--sweep", type=int, default=3, help="accepted calls of each kernel in the compile check"
     )
     parser.addoption(
         "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
@@ -77,8 +81,11 @@ def pytest_runtest_makereport(item):
 
 
 @contextlib.contextmanager
-def running(name):
-    """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted."""
+def running(name, shipped=False):
+    """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted.
+
+    The interpreter is slow, so there a kernel gets a small config, unless the `shipped` one is asked for.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(jaxops.use_implementation(name))
         if name == "gpu" and as_ptx:
@@ -93,6 +100,7 @@ def running(name):
                 stack.enter_context(jaxops.interpret())
                 stack.enter_context(interpreter_checks())
                 stack.enter_context(without_llvm_optimiser())
+                stack.enter_context(configs(shipped))
         yield name
 
 
@@ -104,18 +112,24 @@ def interpreter_checks():
         yield
 
 
+def configs(shipped):
+    from tests.small_configs import CARD, SMALL
+
+    return using_configs(CARD, *() if shipped else SMALL)
+
+
 KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
 
 
 @pytest.fixture(params=["reference", "xla", *KERNELS])
 def implementation(request):
-    with running(request.param) as name:
+    with running(request.param, bool(request.node.get_closest_marker("shipped"))) as name:
         yield name
 
 
 @pytest.fixture(params=KERNELS)
 def kernel(request):
-    with running(request.param) as name:
+    with running(request.param, bool(request.node.get_closest_marker("shipped"))) as name:
         yield name
 
 

@@ -177,7 +177,7 @@ def scoring(sizes: Sizes) -> Case:
                 q, weights, start, start + sizes.length, as_pool(k[:, None]), table, table[0, 0], None
             )
             target = find_target(q)
-            tiling = module.Tiling.choose(q, problem.k.layout, *[target] * (platform == "gpu"))
+            tiling = module.Tiling.choose(q, problem.k.layout, target)
             return module.index_scores(problem, tiling, target)
 
         return jitted(scores, *args, as_result=lambda ranks: unrank(ranks[:, -8:]))

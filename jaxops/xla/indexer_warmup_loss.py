@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops import _warmup
+from jaxops._chunks import chunk_shape
 from jaxops._indexer_problem import tile_range
 from jaxops._sizes import ceil_div
 from jaxops._target import Target
@@ -26,6 +27,11 @@ def indexer_warmup_loss_grad(problem: Warmup, dloss: Array, *, target: Target) -
 @dataclasses.dataclass
 class _Steps:
     target: Target
+
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        if self.target.platform == "cpu":
+            return chunk_shape(problem.q.shape, max(min((1 << 22) // problem.k.shape[1], 128), 1))
+        return _warmup.accelerator_chunks(problem, _warmup.CHUNK_PAIRS)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def add(first: Array, k: Array, z: Array, counts: Array, state: tuple[Array, Array]) -> Any:

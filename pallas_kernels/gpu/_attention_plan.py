@@ -9,15 +9,26 @@ import numpy as np
 from jax import Array
 
 from jaxops._attention_problem import Masking
+from jaxops._config import setting
 from jaxops._pool import PageLayout
 from jaxops._ragged import find_runs, starts_of
 from jaxops._sizes import ceil_pow2, round_up
-from jaxops._target import Target
 from jaxops.pallas_kernels.gpu._operands import Operands
 from jaxops.pallas_kernels.gpu._tiles import SMEM_BYTES, Index, div, rem, swizzle_bytes
 
 ROWS = 64  # wgmma's M: the query rows of one warpgroup.
+WIDEST_COPY = 256  # The elements of a TMA's box along one axis.
 _SHORTEST_SPLIT = 2  # Tiles. Below this a block is all prologue.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_kv: int = setting("keys", 128)
+    stages: int = setting("stages", 4)
+    waves: int | None = setting("waves", None)
+    """Of blocks, when keys are split. By default one, or two if the parts' sizes can differ."""
+    regrouped_queries: int = 1024
+    """From this many on, queries are read where they lie, since regrouping them takes a pass."""
 
 
 def readable(layout: PageLayout) -> PageLayout:
@@ -75,17 +86,17 @@ class Tiling:
 
 
 def choose_tiling(
-    q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, rows: int, target: Target
+    q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, rows: int, config: Config
 ) -> Tiling | None:
     """The largest tiles that fit in registers and shared memory, for `rows` query rows per key head."""
     operands, k, v = Operands.of(q_dtype, k.dtype, v.dtype), readable(k), readable(v)
     simple = operands.q_terms == operands.kv_terms == 1
-    most_keys = (target.setting("keys", 128) if v.lanes <= 128 else 64) // (1 if simple else 2)
+    most_keys = (config.block_kv if v.lanes <= 128 else 64) // (1 if simple else 2)
     live_rows = min(round_up(rows, 8), ROWS) if simple else ROWS
     candidates = (
         Tiling(operands, k, v, consumers, keys, stages, live)
         for live in (live_rows, ROWS)
-        for depths in (range(target.setting("stages", 4), 1, -1), (1,))
+        for depths in (range(config.stages, 1, -1), (1,))
         for consumers in ((2, 1) if rows > ROWS and simple else (1,))
         for keys in (128, 64, 32, 16)
         for stages in depths
@@ -138,9 +149,9 @@ class Splits(NamedTuple):
     """`[units, 2]`: the first item, and how many."""
 
 
-def spare_items(units: int, heads: int, most_tiles: int, multiprocessors: int, target: Target) -> int:
-    """Into about how many parts to cut all the live keys: one wave of blocks, or two if sizes can differ."""
-    parts = multiprocessors * target.setting("waves", min(units, 2)) // heads
+def spare_items(units: int, heads: int, most_tiles: int, multiprocessors: int, config: Config) -> int:
+    """Into about how many parts to cut all the live keys."""
+    parts = multiprocessors * (config.waves or min(units, 2)) // heads
     return min(parts, units * (most_tiles // _SHORTEST_SPLIT)) if most_tiles > _SHORTEST_SPLIT else 0
 
 

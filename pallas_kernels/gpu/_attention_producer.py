@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._pool import PageLayout
 from jaxops._sizes import floor_pow2
-from jaxops.pallas_kernels.gpu._attention_plan import Geometry, Tiling, shortest_band
+from jaxops.pallas_kernels.gpu._attention_plan import WIDEST_COPY, Geometry, Tiling, shortest_band
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref, div, rem, swizzled
 
 
@@ -34,12 +34,13 @@ class Ring(NamedTuple):
     @classmethod
     def scratch(cls, tiling: Tiling, layout: PageLayout, swizzle: int) -> "Ring":
         operands, stages = tiling.operands, tiling.operand_stages
+        raw = swizzled if layout.lanes > WIDEST_COPY else plgpu.SMEM  # Swizzling cuts a row into pieces.
         return cls(
             swizzled((stages, operands.kv_terms, tiling.keys, layout.lanes), operands.dtype, swizzle),
             plgpu.Barrier(num_arrivals=1 if operands.staged else tiling.pieces, num_barriers=stages),
             plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
             plgpu.Barrier(num_arrivals=tiling.pieces, num_barriers=tiling.stages),
-            plgpu.SMEM((tiling.stages, tiling.keys, layout.lanes), layout.dtype) if operands.staged else None,
+            raw((tiling.stages, tiling.keys, layout.lanes), layout.dtype) if operands.staged else None,
         )
 
 

@@ -1,16 +1,17 @@
 """How kernels are launched, and all that depends on jax's version, its internals or the GPU's generation."""
 
-import importlib
+import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops._config import config_for
 from jaxops._target import Target
 
 _GENERATIONS = {
@@ -23,9 +24,17 @@ READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else p
 RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion
 
 
+@dataclasses.dataclass(frozen=True)
+class Card:
+    multiprocessors: int = 132
+    """Of a device that does not tell, such as the interpreter: an H100's."""
+
+
 def threads_for(target: Target) -> Any:
-    """The module `_threads`, or its twin in the interpreter."""
-    return importlib.import_module(f"{__package__}._threads{'_twin' * target.interpret}")
+    """The module `_threads`, or its stand-in for the interpreter."""
+    from jaxops.pallas_kernels.gpu import _threads, _threads_twin  # They import this module.
+
+    return _threads_twin if target.interpret else _threads
 
 
 def generation(target: Target) -> int | None:
@@ -36,8 +45,7 @@ def generation(target: Target) -> int | None:
 
 
 def multiprocessors(target: Target) -> int:
-    # The interpreter runs blocks one after another, so it stands for a small GPU.
-    return 4 if target.interpret else target.cores or 132
+    return target.cores or config_for(Card, target).multiprocessors
 
 
 def launch(
@@ -68,6 +76,30 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
         **options,
     )
+
+
+def launch_in_place(
+    body: Callable[..., None], *, out_type: Sequence[jax.ShapeDtypeStruct] = (), **options: Any
+) -> Callable[..., tuple[Any, list[Array]]]:
+    """`launch` for a kernel that updates its last operand. It returns that, and its other results.
+
+    The kernel writes through the operand's pointer. XLA would fuse a neighbouring slice or update into the
+    call, and then give the result another buffer, which nothing writes. The barriers keep it from that.
+    """
+    kernel = launch(body, out_type=list(out_type), **options)
+
+    def run(*operands: Any) -> tuple[Any, list[Array]]:
+        *inputs, updated = lax.optimization_barrier(operands)
+
+        def update(refs: tuple[Any, list[Any]]) -> None:
+            # Only refs leave `run_state`. These are assigned whole, so they alias nothing.
+            for ref, result in zip(refs[1], kernel(*inputs, refs[0]), strict=True):
+                ref[...] = result
+
+        results = [lax.empty(x.shape, x.dtype) for x in out_type]
+        return lax.optimization_barrier(pl.run_state(update)((updated, results)))
+
+    return run
 
 
 def row_major_layout(rows: int, columns: int, vector: int) -> Any:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops._config import config_for, setting
 from jaxops._indexer_problem import Scoring
 from jaxops._pool import PageLayout
 from jaxops._sizes import ceil_div, ceil_pow2, pad_to, round_up
@@ -40,6 +41,18 @@ from jaxops.reference.top_k import HIDDEN, rank
 
 KEYS = 64  # wgmma's M.
 MOST_HEADS = 256  # Its largest N.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    stages: int = setting("stages", 4)
+    waves: int = setting("waves", 8)
+    """Of blocks. Many even out their lengths."""
+    least_tiles: int = 4
+    least_tiles_per_query: int = 4
+    """A block has this many more tiles of keys for each of its queries, to pay for fetching them."""
+    chunk_queries: int = 4096
+    """Enough to fill a GPU several times."""
 
 
 def readable(layout: PageLayout) -> PageLayout:
@@ -91,7 +104,7 @@ class Tiling:
             cls(operands, readable(k), heads, queries, warpgroups, stages)
             for queries in range(most, 0, -1)
             for warpgroups in ((2, 1) if q.shape[1] > queries else (1,))
-            for stages in range(target.setting("stages", 4), 1, -1)
+            for stages in range(config_for(Config, target).stages, 1, -1)
         )
         return next((tiling for tiling in candidates if tiling.smem_bytes <= SMEM_BYTES), None)
 
@@ -131,15 +144,9 @@ def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
         problem.layer[None],
         _stored_keys.tile_ranges(problem, tiling.block_queries, KEYS),
     )
-    # Eight waves even out the blocks' lengths, but each must be long enough to pay for fetching its queries.
-    units, shortest = (
-        batch * padded // tiling.block_queries,
-        2 if target.interpret else 4 + tiling.block_queries * 4,
-    )
-    splits = max(
-        min(ceil_div(target.setting("waves", 8) * multiprocessors(target), units), width // KEYS // shortest),
-        1,
-    )
+    config, units = config_for(Config, target), batch * padded // tiling.block_queries
+    shortest = config.least_tiles + config.least_tiles_per_query * tiling.block_queries
+    splits = max(min(ceil_div(config.waves * multiprocessors(target), units), width // KEYS // shortest), 1)
     shared = _Shared(
         swizzled((tiling.warpgroups, operands.q_terms, tiling.columns, tiling.k.lanes), operands.dtype),
         plgpu.Barrier(num_arrivals=operands.q_terms, num_barriers=tiling.warpgroups),

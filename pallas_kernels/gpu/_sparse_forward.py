@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops._config import config_for, setting
 from jaxops._sizes import ceil_div
 from jaxops._target import Target
 from jaxops.pallas_kernels._softmax import FLOOR, LOG2_E
@@ -23,6 +24,12 @@ from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, s
 _WIDEST = 256  # The channels of the output that one warpgroup's registers hold.
 # Four warpgroups start with 128 registers each.
 _REGISTERS = {"gatherer": 56, "scorer": 104, "helper": 176}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    waves: int = setting("waves", 1)
+    """Of blocks, up to which the slots of few queries are cut into parts."""
 
 
 def _helpers(geometry: Geometry) -> int:
@@ -38,7 +45,7 @@ def stages(geometry: Geometry) -> int:
 def choose_parts(geometry: Geometry, queries: int, target: Target) -> int:
     """Into how many parts, of two tiles or more, to cut the slots so that few queries fill the GPU."""
     tiles = ceil_div(geometry.heads.slots, TILE)
-    blocks = target.setting("waves", 1) * multiprocessors(target)
+    blocks = config_for(Config, target).waves * multiprocessors(target)
     most = max(min(blocks // (queries * geometry.units), tiles // 2), 1)
     return ceil_div(tiles, ceil_div(tiles, most))
 

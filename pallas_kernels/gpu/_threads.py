@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu import _ptx
@@ -24,6 +24,16 @@ _SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransfor
 def _inline(arg_types: Sequence[Any], like: Any = None, layout: Any = None) -> Callable[..., Any]:
     result = None if like is None else plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
+
+
+def blocks_for(items: int) -> int:
+    """The grid of a kernel whose items add to the same sums: a block for each."""
+    return items
+
+
+def for_own_items(items: int, work: Callable[[Array], None], between: Callable[[], None]) -> None:
+    """Calls `work` on each item of this block in that grid. `between` makes shared memory free again."""
+    work(lax.axis_index("block"))
 
 
 def sync() -> None:

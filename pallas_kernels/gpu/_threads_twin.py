@@ -1,12 +1,26 @@
 """`_threads` for the interpreter: the same meanings, on whole refs and with no waiting."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu._tiles import Ref
+
+
+def blocks_for(items: int) -> int:
+    """The interpreter has no atomics, so one block does everything."""
+    return 1
+
+
+def for_own_items(items: int, work: Callable[[Array], None], between: Callable[[], None]) -> None:
+    @pl.loop(0, items)
+    def _(item: Array) -> None:
+        work(item)
+        between()
 
 
 def sync() -> None:

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._chunks import Chunk, chunk_shape, map_chunks
+from jaxops._config import config_for
 from jaxops._sparse_problem import Heads, Sparse
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels._softmax import FLOOR, LOG2_E
@@ -26,7 +27,11 @@ from jaxops.pallas_kernels.gpu._sparse_gatherer import Gatherer, Ring
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Lists, Tables, Work, refusal, too_large
 from jaxops.pallas_kernels.gpu._tiles import PER_COLUMN, PER_ROW, SMEM_BYTES, Index, Ref, div, rem, spread
 
-_CHUNK_SLOTS = 1 << 25  # Counted once for each unit: 128 MiB.
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk_slots: int = 1 << 25
+    """Counted once for each unit: 128 MiB."""
 
 
 class Tiling(NamedTuple):
@@ -64,7 +69,7 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
         mass = unit_mass(geometry, tables, Lists.of_chunk(problem, chunk), per_head, target, lse is None)
         return mass.sum(1).reshape(*chunk.shape, -1)[..., : heads.slots]
 
-    most = 4 if target.interpret else max(_CHUNK_SLOTS // (geometry.units * max(heads.slots, TILE)), 1)
+    most = max(config_for(Config, target).chunk_slots // (geometry.units * max(heads.slots, TILE)), 1)
     return map_chunks(of_chunk, problem.q.shape, chunk_shape(problem.q.shape, most))
 
 

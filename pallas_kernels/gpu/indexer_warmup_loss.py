@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops import _warmup
+from jaxops._config import config_for
 from jaxops._sizes import pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops._warmup import Pairs, Term, Warmup
@@ -30,7 +31,13 @@ from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, b
 
 _MOST_KEYS = 1 << 25
 _SQUARE = (TILE, TILE)
-_BLOCKS_PER_MULTIPROCESSOR = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk_pairs: int = _warmup.CHUNK_PAIRS
+    waves: int = 4
+    """Blocks for each SM, up to which the queries of `dk` are split."""
 
 
 def support(target: Target, index_q: Any, index_k: Any, q: Any, k: Any) -> Support:
@@ -75,6 +82,9 @@ def _heads_in_a_set(pairs: Pairs) -> int:
 @dataclasses.dataclass
 class Steps:
     target: Target
+
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        return _warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def kernel(stream: Stream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
@@ -136,8 +146,8 @@ class Steps:
         (batch, queries, heads, dim), keys = pairs.q.shape, pairs.k.shape[1]
         lanes, dy = round_up(dim, TILE), _whole_tiles(dy, 1, 2)
         # Few keys would leave the GPU idle, so the queries are dealt out to blocks whose sums XLA adds.
-        wanted = _BLOCKS_PER_MULTIPROCESSOR * multiprocessors(self.target) // (batch * dy.shape[2] // TILE)
-        splits = max(min(wanted, dy.shape[1] // TILE), 1)
+        blocks = config_for(Config, self.target).waves * multiprocessors(self.target)
+        splits = max(min(blocks // (batch * dy.shape[2] // TILE), dy.shape[1] // TILE), 1)
 
         def add_active(stream: Stream, factor: Array, z: Array, streamed: Ref, total: Array) -> Array:
             # A NaN counts as active, so that it shows.

@@ -5,6 +5,7 @@ of the old row. One block owns up to 16 KiB of one of those two parts. Each byte
 once, so memory bandwidth bounds it.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -13,11 +14,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from jaxops._config import config_for
 from jaxops._sizes import ceil_div, floor_pow2
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.gpu import _tiles
 from jaxops.pallas_kernels.gpu._compat import launch, store
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_vectors: int = _tiles.BLOCK_VECTORS
 
 
 def support(target: Target, cache: jax.ShapeDtypeStruct, axis: int) -> Support:
@@ -35,8 +42,9 @@ def kv_cache_shift(
     rows_per_step = rows // step.size
 
     vector = _tiles.vector_length(stack.dtype, width, new)
-    tile_width = min(floor_pow2(width), _tiles.BLOCK_VECTORS * vector)
-    tile_rows = math.gcd(rows_per_step, _tiles.BLOCK_VECTORS * vector // tile_width)
+    budget = config_for(Config, target).block_vectors * vector
+    tile_width = min(floor_pow2(width), budget)
+    tile_rows = math.gcd(rows_per_step, budget // tile_width)
     new_tiles, old_tiles = ceil_div(new, tile_width), ceil_div(width - new, tile_width)
 
     def body(stack_ref: Ref, update_ref: Ref, step_ref: Ref, layer_ref: Ref, out_ref: Ref) -> None:

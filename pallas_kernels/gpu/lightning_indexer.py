@@ -7,13 +7,14 @@ the tensor cores bound the whole.
 import jax
 from jax import Array
 
+from jaxops._config import config_for
 from jaxops._indexer_problem import Scoring, Selection
 from jaxops._pool import PageLayout
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels._stored_keys import score_and_select
 from jaxops.pallas_kernels.gpu import top_k
 from jaxops.pallas_kernels.gpu._compat import generation
-from jaxops.pallas_kernels.gpu._index_scores import MOST_HEADS, Tiling, index_scores
+from jaxops.pallas_kernels.gpu._index_scores import MOST_HEADS, Config, Tiling, index_scores
 from jaxops.pallas_kernels.gpu._tiles import move_support
 
 
@@ -39,5 +40,5 @@ def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target)
         lambda part: index_scores(part, tiling, target),
         lambda ranks, ranges: top_k.select(ranks, ranges, selection, target),
         tiling.block_queries,
-        target,
+        config_for(Config, target).chunk_queries,
     )

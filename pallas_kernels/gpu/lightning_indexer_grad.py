@@ -7,28 +7,29 @@ bulk atomic additions, whose rate bounds the kernel. They are floats, or `_fixed
 does not depend on their order.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
+from jax import Array
 
 from jaxops import _fixed_point
+from jaxops._config import config_for
 from jaxops._indexer_problem import Gradient
 from jaxops._sizes import ceil_div, pad_to
 from jaxops._target import Support, Target
-from jaxops.pallas_kernels.gpu._compat import generation, launch, threads_for
+from jaxops.pallas_kernels.gpu._compat import generation, launch_in_place, threads_for
 from jaxops.pallas_kernels.gpu._gradient_block import BAND, HEADS, Block, Shared, Tiling
-from jaxops.pallas_kernels.gpu._tiles import (
-    Ref,
-    div,
-    rem,
-)
+from jaxops.pallas_kernels.gpu._tiles import Ref, div, rem
 
-# A key's rounding error grows with its number of terms, so each group of queries has integer sums of its own.
-_GROUP_QUERIES = 4096
-_SUMS_BYTES = 512 << 20
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    group_queries: int = 4096
+    """A key's rounding error grows with its terms, so each group of queries has integer sums of its own."""
+    sums_bytes: int = 512 << 20
+    """For all the groups."""
 
 
 def support(target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int) -> Support:
@@ -38,7 +39,7 @@ def support(target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, sl
         return Support(f"heads of size {q.shape[3]} do not fit in a warpgroup's registers; the limit is 256")
     if Tiling.choose(q, k, jnp.float32) is None:
         return Support(f"tiles of {k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
-    if _terms(q, slots, _group_size(q, k)) > _fixed_point.MOST_TERMS:
+    if _terms(q, slots, _group_size(q, k, target)) > _fixed_point.MOST_TERMS:
         return Support(f"{q.shape[1]} queries of {slots} slots are too many to add up in 32-bit integers")
     return Support()
 
@@ -47,9 +48,10 @@ def _limbs(k: Any) -> int:
     return 2 if k.dtype == jnp.float32 else 1
 
 
-def _group_size(q: Any, k: Any) -> int:
-    affordable = _SUMS_BYTES // max(4 * _limbs(k) * k.size, 1)
-    return ceil_div(q.shape[1], max(min(ceil_div(q.shape[1], _GROUP_QUERIES), affordable), 1))
+def _group_size(q: Any, k: Any, target: Target) -> int:
+    config = config_for(Config, target)
+    affordable = config.sums_bytes // max(4 * _limbs(k) * k.size, 1)
+    return ceil_div(q.shape[1], max(min(ceil_div(q.shape[1], config.group_queries), affordable), 1))
 
 
 def _terms(q: Any, slots: int, group_size: int) -> int:
@@ -86,7 +88,7 @@ def lightning_indexer_grad(
         )
         return dq, dk[0, ..., :dim], dweights
 
-    group_size, limbs = _group_size(q, problem.k), _limbs(problem.k)
+    group_size, limbs = _group_size(q, problem.k, target), _limbs(problem.k)
     terms = _terms(q, problem.indices.shape[2], group_size)
     unit = _units(problem, group_size, terms)
     zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
@@ -114,16 +116,16 @@ def _run(
 ) -> tuple[Array, Array, Array]:
     batch, queries, heads, _ = inputs.q.shape
     head_tiles, terms = ceil_div(heads, HEADS), _terms(inputs.q, inputs.indices.shape[2], group_size)
-    items = batch * queries * head_tiles
+    items, threads = batch * queries * head_tiles, threads_for(target)
 
-    def kernel(refs: _Inputs, dq_ref: Ref, sums_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
+    def kernel(refs: _Inputs, sums_ref: Ref, dq_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
         def work_on(item: Array) -> None:
             sequence, query = div(item, queries * head_tiles), rem(div(item, head_tiles), queries)
             place, group = (sequence, query), (div(query, group_size), sequence)
             Block(
                 tiling,
                 terms,
-                threads_for(target),
+                threads,
                 shared,
                 q=refs.q.at[place],
                 weights=refs.weights.at[place],
@@ -136,19 +138,15 @@ def _run(
                 first_head=rem(item, head_tiles) * HEADS,
             ).run(dq_ref.at[place], dweights_ref.at[place])
 
-        # The interpreter has no atomics, so there one block does everything.
-        if target.interpret:
-            pl.loop(0, items)(work_on)
-        else:
-            work_on(lax.axis_index("block"))
+        threads.for_own_items(items, work_on, between=threads.sync)
 
-    run = launch(
+    sums, (dq, dweights) = launch_in_place(
         kernel,
         name="lightning_indexer_grad",
         target=target,
-        blocks=1 if target.interpret else items,
+        blocks=threads.blocks_for(items),
+        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.q, inputs.weights)],
         scratch_types=(Shared.scratch(tiling, sums.dtype),),
         auto_barriers=False,
-    )
-    dq, dweights = (lax.empty(x.shape, x.dtype) for x in (inputs.q, inputs.weights))
-    return pl.run_state(lambda results: run(inputs, *results) or None)((dq, sums, dweights))
+    )(inputs, sums)
+    return dq, sums, dweights

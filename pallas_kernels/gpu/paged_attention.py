@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._attention_problem import Masking, Problem, group_queries, ungroup_queries
+from jaxops._config import config_for
 from jaxops._pool import PageLayout, copy_drawback
 from jaxops._sizes import ceil_div, pad_to, round_up
 from jaxops._target import Support, Target
@@ -38,7 +39,9 @@ def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout
         return Support(refusal)
     if v.head_dim > 256:
         return Support(f"values of size {v.head_dim} do not fit in a warpgroup's registers; the limit is 256")
-    if plan.choose_tiling(q_dtype, k, v, ROWS, target) is None:
+    if k.dtype == jnp.float32 and k.head_dim > plan.WIDEST_COPY:  # Mosaic cannot convert them once swizzled.
+        return Support(f"float32 keys of size {k.head_dim} are too wide; the limit is {plan.WIDEST_COPY}")
+    if plan.choose_tiling(q_dtype, k, v, ROWS, config_for(plan.Config, target)) is None:
         return Support(f"tiles of {k.dtype} keys of size {k.head_dim} do not fit in shared memory")
     return Support(drawback=copy_drawback(k, plan.readable(k)) or copy_drawback(v, plan.readable(v)))
 
@@ -91,19 +94,20 @@ class _Shared(NamedTuple):
 
 def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
     (batch, queries, heads, _), groups = problem.q.shape, problem.k.heads
+    config = config_for(plan.Config, target)
     tiling = plan.choose_tiling(
-        problem.q.dtype, problem.k.layout, problem.v.layout, queries * heads // groups, target
+        problem.q.dtype, problem.k.layout, problem.v.layout, queries * heads // groups, config
     )
     assert tiling is not None
     cores, tile_rows = multiprocessors(target), tiling.consumers * tiling.rows
-    # Regrouping costs a pass over the queries and one over the results, which a long prefill would notice.
-    in_place = queries % 128 == 0 and queries >= 1024 and batch * heads * queries >= cores * tile_rows
+    fills_the_gpu = batch * heads * queries >= cores * tile_rows
+    in_place = queries % 128 == 0 and queries >= config.regrouped_queries and fills_the_gpu
     grid_heads, ratio = (heads, 1) if in_place else (groups, heads // groups)
     row_tiles = ceil_div(queries * ratio, tile_rows)
     units, parts = batch * row_tiles, 0
     if queries * ratio <= ROWS or units * grid_heads < cores:
         most_tiles = ceil_div(problem.page_table.shape[1] * tiling.k.rows, tiling.keys)
-        parts = plan.spare_items(units, grid_heads, most_tiles, cores, target)
+        parts = plan.spare_items(units, grid_heads, most_tiles, cores, config)
     grid = _Grid(Geometry(tiling, masking, ratio), grid_heads, row_tiles, parts > 1, in_place)
 
     q = pad_to(problem.q, {-1: tiling.k.lanes})

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._config import config_for, setting
 from jaxops._pool import PageLayout, Pool, copy_drawback
 from jaxops._sizes import ceil_div, floor_pow2, round_up
 from jaxops._target import Support, Target
@@ -25,7 +26,10 @@ from jaxops.pallas_kernels.gpu._compat import generation, launch, store
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref, div, rem
 from jaxops.reference.scaling import cast, dequantize, is_fp8
 
-_TOKENS = 64
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_tokens: int = setting("keys", 64)
 
 
 def _readable(layout: PageLayout) -> PageLayout:
@@ -146,7 +150,9 @@ def paged_cache_load(
     pool = pool.converted(_readable(pool.layout))
     # Mosaic rounds to fp8 only in pairs, and a tile's vectors may be single elements.
     written = jnp.float32 if _rounds_to_fp8(pool.dtype, dtype, scale is not None) else dtype
-    blocking = _choose_blocking(pool.layout, max_len, layout, written, target.setting("keys", _TOKENS))
+    blocking = _choose_blocking(
+        pool.layout, max_len, layout, written, config_for(Config, target).block_tokens
+    )
     spans, (whole, rest) = ceil_div(max_len, blocking.span), divmod(max_len, blocking.span)
 
     def body(*refs: Ref) -> None:

@@ -5,17 +5,26 @@ that has a page. Nothing else in the pool is touched. Bound by memory bandwidth 
 in decode.
 """
 
+import dataclasses
+
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from jaxops._config import config_for
 from jaxops._pool import PageLayout, Pool, copy_drawback
 from jaxops._ragged import Writes
 from jaxops._sizes import ceil_div, floor_pow2
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.gpu import _tiles
-from jaxops.pallas_kernels.gpu._compat import launch, store
+from jaxops.pallas_kernels.gpu._compat import launch_in_place, store
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_vectors: int = _tiles.BLOCK_VECTORS
+    block_tokens: int = 8
 
 
 def _unfolded(layout: PageLayout) -> PageLayout:
@@ -33,13 +42,13 @@ def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, 
     rows = stored.layout.encode(rows)
     count, heads, width = rows.shape
 
-    vector = _tiles.vector_length(rows.dtype, width)
-    budget = _tiles.BLOCK_VECTORS * vector
+    config, vector = config_for(Config, target), _tiles.vector_length(rows.dtype, width)
+    budget = config.block_vectors * vector
     tile_width = min(floor_pow2(width), budget)
     # Offsets inside one tile are 32-bit, and a contiguous cache's heads can lie further apart than that.
     reach = (2**31 - 1) // (stored.layout.rows * width * rows.dtype.itemsize)
     tile_heads = floor_pow2(min(heads, budget // tile_width, reach))
-    tokens = min(budget // (tile_heads * tile_width), 8, count)
+    tokens = min(budget // (tile_heads * tile_width), config.block_tokens, count)
 
     def body(rows_ref: Ref, page_ref: Ref, slot_ref: Ref, layer_ref: Ref, pool_ref: Ref) -> None:
         (block,) = _tiles.block_index()
@@ -62,6 +71,8 @@ def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, 
         _tiles.for_pieces(heads, tile_heads, move_heads)
 
     blocks = ceil_div(count, tokens)
-    kernel = launch(body, name="paged_cache_store", target=target, blocks=blocks, auto_barriers=False)
-    data = pl.run_state(lambda pool_ref: kernel(rows, page, slot, layer[None], pool_ref) or None)(stored.data)
+    kernel = launch_in_place(
+        body, name="paged_cache_store", target=target, blocks=blocks, auto_barriers=False
+    )
+    data, _ = kernel(rows, page, slot, layer[None], stored.data)
     return stored.with_data(data).converted(pool.layout)

@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._config import config_for, setting
 from jaxops._rounding import fp8_bits, round_to, saturate
 from jaxops._sizes import ceil_div, ceil_pow2, floor_pow2
 from jaxops._target import Support, Target
@@ -36,6 +37,11 @@ _WIDEST_IN_ONE_XLA_FUSION = 16384
 _IN_REGISTERS = 8192
 _CHUNK = 4096
 _PARAMETER_TYPES = ("float32", "bfloat16", "float16", "int8", "int32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_elements: int = setting("elements", 32 * 128)
 
 
 def support(target: Target, terms: Sequence[jax.ShapeDtypeStruct], dynamic: bool) -> Support:
@@ -202,7 +208,7 @@ def quant_rms_norm(
 ) -> tuple[Array, Array | None, Array | None]:
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     held_type = x.dtype if residual is None else sum_type(x.dtype, residual.dtype)
-    blocking = _choose_blocking(rows, width, x.dtype, target.setting("elements", 32 * 128))
+    blocking = _choose_blocking(rows, width, x.dtype, config_for(Config, target).block_elements)
     blocks = rows // blocking.rows
     converts_to_fp8 = generation(target) != 8 and blocking.vector > 1
 

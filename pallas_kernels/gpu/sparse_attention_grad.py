@@ -9,23 +9,29 @@ units come from a first pass, which finds how much weight each slot has.
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops import _fixed_point
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
+from jaxops._config import config_for, setting
 from jaxops._sparse_problem import Cotangents, Heads, Sparse
 from jaxops._target import Support, Target
-from jaxops.pallas_kernels.gpu._compat import launch, threads_for
+from jaxops.pallas_kernels.gpu._compat import launch_in_place, threads_for
 from jaxops.pallas_kernels.gpu._sparse_gradient_block import Inputs, Shared, Warpgroup, fits, warpgroups
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Lists, Tables, Work, refusal, too_large
 from jaxops.pallas_kernels.gpu._tiles import Ref
 from jaxops.pallas_kernels.gpu.indexer_kl_loss import unit_mass
 
-# A key's rounding error grows with its number of terms, so each chunk of queries has sums of its own.
-_CHUNK_QUERIES = 1024
-_CHUNK_SLOTS = 1 << 25  # Counted once for each unit.
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk_queries: int = setting("queries", 1024)
+    """A key's rounding error grows with its number of terms, so each chunk has sums of its own."""
+    chunk_slots: int = 1 << 25
+    """Counted once for each unit."""
 
 
 def _geometry(heads: Heads) -> Geometry:
@@ -46,10 +52,9 @@ def sparse_attention_grad(
     geometry = _geometry(heads)
     tables = Tables.of(geometry, problem)
     dout = geometry.table(geometry.by_unit(cotangents.dout), geometry.operands.q_terms)
-    most = min(
-        target.setting("queries", _CHUNK_QUERIES), _CHUNK_SLOTS // (geometry.units * max(heads.slots, TILE))
-    )
-    shape = chunk_shape(problem.q.shape, 4 if target.interpret else max(most, 1))
+    config = config_for(Config, target)
+    most = min(config.chunk_queries, config.chunk_slots // (geometry.units * max(heads.slots, TILE)))
+    shape = chunk_shape(problem.q.shape, max(most, 1))
     rows, terms = shape[0] * heads.rows // len(problem.k), shape[1] * heads.slots * geometry.head_tiles
     limbs = 1 if not deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2
     bounds = _bounds(problem, cotangents)
@@ -156,39 +161,31 @@ def _run(
     terms: int,
     target: Target,
 ) -> tuple[Array, list[Array]]:
-    items = len(lists.rows) * geometry.units
+    items, threads = len(lists.rows) * geometry.units, threads_for(target)
 
     def kernel(
-        tables: Tables, lists: Lists, inputs: Inputs, dq: Ref, sums: list[Ref], shared: Shared
+        tables: Tables, lists: Lists, inputs: Inputs, sums: list[Ref], dq: Ref, shared: Shared
     ) -> None:
         for index in range(warpgroups(geometry)):
 
             @pl.when(lax.axis_index("warpgroup") == index)
             def _(index: int = index) -> None:
                 def of(item: Array) -> Warpgroup:
-                    work = Work(geometry, threads_for(target), tables, lists, item)
+                    work = Work(geometry, threads, tables, lists, item)
                     return Warpgroup(work, index, shared, inputs, terms, dq, sums)
 
-                def run_and_meet(item: Array) -> None:
-                    of(item).run()
-                    of(item).meet()
+                threads.for_own_items(items, lambda item: of(item).run(), between=of(jnp.int32(0)).meet)
 
-                # The interpreter has no atomics, so there one block does everything.
-                if target.interpret:
-                    pl.loop(0, items)(run_and_meet)
-                else:
-                    of(lax.axis_index("block")).run()
-
-    run = launch(
+    sums, (dq,) = launch_in_place(
         kernel,
         name="sparse_attention_grad",
         target=target,
-        blocks=1 if target.interpret else items,
+        blocks=threads.blocks_for(items),
+        out_type=[jax.ShapeDtypeStruct((*inputs.lse.shape, geometry.lanes), geometry.heads.q_dtype)],
         scratch_types=(Shared.scratch(geometry),),
         num_threads=warpgroups(geometry),
         thread_name="warpgroup",
         approx_math=geometry.operands.q_terms == 1,
         auto_barriers=False,
-    )
-    dq = lax.empty((*inputs.lse.shape, geometry.lanes), geometry.heads.q_dtype)
-    return pl.run_state(lambda results: run(tables, lists, inputs, *results) or None)((dq, sums))
+    )(tables, lists, inputs, sums)
+    return dq, sums

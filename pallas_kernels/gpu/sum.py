@@ -21,6 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._config import config_for, setting
 from jaxops._sizes import ceil_div, floor_pow2
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels import _summing
@@ -30,9 +31,14 @@ from jaxops.pallas_kernels.gpu._compat import launch, multiprocessors, row_major
 from jaxops.pallas_kernels.gpu._reductions import store_result, threads_per_row
 from jaxops.pallas_kernels.gpu._tiles import Index, Ref, div, rem
 
-_BLOCKS_PER_SM = 32  # Several times what an SM holds at once, so that the last wave is a small share.
-_LEAST_PER_PARTIAL = 256  # Inputs for each partial sum, which keeps their traffic under 2% at 16 bits.
-_STEPS_WORTH_A_LAUNCH = 8
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    waves: int = setting("waves", 32)
+    """Blocks for each SM: several times what it holds at once, so that the last wave is a small share."""
+    least_per_partial: int = 256
+    """Inputs for each partial sum, which keeps their traffic under 2% at 16 bits."""
+    steps_worth_a_launch: int = 8
 
 
 def support(target: Target, x: jax.ShapeDtypeStruct, axes: tuple[int, ...], dtype: DTypeLike) -> Support:
@@ -125,10 +131,11 @@ def _choose_blocking(axes: list[Axis], dtype: DTypeLike) -> _Blocking:
 
 
 def _choose_splits(blocking: _Blocking, target: Target) -> int:
-    if blocking.steps <= _STEPS_WORTH_A_LAUNCH:
+    config = config_for(Config, target)
+    if blocking.steps <= config.steps_worth_a_launch:
         return 1
-    wanted = target.setting("waves", _BLOCKS_PER_SM) * multiprocessors(target) // blocking.owners
-    least_steps = max(ceil_div(_LEAST_PER_PARTIAL, blocking.tile[blocking.along]), 2)
+    wanted = config.waves * multiprocessors(target) // blocking.owners
+    least_steps = max(ceil_div(config.least_per_partial, blocking.tile[blocking.along]), 2)
     return ceil_div(blocking.steps, max(ceil_div(blocking.steps, max(wanted, 1)), least_steps))
 
 

@@ -6,6 +6,7 @@ all but the first from L2, and keeps only a histogram and its winners in shared 
 integer units bound it, and with few, latency.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._config import config_for, setting
 from jaxops._indexer_problem import Selection
 from jaxops._sizes import pad_to, round_up
 from jaxops._target import Support, Target
@@ -23,7 +25,12 @@ from jaxops.reference.top_k import unrank
 
 _MOST_KEPT = 8192
 _LONGEST_ROW = 1 << 30
-_BLOCKS_PER_MULTIPROCESSOR = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    waves: int = setting("waves", 4)
+    """Blocks for each SM, up to which few rows are cut into parts."""
 
 
 def refusal(target: Target, width: int, selection: Selection) -> str | None:
@@ -57,7 +64,7 @@ def select(x: Array, ranges: Array | None, selection: Selection, target: Target)
     """The best of each row of `x` within `ranges`, `[2, rows]`. int32 ranks give float32 values."""
     k, source = min(selection.k, x.shape[1]), None if x.dtype == jnp.int32 else x
     inputs = _Inputs(x, ranges, None, None)
-    wanted = multiprocessors(target) * target.setting("waves", _BLOCKS_PER_MULTIPROCESSOR) // len(x)
+    wanted = multiprocessors(target) * config_for(Config, target).waves // len(x)
     # A further launch pays if it sees a quarter of the row at most, and each part is a quarter at most.
     while (parts := min(wanted, inputs.rows.shape[1] // (4 * max(k, TILE // 2)))) >= 4:
         ranks, origins = _run(inputs, parts, Selection(k, sorted=False), jnp.int32, target)

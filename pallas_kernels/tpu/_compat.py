@@ -4,11 +4,14 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jaxops._pool import TPU_LANES
 from jaxops._target import Target
 
 Ref = Any
@@ -81,3 +84,27 @@ def launch(
         interpret=pltpu.InterpretParams(detect_races=own_copies) if target.interpret else False,
         name=name,
     )
+
+
+def laid_out_as_whole(chunk: Array, target: Target) -> Array:
+    """A chunk of a `[B, T, H, D]` array, in the layout that XLA gives such an array when it is an argument.
+
+    Otherwise the kernel's layout spreads to the whole array, which is then copied before or after the loop.
+    An empty kernel fixes the layout, since `with_layout_constraint` cannot be exported.
+    """
+    if target.interpret:
+        return chunk
+    heads_last = chunk.shape[3] % TPU_LANES and not chunk.shape[2] % TPU_LANES
+    stored = chunk.swapaxes(2, 3) if heads_last else chunk
+    shape = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
+    options = {"in_specs": [HBM], "out_specs": HBM, "input_output_aliases": {0: 0}, "name": "layout"}
+    stored = pl.pallas_call(lambda *_: None, shape, **options)(stored)  # type: ignore[arg-type]
+    return stored.swapaxes(2, 3) if heads_last else stored
+
+
+def words_outside(pool: Array, target: Target) -> Array:
+    """A kernel takes its pool's `bitcast` to words. The interpreter lacks that, so it gets words."""
+    if not target.interpret or pool.dtype.itemsize == 4:
+        return pool
+    rows = pool.reshape(*pool.shape[:2], -1, 4 // pool.dtype.itemsize, pool.shape[3])
+    return lax.bitcast_convert_type(rows.swapaxes(3, 4), jnp.uint32)

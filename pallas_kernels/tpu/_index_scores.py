@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops._config import config_for
 from jaxops._indexer_problem import Scoring
 from jaxops._pool import TPU_LANES, TPU_SUBLANES, PageLayout
 from jaxops._sizes import ceil_pow2, floor_pow2, pad_to, round_up
@@ -25,9 +26,17 @@ from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch
 from jaxops.pallas_kernels.tpu._tiles import div, rem
 from jaxops.reference.top_k import HIDDEN, rank
 
-_TILE_ROWS = 2048
-_BLOCK_PRODUCTS = 1 << 20
-_BLOCK_ELEMENTS = 1 << 19  # Of keys: 1 MiB in bfloat16, enough to amortise a loop trip.
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_q: int = 32
+    block_rows: int = 2048
+    """Queries times heads."""
+    block_kv: int = 4096
+    block_products: int = 1 << 20
+    block_elements: int = 1 << 19
+    """Of keys: 1 MiB in bfloat16, enough to amortise a loop trip."""
+    chunk_queries: int = 4096
 
 
 def readable(layout: PageLayout) -> PageLayout:
@@ -48,11 +57,12 @@ class Tiling:
     keys: int
 
     @classmethod
-    def choose(cls, q: Any, k: PageLayout, capacity: int = 1 << 30, small: bool = False) -> "Tiling":
-        """`small` tiles let a test in the interpreter cross their edges."""
-        k, heads = readable(k), round_up(q.shape[2], TPU_SUBLANES)
-        queries = min(floor_pow2(min(_TILE_ROWS // heads, 16 if small else 32)), ceil_pow2(q.shape[1]))
-        most = min(_BLOCK_PRODUCTS // (queries * heads), _BLOCK_ELEMENTS // k.lanes, 256 if small else 4096)
+    def choose(cls, q: Any, k: PageLayout, target: Target, capacity: int = 1 << 30) -> "Tiling":
+        config, k, heads = config_for(Config, target), readable(k), round_up(q.shape[2], TPU_SUBLANES)
+        queries = min(floor_pow2(min(config.block_rows // heads, config.block_q)), ceil_pow2(q.shape[1]))
+        most = min(
+            config.block_products // (queries * heads), config.block_elements // k.lanes, config.block_kv
+        )
         return cls(k, heads, queries, max(min(floor_pow2(most), ceil_pow2(capacity)), TPU_LANES))
 
     @property

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._pool import TPU_LANES, TPU_SUBLANES
-from jaxops._sizes import round_up
+from jaxops._sizes import ceil_div, round_up
 from jaxops.pallas_kernels.tpu._compat import Ref
 from jaxops.pallas_kernels.tpu._sparse_plan import Geometry, Lists
 
@@ -80,7 +80,7 @@ class ResidentGather:
 
     def _for_slots(self, tile: Array, body: Callable[[_Places], None]) -> None:
         geometry, rows = self.geometry, self.geometry.token_rows
-        together = 1 if geometry.interpret else 32 if rows <= TPU_SUBLANES else 8
+        together = ceil_div(geometry.config.rows_together, 1 if rows <= TPU_SUBLANES else 4)
 
         @pl.loop(0, geometry.tile // together)
         def _(i: Array) -> None:

@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._target import Target
-from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch
+from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch, words_outside
 from jaxops.pallas_kernels.tpu._resident_rows import ResidentGather
 from jaxops.pallas_kernels.tpu._sparse_plan import Geometry, Lists
-from jaxops.pallas_kernels.tpu._sparse_rows import Gather, pack
+from jaxops.pallas_kernels.tpu._sparse_rows import Gather
 from jaxops.pallas_kernels.tpu._tiles import rem
 
 AnyGather = Gather | ResidentGather
@@ -38,7 +38,7 @@ def for_each_query(
 
     `sums`, laid out like the pool, are changed in place by one query after another, and returned last.
     """
-    pools = [pack(x) if target.interpret and x.dtype.itemsize < 4 else x for x in pools]
+    pools = [words_outside(x, target) for x in pools]
     in_place, queries = [] if sums is None else [sums], len(lists.tiles) // sequences
 
     def own(x: Any, **options: Any) -> pl.BlockSpec:

@@ -7,16 +7,33 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._config import config_for, setting
 from jaxops._pool import TPU_LANES, TPU_SUBLANES, PageLayout
 from jaxops._sizes import ceil_div, ceil_pow2, floor_pow2, pad_to, round_up
 from jaxops._sparse_problem import Heads, Sparse, filled_tiles
 from jaxops._target import Target
 from jaxops.pallas_kernels.tpu._compat import Ref, refusal, resident_room
 
-_TILE_ELEMENTS = 1 << 18  # 1 MiB of words.
 _MOST_ELEMENTS = 1 << 13  # Of one token, or of one query's 128 heads.
 _MOST_WINDOWS = 4
 _MOST_SLOTS = 1 << 14  # Two copies of a query's pages and rows are in scalar memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_slots: int = 512
+    block_elements: int = 1 << 18
+    """Of a tile of slots: 1 MiB of words."""
+    chunk_elements: int = 1 << 26
+    """Queries and results are padded to whole tiles a chunk at a time."""
+    resident: int | None = setting("resident", None)
+    """Whether keys stay in vector memory if they fit. By default they do if slots outnumber keys."""
+    resident_keys: int | None = None
+    """How many fit. By default it follows from the chip's vector memory."""
+    rows_together: int = 32
+    """Resident tokens that one loop trip moves, or a quarter as many if each takes several loads."""
+    copies_together: int = 16
+    """DMAs that one loop trip starts."""
 
 
 def _lanes(channels: int) -> int:
@@ -40,7 +57,7 @@ class Geometry:
     value_lanes: slice
     """Where the values are in the last pool."""
     tile: int
-    interpret: bool
+    config: Config
     resident: bool = False
     """Whether a page stays in vector memory while its queries go by."""
     windows: int = 1
@@ -50,9 +67,10 @@ class Geometry:
     def of(
         cls, heads: Heads, layouts: Sequence[PageLayout], value_lanes: slice, target: Target
     ) -> "Geometry":
-        most = floor_pow2(_TILE_ELEMENTS // (heads.groups * sum(x.lanes for x in layouts)))
-        tile = max(min(most, ceil_pow2(heads.slots), 512), TPU_LANES)
-        return cls(heads, layouts, value_lanes, TPU_SUBLANES if target.interpret else tile, target.interpret)
+        config = config_for(Config, target)
+        most = floor_pow2(config.block_elements // (heads.groups * sum(x.lanes for x in layouts)))
+        tile = min(max(min(most, ceil_pow2(heads.slots)), TPU_LANES), config.block_slots)
+        return cls(heads, layouts, value_lanes, tile, config)
 
     @property
     def rows(self) -> int:
@@ -116,9 +134,10 @@ def one_pool(
 
     # The backward pass holds the sums too. Being a sum over slots, it can take the keys a window at a time.
     room = resident_room(target) // (4 * groups * lanes * (1 + backward)) - geometry.tile - TPU_SUBLANES
-    windows = ceil_div(keys, 16 // (1 + backward) if target.interpret else max(room, 1))
-    is_reused = problem.indices[0].size >= keys
-    if not (target.setting("resident", is_reused) and windows <= (_MOST_WINDOWS if backward else 1)):
+    config = geometry.config
+    windows = ceil_div(keys, config.resident_keys // (1 + backward) if config.resident_keys else max(room, 1))
+    wanted = problem.indices[0].size >= keys if config.resident is None else config.resident
+    if not (wanted and windows <= (_MOST_WINDOWS if backward else 1)):
         return geometry, pad_to(pool, {1: geometry.spare + geometry.tile}).swapaxes(1, 2)
     window = ceil_div(keys, windows)
     layouts = [PageLayout.plain(jnp.float32, window, lanes)]

@@ -48,7 +48,7 @@ class Gather:
         """Calls `body(row of a buffer, page, token)`."""
         size = self.geometry.tile
 
-        @pl.loop(0, size, unroll=1 if self.geometry.interpret else 16)
+        @pl.loop(0, size, unroll=self.geometry.config.copies_together)
         def _(i: Array) -> None:
             slot = tile * size + i
             body(
@@ -120,9 +120,3 @@ def unpack(words: Array, layout: PageLayout, marks: Array) -> Array:
         bits = (words >> shift.astype(words.dtype)[None]).astype(f"uint{8 * size}")
         words = lax.bitcast_convert_type(bits, layout.dtype).astype(jnp.float32)
     return jnp.where(wanted[None], words, 0.0)
-
-
-def pack(pool: Array) -> Array:
-    """What a ref's `bitcast` to words gives, which the interpreter lacks."""
-    rows = pool.reshape(*pool.shape[:2], -1, 4 // pool.dtype.itemsize, pool.shape[3])
-    return lax.bitcast_convert_type(rows.swapaxes(3, 4), jnp.uint32)

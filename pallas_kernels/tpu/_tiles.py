@@ -1,14 +1,10 @@
 """Steps shared by the TPU kernels."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
-from jaxops._pool import TPU_LANES, TPU_SUBLANES, PageLayout
+from jaxops._pool import TPU_SUBLANES, PageLayout
 from jaxops._sizes import largest_divisor, pad_to
-from jaxops._target import Target
-from jaxops.pallas_kernels.tpu._compat import HBM
 
 
 def div(x: Array | int, n: int) -> Array:
@@ -39,22 +35,6 @@ def in_token_range(shape: tuple[int, ...], layout: PageLayout, start: Array | in
             lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1), layout.head_dim
         )
     return (token >= start) & (token < end)
-
-
-def laid_out_as_whole(chunk: Array, target: Target) -> Array:
-    """A chunk of a `[B, T, H, D]` array, in the layout that XLA gives such an array when it is an argument.
-
-    Otherwise the kernel's layout spreads to the whole array, which is then copied before or after the loop.
-    An empty kernel fixes the layout, since `with_layout_constraint` cannot be exported.
-    """
-    if target.interpret:
-        return chunk
-    heads_last = chunk.shape[3] % TPU_LANES and not chunk.shape[2] % TPU_LANES
-    stored = chunk.swapaxes(2, 3) if heads_last else chunk
-    shape = jax.ShapeDtypeStruct(stored.shape, stored.dtype)
-    options = {"in_specs": [HBM], "out_specs": HBM, "input_output_aliases": {0: 0}, "name": "layout"}
-    stored = pl.pallas_call(lambda *_: None, shape, **options)(stored)  # type: ignore[arg-type]
-    return stored.swapaxes(2, 3) if heads_last else stored
 
 
 def merge_repeats(indices: Array, dy: Array) -> tuple[Array, Array]:

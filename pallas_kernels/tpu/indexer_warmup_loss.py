@@ -15,16 +15,24 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops import _warmup
+from jaxops._config import config_for
 from jaxops._indexer_problem import tile_range
 from jaxops._pool import TPU_LANES
 from jaxops._sizes import ceil_div, pad_to, round_up
 from jaxops._target import Support, Target
 from jaxops._warmup import Pairs, Term, Warmup
 from jaxops.pallas_kernels._softmax import FLOOR
-from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
-from jaxops.pallas_kernels.tpu._tiles import div, laid_out_as_whole
+from jaxops.pallas_kernels.tpu._compat import Ref, laid_out_as_whole, launch, refusal
+from jaxops.pallas_kernels.tpu._tiles import div
 
 _WIDEST = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block: int = 512
+    """Of queries, and of keys."""
+    chunk_pairs: int = _warmup.CHUNK_PAIRS
 
 
 def support(target: Target, *operands: jax.ShapeDtypeStruct) -> Support:
@@ -47,6 +55,9 @@ class Steps:
     """An array's axes are named as in `_Grid`."""
 
     target: Target
+
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        return _warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def add(z: Array, at: _At, ranges_ref: Ref, lse_ref: Ref) -> None:
@@ -112,7 +123,7 @@ class _Grid:
     def tile(self, axis: str) -> int:
         if axis not in "ts":
             return 1
-        size, most = self.sizes[axis], 64 if self.target.interpret else 512
+        size, most = self.sizes[axis], config_for(Config, self.target).block
         return round_up(ceil_div(size, ceil_div(size, most)), min(most, TPU_LANES))
 
     def padded(self, x: Array, axes: str) -> Array:

@@ -5,6 +5,7 @@ block of the result: it rotates one old block, and takes the rows that wrapped a
 Each byte is read once and written once, so memory bandwidth bounds it.
 """
 
+import dataclasses
 import math
 
 import jax
@@ -13,13 +14,17 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops._config import config_for
 from jaxops._pool import TPU_LANES
 from jaxops._sizes import ceil_div, round_up
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._tiles import div, widen
 
-_BLOCK_ELEMENTS = 1 << 18
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_elements: int = 1 << 18
 
 
 def support(target: Target, cache: jax.ShapeDtypeStruct, axis: int) -> Support:
@@ -34,7 +39,7 @@ def kv_cache_shift(
     sequences, lanes = math.prod(update.shape[:axis]), math.prod(update.shape[axis + 1 :][-1:])
     rows, new = (math.prod(shape[axis:]) // lanes for shape in (stack.shape[1:], update.shape))
     block_lanes = min(round_up(lanes, TPU_LANES), 1024)
-    block_rows = min(round_up(rows, 32), _BLOCK_ELEMENTS // block_lanes // 32 * 32)
+    block_rows = min(round_up(rows, 32), config_for(Config, target).block_elements // block_lanes // 32 * 32)
     skipped, rotation = divmod(new, block_rows)
 
     def step_of(sequence: Array, step_ref: Ref) -> Array:

@@ -7,13 +7,14 @@ bounds the first kernel, and the vector units the second.
 import jax
 from jax import Array
 
+from jaxops._config import config_for
 from jaxops._indexer_problem import Scoring, Selection
 from jaxops._pool import PageLayout
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels._stored_keys import score_and_select
 from jaxops.pallas_kernels.tpu import top_k
 from jaxops.pallas_kernels.tpu._compat import refusal
-from jaxops.pallas_kernels.tpu._index_scores import Tiling, index_scores
+from jaxops.pallas_kernels.tpu._index_scores import Config, Tiling, index_scores
 
 _MOST_PAGES = 1 << 16  # Two rows of the page table are in scalar memory at once.
 
@@ -31,11 +32,11 @@ def support(
 
 
 def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    tiling = Tiling.choose(problem.q, problem.k.layout, problem.capacity, target.interpret)
+    tiling = Tiling.choose(problem.q, problem.k.layout, target, problem.capacity)
     return score_and_select(
         problem._replace(k=problem.k.converted(tiling.k)),
         lambda part: index_scores(part, tiling, target),
         lambda ranks, ranges: top_k.select(ranks, ranges, selection, target),
         tiling.queries,
-        target,
+        config_for(Config, target).chunk_queries,
     )

@@ -8,6 +8,7 @@ in a fixed order, so the result is always repeatable. The scalar unit, which add
 it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
+from jaxops._config import config_for
 from jaxops._indexer_problem import Gradient, query_gradients
 from jaxops._pool import TPU_LANES, TPU_SUBLANES
 from jaxops._sizes import ceil_div, floor_pow2, pad_to, round_up
@@ -27,9 +29,16 @@ from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._tiles import div, merge_repeats
 
 _MOST_SLOTS = 1 << 16  # Of one grid step: two copies of them are in scalar memory.
-_WINDOW_ELEMENTS = 1 << 21  # 8 MiB, for each of two copies of the keys and of `dk`.
-_CHUNK_ELEMENTS = 1 << 26
-_TILE = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    window_elements: int = 1 << 21
+    """8 MiB, for each of two copies of the keys and of `dk`."""
+    chunk_elements: int = 1 << 26
+    block_slots: int = 512
+    rows_together: int = 16
+    """Rows that one loop trip moves."""
 
 
 def support(target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int) -> Support:
@@ -45,7 +54,8 @@ def lightning_indexer_grad(
 ) -> tuple[Array, Array, Array]:
     (batch, keys, dim), (heads, slots) = problem.k.shape, (problem.q.shape[2], problem.indices.shape[2])
     lanes, limits = round_up(dim, TPU_LANES), problem.key_limits
-    window = min(round_up(keys, TPU_SUBLANES), 256 if target.interpret else _WINDOW_ELEMENTS // lanes)
+    config = config_for(Config, target)
+    window = min(round_up(keys, TPU_SUBLANES), config.window_elements // lanes)
     windows = ceil_div(keys, window)
     # Each window ends in rows of zeros, which stand for the slots that are not in it.
     k = pad_to(problem.k.astype(jnp.float32), {1: windows * window, 2: lanes}).reshape(
@@ -74,9 +84,7 @@ def lightning_indexer_grad(
         return dk, query_gradients(u, q, weights)
 
     per_query = (windows + 2) * (round_up(heads, TPU_SUBLANES) * lanes + 2 * slots)
-    shape = chunk_shape(
-        problem.q.shape, 32 if target.interpret else _CHUNK_ELEMENTS // per_query, TPU_SUBLANES
-    )
+    shape = chunk_shape(problem.q.shape, config.chunk_elements // per_query, TPU_SUBLANES)
     dk, (dq, dweights) = scan_chunks(step, jnp.zeros_like(k), problem.q.shape, shape)
     return dq, dk[:, :, :window].reshape(batch, -1, lanes)[:, :keys, :dim], dweights
 
@@ -108,10 +116,8 @@ def _run(
     q: Array, weighted: Array, indices: Array, dy: Array, k: Array, target: Target
 ) -> tuple[Array, Array]:
     (batch, count, _, heads, dim), (_, windows, stored, lanes) = q.shape, k.shape
-    window, tile = (
-        stored - TPU_SUBLANES,
-        min(round_up(indices.shape[2], TPU_LANES), 128 if target.interpret else _TILE),
-    )
+    config, window = config_for(Config, target), stored - TPU_SUBLANES
+    tile = min(round_up(indices.shape[2], TPU_LANES), config.block_slots)
     slots, padded_heads = round_up(indices.shape[2], tile), round_up(heads, 2 * TPU_SUBLANES)
     queries = floor_pow2(min(_MOST_SLOTS // slots, (1 << 18) // (padded_heads * lanes), 8, count))
     steps = ceil_div(count, queries)
@@ -140,7 +146,7 @@ def _run(
 
     keys = pl.BlockSpec((None, None, stored, lanes), lambda sequence, window, _: (sequence, window, 0, 0))
     u, dk = launch(
-        lambda *refs: _kernel(_Refs(*refs), group=1 if target.interpret else 16),
+        lambda *refs: _kernel(_Refs(*refs), group=config.rows_together),
         name="lightning_indexer_grad",
         target=target,
         out_shape=[

@@ -9,6 +9,7 @@ In a folded page, one stored row holds several tokens. The queries are repeated 
 token's lanes, and all the repeats share one softmax.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._attention_problem import Masking, Problem, group_queries, ungroup_queries
+from jaxops._config import config_for, setting
 from jaxops._pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
 from jaxops._sizes import ceil_div, largest_divisor, pad_to, round_up
 from jaxops._target import Support, Target
@@ -29,11 +31,16 @@ from jaxops.pallas_kernels.tpu._attention_pages import Blocking, Fetcher, Work, 
 from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._tiles import div, rem, rows_within_a_page
 
-_TILE_ROWS = 512
-# Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip.
-_BLOCK_ELEMENTS = 1 << 19
 _MOST_PAGES = 1 << 15  # Four rows of the page table are in scalar memory at once.
 _NEVER = 1 << 30  # A position that no query sees.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_rows: int = 512
+    """Queries times heads."""
+    block_elements: int = setting("elements", 1 << 19)
+    """Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip."""
 
 
 def _readable(k: PageLayout, v: PageLayout) -> tuple[PageLayout, PageLayout]:
@@ -56,13 +63,13 @@ def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout
     )
 
 
-def _choose_blocking(problem: Problem, elements: int = _BLOCK_ELEMENTS) -> Blocking:
+def _choose_blocking(problem: Problem, config: Config) -> Blocking:
     k, v = _readable(problem.k.layout, problem.v.layout)
     _, queries, heads, _ = problem.q.shape
     ratio, lanes = heads // problem.k.heads, max(k.lanes, v.lanes)
-    queries = ceil_div(queries, ceil_div(queries, max(_TILE_ROWS // k.fold // ratio, 1)))
-    heads = largest_divisor(problem.k.heads, min(_TILE_ROWS // (k.fold * queries * ratio), 8))
-    rows = int(np.clip(elements // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
+    queries = ceil_div(queries, ceil_div(queries, max(config.block_rows // k.fold // ratio, 1)))
+    heads = largest_divisor(problem.k.heads, min(config.block_rows // (k.fold * queries * ratio), 8))
+    rows = int(np.clip(config.block_elements // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
     piece = rows_within_a_page(k, rows) if k.rows * k.fold == k.page_size else k.rows
     pieces = min(max(rows // piece, 1), 16, problem.page_table.shape[1] * k.rows // piece)
     return Blocking(k, v, heads, piece, pieces, queries)
@@ -97,7 +104,7 @@ class _Refs(NamedTuple):
 
 
 def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
-    blocking = _choose_blocking(problem, target.setting("elements", _BLOCK_ELEMENTS))
+    blocking = _choose_blocking(problem, config_for(Config, target))
     (batch, queries, heads, head_dim), groups, k, v = problem.q.shape, problem.k.heads, blocking.k, blocking.v
     ratio, tiles = heads // groups, ceil_div(queries, blocking.queries)
     rows, head_groups = round_up(blocking.queries * ratio, TPU_SUBLANES), groups // blocking.heads

@@ -6,6 +6,7 @@ is read once and written once, so memory bandwidth bounds it. Folded or padded p
 they are stored, because XLA gives a narrow result a layout of its own in any case.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from jaxops._config import config_for, setting
 from jaxops._pool import TPU_LANES, PageLayout, Pool, copy_drawback
 from jaxops._sizes import ceil_div, largest_divisor
 from jaxops._target import Support, Target
@@ -24,8 +26,12 @@ from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._tiles import div, rem
 from jaxops.reference.scaling import cast
 
-_STEP_ELEMENTS = 1 << 19
 _MOST_ENTRIES = 1 << 17  # Of the page table, per launch: half of scalar memory.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    step_elements: int = setting("elements", 1 << 19)
 
 
 def support(target: Target, layout: PageLayout, dtype: np.dtype[Any], scaled: bool, max_len: int) -> Support:
@@ -50,7 +56,7 @@ def paged_cache_load(
 ) -> Array:
     pool = pool.converted(pool.layout.tiled_for_tpu())
     page, entries = pool.layout, ceil_div(max_len, pool.layout.page_size)
-    elements = target.setting("elements", _STEP_ELEMENTS)
+    elements = config_for(Config, target).step_elements
     piece = _tiles.rows_within_a_page(page, elements // (min(pool.heads, 8) * page.lanes))
     heads = largest_divisor(pool.heads, max(elements // (piece * page.lanes), 8))
     pieces = int(np.clip(elements // (heads * piece * page.lanes), 1, 16))

@@ -5,6 +5,7 @@ in. One grid step owns up to 32 windows: it reads those that are only partly new
 all back, with all the DMAs of each phase in flight together. Latency bounds decode, bandwidth prefill.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops._config import config_for
 from jaxops._pool import PageLayout, Pool, copy_drawback
 from jaxops._ragged import Writes, find_runs, starts_of
 from jaxops._sizes import ceil_div, largest_divisor, round_up
@@ -20,9 +22,15 @@ from jaxops._target import Support, Target
 from jaxops.pallas_kernels.tpu import _tiles
 from jaxops.pallas_kernels.tpu._compat import HBM, Ref, launch, refusal
 
-_STEP_BYTES = 2 << 20
 _MOST_WINDOWS = 1 << 15  # Per launch: their coordinates must fit in scalar memory, with room to spare.
 _WIDEST = 1 << 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    step_bytes: int = 2 << 20
+    step_windows: int = 32
+    window_rows: int = 256
 
 
 class _Window(NamedTuple):
@@ -43,14 +51,16 @@ def support(target: Target, layout: PageLayout) -> Support:
 def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, target: Target) -> Pool:
     stored = pool.converted(pool.layout.tiled_for_tpu())
     layout, sequences = stored.layout, len(writes.starts)
-    row_bytes = layout.lanes * layout.dtype.itemsize
+    config, row_bytes = config_for(Config, target), layout.lanes * layout.dtype.itemsize
     mean_rows = len(rows) // sequences // layout.fold
-    window = _tiles.rows_within_a_page(layout, min(mean_rows // 2, 256, _STEP_BYTES // row_bytes))
-    heads = largest_divisor(pool.heads, _STEP_BYTES // (window * row_bytes))
+    window = _tiles.rows_within_a_page(
+        layout, min(mean_rows // 2, config.window_rows, config.step_bytes // row_bytes)
+    )
+    heads = largest_divisor(pool.heads, config.step_bytes // (window * row_bytes))
     most = min(len(rows), len(rows) // min(window * layout.fold, layout.page_size) + 2 * sequences)
     if layout.rows * layout.fold != layout.page_size:  # Each page then ends in a short window.
         most = min(len(rows), most + len(rows) // layout.page_size)
-    batch = min(max(_STEP_BYTES // (heads * window * row_bytes), 1), 32, most)
+    batch = min(max(config.step_bytes // (heads * window * row_bytes), 1), config.step_windows, most)
     places, source = _find_windows(stored, writes, window * layout.fold, round_up(most, batch))
     new = layout.encode(rows).at[source].get(mode="clip").swapaxes(1, 2)
     new = new.reshape(len(places), pool.heads, window, layout.lanes)

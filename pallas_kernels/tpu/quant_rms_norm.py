@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jaxops._config import config_for, setting
 from jaxops._pool import TPU_LANES, TPU_SUBLANES
 from jaxops._rounding import round_to, saturate
 from jaxops._sizes import ceil_div, floor_pow2, round_up
@@ -28,8 +29,12 @@ from jaxops.pallas_kernels.tpu._stored_order import stored_order
 from jaxops.reference.quant_rms_norm import add, row_scale, sum_type
 
 _WIDEST = 32768
-_STEP_ELEMENTS = 1 << 19
 _STRIDE_ELEMENTS = 8 * TPU_SUBLANES * TPU_LANES
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    step_elements: int = setting("elements", 1 << 19)
 
 
 def support(target: Target, terms: Sequence[jax.ShapeDtypeStruct], dynamic: bool) -> Support:
@@ -156,7 +161,7 @@ def _normalize(
     terms: list[Array], affine: list[Array], eps: Array, dynamic: bool, dtype: DTypeLike, target: Target
 ) -> tuple[Array, Array | None, Array | None]:
     (rows, width), added = terms[0].shape, len(terms) > 1
-    room = target.setting("elements", _STEP_ELEMENTS) // round_up(width, TPU_LANES)
+    room = config_for(Config, target).step_elements // round_up(width, TPU_LANES)
     group = min(64 if room >= 64 else 32, rows)  # A tile of bytes has 32 rows.
     groups = min(floor_pow2(room // group), ceil_div(rows, group), 32)
     steps = ceil_div(rows, groups * group)

@@ -22,8 +22,6 @@ from jaxops.pallas_kernels.tpu._sparse_grid import AnyGather, for_each_query
 from jaxops.pallas_kernels.tpu._sparse_plan import Geometry, Lists, one_pool, sparse_refusal
 from jaxops.pallas_kernels.tpu._sparse_rows import unpack
 
-_CHUNK_ELEMENTS = 1 << 26  # Queries and results are padded to whole tiles a chunk at a time.
-
 
 def support(target: Target, heads: Heads) -> Support:
     return Support(sparse_refusal(target, heads))
@@ -43,7 +41,7 @@ def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tupl
 def chunks(geometry: Geometry, q: Array) -> tuple[int, int]:
     heads, lanes = geometry.heads, sum(x.lanes for x in geometry.layouts)
     per_query = heads.groups * geometry.rows * (lanes + TPU_LANES) + 4 * heads.slots
-    return chunk_shape(q.shape, 4 if geometry.interpret else max(_CHUNK_ELEMENTS // per_query, 1))
+    return chunk_shape(q.shape, max(geometry.config.chunk_elements // per_query, 1))
 
 
 def per_head(geometry: Geometry, *columns: Array) -> Array:

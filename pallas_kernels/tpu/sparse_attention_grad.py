@@ -19,10 +19,10 @@ from jaxops._pool import TPU_LANES
 from jaxops._sizes import round_up
 from jaxops._sparse_problem import Cotangents, Sparse
 from jaxops._target import Target
-from jaxops.pallas_kernels.tpu._compat import Ref
+from jaxops.pallas_kernels.tpu._compat import Ref, laid_out_as_whole
 from jaxops.pallas_kernels.tpu._sparse_grid import AnyGather, for_each_query
 from jaxops.pallas_kernels.tpu._sparse_plan import Lists, from_one_pool, one_pool
-from jaxops.pallas_kernels.tpu._tiles import laid_out_as_whole, merge_repeats
+from jaxops.pallas_kernels.tpu._tiles import merge_repeats
 from jaxops.pallas_kernels.tpu.sparse_attention import chunks, logits_of, per_head
 from jaxops.pallas_kernels.tpu.sparse_attention import support as support
 

@@ -6,6 +6,7 @@ and sublanes are combined in a second stage, after the last of them. Each byte i
 bandwidth bounds it.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -15,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jaxops._config import config_for, setting
 from jaxops._pool import TPU_LANES, TPU_SUBLANES
 from jaxops._sizes import ceil_div, floor_pow2, round_up
 from jaxops._target import Support, Target
@@ -23,8 +25,12 @@ from jaxops.pallas_kernels._summing import LONGEST_AXIS, Axis
 from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu._stored_order import stored_order
 
-_STEP_ELEMENTS = 1 << 19
 _FLAT_TILE = TPU_SUBLANES * TPU_LANES
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    step_elements: int = setting("elements", 1 << 19)
 
 
 def support(target: Target, x: jax.ShapeDtypeStruct, axes: tuple[int, ...], dtype: DTypeLike) -> Support:
@@ -74,7 +80,7 @@ def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) ->
 
 def _add_up(x: Array, axes: list[Axis], dtype: DTypeLike, target: Target) -> Array:
     """The sums, in the order of the kept axes."""
-    block, wide = _choose_block(axes, target.setting("elements", _STEP_ELEMENTS)), _summing.accumulator(dtype)
+    block, wide = _choose_block(axes, config_for(Config, target).step_elements), _summing.accumulator(dtype)
     counts = [ceil_div(axis.size, side) for axis, side in zip(axes, block, strict=True)]
     grid = sorted(range(len(axes)), key=lambda a: axes[a].summed)
     kept = [a for a in grid if not axes[a].summed]

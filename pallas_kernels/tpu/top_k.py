@@ -5,6 +5,7 @@ long for it, or too few to fill the sublanes, are cut into parts, whose winners 
 a further launch. The vector and cross-lane units bound it.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops._config import config_for
 from jaxops._indexer_problem import Selection, tile_range
 from jaxops._pool import TPU_LANES as LANES
 from jaxops._pool import TPU_SUBLANES as ROWS
@@ -26,8 +28,14 @@ from jaxops.reference.top_k import unrank
 
 _MOST_KEPT = 8192
 _LONGEST_ROW = 1 << 29
-_LONGEST_PART = 1 << 17  # 4 MiB for each copy of eight rows.
-_TILE = 4096  # Enough independent registers to hide the cross-lane unit's latency.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_columns: int = 4096
+    """Enough independent registers to hide the cross-lane unit's latency."""
+    longest_part: int = 1 << 17
+    """4 MiB for each copy of eight rows."""
 
 
 def refusal(target: Target, width: int, selection: Selection) -> str | None:
@@ -51,7 +59,7 @@ def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Arr
 def select(x: Array, ranges: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
     """The best of each row of floats or int32 ranks, within `ranges`, `[2, rows]`. Values are float32."""
     rows, k, origins = len(x), min(selection.k, x.shape[1]), None
-    while (parts := _count_parts(rows, x.shape[1], k)) > 1:
+    while (parts := _count_parts(rows, x.shape[1], k, config_for(Config, target))) > 1:
         size = round_up(ceil_div(x.shape[1], parts), LANES)
         offset = jnp.broadcast_to(jnp.arange(parts, dtype=jnp.int32) * size, (1, rows, parts))
         bounds = jnp.concatenate([jnp.clip(ranges[..., None] - offset, 0, size), offset]).reshape(3, -1)
@@ -67,16 +75,16 @@ def _cut(rows: Array, parts: int, size: int) -> Array:
     return pad_to(rows, {1: parts * size}).reshape(-1, size)
 
 
-def _count_parts(rows: int, width: int, k: int) -> int:
+def _count_parts(rows: int, width: int, k: int, config: Config) -> int:
     to_fill_sublanes = min(ROWS // rows, width // (4 * max(k, 1024)))
-    return max(ceil_div(width, _LONGEST_PART), to_fill_sublanes if to_fill_sublanes >= 4 else 1)
+    return max(ceil_div(width, config.longest_part), to_fill_sublanes if to_fill_sublanes >= 4 else 1)
 
 
 def _run(
     x: Array, origins: Array | None, bounds: Array, selection: Selection, target: Target
 ) -> tuple[Array, Array]:
     count, k = len(x), selection.k
-    tile = min(ceil_pow2(max(x.shape[1], LANES)), 1024 if target.interpret else _TILE)
+    tile = min(ceil_pow2(max(x.shape[1], LANES)), config_for(Config, target).block_columns)
     rows, width = round_up(count, ROWS), round_up(x.shape[1], tile)
     bounds = pad_to(bounds, {1: rows})
     registers = ceil_div(ceil_pow2(k), LANES)

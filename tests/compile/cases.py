@@ -8,12 +8,18 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
 from jaxops._pool import PageLayout, Pool
 
 BF16, F16, F32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
 Spec = jax.ShapeDtypeStruct
+CHIPS = {
+    "h100": ("NVIDIA H100 80GB HBM3", "gpu", "cuda"),
+    "v5e": ("TPU v5 lite", "tpu", "tpu"),
+    "7x": ("TPU7x", "tpu", "tpu"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +27,8 @@ class Case:
     fn: Callable
     args: Callable
     """From the platform, since the pytrees lay their pages out for it."""
-    donated: bool = False
+    donated: int = 0
+    """How many of the leading arguments."""
     scratch: int | None = 1 << 20
     """The bound on XLA's temporary bytes: far below the cache's size, or None where a copy is expected."""
     highest: bool = False
@@ -190,7 +197,18 @@ def traced_for(mesh, case, implementation):
         yield
 
 
-def compile_for(device, case, implementation):
+def lower_for(chip, case):
+    """Lowers `case` with the kernels of a chip that is only described. This needs no compiler."""
+    kind, platform, lowering = CHIPS[chip]
+    device = AbstractDevice(kind, 132 if platform == "gpu" else 1, platform)
+    with traced_for(
+        AbstractMesh((1,), ("device",), (AxisType.Auto,), abstract_device=device), case, platform
+    ):
+        jitted = jax.jit(lambda *args: case.fn(*args), donate_argnums=range(case.donated))
+        return jitted.trace(*case.args(platform)).lower(lowering_platforms=(lowering,))
+
+
+def compile_for(device, case, implementation, **compiler_options):
     """Traces `case` for a device that is not there, and compiles it with that device's compiler."""
     mesh = jax.sharding.Mesh([device], ("device",))
     sharding = jax.NamedSharding(mesh, jax.P())
@@ -198,8 +216,8 @@ def compile_for(device, case, implementation):
         args = case.args("tpu" if device.platform == "tpu" else "gpu")
         args = jax.tree.map(lambda x: Spec(x.shape, x.dtype, sharding=sharding), args)
         # A new function each time, so that nothing comes from a cache and the compiler writes its reports.
-        jitted = jax.jit(lambda *args: case.fn(*args), donate_argnums=(0,) * case.donated)
-        return jitted.lower(*args).compile()
+        jitted = jax.jit(lambda *args: case.fn(*args), donate_argnums=range(case.donated))
+        return jitted.lower(*args).compile(compiler_options)
 
 
 def assert_no_cache_is_copied(compiled, case):

@@ -11,6 +11,7 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
+from tests.compile import buffers
 from tests.compile.cases import compile_for
 
 # device kind, compute capability, multiprocessors, shared memory per block
@@ -94,13 +95,15 @@ def read_report(log):
 
 
 def compile_on(gpu, case, implementation="gpu"):
-    """The compiled program, and a report for each Mosaic kernel in it."""
+    """The compiled program, and a report for each Mosaic kernel in it. Their buffers are checked."""
     with (
         tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as xla_folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         # Mosaic takes any GPU that is not present for a Hopper.
         mock.patch.object(mosaic_utils, "_infer_arch", lambda: (GPUS[gpu][1], 0)),
         mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
-        compiled = compile_for(device(gpu), case, implementation)
+        compiled = compile_for(device(gpu), case, implementation, xla_dump_to=xla_folder)
+        buffers.check_dump(pathlib.Path(xla_folder))
         return compiled, [read_report(log) for log in sorted(pathlib.Path(folder).glob("*.ptxas"))]

@@ -8,7 +8,8 @@ import jax
 import pytest
 
 from jaxops.pallas_kernels.tpu import _tiles
-from tests.compile.tpu_digests import CASES, RECORD, digests, lower, of_case
+from tests.compile.cases import lower_for
+from tests.compile.tpu_digests import CASES, RECORD, digests, of_case
 
 RECORDED = json.loads(RECORD.read_text())
 STORE = "v5e/serving/store-decode"
@@ -22,13 +23,15 @@ def test_the_program_is_the_recorded_one(name):
 def test_a_digest_ignores_names_and_sees_operations_around_a_kernel_and_in_it():
     case, recorded = CASES[STORE], RECORDED[STORE]
     renamed = dataclasses.replace(case, fn=jax.jit(jax.named_call(case.fn, name="another")))
-    assert digests(lower(renamed)) == recorded
+    assert digests(lower_for("v5e", renamed)) == recorded
 
-    moved = digests(lower(dataclasses.replace(case, fn=lambda *x: case.fn(*x[:3], x[3] + 1, x[4]))))
+    moved = digests(
+        lower_for("v5e", dataclasses.replace(case, fn=lambda *x: case.fn(*x[:3], x[3] + 1, x[4])))
+    )
     assert moved["kernels"] == recorded["kernels"] and moved["program"] != recorded["program"]
 
     jax.clear_caches()
     with mock.patch.object(_tiles, "widen", lambda x: x.astype("float32") * 2):
-        changed = digests(lower(case))
+        changed = digests(lower_for("v5e", case))
     jax.clear_caches()
     assert changed["kernels"] != recorded["kernels"] and changed["program"] != recorded["program"]

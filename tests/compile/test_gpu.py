@@ -8,7 +8,18 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import jaxops
-from tests.compile.cases import CASES, assert_no_cache_is_copied, attention, load
+from tests.compile.cases import (
+    BF16,
+    CASES,
+    F32,
+    FP8,
+    Case,
+    Spec,
+    assert_no_cache_is_copied,
+    attention,
+    ints,
+    load,
+)
 from tests.compile.gpu_compiler import compile_on
 
 MOVES = [
@@ -38,6 +49,13 @@ def test_h100(name):
             assert report.spilled_bytes == 0
             if report.name not in ("paged_attention", "merge_splits"):
                 assert report.count(r"STG?\.E\.128") and report.count(r"LDG?\.E\.(128|64)")
+
+
+@pytest.mark.parametrize(("dim", "stored"), [(576, FP8), (320, F32)])
+def test_attention_compiles_for_keys_that_are_converted_and_wider_than_one_copy(dim, stored):
+    q, k, v = Spec((2, 1, 8, dim), BF16), *(Spec((8, 1, 64, n), stored) for n in (dim, 128))
+    _, reports = compile_on("h100", Case(jaxops.paged_attention, lambda _: (q, k, v, ints(2, 4), ints(2))))
+    assert "paged_attention" in [report.name for report in reports]
 
 
 def spills_of_moves(gpu):

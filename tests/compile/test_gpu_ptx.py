@@ -70,6 +70,11 @@ def attend(queries, dtype, length):
     )
 
 
+def attend_wide(dim, dtype):
+    q, k, v = normal(0, (1, 1, 4, dim), BF16), normal(1, (2, 1, 64, dim), dtype), pages(2, dtype)[:2]
+    return jaxops.paged_attention(q, k, v, [[1, 0]], 100, return_lse=True)
+
+
 def add_and_norm(rows, width, dtype):
     x, residual, gamma = (normal(i, shape, BF16) for i, shape in enumerate([(rows, width)] * 2 + [width]))
     return jaxops.add_dynamic_quant_rms_norm(x, residual, gamma, dtype=dtype)
@@ -91,6 +96,8 @@ def selected_loss():
 # Each call, and how far from the reference it may be, relative to the largest result.
 CALLS = {
     "decode, split and merged": (lambda: attend(1, FP8, 700), 1e-2),
+    "decode, wide fp8 keys": (lambda: attend_wide(576, FP8), 1e-2),
+    "decode, wide float32 keys": (lambda: attend_wide(288, F32), 1e-2),
     "prefill, two consumers": (lambda: attend(20, BF16, 650), 1e-2),
     "sparse decode, latent": (lambda: sparse_decode((8, 1), (576, 512), FP8, True), 1e-2),
     "sparse decode, grouped": (lambda: sparse_decode((8, 2), (128, 128), BF16, False), 1e-2),

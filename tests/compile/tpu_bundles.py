@@ -15,7 +15,7 @@ import tempfile
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as jax_paged_attention
 
 from jaxops._attention_problem import Problem
-from jaxops.pallas_kernels.tpu.paged_attention import _choose_blocking
+from jaxops.pallas_kernels.tpu.paged_attention import Config, _choose_blocking
 from tests.compile.cases import BF16, CASES, Case, Spec, compile_for, ints
 from tests.compile.tpu_compiler import device, inner_loop_bundles
 
@@ -31,7 +31,7 @@ def bundles(tpu, folder, case):
 def main(tpu, folder):
     os.environ["LIBTPU_INIT_ARGS"] += f" --xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
     ours = CASES["attention-decode-64x8K"]
-    blocking = _choose_blocking(Problem(*ours.args("tpu")[:4], *[None] * 6))
+    blocking = _choose_blocking(Problem(*ours.args("tpu")[:4], *[None] * 6), Config())
     found = {"jaxops": bundles(tpu, folder, ours) / (blocking.tokens * blocking.heads)}
     pages = Spec((8, 8192, 64, 128), BF16)
     args = (Spec((64, 32, 128), BF16), pages, pages, ints(64), ints(64, 128))

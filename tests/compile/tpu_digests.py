@@ -13,16 +13,13 @@ import json
 import pathlib
 import sys
 
-import jax
 from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
 
 RECORD = pathlib.Path(__file__).with_name("tpu_digests.json")
-KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite", "7x": "TPU7x"}
 FAMILIES = {"serving": cases, "indexer": indexer_cases, "sparse": sparse_cases, "streams": stream_cases}
 CASES = {f"v5e/{family}/{name}": x for family, module in FAMILIES.items() for name, x in module.CASES.items()}
 # Only the sparse kernels are sized by the generation, whose vector memory decides what stays resident.
@@ -31,16 +28,6 @@ CASES |= {
 }
 
 NAMES = {"sym_name", "kernel_name", "callee", "message", "mhlo.frontend_attributes"}
-
-
-def lower(case, tpu="v5e", implementation="tpu"):
-    """For a TPU that is only described."""
-    device = AbstractDevice(KINDS[tpu], 1, "tpu")
-    with cases.traced_for(
-        AbstractMesh((1,), ("device",), (AxisType.Auto,), abstract_device=device), case, implementation
-    ):
-        jitted = jax.jit(lambda *args: case.fn(*args), donate_argnums=(0,) * case.donated)
-        return jitted.trace(*case.args("tpu")).lower(lowering_platforms=("tpu",))
 
 
 def digest(*parts):
@@ -116,7 +103,7 @@ def digests(lowered):
 
 
 def of_case(name):
-    return digests(lower(CASES[name], name.partition("/")[0]))
+    return digests(cases.lower_for(name.partition("/")[0], CASES[name]))
 
 
 def main(filters):

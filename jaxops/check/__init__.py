@@ -1,0 +1,1 @@
+"""`jaxops check`: holds every kernel of this device to the reference."""

@@ -1,0 +1,96 @@
+"""Reads XLA's buffer assignment, to see which memory each GPU kernel is given.
+
+A Mosaic kernel writes an aliased result only through its operand's pointer, and assumes that every other
+result is memory of its own. Neither the interpreter nor the PTX machine can see whether XLA keeps to that.
+"""
+
+import re
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    allocation: int
+    start: int
+    stop: int
+
+    def overlaps(self, other):
+        return self.allocation == other.allocation and self.start < other.stop and other.start < self.stop
+
+
+class Instruction(NamedTuple):
+    name: str
+    operands: list[str]
+    text: str
+
+
+def read_spans(assignment, values):
+    """The memory of each array that an instruction gives, by its name and then by its place in a tuple."""
+    by_value, spans = {}, {}
+    for allocation, listing in re.findall(r"^allocation (\d+):(.*?)(?=^\S|\Z)", assignment, re.S | re.M):
+        for value, size, offset in re.findall(r"<(\d+) .*\(size=(\d+),offset=(\d+)\): [^(]", listing):
+            by_value[value] = Span(int(allocation), int(offset), int(offset) + int(size))
+    for value, positions in re.findall(r"^<(\d+) .*\n positions:\n((?:  .*\n)*)", values, re.M):
+        for name, place in re.findall(r"  (\S+)(?: \{(.*)\})?", positions) if value in by_value else ():
+            spans.setdefault(name, {})[place] = by_value[value]
+    return spans
+
+
+def read_computations(hlo):
+    def instruction(name, text):
+        operands = re.search(r" [a-z-]+\(([^)]*)\)", text)[1]
+        return Instruction(name, re.findall(r"%([\w.#-]+)", operands), text)
+
+    return {
+        name: [instruction(*line) for line in re.findall(r"^  (?:ROOT )?%(\S+) = (.*)", body, re.M)]
+        for name, body in re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:  .*\n)*)\}", hlo, re.M)
+    }
+
+
+def parameters_behind(kernel, computation):
+    """The numbers of a fusion's parameters that its kernel reads, whole or through a slice."""
+    inside, numbers, pending = {x.name: x for x in computation}, set(), list(kernel.operands)
+    while pending:
+        instruction = inside[pending.pop()]
+        pending += instruction.operands
+        numbers.update(map(int, re.findall(r" parameter\((\d+)\)", instruction.text)))
+    return numbers
+
+
+def faults_of(call, read, aliases, spans):
+    """`call` is a kernel or its fusion. It reads the operands `read`, and `aliases` maps results to some."""
+    for place, result in spans[call.name].items():
+        for number in read:
+            name, *element = call.operands[number].split("#")  # XLA prints a tuple's element as `name#2`.
+            operand = spans[name][",".join(element)]
+            if aliases.get(place) == number and operand != result:
+                yield f"{call.name}: result {{{place}}} is not in the buffer of operand {number}"
+            if aliases.get(place) != number and operand.overlaps(result):
+                yield f"{call.name}: result {{{place}}} is written over operand {number}"
+
+
+def find_faults(hlo, assignment, values):
+    """What is wrong with the kernels' buffers, and how many kernels there are."""
+    computations, spans = read_computations(hlo), read_spans(assignment, values)
+    everything = [x for computation in computations.values() for x in computation]
+    fusions = {found[1]: x for x in everything if (found := re.search(r" calls=%([\w.-]+)", x.text))}
+    faults, kernels = [], 0
+    for name, computation in computations.items():
+        for kernel in (x for x in computation if 'custom_call_target="mosaic_gpu' in x.text):
+            kernels += 1
+            aliases = {place: int(n) for place, n in re.findall(r"\{(\d*)\}: \((\d+), \{\}\)", kernel.text)}
+            if name not in fusions:
+                faults += faults_of(kernel, range(len(kernel.operands)), aliases, spans)
+            elif aliases:
+                faults.append(f"{kernel.name} is in place, but inside {name}, which drops its aliasing")
+            else:
+                faults += faults_of(fusions[name], parameters_behind(kernel, computation), {}, spans)
+    return faults, kernels
+
+
+def check_dump(folder):
+    """`folder` has XLA's dump of one program."""
+    parts = ("", "-buffer-assignment", "-buffer-assignment-values")
+    hlo, *others = (next(folder.glob(f"*after_optimizations{part}.txt")).read_text() for part in parts)
+    faults, kernels = find_faults(hlo, *others)
+    assert kernels == hlo.count('custom_call_target="mosaic_gpu'), "the dump has a form that is not known"
+    assert not faults, "\n".join(faults)

@@ -1,0 +1,28 @@
+"""What a kernel's `support` accepts, lowers. `--sweep N` draws more calls than the default."""
+
+import itertools
+
+import jax
+import pytest
+
+import jaxops
+from tests.compile.cases import lower_for
+from tests.compile.sweep import CALLS, draw
+
+
+@pytest.mark.parametrize("operator", CALLS)
+@pytest.mark.parametrize("chip", ["h100", "v5e"])
+def test_an_accepted_call_lowers(chip, operator, pytestconfig):
+    failures, accepted, wanted = [], 0, pytestconfig.getoption("--sweep")
+    for seed, case in ((seed, draw(operator, seed)) for seed in itertools.count()):
+        assert seed < 20 * wanted, "the kernel refuses nearly every call"
+        try:
+            lower_for(chip, case)
+        except jaxops.UnsupportedError:
+            continue
+        except Exception as failure:
+            shapes = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", case.args(None))
+            failures.append(f"seed {seed}, {shapes}, {getattr(case.fn, 'keywords', '')}: {failure!r:.400}")
+        if (accepted := accepted + 1) == wanted:
+            break
+    assert not failures, "\n".join(failures)
