@@ -43,6 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help='print only {"results": [{"prompt", "text", "ids"}, ...]}')
     add("--indexer", metavar="FILE", help="attend only to the keys that this, from train-indexer, picks")
     add("--top-k", type=_positive, metavar="N", help="keys for each token (as the indexer was trained)")
+    add(
+        "--implementation",
+        choices=["gpu", "tpu", "xla", "reference"],
+        help="of every operator; on a CPU a kernel is interpreted (the automatic choice)",
+    )
 
     summary = "teach an indexer to pick the keys that a frozen model attends to, for generate --indexer"
     train = commands.add_parser("train-indexer", help=summary, description=summary)
@@ -81,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         cause = (
             f"this needs the extra 'models' ({error.name} is missing): run pip install '.[models]' in a clone"
         )
-    except CommandError as error:
+    except (CommandError, jaxops.UnsupportedError) as error:
         cause = " ".join(str(error).split())
     except KeyboardInterrupt:
         return 130

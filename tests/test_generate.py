@@ -1,7 +1,9 @@
 """`jaxops generate`. The expected tokens and logits in data/ come from transformers; each file says how."""
 
+import contextlib
 import json
 import pathlib
+import re
 import socket
 import subprocess
 import sys
@@ -14,7 +16,8 @@ import safetensors.numpy
 import jaxops
 from jaxops.examples import files, llama, serving
 from jaxops.examples.text import Text
-from tests.tiny_model import DATA, TINY, assert_one_line, configure, generate, make_model, read_model
+from tests.conftest import KERNELS
+from tests.tiny_model import DATA, TINY, assert_one_line, configure, decode, generate, make_model, read_model
 
 SMOL = json.loads((DATA / "smollm2_greedy.json").read_text("utf-8"))
 
@@ -109,6 +112,30 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
     first, second = (r["text"] for r in json.loads(generate(capsys, "--json", *args)[1])["results"])
     assert len(first.split()) == 5
     assert generate(capsys, *args)[1] == f"> w1 w2\n{first}\n\n> w3\n{second}\n"
+
+
+@pytest.mark.parametrize("name", ["reference", *KERNELS])
+def test_a_named_implementation_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
+    if name != "reference" and jax.default_backend() not in ("cpu", name):
+        pytest.skip(f"the device is no {name}, and only a CPU interprets")
+    model, ids = read_model(tiny), [12, 15, 21]
+    for _ in range(2):
+        ids.append(int(decode(model, ids)[0][-1].argmax()))
+    options = ("--raw", "--json", "--dtype", "float32", "--max-new-tokens", 2, "--implementation", name)
+    status, out, err = generate(capsys, "--model", tiny, *options, "w12 w15 w21")
+    assert status == 0, err
+    assert json.loads(out)["results"][0]["ids"] == ids[3:]
+    assert f"paged_attention: {name} (named" in err
+    assert ("are interpreted" in err) == (name != "reference" and jax.default_backend() == "cpu")
+
+
+def test_an_implementation_that_cannot_run_gets_one_line(tiny, capsys, monkeypatch):
+    """Without the interpreter, the operator refuses a kernel that is for another device."""
+    other = "gpu" if jax.default_backend() == "tpu" else "tpu"
+    monkeypatch.setattr(jaxops, "interpret", contextlib.nullcontext)
+    status, out, err = generate(capsys, "--model", tiny, "--raw", "--implementation", other, "w1")
+    assert (status, out) == (1, "")
+    assert re.match(rf"jaxops: error: \w+ cannot use implementation='{other}'", err.splitlines()[-1])
 
 
 def test_sharded_weights_and_a_config_with_a_bom_are_read(tiny):

@@ -1,12 +1,18 @@
 """`jaxops generate`: from prompts to text, and a summary of how it ran."""
 
 import argparse
+import contextlib
 import dataclasses
 import io
 import json
 import os
 import sys
+from collections.abc import Iterator
+from typing import Any
 
+import jax
+
+import jaxops
 from jaxops._cli import CommandError
 from jaxops.examples import checkpoint, display, files, indexer_file, serving
 from jaxops.examples.indexer import Indexer
@@ -24,17 +30,19 @@ def main(args: argparse.Namespace) -> int:
     prompts = [_encode(text, config, args, number, prompt) for number, prompt in enumerate(args.prompts, 1)]
     dtype = args.dtype or checkpoint.default_dtype()
     model, indexer = _load(args, config, dtype)
-    with display.stage(f"Compiling {args.model} in {dtype}"):
-        batch = serving.Batch(model, prompts, args.max_new_tokens, text.stop_ids, indexer=indexer)
+    with _using(args.implementation):
+        with display.stage(f"Compiling {args.model} in {dtype}"):
+            batch = serving.Batch(model, prompts, args.max_new_tokens, text.stop_ids, indexer=indexer)
 
-    prompt_tokens, most_new = sum(map(len, prompts)), len(prompts) * args.max_new_tokens
-    with display.Display(args.prompts, prompt_tokens, most_new, show_text=not args.json) as screen:
-        for fed, ids, running in batch.run():
-            texts = [] if args.json else list(map(text.continuation, prompts, ids))
-            done = sum(
-                len(new) if alive else args.max_new_tokens for new, alive in zip(ids, running, strict=True)
-            )
-            screen.update(fed, done, texts, running)
+        prompt_tokens, most_new = sum(map(len, prompts)), len(prompts) * args.max_new_tokens
+        with display.Display(args.prompts, prompt_tokens, most_new, show_text=not args.json) as screen:
+            for fed, ids, running in batch.run():
+                texts = [] if args.json else list(map(text.continuation, prompts, ids))
+                done = sum(
+                    len(new) if alive else args.max_new_tokens
+                    for new, alive in zip(ids, running, strict=True)
+                )
+                screen.update(fed, done, texts, running)
 
     if args.json:
         texts = list(map(text.continuation, prompts, ids))
@@ -44,6 +52,20 @@ def main(args: argparse.Namespace) -> int:
         print(json.dumps({"results": results}), flush=True)
     print(_summary(batch, prompt_tokens, ids), file=sys.stderr)
     return 0
+
+
+@contextlib.contextmanager
+def _using(implementation: Any) -> Iterator[None]:
+    """Names every operator's implementation. None leaves the choice as it is."""
+    with contextlib.ExitStack() as stack:
+        if implementation is not None:
+            stack.enter_context(jaxops.use_implementation(implementation))
+        if implementation in ("gpu", "tpu") and jax.default_backend() == "cpu":
+            display.note(
+                f"The device is a CPU, so the {implementation} kernels are interpreted, which is slow"
+            )
+            stack.enter_context(jaxops.interpret())
+        yield
 
 
 def _load(args: argparse.Namespace, config: Config, dtype: str) -> tuple[Model, Indexer | None]:
