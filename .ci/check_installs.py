@@ -63,6 +63,7 @@ class Environment:
         done = self.jaxops("generate", "--json", "--max-new-tokens", "8", "What is the capital of France?")
         text = json.loads(done.stdout)["results"][0]["text"]
         assert "Paris" in text, text
+        assert "warning" not in done.stderr.lower() and "PyTorch" not in done.stderr, done.stderr
         return text
 
 

@@ -3,16 +3,33 @@
 import argparse
 import importlib
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import jax
 
 import jaxops
 
-_MODELS_EXTRA = ("huggingface_hub", "safetensors", "tokenizers", "jinja2", "optax", "rich")
+_MODELS_EXTRA = ("huggingface_hub", "safetensors", "tokenizers", "transformers", "jinja2", "optax", "rich")
+_MOST_SECONDS = (2**31 - 1) // 1000  # The operating system counts a wait in milliseconds, in an int32.
+_MOST_STEPS = 10_000_000  # At a hundred steps a second, this is more than a day for each layer.
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class CommandError(Exception):
     """A cause that the user can act on. It is printed as one line, with no traceback."""
+
+
+def printable(text: str) -> str:
+    r"""Spells out the characters that a terminal would obey, as in `\x1b`. Tabs and newlines stay."""
+    return _CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 def _positive(text: str) -> int:
@@ -21,13 +38,24 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _up_to(most: int, option: str) -> Callable[[str], int]:
+    """A number that is too large is well formed, so it gets one line and not the usage."""
+
+    def number(text: str) -> int:
+        if (value := _positive(text)) > most:
+            raise CommandError(f"{option} is {value}; expected at most {most}")
+        return value
+
+    return number
+
+
 def _add_model(command: argparse.ArgumentParser) -> None:
     default = "HuggingFaceTB/SmolLM2-135M-Instruct"
     command.add_argument("--model", default=default, metavar="NAME_OR_FOLDER", help="(%(default)s)")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("jaxops", description="Operators for long-context LLMs in JAX.")
+    parser = _Parser("jaxops", description="Operators for long-context LLMs in JAX.")
     parser.add_argument("--version", action="version", version=f"jaxops {jaxops.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -35,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help=summary, description=summary)
     generate.set_defaults(module="jaxops.examples.generate")
     add = generate.add_argument
-    add("prompts", nargs="+", metavar="PROMPT", help="all prompts run as one batch")
+    add("prompts", nargs="+", metavar="PROMPT", help="all prompts run as one batch; - is standard input")
     _add_model(generate)
     add("--raw", action="store_true", help="continue each prompt as it is, with no chat template")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="(float32 on a CPU, else bfloat16)")
@@ -58,11 +86,12 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--text",
         metavar="FILE",
-        help="to train and test on, in UTF-8 or UTF-16 (Python's language reference)",
+        help="to train and test on, in UTF-8 or UTF-16; - is standard input (Python's language reference)",
     )
     add("--top-k", type=_positive, default=64, metavar="N", help="keys for each token (%(default)s)")
     add("--length", type=_positive, default=512, metavar="N", help="tokens in a sequence (%(default)s)")
-    add("--steps", type=_positive, default=256, metavar="N", help="for each layer (%(default)s)")
+    steps = _up_to(_MOST_STEPS, "--steps")
+    add("--steps", type=steps, default=256, metavar="N", help="for each layer (%(default)s)")
 
     summary = "check each operator on this device, then time it beside its baselines"
     bench = commands.add_parser("bench", help=summary, description=summary)
@@ -72,14 +101,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the cases' names and stop")
     add("--tune", action="store_true", help="try each block setting in place of the baselines")
     add("--json", metavar="FILE", help="also write the results to FILE, which must not exist")
-    add("--timeout", type=_positive, default=300, metavar="SECONDS", help="for each case (%(default)s)")
+    seconds = _up_to(_MOST_SECONDS, "--timeout")
+    add("--timeout", type=seconds, default=300, metavar="SECONDS", help="for each case (%(default)s)")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     try:
-        return importlib.import_module(args.module).main(args)
+        args = _parser().parse_args(argv)
+        status = importlib.import_module(args.module).main(args)
+        print(end="", flush=True)  # A write that fails at exit could no longer be reported.
+        return status
     except ModuleNotFoundError as error:
         if (error.name or "").split(".")[0] not in _MODELS_EXTRA:
             raise
@@ -87,11 +119,35 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"this needs the extra 'models' ({error.name} is missing): run pip install '.[models]' in a clone"
         )
     except (CommandError, jaxops.UnsupportedError) as error:
-        cause = " ".join(str(error).split())
+        cause = str(error)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 141
-    print(f"jaxops: error: {cause}", file=sys.stderr)
+    except OSError as error:
+        cause = _system_cause(error)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", str(error)
+        ):
+            raise
+        cause = f"there is not enough memory for this model and these lengths ({str(error)[:200]})"
+    print(f"jaxops: error: {printable(' '.join(cause.split()))}", file=sys.stderr)
     return 1
+
+
+def _system_cause(error: OSError) -> str:
+    """The words for a failure, such as a full disk, that any read or write can meet."""
+    reason = error.strerror or str(error)
+    try:
+        print(end="", flush=True)
+    except OSError:
+        _discard_output()
+        return f"cannot write to standard output: {reason}"
+    return f"{error.filename}: {reason}" if error.filename else reason
+
+
+def _discard_output() -> None:
+    """Otherwise Python would try the failed write again at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

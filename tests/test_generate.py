@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 import jaxops
-from jaxops.examples import files, llama, serving
+from jaxops.examples import files, generation_config, llama, serving
 from jaxops.examples.text import Text
 from tests.conftest import KERNELS
 from tests.tiny_model import DATA, TINY, assert_one_line, configure, decode, generate, make_model, read_model
@@ -54,7 +54,7 @@ def test_the_chat_template_wraps_the_prompt(smol):
     system = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
     want = f"<|im_start|>{system}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert text.encode("Hi", raw=False) == text.encode(want, raw=True)
-    assert text.stop_ids == {2}
+    assert generation_config.read_stop_ids(smol) == {2}
 
 
 @pytest.mark.thorough
@@ -114,9 +114,9 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
     assert generate(capsys, *args)[1] == f"> w1 w2\n{first}\n\n> w3\n{second}\n"
 
 
-@pytest.mark.parametrize("name", ["reference", *KERNELS])
-def test_a_named_implementation_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
-    if name != "reference" and jax.default_backend() not in ("cpu", name):
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
+    if jax.default_backend() not in ("cpu", name):
         pytest.skip(f"the device is no {name}, and only a CPU interprets")
     model, ids = read_model(tiny), [12, 15, 21]
     for _ in range(2):
@@ -126,7 +126,7 @@ def test_a_named_implementation_runs_and_gives_the_tokens_of_the_formula(tiny, c
     assert status == 0, err
     assert json.loads(out)["results"][0]["ids"] == ids[3:]
     assert f"paged_attention: {name} (named" in err
-    assert ("are interpreted" in err) == (name != "reference" and jax.default_backend() == "cpu")
+    assert ("are interpreted" in err) == (jax.default_backend() == "cpu")
 
 
 def test_an_implementation_that_cannot_run_gets_one_line(tiny, capsys, monkeypatch):
@@ -195,6 +195,7 @@ def test_a_folder_that_does_not_exist_gets_one_line(tmp_path, capsys):
 
 
 def run_command(env, prelude=""):
+    env = {name: value for name, value in env.items() if name != "TRANSFORMERS_VERBOSITY"}
     script = f"{prelude}\nimport runpy; runpy.run_module('jaxops', run_name='__main__')"
     done = subprocess.run(
         [sys.executable, "-c", script, "generate", "Hi"], env=env, capture_output=True, text=True
@@ -210,7 +211,9 @@ def test_an_unreachable_hub_gets_one_line(tmp_path, subprocess_env):
         assert_one_line(*run_command(env), "from the hub at http://127.0.0.1")
 
 
-def test_a_missing_extra_gets_one_line(subprocess_env):
-    assert_one_line(
-        *run_command(subprocess_env, "import sys; sys.modules['tokenizers'] = None"), "extra 'models'"
+def test_without_the_extra_the_decoder_imports_and_the_command_gets_one_line(subprocess_env):
+    prelude = (
+        "import sys; from jaxops import _cli; sys.modules.update(dict.fromkeys(_cli._MODELS_EXTRA))\n"
+        "from jaxops.examples import indexer, llama, serving, sparse_llama"
     )
+    assert_one_line(*run_command(subprocess_env, prelude), "extra 'models'")

@@ -8,6 +8,7 @@ import io
 import json
 import os
 import re
+import sys
 import types
 
 import jax
@@ -19,7 +20,15 @@ from jaxops._cli import CommandError, main
 from jaxops.examples import checkpoint, corpus, evaluation, new_file, training
 from jaxops.examples.text import Text
 from tests import tiny_model
-from tests.tiny_model import assert_one_line, configure, make_model, read_model, words
+from tests.tiny_model import (
+    assert_one_line,
+    configure,
+    edit_weights,
+    make_model,
+    read_model,
+    set_first,
+    words,
+)
 
 LENGTH, TOP_K, STEPS = 40, 8, 96
 IDS = np.random.default_rng(0).integers(0, 32, (40, LENGTH))
@@ -114,14 +123,37 @@ def test_the_sparse_stage_learns_by_itself(run, monkeypatch):
     assert after < 0.8 * before and unchanged == before
 
 
-def test_weights_that_are_not_finite_stop_the_run_and_write_nothing(run, tiny):
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("model.layers.0.mlp.up_proj", np.nan, "up_proj.weight holds numbers that are not finite"),
+        ("lm_head", np.inf, "lm_head.weight holds numbers that are not finite"),
+        ("model.embed_tokens", np.nan, "layer 0 is not finite: model.embed_tokens.weight holds"),
+        ("model.layers.1.mlp.down_proj", 1e30, "layer 1 is not finite: the model's activations overflow"),
+    ],
+)
+def test_numbers_that_are_not_finite_stop_the_run_and_write_nothing(run, tiny, name, value, cause):
     configure(tiny, "mistral", sliding_window=30)
-    tensors = safetensors.numpy.load_file(tiny / "model.safetensors")
-    tensors["model.layers.0.mlp.up_proj.weight"][0, 0] = np.nan
-    safetensors.numpy.save_file(tensors, tiny / "model.safetensors")
+    edit_weights(tiny, set_first(name, value))
     with jax.default_matmul_precision("highest"):
-        status, _, err = train(tiny)
-    assert status == 1 and "the loss of layer 1 is nan" in err and not (tiny / "out").exists()
+        status, out, err = train(tiny)
+    assert (status, out) == (1, "") and cause in err.splitlines()[-1] and not (tiny / "out").exists()
+
+
+def test_logits_that_overflow_give_no_report(run, tiny):
+    configure(tiny, "mistral", sliding_window=30)
+    edit_weights(tiny, set_first("lm_head", 3e38))
+    with jax.default_matmul_precision("highest"):
+        status, out, err = train(tiny)
+    assert (status, out) == (
+        1,
+        "",
+    ) and "held-out text are not finite: the model's activations overflow" in err
+
+
+def test_a_dash_reads_the_text_from_standard_input(tiny, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(words(IDS[0]).encode("utf-16"))))
+    assert_one_line(*train(tiny, "--text", "-"), "standard input is too short: it has 40 tokens")
 
 
 def test_the_window_is_four_sinks_and_the_latest_keys(tiny):
@@ -201,6 +233,7 @@ UNUSABLE = {
     "cp1252": (f"{TEXT} café au lait".encode("cp1252"), "save it as UTF-8"),
     "cut UTF-16": (TEXT.encode("utf-16")[:-1], "not text in UTF-8 or UTF-16"),
     "token ids": (IDS.astype("<u2").tobytes(), "is not text"),
+    "Git LFS": (tiny_model.LFS_POINTER, "is a Git LFS pointer"),
     "NUL": (f"{TEXT}\0", "is not text"),
 }
 
@@ -217,6 +250,7 @@ def test_an_unusable_text_gets_one_line(tiny, text, cause):
         (["--top-k", 40], "less than --length 40"),
         (["--top-k", 20], "sliding window has only 20 keys"),
         (["--length", 257], "the model has 256 positions"),
+        (["--steps", 10_000_000_000], "--steps is 10000000000; expected at most"),
         (["--text", "absent"], "cannot read absent: No such file"),
         (["--text", "."], "cannot read .: Is a directory"),
         (["--out", "config.json"], "config.json exists already"),

@@ -6,12 +6,14 @@ import shutil
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 from jaxops._cli import main
 from jaxops.examples import checkpoint
 
 DATA = pathlib.Path(__file__).parent / "data"
 TINY = json.loads((DATA / "tiny_llama.json").read_text("utf-8"))
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n"
 
 
 def make_model(folder):
@@ -29,8 +31,30 @@ def make_model(folder):
     return folder
 
 
-def configure(folder, case="llama3", **changes):
-    (folder / "config.json").write_text(json.dumps(TINY["cases"][case]["config"] | changes))
+def configure(folder, case="llama3", without=(), **changes):
+    config = TINY["cases"][case]["config"] | changes
+    write_json(folder / "config.json", {name: value for name, value in config.items() if name not in without})
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content))
+
+
+def edit_weights(folder, edit):
+    """`edit` changes the dictionary of tensors in place."""
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+
+def set_first(name, value):
+    """The edit that puts `value` first in the weight `name`."""
+
+    def edit(tensors):
+        tensors[f"{name}.weight"] = tensors[f"{name}.weight"].astype(np.float32)
+        tensors[f"{name}.weight"].flat[0] = value
+
+    return edit
 
 
 def read_model(folder):

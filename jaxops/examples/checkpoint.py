@@ -1,99 +1,30 @@
-"""Reads a Hugging Face checkpoint into the decoder's `Config` and `Model`, without PyTorch."""
+"""Reads a Hugging Face checkpoint into the decoder's `Model`, without PyTorch."""
 
 import contextlib
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp  # Importing jax also teaches NumPy the bfloat16 that safetensors asks it for.
 import numpy as np
-import safetensors
 from jax.typing import DTypeLike
 
 from jaxops._cli import CommandError
-from jaxops.examples import files
+from jaxops.examples import display, weight_files
 from jaxops.examples.llama import Config, Layer, Model
+from jaxops.examples.model_config import read_config
 
-_ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM"}
-# Options that change the computation, each with the only value that the decoder implements.
-_FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1.0,
-    "quantization_config": None,
-    "layer_types": None,
-}
+__all__ = ["default_dtype", "explaining_overflow", "read_config", "read_model"]
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_WIDER = "pass --dtype bfloat16 or --dtype float32"
+
+HostArray = np.ndarray[Any, Any]
 
 
-def read_config(folder: pathlib.Path) -> Config:
-    raw = files.read_json(folder / "config.json")
-    family, named = raw.get("model_type"), raw.get("architectures")
-    if not any(family == key and named in (None, [value]) for key, value in _ARCHITECTURES.items()):
-        supported = " and ".join(_ARCHITECTURES.values())
-        raise CommandError(f"unsupported architecture {named or family}; the decoder runs {supported}")
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise CommandError(f"config.json has the RoPE settings {rope!r}; expected a JSON object")
-    for name, expected in _FIXED.items():
-        if (value := rope.get(name, raw.get(name))) not in (None, expected):
-            raise CommandError(f"unsupported config option {name}={value!r}; the decoder needs {expected!r}")
-
-    width, heads = _size(raw, "hidden_size"), _size(raw, "num_attention_heads")
-    kv_heads, head_dim = _size(raw, "num_key_value_heads", heads), _size(raw, "head_dim", width // heads)
-    if heads % kv_heads or head_dim % 2:
-        raise CommandError(
-            f"config.json has {heads} heads over num_key_value_heads={kv_heads}, of head_dim={head_dim}; "
-            "the heads must divide, and their size must be even"
-        )
-    windowed = family == "mistral" and raw.get("sliding_window", 4096) is not None
-    return Config(
-        layers=_size(raw, "num_hidden_layers"),
-        width=width,
-        hidden=_size(raw, "intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        vocabulary=_size(raw, "vocab_size"),
-        max_positions=_size(raw, "max_position_embeddings", 2048),
-        norm_eps=_number(raw, "rms_norm_eps", 1e-6),
-        frequencies=_frequencies({"rope_theta": raw.get("rope_theta"), **rope}, head_dim),
-        window=_size(raw, "sliding_window", 4096) if windowed else None,
-        tied=bool(raw.get("tie_word_embeddings")),
-    )
-
-
-def _number(raw: dict[str, Any], name: str, default: float | None = None) -> float:
-    value = default if raw.get(name) is None else raw[name]
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < np.inf:
-        raise CommandError(f"config.json has {name}={value!r}; expected a number above 0")
-    return value
-
-
-def _size(raw: dict[str, Any], name: str, default: int | None = None) -> int:
-    if (value := _number(raw, name, default)) % 1:
-        raise CommandError(f"config.json has {name}={value!r}; expected a whole number")
-    return int(value)
-
-
-def _frequencies(rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
-    # In float32, as the models were trained.
-    base = 1 / np.float32(_number(rope, "rope_theta", 1e4)) ** (
-        np.arange(0, head_dim, 2, dtype="f") / head_dim
-    )
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "linear":
-        base = base / _number(rope, "factor")
-    elif kind == "llama3":  # Slow channels are stretched, fast ones kept, and those between are blended.
-        turns = _number(rope, "original_max_position_embeddings") * base / (2 * np.pi)
-        kept = np.interp(turns, [_number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")], [0, 1])
-        base = base * (kept + (1 - kept) / _number(rope, "factor"))
-    elif kind != "default":
-        raise CommandError(
-            f"unsupported config option rope_scaling={kind!r}; the decoder has linear and llama3"
-        )
-    return tuple(base.tolist())
+class _NotFinite(CommandError):
+    """The weights are the right ones, but cannot be computed with."""
 
 
 def default_dtype() -> str:
@@ -101,33 +32,78 @@ def default_dtype() -> str:
 
 
 def read_model(folder: pathlib.Path, config: Config, dtype: DTypeLike) -> Model:
-    index = files.read_json(folder / "model.safetensors.index.json", optional=True)
-    with contextlib.ExitStack() as stack:
-        owners: dict[str, Any] = {}
-        for name in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]:
-            try:
-                file = stack.enter_context(safetensors.safe_open(folder / name, "numpy"))
-            except (OSError, safetensors.SafetensorError) as error:
-                raise CommandError(f"cannot read the weights in {folder / name}: {error}") from None
-            owners |= dict.fromkeys(file.keys(), file)
-        return _assemble(owners, config, dtype)
+    """From model.safetensors. Shards are read only if that is absent or does not hold the model."""
+    failures: list[CommandError] = []
+    for source in weight_files.sources(folder):
+        try:
+            with weight_files.opened(source) as owners:
+                model = _assemble(_Reader(owners, jnp.dtype(dtype)), config)
+        except _NotFinite:
+            raise
+        except CommandError as error:
+            failures.append(error)
+        else:
+            if failures:
+                display.warn(f"using the shards in {source.name}, since {failures[0]}")
+            return model
+    raise failures[0]
 
 
-def _assemble(owners: dict[str, Any], config: Config, dtype: DTypeLike) -> Model:
-    def read(name: str, *shape: int) -> np.ndarray[Any, Any]:
-        if (key := f"{name}.weight") not in owners:
-            raise CommandError(f"the weights have no {key}, which config.json calls for")
-        stored = owners[key].get_slice(key)
+@contextlib.contextmanager
+def explaining_overflow(model: Model) -> Iterator[None]:
+    """Adds its cause to a `FloatingPointError` from running a model that `read_model` gave."""
+    try:
+        yield
+    except FloatingPointError as error:
+        dtype = model.embedding.dtype
+        if not jnp.isfinite(model.embedding).all():
+            cause = f"{_EMBEDDING} holds numbers that are not finite in {dtype}"
+        else:
+            cause = f"the model's activations overflow {dtype}"
+        raise CommandError(f"{error}: {cause}" + (f"; {_WIDER}" if dtype == jnp.float16 else "")) from None
+
+
+class _Reader:
+    """Reads tensors of known shapes, in the type that the model will run in."""
+
+    def __init__(self, owners: weight_files.Owners, dtype: np.dtype[Any]) -> None:
+        self._owners, self._dtype = owners, dtype
+
+    def has(self, key: str) -> bool:
+        return key in self._owners
+
+    def misfit(self, key: str, *shape: int) -> str | None:
+        """Why the tensor cannot be read in this shape, if it cannot."""
+        if not self.has(key):
+            return f"the weights have no {key}, which config.json calls for"
+        stored = self._owners[key].get_slice(key)
         if tuple(stored.get_shape()) != shape or stored.get_dtype() not in ("F32", "BF16", "F16"):
             found = f"{stored.get_dtype()}{stored.get_shape()}"
-            raise CommandError(f"{key} is {found}, but config.json calls for floats of shape {list(shape)}")
-        return owners[key].get_tensor(key)
+            return f"{key} is {found}, but config.json calls for floats of shape {list(shape)}"
+        return None
 
-    def place(*parts: np.ndarray[Any, Any]) -> jax.Array:
-        return jnp.asarray(np.concatenate(parts).astype(jnp.dtype(dtype), copy=False))
+    def read(self, key: str, *shape: int, finite: bool = True) -> HostArray:
+        if misfit := self.misfit(key, *shape):
+            raise CommandError(misfit)
+        stored = self._owners[key].get_tensor(key)
+        with np.errstate(over="ignore", invalid="ignore"):
+            tensor = stored.astype(self._dtype, copy=False)
+            if finite and not np.isfinite(tensor).all():
+                if np.isfinite(stored).all():
+                    raise _NotFinite(f"{key} holds numbers that overflow {self._dtype}; pass a wider --dtype")
+                raise _NotFinite(f"{key} holds numbers that are not finite (NaN or infinity)")
+        return tensor
 
+
+def _assemble(reader: _Reader, config: Config) -> Model:
     width, hidden = config.width, config.hidden
     q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+    def read(name: str, *shape: int) -> HostArray:
+        return reader.read(f"{name}.weight", *shape)
+
+    def place(*parts: HostArray) -> jax.Array:
+        return jnp.asarray(np.concatenate(parts))
 
     def layer(name: str) -> Layer:
         projections = (("q", q_width), ("k", kv_width), ("v", kv_width))
@@ -140,11 +116,30 @@ def _assemble(owners: dict[str, Any], config: Config, dtype: DTypeLike) -> Model
             down=place(read(f"{name}.mlp.down_proj", width, hidden)),
         )
 
-    embedding = place(read("model.embed_tokens", config.vocabulary, width))
+    embedding, unembedding = _read_embeddings(reader, config)
     return Model(
         config=config,
         embedding=embedding,
         layers=[layer(f"model.layers.{i}") for i in range(config.layers)],
         final_norm=place(read("model.norm", width)),
-        unembedding=embedding if config.tied else place(read("lm_head", config.vocabulary, width)),
+        unembedding=unembedding,
     )
+
+
+def _read_embeddings(reader: _Reader, config: Config) -> tuple[jax.Array, jax.Array]:
+    """The embedding and the head. As in transformers, tying only stands in for one that is not stored."""
+    shape = (config.vocabulary, config.width)
+    embedding_key, head_key = _EMBEDDING, _HEAD
+    if config.tied and (misfit := reader.misfit(_HEAD, *shape)):
+        if reader.has(_HEAD):
+            display.warn(f"using the tied embedding as the head, since {misfit}")
+        head_key = _EMBEDDING
+    elif config.tied and not reader.has(_EMBEDDING):
+        embedding_key = _HEAD
+
+    # A row of the embedding matters only once its token comes, and reserved tokens' rows can hold anything.
+    embedding = reader.read(embedding_key, *shape, finite=embedding_key == head_key)
+    head = embedding if embedding_key == head_key else reader.read(head_key, *shape)
+    placed = jnp.asarray(embedding)
+    shared = head is embedding or (config.tied and np.array_equal(head, embedding))
+    return placed, placed if shared else jnp.asarray(head)

@@ -3,13 +3,14 @@
 import codecs
 import json
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxops._cli import CommandError
-from jaxops.examples import display
+from jaxops.examples import display, files
 from jaxops.examples.llama import Config
 from jaxops.examples.text import Text
 
@@ -40,25 +41,37 @@ def default_text() -> str:
     return "\n\n".join(topics.values())
 
 
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
 def read_text(path: str) -> str:
-    """The text in the first `MOST_BYTES` of a file or a pipe, with plain line ends."""
+    """The text in the first `MOST_BYTES` of a file, a pipe or standard input (`-`), with plain line ends."""
+    name = name_of(path)
     try:
-        with open(path, "rb") as file:
-            content = file.read(MOST_BYTES)
+        content = _read_bytes(path)
         decoder = codecs.getincrementaldecoder(json.detect_encoding(content))()
         text = decoder.decode(content, final=len(content) < MOST_BYTES)
     except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+        raise CommandError(f"cannot read {name}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise CommandError(
-            f"{path} is not text in UTF-8 or UTF-16 ({error.reason} near byte {error.start}); "
+            f"{name} is not text in UTF-8 or UTF-16 ({error.reason} near byte {error.start}); "
             "if it is text, save it as UTF-8"
         ) from None
+    files.refuse_lfs_pointer(name, content)
     if "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\x7f]", text)) > len(text) / 100:
-        raise CommandError(f"{path} is not text: it holds NUL or many other control characters")
+        raise CommandError(f"{name} is not text: it holds NUL or many other control characters")
     if len(content) == MOST_BYTES:
-        display.note(f"Using the first {MOST_BYTES >> 20} MiB of {path}")
+        display.note(f"Using the first {MOST_BYTES >> 20} MiB of {name}")
     return re.sub(r"\r+\n|\r", "\n", text)
+
+
+def _read_bytes(path: str) -> bytes:
+    if path == "-":
+        return sys.stdin.buffer.read(MOST_BYTES) if sys.stdin else b""
+    with open(path, "rb") as file:
+        return file.read(MOST_BYTES)
 
 
 def split(text: str, source: str, tokenizer: Text, config: Config, length: int) -> Corpus:

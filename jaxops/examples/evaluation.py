@@ -28,7 +28,7 @@ class Report(NamedTuple):
 
 
 def evaluate(model: llama.Model, indexer: Indexer, tokens: Tokens, advance: Callable[[], None]) -> Report:
-    """Calls `advance` after each layer of each sequence."""
+    """Calls `advance` after each layer of each sequence. Raises `FloatingPointError` on overflow."""
     config, top_k = model.config, indexer.top_k
     fresh = [untrained(config, index) for index in range(config.layers)]
     mass, surprise = np.zeros((config.layers, len(CHOICES))), np.zeros(len(ATTENTIONS))
@@ -42,7 +42,10 @@ def evaluate(model: llama.Model, indexer: Indexer, tokens: Tokens, advance: Call
             mass[index] += np.asarray(_mass(config, top_k, weights, fresh[index], activations))
             advance()
         surprise += [float(_surprise(model, stream.x[0], row)) for stream in (dense, indexed, windowed)]
-    return Report(mass / len(tokens), np.exp(surprise / len(tokens)))
+    if not (np.isfinite(mass).all() and np.isfinite(surprise).all()):
+        raise FloatingPointError("the attention or the logits on the held-out text are not finite")
+    with np.errstate(over="ignore"):  # A model can be so wrong that its perplexity is past float64's range.
+        return Report(mass / len(tokens), np.exp(surprise / len(tokens)))
 
 
 def window(config: llama.Config, top_k: int, length: int) -> Array:

@@ -7,17 +7,17 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 
 import jaxops
 from jaxops._cli import CommandError
-from jaxops.examples import checkpoint, display, files, indexer_file, serving
+from jaxops.examples import checkpoint, display, files, generation_config, indexer_file, prompts, serving
 from jaxops.examples.indexer import Indexer
 from jaxops.examples.llama import Config, Model
-from jaxops.examples.text import Text
+from jaxops.examples.text import Answer, Text
 
 
 def main(args: argparse.Namespace) -> int:
@@ -25,33 +25,54 @@ def main(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="replace")
     if args.top_k is not None and args.indexer is None:
         raise CommandError("--top-k needs --indexer FILE, which `jaxops train-indexer` makes")
+    texts = prompts.read(args.prompts)
     folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
-    config, text = checkpoint.read_config(folder), Text(folder)
-    prompts = [_encode(text, config, args, number, prompt) for number, prompt in enumerate(args.prompts, 1)]
+    config, tokenizer = checkpoint.read_config(folder), Text(folder)
+    prompt_ids = [tokenizer.encode(text, args.raw) for text in texts]
+    for number, ids in enumerate(prompt_ids, 1):
+        prompts.check(number, ids, config, args.max_new_tokens)
+    stop_ids = generation_config.read_stop_ids(folder)
     dtype = args.dtype or checkpoint.default_dtype()
     model, indexer = _load(args, config, dtype)
-    with _using(args.implementation):
-        with display.stage(f"Compiling {args.model} in {dtype}"):
-            batch = serving.Batch(model, prompts, args.max_new_tokens, text.stop_ids, indexer=indexer)
 
-        prompt_tokens, most_new = sum(map(len, prompts)), len(prompts) * args.max_new_tokens
-        with display.Display(args.prompts, prompt_tokens, most_new, show_text=not args.json) as screen:
-            for fed, ids, running in batch.run():
-                texts = [] if args.json else list(map(text.continuation, prompts, ids))
-                done = sum(
-                    len(new) if alive else args.max_new_tokens
-                    for new, alive in zip(ids, running, strict=True)
-                )
-                screen.update(fed, done, texts, running)
+    answers = [tokenizer.answer_to(ids) for ids in prompt_ids]
+    prompt_tokens, most_new = sum(map(len, prompt_ids)), len(texts) * args.max_new_tokens
+    with _using(args.implementation), checkpoint.explaining_overflow(model):
+        with display.stage(f"Compiling {args.model} in {dtype}"):
+            batch = serving.Batch(model, prompt_ids, args.max_new_tokens, stop_ids, indexer=indexer)
+        with display.Display(texts, prompt_tokens, most_new, show_text=not args.json) as screen:
+            new_ids = _run(batch, answers, stop_ids, args.max_new_tokens, screen)
 
     if args.json:
-        texts = list(map(text.continuation, prompts, ids))
         results = [
-            {"prompt": p, "text": t, "ids": i} for p, t, i in zip(args.prompts, texts, ids, strict=True)
+            {"prompt": text, "text": answer.text, "ids": ids}
+            for text, answer, ids in zip(texts, answers, new_ids, strict=True)
         ]
         print(json.dumps({"results": results}), flush=True)
-    print(_summary(batch, prompt_tokens, ids), file=sys.stderr)
+    print(_summary(batch, prompt_tokens, new_ids), file=sys.stderr)
     return 0
+
+
+def _run(
+    batch: serving.Batch,
+    answers: Sequence[Answer],
+    stop_ids: Collection[int],
+    max_new_tokens: int,
+    screen: display.Display,
+) -> list[list[int]]:
+    """Passes each new token to its answer, and the answers to the screen. Returns the new tokens."""
+    taken = [0] * len(answers)
+    for progress in batch.run():
+        for b, (answer, ids) in enumerate(zip(answers, progress.ids, strict=True)):
+            for token in ids[taken[b] :]:
+                if token not in stop_ids:
+                    answer.add(token)
+                if not progress.running[b]:
+                    answer.finish()
+            taken[b] = len(ids)
+        done = sum(n if alive else max_new_tokens for n, alive in zip(taken, progress.running, strict=True))
+        screen.update(progress.prompt_tokens, done, [answer.text for answer in answers], progress.running)
+    return progress.ids
 
 
 @contextlib.contextmanager
@@ -76,25 +97,6 @@ def _load(args: argparse.Namespace, config: Config, dtype: str) -> tuple[Model, 
         return model, None
     stored.check_weights(model, args.model)
     return model, dataclasses.replace(stored.indexer, top_k=args.top_k or stored.indexer.top_k)
-
-
-def _encode(text: Text, config: Config, args: argparse.Namespace, number: int, prompt: str) -> list[int]:
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        raise CommandError(f"prompt {number} holds bytes that are not valid text in this locale")
-    ids = text.encode(prompt, args.raw)
-    if not ids:
-        raise CommandError(f"prompt {number} is empty, so there is nothing to continue")
-    if max(ids) >= config.vocabulary:
-        raise CommandError(
-            f"prompt {number} has the token {max(ids)}, but the model knows {config.vocabulary}"
-        )
-    if (room := config.max_positions - len(ids)) < args.max_new_tokens:
-        fix = f"shorten it or pass --max-new-tokens {room}" if room > 0 else "shorten it"
-        raise CommandError(
-            f"prompt {number} is too long: its {len(ids)} tokens and {args.max_new_tokens} new ones "
-            f"exceed the model's {config.max_positions} positions; {fix}"
-        )
-    return ids
 
 
 def _summary(batch: serving.Batch, prompt_tokens: int, ids: list[list[int]]) -> str:

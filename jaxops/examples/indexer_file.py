@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxops._cli import CommandError
-from jaxops.examples import llama
+from jaxops.examples import files, llama
 from jaxops.examples.indexer import Indexer, Weights, count_heads, shapes
 
 FORMAT = 1
@@ -54,8 +54,8 @@ def encode(indexer: Indexer, model: llama.Model, model_name: str, length: int) -
 
 def read(path: str, config: llama.Config, model_name: str) -> Stored:
     """Needs only the model's config, so that most wrong files are refused before its weights are fetched."""
+    files.check_readable(path)
     try:
-        open(path, "rb").close()  # Its errors name their cause, and those of safetensors do not.
         with safetensors.safe_open(path, "numpy") as file:
             description = _read_description(path, file.metadata() or {})
             for name in _MODEL_SIZES:
@@ -83,7 +83,7 @@ def _read_description(path: str, metadata: dict[str, str]) -> dict[str, Any]:
         raise CommandError(f"{path} holds tensors, but not an indexer from `jaxops train-indexer`")
     try:
         description = dict(json.loads(metadata[_KEY]))
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, RecursionError):
         raise CommandError(f"{path} is damaged: its description is not a JSON object") from None
 
     def field(name: str, kind: type) -> Any:

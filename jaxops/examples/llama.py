@@ -115,7 +115,9 @@ def linear(x: Array, weight: Array) -> Array:
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     wide = x.astype(jnp.float32)
-    normal = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + eps)
+    mean_square = jnp.mean(wide * wide, -1, keepdims=True)
+    # If the squares overflow, the row would become zeros, which pass for a result. NaN does not.
+    normal = wide * jnp.where(jnp.isinf(mean_square), jnp.nan, jax.lax.rsqrt(mean_square + eps))
     return normal.astype(x.dtype) * jnp.broadcast_to(weight, x.shape)
 
 

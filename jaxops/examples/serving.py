@@ -16,6 +16,8 @@ from jaxops.examples.indexer import Indexer
 
 PAGE_SIZE = 64
 PREFILL_CHUNK = 256
+NOT_FINITE = -1
+"""What a step gives in the place of a token if its logits are not finite."""
 
 # Donation makes these write into the cache's own buffers.
 _extend = jax.jit(jaxops.PagedKVCache.extend, donate_argnums=0)
@@ -47,7 +49,13 @@ def prefill_step(
 
 @jax.jit
 def _predict_after(model: llama.Model, x: Array, counts: Array) -> Array:
-    return llama.logits(model, x[jnp.cumsum(counts) - 1]).argmax(-1)
+    return _greedy(llama.logits(model, x[jnp.cumsum(counts) - 1]))
+
+
+def _greedy(logits: Array) -> Array:
+    """`argmax` alone would take the first NaN or infinity for the best token."""
+    best = logits.argmax(-1)
+    return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, best[:, None], -1)[:, 0]), best, NOT_FINITE)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -66,7 +74,7 @@ def decode_step(
     else:
         owners = jnp.where(running, jnp.arange(len(running), dtype=jnp.int32), -1)
         cache, x = sparse_llama.forward(model, indexer, cache, tokens[:, None], positions[:, None], owners)
-    return cache, llama.logits(model, x[:, 0]).argmax(-1)
+    return cache, _greedy(llama.logits(model, x[:, 0]))
 
 
 class Progress(NamedTuple):
@@ -122,6 +130,7 @@ class Batch:
         self.choices = jaxops.explain(decode_step, model, self.cache, zeros, nobody, indexer)
 
     def run(self) -> Iterator[Progress]:
+        """Raises `FloatingPointError` if a running sequence's logits are not finite."""
         self.prefill_seconds = self.decode_seconds = 0.0
         ids: list[list[int]] = [[] for _ in self._prompts]
         running, tokens, fed = np.ones(len(ids), bool), np.zeros(len(ids), np.int32), 0
@@ -133,6 +142,10 @@ class Batch:
 
         while True:
             for b in np.flatnonzero(running):
+                if tokens[b] == NOT_FINITE:
+                    raise FloatingPointError(
+                        f"the logits of prompt {b + 1} are not finite at new token {len(ids[b]) + 1}"
+                    )
                 ids[b].append(int(tokens[b]))
             finished = running & [len(x) == self._max_new_tokens or x[-1] in self._stop_ids for x in ids]
             if finished.any():

@@ -1,79 +1,69 @@
-"""A model's tokenizer, chat template and stop tokens."""
+"""From prompts to tokens and from tokens back to text, with the model's tokenizer and chat template."""
 
-import datetime
-import json
 import pathlib
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
-import jinja2.sandbox
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from jaxops._cli import CommandError
-from jaxops.examples import files
+from jaxops.examples import tokenizer_loader
 
 
 class Text:
     def __init__(self, folder: pathlib.Path) -> None:
-        definition = files.read_json(folder / "tokenizer.json") | {"truncation": None, "padding": None}
-        try:
-            tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            # From version 1.0 on, only a compiled tokenizer encodes.
-            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-        except Exception as error:  # Older versions raise nothing more specific.
-            raise CommandError(f"cannot load {folder / 'tokenizer.json'}: {error}") from None
-
-        settings = files.read_json(folder / "tokenizer_config.json", optional=True)
-        self._special_tokens = {
-            name: token.get("content") if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        path = folder / "chat_template.jinja"
-        template = files.read_text(path) if path.exists() else settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self._template: str | None = template
-
-        stop = files.read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
-        stop = files.read_json(folder / "config.json").get("eos_token_id") if stop is None else stop
-        self.stop_ids = frozenset(
-            x for x in (stop if isinstance(stop, list) else [stop]) if isinstance(x, int)
-        )
+        self._tokenizer = tokenizer_loader.load(folder)
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
-        # A chat template writes its own special tokens.
-        return list(
-            self._tokenizer.encode(prompt if raw else self._as_chat(prompt), add_special_tokens=raw).ids
-        )
-
-    def continuation(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> str:
-        """The text of `ids`. Some tokenizers drop a leading space unless they see what came before."""
-        context = list(prompt_ids[-4:])
-        new = [i for i in ids if i not in self.stop_ids]
-        before, whole = (
-            self._tokenizer.decode(x, skip_special_tokens=True) for x in (context, context + new)
-        )
-        return whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(new)
-
-    def _as_chat(self, prompt: str) -> str:
-        if not self._template:
+        """With `raw` the prompt as it is, and otherwise a user's turn that awaits its answer."""
+        if raw:
+            try:
+                return self._tokenizer.encode(prompt)
+            except Exception as error:  # tokenizers raises nothing more specific.
+                raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
+        if not self._tokenizer.chat_template:
             raise CommandError("the model has no chat template; pass --raw to continue the prompt as it is")
-        # The template comes with the model, so it runs in a sandbox.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        turn = {"role": "user", "content": prompt}
         try:
-            return environment.from_string(self._template).render(
-                messages=[{"role": "user", "content": prompt}],
-                add_generation_prompt=True,
-                raise_exception=_raise,
-                strftime_now=datetime.datetime.now().strftime,
-                **self._special_tokens,
-            )
-        except jinja2.TemplateError as error:
+            return self._tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_dict=False)
+        except Exception as error:  # The template is a program, which transformers runs in Jinja's sandbox.
             raise CommandError(f"the model's chat template failed ({error}); pass --raw to skip it") from None
 
+    def answer_to(self, prompt_ids: Sequence[int]) -> "Answer":
+        return Answer(self._tokenizer.backend_tokenizer, prompt_ids)
 
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+
+class Answer:
+    """The text that follows a prompt. It only ever grows, and by whole characters until `finish`."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt_ids: Sequence[int]) -> None:
+        self.text = ""
+        self._tokenizer = tokenizer
+        self._held: list[int] = []
+        self._start_after(prompt_ids)
+
+    def add(self, token: int) -> None:
+        self._held.append(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:
+            # One stray byte makes a byte-fallback decoder replace its whole run of bytes, with the
+            # characters that the stream has already given. The stream raises when its past changes.
+            self.finish()
+        else:
+            if piece is not None:
+                self.text += piece
+                self._held = []
+
+    def finish(self) -> None:
+        """Adds the tokens that the stream holds back. Bytes that make no character become U+FFFD."""
+        self.text += self._tokenizer.decode(self._held, skip_special_tokens=True)
+        self._start_after(self._held)
+
+    def _start_after(self, context: Sequence[int]) -> None:
+        """A decoder drops the space that opens a text, so the stream must see that something came before."""
+        if self._tokenizer.decode(list(context), skip_special_tokens=True).endswith("\ufffd"):
+            # The stream would take that for an unfinished character, and give the context as new text.
+            context = self._tokenizer.encode("a", add_special_tokens=False).ids
+        self._stream = DecodeStream(list(context), skip_special_tokens=True)
+        self._held = []

@@ -25,7 +25,8 @@ def main(args: argparse.Namespace) -> int:
     folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
     config = checkpoint.read_config(folder)
     _check_sizes(args, config)
-    sequences = corpus.split(text, args.text or "the default text", Text(folder), config, args.length)
+    source = "the default text" if args.text is None else corpus.name_of(args.text)
+    sequences = corpus.split(text, source, Text(folder), config, args.length)
     model = checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), config, checkpoint.default_dtype())
 
     def encode(indexer: Indexer) -> bytes:
@@ -33,12 +34,15 @@ def main(args: argparse.Namespace) -> int:
 
     # Only now is the size known, for which the disk must have room.
     new_file.check(out, len(encode(Indexer([untrained(config, 0)] * config.layers, args.top_k))))
-    new_file.write(out, encode(_train(args, model, sequences)))
+    with checkpoint.explaining_overflow(model):
+        trained = _train(args, model, sequences)
+    new_file.write(out, encode(trained))
     display.note(f"Saved {out}")
 
     # Read back, so that the report is about what was stored.
     indexer = indexer_file.read(out, config, args.model).indexer
-    with display.progress("Evaluating", len(sequences.held_out) * config.layers) as advance:
+    total = len(sequences.held_out) * config.layers
+    with checkpoint.explaining_overflow(model), display.progress("Evaluating", total) as advance:
         report = evaluation.evaluate(model, indexer, sequences.held_out, advance)
     print(_format(args, len(sequences.held_out), report), flush=True)
     seconds, cpu = time.perf_counter() - began, time.process_time() - began_cpu

@@ -1,6 +1,7 @@
 """Trains each layer's indexer to predict that layer's attention: on every key, then on those it picks."""
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,6 @@ import optax  # type: ignore[import-untyped]
 from jax import Array
 
 import jaxops
-from jaxops._cli import CommandError
 from jaxops.examples import frozen, llama
 from jaxops.examples.corpus import Corpus
 from jaxops.examples.indexer import Weights, key_range, project, untrained
@@ -45,15 +45,25 @@ def warmup_steps(steps: int) -> int:
 def train(
     model: llama.Model, corpus: Corpus, top_k: int, steps: int, advance: Callable[[], None]
 ) -> Iterator[Trained]:
-    """Yields each layer's indexer in turn. Calls `advance` after each sequence and each step."""
+    """Yields each layer's indexer in turn. Calls `advance` after each sequence and each step.
+
+    Raises `FloatingPointError` if the model's activations or a loss are not finite.
+    """
     streams = list(frozen.embed(model, corpus.training, corpus.positions))
     for index, layer in enumerate(model.layers):
         examples = []
         for i, stream in enumerate(streams):
             streams[i], activations = jax.block_until_ready(frozen.dense_layer(model.config, layer, stream))
+            if not _can_be_normalised(streams[i].x):
+                raise FloatingPointError(f"the output of layer {index} is not finite")
             examples.append(activations)
             advance()
         yield train_layer(model.config, index, examples, top_k, steps, advance)
+
+
+@jax.jit
+def _can_be_normalised(x: Array) -> Array:
+    return jnp.isfinite(jnp.square(x.astype(jnp.float32)).sum(-1)).all()
 
 
 def train_layer(
@@ -65,12 +75,12 @@ def train_layer(
     advance: Callable[[], None],
 ) -> Trained:
     weights, spread, random = untrained(config, index), _measure(examples), np.random.default_rng(index)
-    order = np.concatenate([random.permutation(len(examples)) for _ in range(0, steps, len(examples))])
+    order = itertools.chain.from_iterable(random.permutation(len(examples)) for _ in itertools.count())
 
     def probe() -> float:
         value = statistics.fmean(float(_loss(config, None, weights, spread, x)) for x in examples[:_PROBES])
         if not math.isfinite(value):
-            raise CommandError(f"the loss of layer {index} is {value}; are the model's weights finite?")
+            raise FloatingPointError(f"the loss of layer {index} is {value}")
         return value
 
     state, losses, warmup = _ADAM.init(weights), [probe()], warmup_steps(steps)
@@ -78,7 +88,7 @@ def train_layer(
         for step in stage:
             # The rate climbs for a twentieth of the steps, holds, and falls towards 0 over the last 60%.
             rate = min((step + 1) / (0.05 * steps), 1.0, (steps - step) / (0.6 * steps))
-            example = examples[order[step]]
+            example = examples[next(order)]
             weights, state = jax.block_until_ready(
                 _step(config, selected, weights, state, spread, example, rate)
             )
