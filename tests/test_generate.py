@@ -16,7 +16,7 @@ import safetensors.numpy
 import jaxops
 from jaxops.examples import files, generation_config, llama, serving
 from jaxops.examples.text import Text
-from tests.conftest import KERNELS
+from tests.conftest import KERNELS, running
 from tests.tiny_model import DATA, TINY, assert_one_line, configure, decode, generate, make_model, read_model
 
 SMOL = json.loads((DATA / "smollm2_greedy.json").read_text("utf-8"))
@@ -118,6 +118,8 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
 def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
     if jax.default_backend() not in ("cpu", name):
         pytest.skip(f"the device is no {name}, and only a CPU interprets")
+    with running(name):  # It skips the test if this jax is too old for the kernels.
+        pass
     model, ids = read_model(tiny), [12, 15, 21]
     for _ in range(2):
         ids.append(int(decode(model, ids)[0][-1].argmax()))

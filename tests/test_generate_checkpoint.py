@@ -60,7 +60,7 @@ def test_a_mistral_with_a_key_head_for_each_query_head_need_not_say_so(tiny, cha
         {"initializer_range": 7, "use_cache": "yes", "attention_dropout": "0.1", "pretraining_tp": 1.5},
         {"eos_token_id": "30", "pad_token_id": [-1], "id2label": {"a": "b"}, "dtype": "float99"},
         {"architectures": None, "auto_map": {"AutoConfig": "absent.Config"}, "layer_types": None},
-        {"architectures": ["LLaMAForCausalLM"], "sliding_window": 4},
+        {"architectures": ["LLaMAForCausalLM"], "sliding_window": 4, "rope_theta": "overridden"},
         {"rope_parameters": None, "rope_theta": 100, "rope_scaling": {"type": "linear", "factor": 3}},
         {"rope_theta": 100, "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": None}},
     ],
@@ -109,6 +109,8 @@ def test_linear_scaling_stretches_the_positions(tiny):
         ({"rope_scaling": {"type": "linear"}}, "factor=None"),
         ({"rms_norm_eps": 10**400}, "rms_norm_eps=1000"),
         ({"head_dim": None, "hidden_size": 2}, "head_dim=0"),
+        ({"head_dim": 10**10}, "head_dim=10000000000"),
+        ({"rope_parameters": None, "rope_theta": "1e4"}, "rope_theta='1e4'"),
     ],
 )
 def test_an_unusable_config_is_refused_by_name(tiny, changes, cause):
@@ -135,6 +137,13 @@ def test_tying_stands_in_only_for_what_is_not_stored(tiny, edit, embedding, head
     np.testing.assert_array_equal(model.embedding, STORED[embedding])
     np.testing.assert_array_equal(model.unembedding, STORED[head])
     assert (model.unembedding is model.embedding) == (embedding == head)
+
+
+@pytest.mark.parametrize(("name", "named"), [("q_proj.bias", True), ("rotary_emb.inv_freq", False)])
+def test_a_stored_tensor_that_the_config_has_no_use_for_is_named(tiny, capsys, name, named):
+    edit_weights(tiny, lambda x: x.update({f"model.layers.0.self_attn.{name}": np.ones(4, "f")}))
+    read_model(tiny)
+    assert (name in capsys.readouterr().err) == named
 
 
 def write_shards(folder, owner_of_norm="a"):

@@ -5,6 +5,7 @@ import http.server
 import io
 import json
 import os
+import pathlib
 import sys
 import threading
 
@@ -180,6 +181,14 @@ def test_a_full_disk_under_standard_output_is_named(tiny, capsys, monkeypatch, o
         monkeypatch.setattr(sys, "stdout", full)
         status, _, err = run(capsys, tiny, *options, "w12 w15")
     assert status == 1 and err.endswith("error: cannot write to standard output: No space left on device\n")
+
+
+def test_a_full_disk_under_the_temporary_folder_is_named(tiny, capsys, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(pathlib.Path, "write_bytes", fail)
+    assert_one_line(*run(capsys, tiny, "w1"), "copy of the tokenizer: No space left on device; TMPDIR")
 
 
 def test_a_lack_of_memory_is_named(tiny, capsys, monkeypatch):

@@ -170,6 +170,19 @@ def test_byte_order_marks_and_windows_line_ends_change_nothing(tiny, capsys):
     assert capsys.readouterr().err == ""
 
 
+def test_a_named_token_that_the_model_has_no_embedding_for_is_text(tiny):
+    text = load(tiny, bos_token="<go>", chat_template="{{ bos_token }}{{ messages[0].content }}")
+    assert text.encode("a", raw=False) == [SPACE, *as_bytes("<go>"), A]
+    configure(tiny, vocab_size=263)
+    assert Text(tiny).encode("a", raw=False) == [262, SPACE_A]
+
+
+def test_a_word_that_the_tokenizer_has_no_token_for_is_named(tiny):
+    text = load(tiny, lambda: Tokenizer(models.WordLevel({"a": 0}, "absent")))
+    with pytest.raises(CommandError, match="tokenizer cannot encode the text"):
+        text.encode("b", raw=True)
+
+
 def test_a_prompt_is_neither_cut_nor_padded(tiny):
     def limited():
         tokenizer = word_level()

@@ -37,7 +37,8 @@ def read_model(folder: pathlib.Path, config: Config, dtype: DTypeLike) -> Model:
     for source in weight_files.sources(folder):
         try:
             with weight_files.opened(source) as owners:
-                model = _assemble(_Reader(owners, jnp.dtype(dtype)), config)
+                reader = _Reader(owners, jnp.dtype(dtype))
+                model = _assemble(reader, config)
         except _NotFinite:
             raise
         except CommandError as error:
@@ -45,6 +46,8 @@ def read_model(folder: pathlib.Path, config: Config, dtype: DTypeLike) -> Model:
         else:
             if failures:
                 display.warn(f"using the shards in {source.name}, since {failures[0]}")
+            if unused := sorted(reader.unread):
+                display.warn(f"config.json has no use for {len(unused)} stored tensors, such as {unused[0]}")
             return model
     raise failures[0]
 
@@ -67,7 +70,10 @@ class _Reader:
     """Reads tensors of known shapes, in the type that the model will run in."""
 
     def __init__(self, owners: weight_files.Owners, dtype: np.dtype[Any]) -> None:
-        self._owners, self._dtype = owners, dtype
+        self._owners = owners
+        self._dtype = dtype
+        # Older checkpoints also store RoPE's frequencies, which follow from the config.
+        self.unread = {key for key in owners if not key.endswith("rotary_emb.inv_freq")}
 
     def has(self, key: str) -> bool:
         return key in self._owners
@@ -86,6 +92,7 @@ class _Reader:
         if misfit := self.misfit(key, *shape):
             raise CommandError(misfit)
         stored = self._owners[key].get_tensor(key)
+        self.unread.discard(key)
         with np.errstate(over="ignore", invalid="ignore"):
             tensor = stored.astype(self._dtype, copy=False)
             if finite and not np.isfinite(tensor).all():
@@ -130,9 +137,7 @@ def _read_embeddings(reader: _Reader, config: Config) -> tuple[jax.Array, jax.Ar
     """The embedding and the head. As in transformers, tying only stands in for one that is not stored."""
     shape = (config.vocabulary, config.width)
     embedding_key, head_key = _EMBEDDING, _HEAD
-    if config.tied and (misfit := reader.misfit(_HEAD, *shape)):
-        if reader.has(_HEAD):
-            display.warn(f"using the tied embedding as the head, since {misfit}")
+    if config.tied and reader.misfit(_HEAD, *shape):
         head_key = _EMBEDDING
     elif config.tied and not reader.has(_EMBEDDING):
         embedding_key = _HEAD

@@ -39,6 +39,7 @@ _ROPE_NEEDS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
 }
 _MOST_POSITIONS = 2**31 - 1  # Positions are int32.
+_LARGEST_HEAD = 2**16  # The frequencies are listed before the weights can show a size to be wrong.
 
 
 def read_config(folder: pathlib.Path) -> Config:
@@ -57,10 +58,10 @@ def read_config(folder: pathlib.Path) -> Config:
     head_dim, kv_heads = settings.head_dim, settings.num_key_value_heads
     if "num_key_value_heads" not in stated and kv_heads != heads and _key_rows(folder) == heads * head_dim:
         kv_heads = heads  # Mistral's default is 8, which these weights rule out.
-    if heads % kv_heads or head_dim % 2 or not head_dim:
+    if heads % kv_heads or head_dim % 2 or not 0 < head_dim <= _LARGEST_HEAD:
         raise CommandError(
             f"config.json has {heads} heads over num_key_value_heads={kv_heads}, of head_dim={head_dim}; "
-            "the heads must divide, and their size must be even"
+            f"the heads must divide, and their size must be even and from 2 to {_LARGEST_HEAD}"
         )
     return Config(
         layers=settings.num_hidden_layers,
@@ -103,27 +104,31 @@ def _stated_settings(raw: dict[str, Any], family: str) -> dict[str, Any]:
     The rest is left out, since transformers would refuse a model for a setting that only training uses.
     """
     stated: dict[str, Any] = {name: _size(raw, name) for name in _SIZES if raw.get(name) is not None}
-    for name in ("rms_norm_eps", "rope_theta"):
-        if raw.get(name) is not None:
-            stated[name] = float(_number(raw, name))
+    if raw.get("rms_norm_eps") is not None:
+        stated["rms_norm_eps"] = float(_number(raw, "rms_norm_eps"))
     if raw.get("tie_word_embeddings") is not None:
         stated["tie_word_embeddings"] = bool(raw["tie_word_embeddings"])
     if family == "mistral" and "sliding_window" in raw:  # Here null is no default, but means no window.
         stated["sliding_window"] = None if raw["sliding_window"] is None else _size(raw, "sliding_window")
+    return stated | _stated_rope(raw)
 
+
+def _stated_rope(raw: dict[str, Any]) -> dict[str, Any]:
+    """Two of RoPE's numbers can also stand at the config's top level. transformers knows which one counts."""
     rope = _raw_rope(raw)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if not isinstance(kind, str) or kind not in _ROPE_NEEDS:
         raise CommandError(
             f"unsupported config option rope_scaling={kind!r}; the decoder has linear and llama3"
         )
-    names = [*_ROPE_NEEDS[kind], *rope.keys() & {"rope_theta"}]
-    if kind == "llama3":
-        original = "original_max_position_embeddings"
-        names += rope.keys() & {original}
-        if raw.get(original) is not None:
-            stated[original] = _number(raw, original)
-    return stated | {"rope_parameters": {"rope_type": kind} | {name: _number(rope, name) for name in names}}
+    parameters = {"rope_type": kind} | {name: _number(rope, name) for name in _ROPE_NEEDS[kind]}
+    stated: dict[str, Any] = {"rope_parameters": parameters}
+    for name in ("rope_theta", "original_max_position_embeddings") if kind == "llama3" else ("rope_theta",):
+        if name in rope:
+            parameters[name] = _number(rope, name)
+        if _is_positive(raw.get(name)) or (raw.get(name) is not None and name not in rope):
+            stated[name] = _number(raw, name)
+    return stated
 
 
 def _raw_rope(raw: dict[str, Any]) -> dict[str, Any]:
@@ -133,9 +138,12 @@ def _raw_rope(raw: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in rope.items() if value is not None}
 
 
-def _number(raw: dict[str, Any], name: str) -> float:
-    value = raw.get(name)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e38:
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < 1e38
+
+
+def _number(raw: dict[str, Any], name: str) -> Any:
+    if not _is_positive(value := raw.get(name)):
         raise CommandError(f"config.json has {name}={value!r}; expected a number above 0 that float32 holds")
     return value
 

@@ -2,35 +2,50 @@
 
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from jaxops._cli import CommandError
-from jaxops.examples import tokenizer_loader
+from jaxops.examples import model_config, tokenizer_loader
 
 
 class Text:
     def __init__(self, folder: pathlib.Path) -> None:
-        self._tokenizer = tokenizer_loader.load(folder)
+        self._tokenizer, self._bare = tokenizer_loader.load(folder)
+        self._known = max(self._bare.get_vocab_size(), model_config.read_config(folder).vocabulary)
 
     def encode(self, prompt: str, raw: bool) -> list[int]:
         """With `raw` the prompt as it is, and otherwise a user's turn that awaits its answer."""
-        if raw:
-            try:
-                return self._tokenizer.encode(prompt)
-            except Exception as error:  # tokenizers raises nothing more specific.
-                raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
-        if not self._tokenizer.chat_template:
-            raise CommandError("the model has no chat template; pass --raw to continue the prompt as it is")
-        turn = {"role": "user", "content": prompt}
         try:
-            return self._tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_dict=False)
-        except Exception as error:  # The template is a program, which transformers runs in Jinja's sandbox.
-            raise CommandError(f"the model's chat template failed ({error}); pass --raw to skip it") from None
+            ids = self._tokenizer.encode(prompt) if raw else self._as_chat(prompt, tokenize=True)
+            if max(ids, default=0) >= self._known:
+                # transformers makes up an id for a special token that the settings name and the vocabulary
+                # lacks. The model has no embedding for it, so it is encoded as text.
+                text = prompt if raw else self._as_chat(prompt, tokenize=False)
+                ids = self._bare.encode(text, add_special_tokens=raw).ids
+        except CommandError:
+            raise
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
+        return ids
 
     def answer_to(self, prompt_ids: Sequence[int]) -> "Answer":
         return Answer(self._tokenizer.backend_tokenizer, prompt_ids)
+
+    def _as_chat(self, prompt: str, tokenize: bool) -> Any:
+        if not self._tokenizer.chat_template:
+            raise CommandError("the model has no chat template; pass --raw to continue the prompt as it is")
+        try:
+            return self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}],
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                return_dict=False,
+            )
+        except Exception as error:  # The template is a program, which transformers runs in Jinja's sandbox.
+            raise CommandError(f"the model's chat template failed ({error}); pass --raw to skip it") from None
 
 
 class Answer:
