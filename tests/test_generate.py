@@ -120,6 +120,7 @@ def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, q
         pytest.skip(f"the device is no {name}, and only a CPU interprets")
     with running(name):  # It skips the test if this jax is too old for the kernels.
         pass
+    configure(tiny, num_hidden_layers=1, eos_token_id=None)  # Each layer takes seconds to compile.
     model, ids = read_model(tiny), [12, 15, 21]
     for _ in range(2):
         ids.append(int(decode(model, ids)[0][-1].argmax()))

@@ -204,6 +204,13 @@ def test_a_file_of_format_2_gives_the_ids_of_the_library_that_saved_it(tiny, cas
     assert {prompt: text.encode(prompt, raw=True) for prompt in case["ids"]} == case["ids"]
 
 
+def test_a_step_may_omit_the_options_that_have_defaults(tiny):
+    definition = json.loads(byte_level().to_str())
+    steps = {"pre_tokenizer": {"type": "ByteLevel"}, "decoder": {"type": "ByteLevel"}}
+    write_json(tiny / "tokenizer.json", {"model": definition["model"], **steps})
+    assert Text(tiny).encode("a 好", raw=True) == byte_level().encode("a 好").ids
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [

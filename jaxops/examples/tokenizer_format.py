@@ -8,14 +8,23 @@ from typing import Any
 
 Json = dict[str, Any]
 
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+# In either format, tokenizers 1 lets a step omit these options. Older versions demand them.
+_DEFAULTS: dict[str, Json] = {
+    "Split": {"behavior": "Isolated", "invert": False},
+    "ByteLevel": {"add_prefix_space": False, "trim_offsets": True},
+    "Digits": {"individual_digits": False},
+}
+
 
 def as_format_1(definition: Json) -> Json:
     if definition.get("version") != "2.0":
-        return {"version": "1.0", "added_tokens": []} | definition
+        spelled_out = {name: _spelled_out(definition.get(name)) for name in _STEPS}
+        return {"version": "1.0", "added_tokens": []} | definition | spelled_out
     model = dict(definition["model"])
     steps = _space_steps(definition.get("piece_normalizer"))
     if definition.get("pre_tokenizer"):
-        steps.append(_with_plain_patterns(definition["pre_tokenizer"]))
+        steps.append(_spelled_out(definition["pre_tokenizer"]))
     if model.pop("byte_level", False):
         steps.append(
             {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
@@ -26,10 +35,10 @@ def as_format_1(definition: Json) -> Json:
             {name: value for name, value in token.items() if name != "control"}
             for token in definition.get("added_tokens", [])
         ],
-        "normalizer": _with_plain_patterns(definition.get("normalizer")),
+        "normalizer": _spelled_out(definition.get("normalizer")),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps} if steps else None,
         "post_processor": _template(definition.get("post_processor")),
-        "decoder": _with_plain_patterns(definition.get("decoder")),
+        "decoder": _spelled_out(definition.get("decoder")),
         "model": model,
     }
 
@@ -53,16 +62,16 @@ def _space_steps(piece_normalizer: Json | None) -> list[Json]:
     raise ValueError(f"format 1.0 has nothing like the piece_normalizer {piece_normalizer}")
 
 
-def _with_plain_patterns(node: Any) -> Any:
-    """In 1.0 a regular expression is a string, and a `Split` spells out the options that 2.0 may omit."""
+def _spelled_out(node: Any) -> Any:
+    """A step with all of its options, and with each regular expression as a plain string."""
     match node:
         case {"Regex": {"pattern": pattern}}:
             return {"Regex": pattern}
         case dict():
-            defaults = {"behavior": "Isolated", "invert": False} if node.get("type") == "Split" else {}
-            return defaults | {name: _with_plain_patterns(value) for name, value in node.items()}
+            defaults = _DEFAULTS.get(str(node.get("type")), {})
+            return defaults | {name: _spelled_out(value) for name, value in node.items()}
         case list():
-            return [_with_plain_patterns(item) for item in node]
+            return [_spelled_out(item) for item in node]
     return node
 
 
