@@ -7,8 +7,9 @@ VENV ?= .venv
 JAX ?=
 PYTEST_ARGS ?=
 NOTEBOOK_ARGS ?=
-# Test workers. They would compete for an accelerator, so there is none beside one.
-WORKERS ?= $(if $(findstring cuda,$(EXTRAS))$(findstring tpu,$(EXTRAS)),0,auto)
+FILTER ?=
+# Test workers. They can share a GPU, but only one process can hold a TPU.
+WORKERS ?= $(if $(findstring tpu,$(EXTRAS)),0,auto)
 
 # $(call find_python,VERSIONS): the first of these, on PATH or under pyenv, that can make an environment.
 find_python = $(shell for v in $(1); do \
@@ -29,8 +30,8 @@ COMPILER_JAX := $(or $(JAX),0.12.1)
 INSTALLED := $(VENV)/installed-$(EXTRAS)$(JAX)
 GPU_VENV := $(VENV)-gpu-compiler$(JAX)
 TPU_VENV := $(VENV)-tpu-compiler
-# A compiler that hangs is stopped, and one that aborts loses only its own case.
-COMPILE := -m pytest -n auto -o faulthandler_timeout=180 -o faulthandler_exit_on_timeout=true
+# A compiler that hangs or aborts loses only its own case.
+COMPILE := -m pytest -n auto --dist worksteal
 
 # $(call environment,FOLDER,PIP ARGUMENTS)
 define environment
@@ -41,7 +42,8 @@ define environment
 	@touch $@
 endef
 
-.PHONY: demo test bench notebooks lint compile-check compile-check-gpu compile-check-tpu gaps install-check install python clean
+.PHONY: demo test check bench mutants notebooks lint compile-check compile-check-gpu compile-check-tpu
+.PHONY: tpu-digests generate-ptx gaps install-check install python clean
 
 demo: $(INSTALLED)
 	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
@@ -50,7 +52,13 @@ demo: $(INSTALLED)
 		"In two sentences, explain why a library lends books instead of selling them."
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest -n $(WORKERS) --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
+
+check: $(INSTALLED)
+	$(VENV)/bin/jaxops check
+
+mutants: $(INSTALLED)
+	$(VENV)/bin/python -m tests.mutants $(FILTER)
 
 bench: $(INSTALLED)
 	$(VENV)/bin/jaxops bench
@@ -66,7 +74,14 @@ lint: $(INSTALLED)
 compile-check: compile-check-gpu compile-check-tpu
 
 compile-check-gpu: $(GPU_VENV)/installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu*.py $(PYTEST_ARGS)
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu*.py tests/compile/test_sweep.py $(PYTEST_ARGS)
+
+# Lowering for a TPU needs no libtpu. The digests hold for one jax, which this environment pins.
+tpu-digests: $(GPU_VENV)/installed
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_digests.py $(PYTEST_ARGS)
+
+generate-ptx: $(GPU_VENV)/models-installed
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m tests.ptx.generate
 
 # libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
 compile-check-tpu: $(TPU_VENV)/installed
@@ -96,6 +111,10 @@ $(VENV)/notebooks-installed: $(INSTALLED)
 
 $(GPU_VENV)/installed: pyproject.toml
 	$(call environment,$(GPU_VENV),chex "jax[cuda13-local]==$(COMPILER_JAX)" --group test --group gpu-compiler)
+
+$(GPU_VENV)/models-installed: $(GPU_VENV)/installed
+	$(GPU_VENV)/bin/python -m pip install --quiet --no-compile "jax==$(COMPILER_JAX)" --editable ".[models]"
+	@touch $@
 
 $(TPU_VENV)/installed: pyproject.toml
 	$(call environment,$(TPU_VENV),chex "jax[tpu]==$(COMPILER_JAX)" --group test)

@@ -54,6 +54,14 @@ def _add_model(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", default=default, metavar="NAME_OR_FOLDER", help="(%(default)s)")
 
 
+def _add_cases(command: argparse.ArgumentParser) -> None:
+    add, seconds = command.add_argument, _up_to(_MOST_SECONDS, "--timeout")
+    add("filters", nargs="*", metavar="FILTER", help="run only the cases whose names contain one of these")
+    add("--list", action="store_true", help="print the cases' names and stop")
+    add("--json", metavar="FILE", help="also write the results to FILE, which must not exist")
+    add("--timeout", type=seconds, default=300, metavar="SECONDS", help="for each case (%(default)s)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser("jaxops", description="Operators for long-context LLMs in JAX.")
     parser.add_argument("--version", action="version", version=f"jaxops {jaxops.__version__}")
@@ -93,16 +101,16 @@ def _parser() -> argparse.ArgumentParser:
     steps = _up_to(_MOST_STEPS, "--steps")
     add("--steps", type=steps, default=256, metavar="N", help="for each layer (%(default)s)")
 
+    summary = "hold every kernel of this device to the reference; run it first on a new chip"
+    check = commands.add_parser("check", help=summary, description=summary)
+    check.set_defaults(module="jaxops.check.run")
+    _add_cases(check)
+
     summary = "check each operator on this device, then time it beside its baselines"
     bench = commands.add_parser("bench", help=summary, description=summary)
     bench.set_defaults(module="jaxops.bench.run")
-    add = bench.add_argument
-    add("filters", nargs="*", metavar="FILTER", help="run only the cases whose names contain one of these")
-    add("--list", action="store_true", help="print the cases' names and stop")
-    add("--tune", action="store_true", help="try each block setting in place of the baselines")
-    add("--json", metavar="FILE", help="also write the results to FILE, which must not exist")
-    seconds = _up_to(_MOST_SECONDS, "--timeout")
-    add("--timeout", type=seconds, default=300, metavar="SECONDS", help="for each case (%(default)s)")
+    _add_cases(bench)
+    bench.add_argument("--tune", action="store_true", help="try each block setting in place of the baselines")
     return parser
 
 

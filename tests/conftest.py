@@ -16,6 +16,10 @@ from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 4)
+# Otherwise a GPU multiplies float32 in TF32 and a TPU in bfloat16, which no tolerance here allows for.
+jax.config.update("jax_default_matmul_precision", "highest")
+# For this process and those that it starts: several share a GPU, so none may take its memory at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Tracing makes many objects that live on in jax's caches, and each full collection walks them all.
 gc.set_threshold(100_000, 50, 100)
@@ -40,6 +44,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sweep", type=int, default=3, help="accepted calls of each kernel in the compile check"
     )
+    parser.addoption("--tf32", action="store_true", help="multiply float32 on the CPU as a GPU does")
     parser.addoption(
         "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
     )
@@ -49,6 +54,10 @@ def pytest_configure(config):
     global as_ptx
     if config.getoption("--ptx"):
         from tests.ptx.launch import as_ptx
+    if config.getoption("--tf32"):
+        from tests import tf32
+
+        tf32.emulate()
 
 
 def pytest_sessionfinish():
@@ -63,13 +72,22 @@ def waits_for_thorough(item):
     return not (on_xla and marker.kwargs.get("xla", True))
 
 
+def is_left_out_on_a_chip(item):
+    """The other chip's kernels would only be interpreted, as they are on any CPU."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    named = {params.get(x) for x in ("implementation", "kernel")} & {"gpu", "tpu"}
+    return bool(named - {jax.default_backend()})
+
+
 def pytest_collection_modifyitems(config, items):
-    """Each new shape takes seconds to compile, so by default the less usual cases run only on `xla`."""
-    if config.getoption("--thorough") or jax.default_backend() != "cpu":
+    """Each new shape takes seconds to compile, so on a CPU the less usual cases run only on `xla`."""
+    if config.getoption("--thorough"):
         return
-    slow = set(filter(waits_for_thorough, items))
-    config.hook.pytest_deselected(items=list(slow))
-    items[:] = [item for item in items if item not in slow]
+    left_out = set(
+        filter(waits_for_thorough if jax.default_backend() == "cpu" else is_left_out_on_a_chip, items)
+    )
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -88,6 +106,8 @@ def running(name, shipped=False):
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(jaxops.use_implementation(name))
+        if name == "gpu":  # These kernels keep 16 bits at the default precision, which is how users run them.
+            stack.enter_context(jax.default_matmul_precision(None))
         if name == "gpu" and as_ptx:
             stack.enter_context(as_ptx())
         elif name in ("gpu", "tpu"):
@@ -165,4 +185,5 @@ def quick_compiles():
 @pytest.fixture(scope="session")
 def subprocess_env():
     """The environment in which a child process imports this checkout."""
-    return {**os.environ, "PYTHONPATH": os.path.dirname(os.path.dirname(__file__))}
+    checkout = os.path.dirname(os.path.dirname(__file__))
+    return {**os.environ, "PYTHONPATH": checkout, "JAX_DEFAULT_MATMUL_PRECISION": "highest"}

@@ -283,7 +283,8 @@ def stack(trees):
 
 @functools.cache
 def by_reference(name):
-    return jax.jit(jaxops.use_implementation("reference")(ALL[name].__call__))
+    call = jaxops.use_implementation("reference")(ALL[name].__call__)
+    return jax.jit(jax.default_matmul_precision("highest")(call))
 
 
 @functools.cache

@@ -3,12 +3,14 @@
 import json
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from jaxops._cli import CommandError, main
-from jaxops.bench import attention, caches, catalogue, indexer, run, sparse, table, worker
-from jaxops.bench.case import Case, Contender, swept
+from jaxops._workers import Worker
+from jaxops.bench import attention, attention_peers, caches, catalogue, indexer, run, sparse, table, worker
+from jaxops.bench.case import Case, Contender, jitted, swept
 
 LATENT = sparse.Latent(4, 32, 8, 2, 16, 8)
 SMALL = {
@@ -83,12 +85,46 @@ def test_a_crash_or_a_hang_keeps_the_rows_before_it(end, note):
         {"running": "second"},
     ]
     script = f"import os, time; print({chr(10).join(map(json.dumps, reports))!r}, flush=True); {end}"
-    case = {"name": "case", **run.run_case([sys.executable, "-c", script], timeout=3)}
+    case = {"name": "case", **run.run_case(Worker(sys.executable, "-c", script), "case", False, timeout=3)}
     assert [(row["name"], row["status"]) for row in case["rows"]] == [
         ("first", "absent"),
         ("second", "failed"),
     ]
     assert note in table.rows(case, [case])
+
+
+def test_a_crash_while_contenders_are_built_side_by_side_is_traced_to_one_of_them():
+    script = """
+import json, os, sys
+print(json.dumps({"sizes": "small"}), flush=True)
+if not json.loads(input())[2]:
+    print(json.dumps({"running": "a peer"}), flush=True)
+os._exit(9)
+"""
+    (row,) = run.run_case(Worker(sys.executable, "-c", script), "case", False, timeout=30)["rows"]
+    assert (row["name"], row["status"]) == ("a peer", "failed")
+
+
+def test_a_contender_is_compiled_when_it_is_built_and_not_again(caplog):
+    contender = jitted(lambda x: x * 3, jnp.ones(3))
+    with jax.log_compiles():
+        assert contender.run().tolist() == [3, 3, 3]
+    assert "Finished XLA compilation" not in caplog.text
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_cudnn_gets_shapes_that_it_accepts(queries, monkeypatch):
+    """Only a GPU can run it. This traces its calls as far as jax's own checks go."""
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda x: x == "9.0")
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(attention_peers, "jitted", lambda fn, *args, **_: jax.eval_shape(fn, *args))
+    pages, q = jnp.zeros((2, 8, 64, 128), jnp.bfloat16), jnp.zeros((2, queries, 32, 128), jnp.bfloat16)
+    peers = attention_peers.attention_peers(q, pages, pages, jnp.array([[1], [0]]), jnp.array([64, 64]))
+    results = {name: build() for name, build in peers.items() if name.startswith("cuDNN")}
+    assert "cuDNN, paged" in results and {x.size for x in results.values()} == {q.size}
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])

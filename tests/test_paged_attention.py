@@ -11,8 +11,7 @@ from tests import oracle
 from tests.conftest import running
 from tests.oracle import BF16, F16, F32, FP8, assert_same, f64, make_pages, normal
 
-# By default, chips multiply float32 in fewer bits than a CPU does.
-TOLERANCE = {F32: 2e-4 if jax.default_backend() == "cpu" else 2e-2, BF16: 2e-2, F16: 3e-3}
+TOLERANCE = {F32: 2e-4, BF16: 2e-2, F16: 3e-3}
 
 
 def problem(lengths, queries=1, heads=(4, 2), page_size=16, dims=(64, 64), dtype=BF16, kv_dtype=None):

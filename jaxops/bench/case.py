@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ class Case:
     sizes: str
     expected: Callable[[], Any]
     contenders: Mapping[str, Builder]
-    """Ours first. They are built one at a time, so a peer that is missing or fails loses only its own row."""
+    """Ours first. Each is built apart, so a peer that is missing or fails loses only its own row."""
     tolerance: float = 0.0
     """On the error's norm, relative to the reference's."""
     bytes: int = 0
@@ -50,6 +51,7 @@ class Case:
 def jitted(fn: Callable[..., Any], *args: Any, donate: bool = False, **fields: Any) -> Contender:
     """With `donate`, each call takes the result of the one before as its first argument."""
     call = jax.jit(fn, donate_argnums=(0,) * donate)
+    call.lower(*args).compile()  # Now, beside the other contenders. The call finds it in jit's cache.
     if not donate:
         return Contender(lambda: call(*args), **fields)
     state = jax.tree.map(jnp.copy, args[0])
@@ -134,20 +136,21 @@ def reference(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
     return lambda: jax.jit(under("reference", fn))(*args)
 
 
-def _keys() -> Iterator[Array]:
-    key = jax.random.key(0)
-    while True:
-        key, fresh = jax.random.split(key)
-        yield fresh
+_seeds = itertools.count()
 
 
-_fresh_keys = _keys()
+def reseed() -> None:
+    """A case's data does not depend on the cases before it."""
+    global _seeds
+    _seeds = itertools.count()
 
 
 def normal(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Random data, since zeros hide faults and can run faster."""
-    return jax.random.normal(next(_fresh_keys), shape, jnp.bfloat16).astype(dtype)
+    return jax.random.normal(jax.random.key(next(_seeds)), shape, jnp.bfloat16).astype(dtype)
 
 
 def shuffled_table(sequences: int, pages_each: int) -> Array:
-    return jax.random.permutation(next(_fresh_keys), sequences * pages_each).reshape(sequences, pages_each)
+    return jax.random.permutation(jax.random.key(next(_seeds)), sequences * pages_each).reshape(
+        sequences, pages_each
+    )

@@ -1,40 +1,40 @@
-"""Runs one case in a process of its own, and reports each result as a line of JSON as soon as it has it."""
+"""Runs cases in a process of its own, and reports each result as soon as it has it."""
 
-import json
+import gc
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxops._workers import Report, serve
 from jaxops.bench import catalogue
-from jaxops.bench.case import Case, Contender, swept
+from jaxops.bench.case import Case, Contender, reseed, swept
 
 _ROUNDS = 7
 _SLOW_ROUNDS = 3  # For a job that takes a second or more.
 _ROUND_SECONDS = 0.05
 
 
-def describe_device() -> dict[str, Any]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    device = jax.devices()[0]
-    return {
-        "platform": device.platform,
-        "kind": device.device_kind,
-        "cpu_cores": cores,
-        "jax": jax.__version__,
-    }
+def measure(case: Case, side_by_side: bool = True) -> Iterator[Report]:
+    """The case's description, then each contender's name before it runs and its row after.
 
-
-def measure(case: Case) -> Iterator[dict[str, Any]]:
-    """The case's description, then each contender's name before it runs and its row after."""
+    Compiling takes most of the time. `side_by_side` does it for all in threads, before any is timed.
+    """
     yield {"sizes": case.sizes, "bytes": case.bytes, "flops": case.flops, "tokens": case.tokens}
-    expected = case.expected() if case.contenders else None
-    for name, build in case.contenders.items():
+    if not case.contenders:
+        return
+    builders = case.contenders
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        if side_by_side:
+            builders = {name: pool.submit(build).result for name, build in builders.items()}
+        expected = jax.block_until_ready(case.expected())
+    for name, build in builders.items():
         yield {"running": name}
         try:
             row = _check_and_time(build(), expected, case.tolerance)
@@ -93,23 +93,16 @@ def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float
     return {"seconds": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
 
 
-def _reports(name: str | None, tune: bool) -> Iterable[dict[str, Any]]:
-    if name is None:
-        return [describe_device()]
-    case = catalogue.cases(jax.default_backend())[name]()
-    return measure(swept(case, jax.default_backend()) if tune and name not in catalogue.CEILINGS else case)
-
-
-def main(name: str | None = None, *flags: str) -> None:
-    # Only reports go to the parent. Whatever a library prints goes to standard error.
-    with os.fdopen(os.dup(1), "w", buffering=1) as reports:
-        os.dup2(2, 1)
-        try:
-            for report in _reports(name, "--tune" in flags):
-                print(json.dumps(report), file=reports)
-        except Exception as failure:
-            sys.exit(one_line(failure))
+def _reports(name: str, tune: bool, side_by_side: bool) -> Iterator[Report]:
+    gc.collect()  # The last case's arrays.
+    reseed()
+    try:
+        case = catalogue.cases(jax.default_backend())[name]()
+        case = swept(case, jax.default_backend()) if tune and name not in catalogue.CEILINGS else case
+        yield from measure(case, side_by_side)
+    except Exception as failure:
+        sys.exit(one_line(failure))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    serve(_reports)

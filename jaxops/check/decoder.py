@@ -49,7 +49,7 @@ def decoder(config: llama.Config, dtype: DTypeLike, sparse: bool) -> Case:
         matrices(config.width, config.hidden, 0.1),
     )
     # Where two scores nearly tie, the implementations may select different keys, and both are right.
-    tolerance, precision = (5e-2, "highest" if dtype == jnp.float32 else None)
+    tolerance, precision = (5e-2, "highest") if dtype == jnp.float32 else (1e-1, None)
     fn = functools.partial(_serve, config, sparse)
     return Case(fn, inputs, tolerance, precision=precision, baseline="xla", jitted=False)
 

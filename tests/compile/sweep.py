@@ -23,7 +23,8 @@ class Draw:
     def __init__(self, seed):
         self.of = random.Random(seed).choice
         self.batch, self.queries, self.keys = self.of((1, 2, 5)), self.of(QUERIES), self.of(KEYS)
-        self.groups, self.dim, self.slots = self.of((1, 1, 2, 3, 8)), self.of(DIMS), self.of(SLOTS)
+        self.groups, self.slots = self.of((1, 1, 2, 3, 8)), self.of(SLOTS)
+        self.dim = self.of(self.of((DIMS, DIMS[DIMS.index(256) :])))  # Most limits lie among the wide ones.
         self.heads, self.page_size = self.groups * self.of(RATIOS), self.of(PAGE_SIZES)
         self.value_dim = self.of((self.dim, self.of(DIMS), min(self.dim, 128)))
         self.dtype = self.of(WIDE)

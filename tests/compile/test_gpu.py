@@ -11,7 +11,7 @@ import jaxops
 from tests.compile.cases import (
     BF16,
     CASES,
-    F32,
+    F16,
     FP8,
     Case,
     Spec,
@@ -51,7 +51,7 @@ def test_h100(name):
                 assert report.count(r"STG?\.E\.128") and report.count(r"LDG?\.E\.(128|64)")
 
 
-@pytest.mark.parametrize(("dim", "stored"), [(576, FP8), (320, F32)])
+@pytest.mark.parametrize(("dim", "stored"), [(576, FP8), (320, F16)])
 def test_attention_compiles_for_keys_that_are_converted_and_wider_than_one_copy(dim, stored):
     q, k, v = Spec((2, 1, 8, dim), BF16), *(Spec((8, 1, 64, n), stored) for n in (dim, 128))
     _, reports = compile_on("h100", Case(jaxops.paged_attention, lambda _: (q, k, v, ints(2, 4), ints(2))))

@@ -97,7 +97,7 @@ def selected_loss():
 CALLS = {
     "decode, split and merged": (lambda: attend(1, FP8, 700), 1e-2),
     "decode, wide fp8 keys": (lambda: attend_wide(576, FP8), 1e-2),
-    "decode, wide float32 keys": (lambda: attend_wide(288, F32), 1e-2),
+    "decode, wide float16 keys": (lambda: attend_wide(288, np.float16), 1e-2),
     "prefill, two consumers": (lambda: attend(20, BF16, 650), 1e-2),
     "sparse decode, latent": (lambda: sparse_decode((8, 1), (576, 512), FP8, True), 1e-2),
     "sparse decode, grouped": (lambda: sparse_decode((8, 2), (128, 128), BF16, False), 1e-2),

@@ -15,7 +15,7 @@ from tests.compile.sweep import CALLS, draw
 def test_an_accepted_call_lowers(chip, operator, pytestconfig):
     failures, accepted, wanted = [], 0, pytestconfig.getoption("--sweep")
     for seed, case in ((seed, draw(operator, seed)) for seed in itertools.count()):
-        assert seed < 20 * wanted, "the kernel refuses nearly every call"
+        assert seed < 40 * wanted, "the kernel refuses nearly every call"
         try:
             lower_for(chip, case)
         except jaxops.UnsupportedError:

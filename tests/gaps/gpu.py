@@ -1,16 +1,22 @@
 """Prints, for each GPU kernel at its benchmark's sizes, its work beside the least, and the compiler's report.
 
-Work is counted from the tile sizes, for the default settings. Issued bytes are those between the blocks and
-L2. The gap is an estimate: the time that the issued work would take at the rates below, over the least's.
+Issued bytes are those that blocks ask L1 or L2 for. A kernel that streams is executed on a small input, and
+its accesses are counted. The others' work is counted from their tile sizes, for the default settings. Their
+gap is an estimate: the time that the issued work would take at the rates below, over the least's.
 """
 
 import dataclasses
 import re
 from typing import NamedTuple
 
+import numpy as np
+
+import jaxops
 from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
 from tests.compile.cases import Case, Spec
 from tests.compile.gpu_compiler import GPUS, compile_on
+from tests.gaps.traffic import issued_bytes
+from tests.oracle import BF16, normal
 
 FLOPS, HBM, L2 = 990e12, 3.35e12, 5.5e12  # The first two are NVIDIA's for an H100 SXM; the last is a guess.
 K = 1024
@@ -21,14 +27,35 @@ class Work(NamedTuple):
     flops: float = 0
 
 
-def stream(case, moved):
-    return case, Work(moved), Work(moved)
-
-
-def decode():
-    tokens = 64 * 8 * K
-    read, flops = tokens * 8 * 512, tokens * 32 * 512
-    return cases.CASES["attention-decode-64x8K"], Work(read, flops), Work(read, 16 * flops)  # 4 of 64 rows.
+def streams():
+    """Each row's benchmark case, and a small call of the same kernel with the bytes that it must move."""
+    pages, table = normal(0, (16, 8, 64, 128), BF16), np.arange(16).reshape(1, 16)
+    rows, x = normal(1, (1, 128, 8, 128), BF16), normal(2, (64, 4 * K), BF16)
+    q, gamma, norm = normal(3, (1, 1, 32, 128), BF16), x[0], jaxops.quant_rms_norm
+    return {
+        "attention/decode": (
+            cases.CASES["attention-decode-64x8K"],
+            2 * pages.nbytes,
+            lambda: jaxops.paged_attention(q, pages, pages, table, K),
+        ),
+        "load/tokens-first": (
+            cases.CASES["load-64x8K"],
+            2 * rows.nbytes,
+            lambda: jaxops.paged_cache_load(pages, table[:, :2], 128),
+        ),
+        "store/prefill": (
+            cases.store(16, 4 * K),
+            2 * rows.nbytes,
+            lambda: jaxops.paged_cache_store(pages, table, rows, 0),
+        ),
+        "shift/32K": (
+            cases.CASES["shift-32K"],
+            2 * rows.nbytes,
+            lambda: jaxops.kv_cache_shift(rows, rows[:, :1], 5),
+        ),
+        "norm/4096": (stream_cases.CASES["norm-4096"], 3 * x.size, lambda: norm(x, gamma, gamma, 0.05, 3)),
+        "sum/whole": (stream_cases.CASES["sum-whole"], x.nbytes, lambda: jaxops.sum(x)),
+    }
 
 
 def prefill(length=8 * K):
@@ -87,13 +114,7 @@ def latent_attention(**options) -> Case:
 
 LATENT_LOSS = with_32k_keys(sparse_cases.kl_loss(1, 4 * K, 2 * K, **sparse_cases.LATENT), 3)
 ROWS = {
-    "attention/decode": decode(),
     "attention/prefill": prefill(),
-    "load/tokens-first": stream(cases.CASES["load-64x8K"], 2 * 64 * 8 * K * 2048),
-    "store/prefill": stream(cases.store(16, 4 * K), 2 * 16 * 4 * K * 2048),
-    "shift/32K": stream(cases.CASES["shift-32K"], 2 * 8 * 32 * K * 2048),
-    "norm/4096": stream(stream_cases.CASES["norm-4096"], 3 * 32 * K * 4 * K),
-    "sum/whole": stream(stream_cases.CASES["sum-whole"], 2 * (16 * K) ** 2),
     "top_k/64x64K": top_k(),
     "indexer, forward at 32K": indexer(),
     "indexer/backward-32K": indexer_backward(),
@@ -123,14 +144,25 @@ def describe(report):
     )
 
 
+def print_kernels(case):
+    print(
+        *sorted({f"    {x.name:24}{describe(x)}" for x in compile_on("h100", case)[1]}), sep="\n", flush=True
+    )
+
+
 def main():
-    print(f"{'H100':28}{'least GB':>10}{'issued':>10}{'least TFLOP':>13}{'issued':>8}{'gap':>6}")
+    print(f"{'H100, from executed PTX':28}{'least MB':>10}{'issued':>10}{'ratio':>8}")
+    for name, (case, least, call) in streams().items():
+        issued = issued_bytes(call)
+        print(f"{name:28}{least / 1e6:10.3f}{issued / 1e6:10.3f}{issued / least:8.2f}")
+        print_kernels(case)
+
+    print(f"\n{'H100, from tile sizes':28}  least GB    issued  least TFLOP  issued   gap")
     for name, (case, least, issued) in ROWS.items():
         amounts = f"{least.bytes / 1e9:10.3f}{issued.bytes / 1e9:10.3f}"
         amounts += f"{least.flops / 1e12:13.2f}{issued.flops / 1e12:8.2f}"
         print(f"{name:28}{amounts}{gap(least, issued):6.1f}")
-        kernels = {f"    {x.name:24}{describe(x)}" for x in compile_on("h100", case)[1]}
-        print(*sorted(kernels), sep="\n", flush=True)
+        print_kernels(case)
 
 
 if __name__ == "__main__":
