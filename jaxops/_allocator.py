@@ -1,11 +1,11 @@
 """The page allocator: reference counts and page tables, as pure functions that run under `jit`.
 
-A sequence of length `n` owns the first `ceil(n / page_size)` entries of its row, and the rest are -1.
+A sequence of length `n` owns the first `ceil(n / page_size)` entries of its row, and the rest are -1. Only a
+`write` with too few rows leaves it more, until the next call here.
 `references[p]` counts the entries that hold page `p`; a page with none is free.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -23,9 +23,12 @@ class Reservation(NamedTuple):
     page_table: Array
     references: Array
     admitted: Array
-    copy_from: Array
-    """`[B]`: the shared last page that a sequence must copy before it writes, or -1."""
-    copy_to: Array
+    taken_pages: Array
+    """`[P]`: whether a page was free, and is now in use."""
+    old_last_page: Array
+    """`[B]`: the page of each sequence's last token."""
+    new_last_page: Array
+    """`[B]`: the same, or the page to copy it to, if it is shared and the sequence will write into it."""
 
 
 def trim(page_table: Array, lengths: Array, page_size: int, pages: int) -> tuple[Array, Array]:
@@ -36,6 +39,20 @@ def trim(page_table: Array, lengths: Array, page_size: int, pages: int) -> tuple
     return page_table, references
 
 
+def _without_spare_pages(
+    page_table: Array, references: Array, lengths: Array, page_size: int
+) -> tuple[Array, Array]:
+    """`trim` if there is anything to trim. That is rare, and counting the references again is slow."""
+    has_spare = (page_table >= 0).sum(dtype=jnp.int32) > ceil_div(lengths, page_size).sum(dtype=jnp.int32)
+    state = (page_table, references)
+    varying = variance((state, lengths))
+    return lax.cond(
+        has_spare,
+        lambda: vary(trim(page_table, lengths, page_size, len(references)), varying),
+        lambda: vary(state, varying),
+    )
+
+
 def reserve(
     page_table: Array, references: Array, lengths: Array, counts: Array, fits: Array, page_size: int
 ) -> Reservation:
@@ -43,6 +60,7 @@ def reserve(
 
     Sequences are served in order, whole or not at all. A refusal does not hold back later sequences.
     """
+    page_table, references = _without_spare_pages(page_table, references, lengths, page_size)
     counts = jnp.where(fits, counts, 0)
     owned = ceil_div(lengths, page_size)
     growth = ceil_div(lengths + counts, page_size) - owned
@@ -63,31 +81,17 @@ def reserve(
         return references, available, admitted.at[b].set(ok), copies.at[b].set(ok & copy)
 
     state: tuple[Array, ...] = (references, is_free.sum(dtype=jnp.int32), fits, jnp.zeros_like(fits))
-    references, _, admitted, copies = _for_each(writes_shared | (growth > 0), admit, state)
+    references, _, admitted, copies = for_each(writes_shared | (growth > 0), admit, state)
 
     taken = jnp.where(admitted, growth + jnp.int32(copies), 0)
     free_pages = jnp.nonzero(is_free, size=len(references))[0].astype(jnp.int32)
     nth = jnp.arange(page_table.shape[1], dtype=jnp.int32)[None] - (owned - jnp.int32(copies))[:, None]
     fresh = free_pages.at[starts_of(taken)[:, None] + nth].get(mode="clip")
     page_table = jnp.where((nth >= 0) & (nth < taken[:, None]), fresh, page_table)
-    references = jnp.where(
-        is_free & (jnp.cumsum(is_free, dtype=jnp.int32) <= taken.sum(dtype=jnp.int32)), 1, references
-    )
-    copy_to = jnp.take_along_axis(page_table, last_entry[:, None], 1)[:, 0]
-    return Reservation(page_table, references, admitted, jnp.where(copies, last_page, -1), copy_to)
-
-
-@jax.jit
-def copy_pages(pools: State, copy_from: Array, copy_to: Array) -> State:
-    """Carries out a reservation's copies, in place, on a pytree of `[layers, pages, ...]` arrays."""
-    selected = copy_from >= 0
-    source = jnp.where(selected, copy_from, copy_to)  # A spare trip repeats the last entry.
-
-    def copy(b: Array, data: Array) -> Array:
-        page = lax.dynamic_slice_in_dim(data, source[b], 1, axis=1)
-        return lax.dynamic_update_slice_in_dim(data, page, copy_to[b], axis=1)
-
-    return _for_each(selected, lambda b, pools: jax.tree.map(partial(copy, b), pools), pools)
+    taken_pages = is_free & (jnp.cumsum(is_free, dtype=jnp.int32) <= taken.sum(dtype=jnp.int32))
+    references = jnp.where(taken_pages, 1, references)
+    new_last_page = jnp.take_along_axis(page_table, last_entry[:, None], 1)[:, 0]
+    return Reservation(page_table, references, admitted, taken_pages, last_page, new_last_page)
 
 
 # Under `vmap`, a loop whose trip count differs between entries copies its state on every trip.
@@ -95,7 +99,7 @@ _most = jax.custom_batching.custom_vmap(lambda count: count)
 _most.def_vmap(lambda _, __, counts: (_most(counts.max(0, initial=0)), False))
 
 
-def _for_each(selected: Array, body: Callable[[Array, State], State], state: State) -> State:
+def for_each(selected: Array, body: Callable[[Array, State], State], state: State) -> State:
     """Folds `body` over the indices at which `selected` is true, in order.
 
     Under `vmap` there may be spare trips, with an index past the end, which must change nothing.

@@ -50,22 +50,40 @@ def _check_sequence_ids(name: str, ids: Array, sequences: int) -> Array:
     return jnp.where(ok, checked(ids, ok, f"{name} has an index outside [0, {sequences}) that is not -1"), -1)
 
 
+def _end_step(cache: Cache, ended: Array) -> Cache:
+    """With no tokens pending, a later `write` cannot reach a page that is now shared or given back.
+
+    The other sequences' steps go on, and their rows keep their places in a packed batch.
+    """
+    return dataclasses.replace(cache, _granted=jnp.where(ended, 0, cache._granted))
+
+
+def shorten(cache: Cache, selected: Array, lengths: Array | int) -> Cache:
+    """Gives the `selected` sequences new `lengths`. What lies past those must be cleared before it is reused."""
+    return dataclasses.replace(
+        cache,
+        lengths=jnp.where(selected, lengths, cache.lengths),
+        _blank_until=jnp.where(selected, lengths, cache._blank_until),
+    )
+
+
 @_step
-def extend(cache: Cache, counts: Array) -> tuple[Cache, tuple[Array, Any]]:
-    """Also gives who was admitted, and what `_copy_shared` still has to do."""
+def extend(cache: Cache, counts: Array, clear_all: Array) -> tuple[Cache, tuple[Array, Any]]:
+    """Also gives who was admitted, and what `_prepare_rows` still has to do to the storage."""
     counts = checked(counts, counts >= 0, "counts has a negative entry")
     counts = jnp.broadcast_to(jnp.maximum(counts, 0), cache.lengths.shape)
-    cache, admitted, copies = cache._reserve(counts, counts <= cache.max_len - cache.lengths)
+    cache, admitted, work = cache._reserve(counts, counts <= cache.max_len - cache.lengths, clear_all)
     granted = jnp.where(admitted, counts, 0)
     cache = dataclasses.replace(cache, lengths=cache.lengths + granted, _requested=counts, _granted=granted)
-    return cache, (admitted, copies)
+    return cache, (admitted, work)
 
 
 @_step
 def rewind(cache: Cache, counts: Array) -> tuple[Cache, None]:
     counts = checked(counts, (counts >= 0) & (counts <= cache.lengths), "counts is outside [0, length]")
-    lengths = cache.lengths - jnp.clip(counts, 0, cache.lengths)
-    return cache._between_steps(lengths)._release(jnp.zeros(cache.sequences, bool)), None
+    counts = jnp.clip(counts, 0, cache.lengths)
+    cache = shorten(_end_step(cache, counts > 0), counts > 0, cache.lengths - counts)
+    return cache._release(jnp.zeros(cache.sequences, bool)), None
 
 
 @_step
@@ -73,14 +91,21 @@ def free(cache: Cache, finished: Array) -> tuple[Cache, None]:
     if finished.dtype != bool:
         ids = _check_sequence_ids("finished", finished.ravel(), cache.sequences)
         finished = (jnp.arange(cache.sequences, dtype=jnp.int32)[:, None] == ids[None]).any(1)
-    return cache._between_steps(jnp.where(finished, 0, cache.lengths))._release(finished), None
+    return shorten(_end_step(cache, finished), finished, 0)._release(finished), None
 
 
 @_step
 def reorder(cache: Cache, sources: Array) -> tuple[Cache, None]:
     sources = _check_sequence_ids("sources", sources, cache.sequences)
-    sources = jnp.where(sources < 0, jnp.arange(cache.sequences, dtype=jnp.int32), sources)
-    return cache._between_steps(cache.lengths[sources])._take(sources), None
+    own = jnp.arange(cache.sequences, dtype=jnp.int32)
+    sources = jnp.where(sources < 0, own, sources)
+    replaced = sources != own
+    copied = jnp.zeros_like(replaced).at[sources].max(replaced)
+    cache = _end_step(cache, replaced | copied)
+    cache = dataclasses.replace(
+        cache, lengths=cache.lengths[sources], _blank_until=cache._blank_until[sources]
+    )
+    return cache._take(sources), None
 
 
 @_step

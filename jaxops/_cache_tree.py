@@ -6,17 +6,19 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _bookkeeping, _checks
 from jaxops._dispatch import Implementation
+from jaxops._jax_compat import checked
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
 from jaxops._paged_sparse_attention import paged_sparse_attention
 from jaxops._pool import PageLayout, Pool
 from jaxops._ragged import find_runs, starts_of
-from jaxops._sharding import gathered, variance, vary
+from jaxops._sharding import gathered, sharded_like, variance, vary
 from jaxops._sizes import round_up
 from jaxops._target import find_target
 
@@ -40,7 +42,7 @@ def device_layout(dtype: DTypeLike, page_size: int, head_dim: int, tile: int | N
     return layout.for_platform(find_target().platform, may_fold=tile is None)
 
 
-def is_at_hand(x: Array) -> bool:
+def is_concrete(x: Array) -> bool:
     """Whether this process can read the values of `x`."""
     return not isinstance(x, jax.core.Tracer) and (
         not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
@@ -56,7 +58,8 @@ def check_sizes(**sizes: Any) -> None:
 class CacheTree(abc.ABC):
     """A step is one `extend`, then a `write` and an `attend` for each layer.
 
-    Every method returns a new cache. Under `jit` with the cache donated, that happens in place.
+    Every method returns a new cache. Under `jit` with the cache donated, that happens in place. Whatever the
+    order of calls, each of a sequence's rows holds what was written for it, or zeros.
     """
 
     keys: Pool
@@ -69,15 +72,21 @@ class CacheTree(abc.ABC):
     _requested: Array
     """`[B]`, the rows that each sequence brings to this step. They fix the offsets of a packed batch."""
     _granted: Array
-    """`[B]`, the same, but 0 for a sequence that was refused."""
+    """`[B]`, the same, but 0 for a sequence that was refused, or whose step has ended."""
+    _blank_until: Array
+    """`[B]`: the rows that a sequence has from its length up to this position are known to be zero."""
     max_len: int = dataclasses.field(metadata={"static": True})
 
     @abc.abstractmethod
-    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array, Any]:
-        """Makes room for the tokens of each sequence that `fits`. Says which got it, and what to copy."""
+    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, Any]:
+        """Makes room for the tokens of each sequence that `fits`. Says which got it, and what work is left.
 
-    def _copy_shared(self, copies: Any) -> Self:
-        return self
+        With `clear_all`, a step that has to clear some rows also clears those that later steps would.
+        """
+
+    @abc.abstractmethod
+    def _prepare_rows(self, work: Any) -> Self:
+        """Does what `_reserve` left: makes the reserved rows zero, and no other sequence's."""
 
     @abc.abstractmethod
     def _release(self, cleared: Array) -> Self:
@@ -135,10 +144,13 @@ class CacheTree(abc.ABC):
         """Starts a step, reserving room in every layer for `counts` (a scalar or `[B]`) new tokens.
 
         Returns the cache and `admitted`, `[B]`. A sequence that does not fit is refused whole: it keeps
-        its tokens, its rows in this step's `write` are ignored, and `attend` gives it zeros.
+        its tokens, its rows in this step's `write` are ignored, and `attend` gives it zeros. The new
+        tokens are zero until they are written.
         """
-        cache, (admitted, copies) = _bookkeeping.extend(self, self._per_sequence("counts", counts))
-        return cache._copy_shared(copies), admitted
+        counts = self._per_sequence("counts", counts)
+        # Outside `jit`, clearing one row copies the storage, so it is done as seldom as possible.
+        cache, (admitted, work) = _bookkeeping.extend(self, counts, np.bool_(is_concrete(self.lengths)))
+        return cache._prepare_rows(work), admitted
 
     def positions(self, shape: tuple[int, ...]) -> Array:
         """Where this step's rows stand in their sequences, as a rotary embedding needs; -1 for padding.
@@ -164,11 +176,13 @@ class CacheTree(abc.ABC):
         """Stores one layer's keys and values for this step's tokens.
 
         `k` and `v` are `[B, T, G, D]`, where `T` is at least the largest count, or `[tokens, G, D]` with
-        the sequences' rows packed end to end by the counts given to `extend`.
+        the sequences' rows packed end to end by the counts given to `extend`. Too few rows raise; under
+        `jit`, the tokens that have no row are taken off the lengths instead.
         """
         keys = self._store("k", self.keys, layer, k, self.k_scale, implementation)
         values = self._store("v", self.values, layer, v, self.v_scale, implementation)
-        return dataclasses.replace(self, keys=keys, values=values)
+        cache = dataclasses.replace(self, keys=keys, values=values)
+        return cache._drop_tokens_without_rows(k=k, v=v)
 
     def attend(
         self, layer: ArrayLike, q: ArrayLike, *, indices: ArrayLike | None = None, **options: Any
@@ -210,10 +224,8 @@ class CacheTree(abc.ABC):
         rows = keys.shape[2]
         counts = self._per_sequence("counts", rows if counts is None else counts)
         cache, admitted = self.extend(_checks.clamp_counts("counts", counts, self.sequences, rows))
-        stacked = (jnp.arange(layers), keys, values)
-        stored = vary((cache.keys, cache.values), variance((cache, stacked)))  # As the loop will leave them.
-        cache = dataclasses.replace(cache, keys=stored[0], values=stored[1])
-        return lax.scan(lambda cache, row: (cache.write(*row), None), cache, stacked)[0], admitted
+        stored_keys, stored_values = _write_layers(cache, keys, values)
+        return dataclasses.replace(cache, keys=stored_keys, values=stored_values), admitted
 
     def read(
         self,
@@ -233,11 +245,11 @@ class CacheTree(abc.ABC):
         return load(self.keys, self.k_scale), load(self.values, self.v_scale)
 
     def rewind(self, counts: ArrayLike) -> Self:
-        """Forgets the last `counts` (a scalar or `[B]`) tokens of each sequence, and ends the step."""
+        """Forgets the last `counts` (a scalar or `[B]`) tokens of each sequence. Losing any ends its step."""
         return _bookkeeping.rewind(self, self._per_sequence("counts", counts))[0]
 
     def free(self, finished: ArrayLike) -> Self:
-        """Empties the sequences in `finished`, a boolean `[B]` mask or indices, and ends the step."""
+        """Empties the sequences in `finished`, a boolean `[B]` mask or indices, and ends their step."""
         mask = _checks.as_array("finished", finished)
         if mask.dtype != bool:
             return _bookkeeping.free(self, _checks.as_indices("finished", finished))[0]
@@ -246,14 +258,14 @@ class CacheTree(abc.ABC):
         return _bookkeeping.free(self, mask)[0]
 
     def reorder(self, sources: ArrayLike) -> Self:
-        """Makes sequence `b` a copy of `sources[b]`, as beam search does, and ends the step.
+        """Makes sequence `b` a copy of `sources[b]`, as beam search does.
 
-        A source of -1 leaves a sequence as it is.
+        A source of -1 leaves a sequence as it is. The step ends for those that are replaced or copied.
         """
         return _bookkeeping.reorder(self, self._per_sequence("sources", sources))[0]
 
     def fork(self, source: ArrayLike, target: ArrayLike) -> Self:
-        """Replaces sequence `target` with a copy of `source`, and ends the step.
+        """Replaces sequence `target` with a copy of `source`, and ends the step of both.
 
         Each is an index or an array of them; one source may have many targets. A pair with -1 is skipped.
         """
@@ -272,12 +284,9 @@ class CacheTree(abc.ABC):
         if not packed and (len(shape) != 4 or shape[0] != self.sequences):
             expected = f"[{self.sequences}, T, heads, D], or packed [tokens, heads, D]"
             raise ValueError(f"{name} has shape {shape}; expected {expected}")
-        if is_at_hand(self._granted):  # Under `jit`, only `checkify` can report this.
-            room, needed = (
-                (shape[0], sum(self._requested.tolist()))
-                if packed
-                else (shape[1], max(self._granted.tolist()))
-            )
+        # Under `jit`, only `checkify` can report this.
+        if is_concrete(self._granted) and (longest := max(self._granted.tolist())):
+            room, needed = (shape[0], sum(self._requested.tolist())) if packed else (shape[1], longest)
             if room < needed:
                 raise ValueError(f"{name} has room for {room} rows, but extend announced {needed}")
         if packed:
@@ -307,10 +316,34 @@ class CacheTree(abc.ABC):
     def _put(self, pool: Pool, rows: ArrayLike, step: Array, **options: Any) -> Pool:
         return pool.with_data(paged_cache_store(*self._as_pages(pool), rows, step, **options).data)
 
-    def _between_steps(self, lengths: Array) -> Self:
-        """With no tokens pending, a stray `write` cannot reach a page that is now shared or given back."""
-        idle = {"_requested": jnp.zeros_like(lengths), "_granted": jnp.zeros_like(lengths)}
-        return dataclasses.replace(self, lengths=lengths, **idle)  # type: ignore[arg-type]
+    def _drop_tokens_without_rows(self, **written: ArrayLike) -> Self:
+        """Takes the tokens that the `written` arrays have no rows for out of the step, so that they do not count."""
+        if is_concrete(self._granted):  # Then `_describe_rows` has found enough.
+            return self
+        granted = self._granted
+        for name, rows in written.items():
+            shape = _checks.as_array(name, rows).shape
+            room: Array | int = shape[1]
+            if len(shape) == 3:
+                room = sharded_like(jnp.maximum(shape[0] - starts_of(gathered(self._requested)), 0), granted)
+            granted = checked(granted, granted <= room, f"{name} has fewer rows than extend announced")
+            granted = jnp.minimum(granted, room)
+        dropped = self._granted - granted
+        cache = _bookkeeping.shorten(self, dropped > 0, self.lengths - dropped)
+        return dataclasses.replace(cache, _granted=granted)
+
+
+@jax.jit
+def _write_layers(cache: CacheTree, k: Array, v: Array) -> tuple[Pool, Pool]:
+    """The keys and values after a `write` of each layer. It is jitted so that eager calls share the loop."""
+
+    def write(stored: tuple[Pool, Pool], rows: tuple[Array, Array, Array]) -> tuple[tuple[Pool, Pool], None]:
+        written = dataclasses.replace(cache, keys=stored[0], values=stored[1]).write(*rows)
+        return (written.keys, written.values), None
+
+    stacked = (jnp.arange(len(k)), k, v)
+    stored = vary((cache.keys, cache.values), variance((cache, stacked)))  # As the loop will leave them.
+    return lax.scan(write, stored, stacked)[0]
 
 
 def _of_layer(scale: Array | None, layer: Any) -> Array | None:

@@ -5,12 +5,15 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout, is_concrete
+from jaxops._clearing import BLOCK_ROWS, RowRanges, clear_rows
 from jaxops._kv_cache import kv_cache_update
 from jaxops._pool import Pool
+from jaxops._sizes import ceil_div
 
 # Attention reads a sequence's buffer as one large page, so it holds a whole number of the kernels' tiles.
 _TILE = 128
@@ -52,12 +55,25 @@ class KVCache(CacheTree):
             lengths=jnp.zeros(sequences, jnp.int32),
             _requested=jnp.zeros(sequences, jnp.int32),
             _granted=jnp.zeros(sequences, jnp.int32),
+            _blank_until=jnp.full(sequences, max_len, jnp.int32),
             max_len=max_len,
             dropped=jnp.zeros(sequences, bool),
         )
 
-    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array, None]:
-        return dataclasses.replace(self, dropped=self.dropped | ~fits), fits, None
+    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, RowRanges]:
+        needed = self.lengths + jnp.where(fits, counts, 0)
+        start = jnp.maximum(self._blank_until, self.lengths)
+        block_end = ceil_div(jnp.where(clear_all, self.max_len, needed), BLOCK_ROWS) * BLOCK_ROWS
+        end = jnp.where(needed > start, block_end, start)
+        cache = dataclasses.replace(self, dropped=self.dropped | ~fits, _blank_until=end)
+        return cache, fits, RowRanges(start, end)
+
+    def _prepare_rows(self, work: RowRanges) -> Self:
+        if all(map(is_concrete, work)) and np.array_equal(work.start, work.end):
+            return self  # An eager call would copy the buffers.
+        return dataclasses.replace(
+            self, keys=clear_rows(self.keys, work), values=clear_rows(self.values, work)
+        )
 
     def _release(self, cleared: Array) -> Self:
         return dataclasses.replace(self, dropped=self.dropped & ~cleared)

@@ -5,11 +5,13 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _allocator
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout, is_at_hand
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout, is_concrete
+from jaxops._clearing import PageCopies, prepare_pages
 from jaxops._dispatch import Implementation
 from jaxops._pool import Pool
 from jaxops._sizes import ceil_div
@@ -29,6 +31,8 @@ class PagedKVCache(CacheTree):
     pools: dict[str, Pool]
     """The storage added by `with_pool`."""
     _references: Array
+    _used_before: Array
+    """`[P]`: whether a page has had an owner since it was last known to be zero."""
 
     @classmethod
     def create(
@@ -61,10 +65,12 @@ class PagedKVCache(CacheTree):
             lengths=jnp.zeros(sequences, jnp.int32),
             _requested=jnp.zeros(sequences, jnp.int32),
             _granted=jnp.zeros(sequences, jnp.int32),
+            _blank_until=jnp.full(sequences, max_len, jnp.int32),
             max_len=max_len,
             page_table=jnp.full((sequences, ceil_div(max_len, page_size)), -1, jnp.int32),
             pools={},
             _references=jnp.zeros(pages, jnp.int32),
+            _used_before=jnp.zeros(pages, bool),
         )
 
     @property
@@ -95,19 +101,46 @@ class PagedKVCache(CacheTree):
         if name not in self.pools:
             raise ValueError(f"name is {name!r}, but the pools added by with_pool are {list(self.pools)}")
         pool = self._store("rows", self.pools[name], layer, rows, None, implementation)
-        return dataclasses.replace(self, pools={**self.pools, name: pool})
+        cache = dataclasses.replace(self, pools={**self.pools, name: pool})
+        return cache._drop_tokens_without_rows(rows=rows)
 
-    def _reserve(self, counts: Array, fits: Array) -> tuple[Self, Array, tuple[Array, Array]]:
+    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, PageCopies]:
         got = _allocator.reserve(
             self.page_table, self._references, self.lengths, counts, fits, self.page_size
         )
-        cache = dataclasses.replace(self, page_table=got.page_table, _references=got.references)
-        return cache, got.admitted, (got.copy_from, got.copy_to)
+        grows = got.admitted & (counts > 0)
 
-    def _copy_shared(self, copies: tuple[Array, Array]) -> Self:
-        if is_at_hand(copies[0]) and max(copies[0].tolist()) < 0:  # An eager call would copy every pool.
-            return self
-        keys, values, pools = _allocator.copy_pages((self.keys, self.values, self.pools), *copies)
+        # A last page keeps its tokens. It may be shared, or hold forgotten tokens after them.
+        kept = self.lengths % self.page_size
+        is_copied = got.new_last_page != got.old_last_page
+        last_pages = grows & (kept > 0) & (is_copied | (self._blank_until < self.max_len))
+
+        # Any other page that was taken keeps nothing.
+        page = jnp.arange(self.keys.pages, dtype=jnp.int32)
+        copy_target = jnp.where(is_copied & last_pages, got.new_last_page, len(page))
+        wiped = (got.taken_pages & self._used_before).at[copy_target].set(False, mode="drop")
+        wiped |= clear_all & wiped.any() & self._used_before & (got.references == 0)
+
+        cache = dataclasses.replace(
+            self,
+            page_table=got.page_table,
+            _references=got.references,
+            _used_before=(self._used_before & ~wiped) | got.taken_pages,
+            _blank_until=jnp.where(grows, self.max_len, self._blank_until),
+        )
+        # Of those who share a last page, only the last in order can keep it, so it is copied before it is cut.
+        copies = PageCopies(
+            selected=jnp.concatenate([last_pages, wiped]),
+            source=jnp.concatenate([got.old_last_page, page]),
+            target=jnp.concatenate([got.new_last_page, page]),
+            kept=jnp.pad(kept, (0, len(page))),
+        )
+        return cache, got.admitted, copies
+
+    def _prepare_rows(self, work: PageCopies) -> Self:
+        if is_concrete(work.selected) and not np.asarray(work.selected).any():
+            return self  # An eager call would copy every pool.
+        keys, values, pools = prepare_pages((self.keys, self.values, self.pools), work)
         return dataclasses.replace(self, keys=keys, values=values, pools=pools)
 
     def _release(self, cleared: Array) -> Self:
