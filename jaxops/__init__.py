@@ -11,7 +11,8 @@ if not _os.path.isdir(_os.path.join(__path__[0], "reference")):
 
 from jaxops import compat
 from jaxops._contiguous_tree import KVCache
-from jaxops._dispatch import Choice, UnsupportedError, explain, interpret, use_implementation
+from jaxops._dispatch import Choice, explain, interpret, use_implementation
+from jaxops._errors import UnsupportedError
 from jaxops._indexer_loss import indexer_kl_loss, indexer_warmup_loss
 from jaxops._key_range import key_range_from_offsets, key_range_from_segment_ids
 from jaxops._kv_cache import kv_cache_shift, kv_cache_update

@@ -59,7 +59,7 @@ def _end_step(cache: Cache, ended: Array) -> Cache:
 
 
 def shorten(cache: Cache, selected: Array, lengths: Array | int) -> Cache:
-    """Gives the `selected` sequences new `lengths`. What lies past those must be cleared before it is reused."""
+    """Gives the `selected` sequences new `lengths`. The rows past those are cleared before reuse."""
     return dataclasses.replace(
         cache,
         lengths=jnp.where(selected, lengths, cache.lengths),

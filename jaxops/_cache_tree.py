@@ -317,7 +317,7 @@ class CacheTree(abc.ABC):
         return pool.with_data(paged_cache_store(*self._as_pages(pool), rows, step, **options).data)
 
     def _drop_tokens_without_rows(self, **written: ArrayLike) -> Self:
-        """Takes the tokens that the `written` arrays have no rows for out of the step, so that they do not count."""
+        """Takes the step's tokens for which the `written` arrays have no rows off the lengths."""
         if is_concrete(self._granted):  # Then `_describe_rows` has found enough.
             return self
         granted = self._granted

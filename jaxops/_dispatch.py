@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import jax
 
+from jaxops._errors import UnsupportedError
 from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED, callbacks_rematerialised
 from jaxops._settings import Name, Tuned, settings_for
 from jaxops._target import Support, Target, find_target
@@ -20,10 +21,6 @@ Implementation = Name | Tuned
 _named = jax.make_user_context(None)
 _interpreting = jax.make_user_context(False)
 _recorder = jax.make_user_context(None)
-
-
-class UnsupportedError(NotImplementedError):
-    """The implementation that was named cannot run this call. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)

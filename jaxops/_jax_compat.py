@@ -1,18 +1,23 @@
-"""What depends on jax's version or on its private modules, for the code that no back end owns."""
+"""What depends on jax's version or on its private modules, for the code that no back end owns.
+
+A private name is looked up by the feature that needs it, when that feature is used, and never at import. So
+a jax that lacks one loses that feature alone.
+"""
 
 import contextlib
+import importlib
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax._src import callback, config, effects
-from jax._src import checkify as checkify_internals
-from jax._src import core as core_internals
 from jax.experimental import checkify
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
+
+from jaxops._errors import UnsupportedError
 
 KERNELS_NEED = (0, 11, 2)
 INTERPRETERS_NEED = (0, 12, 1)
@@ -21,6 +26,31 @@ CPU_UPDATES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
 # Before this, it fails at run time on some shapes of a bfloat16 product with a float32 result.
 CPU_MULTIPLIES_BFLOAT16 = jax.__version_info__ >= (0, 12)
 
+
+def _internals(feature: str, module: str, *names: str) -> list[Any]:
+    """These attributes of a private module. If one is missing, the error says that `feature` needs it."""
+    found = []
+    for name in names:
+        try:
+            found.append(operator.attrgetter(name)(importlib.import_module(module)))
+        except (ImportError, AttributeError) as error:
+            raise UnsupportedError(
+                f"{feature} needs {module}.{name}, which jax {jax.__version__} does not have"
+            ) from error
+    return found
+
+
+@contextlib.contextmanager
+def _blaming(missing: UnsupportedError, symptom: type[Exception], text: str) -> Iterator[None]:
+    """Goes on without an internal, for a feature whose use shows only in the error that jax then raises."""
+    try:
+        yield
+    except symptom as error:
+        if text in str(error):
+            raise missing from error
+        raise
+
+
 _checked_p = core.Primitive("jaxops_checked")
 
 
@@ -28,17 +58,28 @@ def checked(indices: Array, ok: Array, message: str) -> Array:
     """Returns `indices`. Under `checkify` it also reports `message` unless all of `ok` is true.
 
     `checkify.debug_check` means the same, but it has an effect, and any effect takes the caller's whole
-    jitted function off jax's fast dispatch path, which adds 0.1 ms or more to each call.
+    jitted function off jax's fast dispatch path, which adds 0.1 ms or more to each call. So it is used only
+    where `checkify` cannot be given a rule.
     """
+    try:
+        rules, _ = _checkify_internals()
+    except UnsupportedError:
+        checkify.debug_check(jnp.all(ok), message)
+        return indices
+    rules[_checked_p] = _report
     return _checked_p.bind(indices, ok, message=message)
+
+
+def _checkify_internals() -> list[Any]:
+    return _internals("checkify of a jaxops call", "jax._src.checkify", "error_checks", "check_p")
 
 
 def _report(*args: Any, message: str) -> tuple[Any, Array]:
     *state, indices, ok = args  # How much state comes first depends on jax's version.
     failure, _ = checkify.checkify(lambda: checkify.check(jnp.all(ok), message))()
     leaves, tree = jax.tree.flatten(failure)
-    merge = checkify_internals.error_checks[checkify_internals.check_p]
-    return merge(*state, *leaves, err_tree=tree, debug=True)[0], indices
+    rules, check_p = _checkify_internals()
+    return rules[check_p](*state, *leaves, err_tree=tree, debug=True)[0], indices
 
 
 _checked_p.def_impl(lambda indices, ok, message: indices)
@@ -52,7 +93,6 @@ ad.primitive_jvps[_checked_p] = lambda primals, tangents, message: (
     _checked_p.bind(*primals, message=message),
     tangents[0],
 )
-checkify_internals.error_checks[_checked_p] = _report
 
 _invariant_p = core.Primitive("jaxops_invariant")
 _invariant_p.def_impl(lambda x: x)
@@ -67,25 +107,53 @@ def without_variance(arrays: Sequence[Array]) -> Iterator[list[Array]]:
     Otherwise each loop's carry and each kernel's result would have to declare them, and an in-place GPU
     kernel could not run at all. The caller marks the results as varying again.
     """
-    plain = [_invariant_p.bind(x) if jax.typeof(x).mat.varying else x for x in arrays]
-    with config._check_vma(False):
+    varying = [bool(jax.typeof(x).mat.varying) for x in arrays]
+    suspended: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    if any(varying) or jax.sharding.get_abstract_mesh().manual_axes:
+        feature = "a jaxops call inside jax.shard_map, unless that has check_vma=False,"
+        try:
+            (check_vma,) = _internals(feature, "jax._src.config", "_check_vma")
+            _internals(feature, "jax._src.core", "ShapedArray.update_manual_axis_type")
+            suspended = check_vma(False)
+        except UnsupportedError:
+            if any(varying):
+                raise
+    plain = [_invariant_p.bind(x) if varies else x for x, varies in zip(arrays, varying, strict=True)]
+    with suspended:
         yield plain
 
 
 def mapped_mesh_axes_released() -> contextlib.AbstractContextManager[None]:
     """Lets `shard_map` take the mesh axes that an enclosing `vmap` maps over."""
-    return core_internals.remove_explicit_mesh_axis_names(
-        tuple(core_internals.get_axis_env().explicit_mesh_axis_names)
-    )
+    feature = "jax.vmap of a jaxops call over an axis that is sharded"
+    try:
+        get_env, release, _ = _internals(
+            feature,
+            "jax._src.core",
+            "get_axis_env",
+            "remove_explicit_mesh_axis_names",
+            "AxisEnv.explicit_mesh_axis_names",
+        )
+    except UnsupportedError as missing:
+        return _blaming(missing, ValueError, "axis_names")
+    return release(tuple(get_env().explicit_mesh_axis_names))
+
+
+def callbacks_rematerialised() -> contextlib.AbstractContextManager[None]:
+    """Lets `jax.checkpoint` run an interpreted kernel, which is made of callbacks, a second time."""
+    feature = "jax.checkpoint of an interpreted kernel"
+    try:
+        (allowed,) = _internals(feature, "jax._src.effects", "remat_allowed_effects._effect_types")
+        effects = _internals(feature, "jax._src.callback", "IOEffect", "OrderedIOEffect")
+    except UnsupportedError as missing:
+        return _blaming(missing, NotImplementedError, "checkpoint")
+    return _added_to(allowed, set(effects) - allowed)
 
 
 @contextlib.contextmanager
-def callbacks_rematerialised() -> Iterator[None]:
-    """Lets `jax.checkpoint` run an interpreted kernel, which is made of callbacks, a second time."""
-    allowed = effects.remat_allowed_effects._effect_types
-    added = {callback.IOEffect, callback.OrderedIOEffect} - allowed
-    allowed |= added
+def _added_to(members: set[Any], added: set[Any]) -> Iterator[None]:
+    members |= added
     try:
         yield
     finally:
-        allowed -= added
+        members -= added

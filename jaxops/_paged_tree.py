@@ -128,7 +128,7 @@ class PagedKVCache(CacheTree):
             _used_before=(self._used_before & ~wiped) | got.taken_pages,
             _blank_until=jnp.where(grows, self.max_len, self._blank_until),
         )
-        # Of those who share a last page, only the last in order can keep it, so it is copied before it is cut.
+        # Of those who share a page, only the last in order can keep it, so it is copied before it is cut.
         copies = PageCopies(
             selected=jnp.concatenate([last_pages, wiped]),
             source=jnp.concatenate([got.old_last_page, page]),

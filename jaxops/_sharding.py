@@ -19,15 +19,19 @@ from jaxops._target import automatic_devices, find_mesh
 def on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
     """`fn` sees plain arrays on one device. The call has no derivative."""
     varying = variance(arrays)
-    with without_variance(arrays) as plain, mapped_mesh_axes_released():
+    with without_variance(arrays) as plain:
         mesh = find_mesh(plain)
         if automatic_devices(mesh) > 1 and mesh.are_all_axes_auto:
             results = _on_automatic_shards(axes, fn, plain)
-        else:
+        elif mesh.explicit_axes:
             _warn_if_left_to_xla(axes, mesh)
             # A kernel needs every axis to be manual, even one of size 1.
             names = {*mesh.explicit_axes, *(name for name in mesh.auto_axes if mesh.shape[name] == 1)}
-            results = _on_explicit_shards(axes, fn, plain, names) if mesh.explicit_axes else fn(*plain)
+            with mapped_mesh_axes_released():
+                results = _on_explicit_shards(axes, fn, plain, names)
+        else:
+            _warn_if_left_to_xla(axes, mesh)
+            results = fn(*plain)
     return vary(results, varying)
 
 

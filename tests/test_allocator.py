@@ -52,7 +52,7 @@ extend = jax.jit(lambda cache, counts: cache.extend(counts), donate_argnums=0)
 
 @jax.jit
 def look(cache):
-    """Each layer's tokens by every way of reading them, then the mean value as each kind of `attend` finds it."""
+    """Each layer's tokens by every way of reading them, and the mean value by each kind of `attend`."""
     q = jnp.zeros((SEQUENCES, 1, 1, 1))
     everything = jnp.broadcast_to(jnp.arange(MAX_LEN), (SEQUENCES, 1, MAX_LEN))
 
@@ -72,7 +72,7 @@ def has_pool(cache):
 
 
 class Contiguous(RuleBasedStateMachine):
-    """A token is a pair, its key in each layer. No two keys are equal, and one that was never written is 0."""
+    """A token is a pair, its key in each layer. No two are equal, and one never written is 0."""
 
     seen = collections.Counter()  # noqa: RUF012  # What the runs came across, so that none of it goes untested.
 

@@ -43,7 +43,7 @@ def runs(*pairs):
 
 
 def reuse(cache, counts):
-    """The first sequence is new and the second goes back; both reserve `counts` rows, and nothing is written."""
+    """The first sequence is new and the second goes back. Both reserve rows, and nothing is written."""
     return cache.free(0).rewind(np.int32([0, 153])).extend(counts)[0]
 
 
