@@ -38,6 +38,11 @@ def _step(fn: Callable[..., tuple[Cache, Any]]) -> Callable[..., tuple[Cache, An
             return kept, others
 
     def run(cache: Cache, *arguments: Array) -> tuple[Cache, Any]:
+        if cache.lengths.ndim > 1:
+            raise ValueError(
+                f"the cache is a stack of caches, with lengths of shape {cache.lengths.shape}; "
+                "call its methods under jax.vmap"
+            )
         changed, others = changes(cache, *arguments)
         return jax.tree.map(lambda old, new: old if new is None else new, cache, changed), others
 

@@ -12,13 +12,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops import _bookkeeping, _checks
 from jaxops._dispatch import Implementation
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._jax_compat import checked
 from jaxops._paged_attention import paged_attention
 from jaxops._paged_cache import paged_cache_load, paged_cache_store
 from jaxops._paged_sparse_attention import paged_sparse_attention
 from jaxops._pool import PageLayout, Pool
 from jaxops._ragged import find_runs, starts_of
-from jaxops._sharding import gathered, sharded_like, variance, vary
+from jaxops._sharding import gathered, is_concrete, sharded_like, variance, vary
 from jaxops._sizes import round_up
 from jaxops._target import find_target
 
@@ -40,13 +41,6 @@ def device_layout(dtype: DTypeLike, page_size: int, head_dim: int, tile: int | N
     layout = PageLayout.plain(_checks.as_float_dtype("dtype", dtype), page_size, head_dim)
     layout = layout.padded(round_up(page_size, tile or 1), head_dim)
     return layout.for_platform(find_target().platform, may_fold=tile is None)
-
-
-def is_concrete(x: Array) -> bool:
-    """Whether this process can read the values of `x`."""
-    return not isinstance(x, jax.core.Tracer) and (
-        not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
-    )
 
 
 def check_sizes(**sizes: Any) -> None:
@@ -140,6 +134,7 @@ class CacheTree(abc.ABC):
         specs = jax.tree.map(spec, self, is_leaf=lambda x: isinstance(x, Pool))
         return dataclasses.replace(specs, k_scale=k_scale, v_scale=v_scale)
 
+    @refuses_symbolic_sizes
     def extend(self, counts: ArrayLike) -> tuple[Self, Array]:
         """Starts a step, reserving room in every layer for `counts` (a scalar or `[B]`) new tokens.
 
@@ -152,6 +147,7 @@ class CacheTree(abc.ABC):
         cache, (admitted, work) = _bookkeeping.extend(self, counts, np.bool_(is_concrete(self.lengths)))
         return cache._prepare_rows(work), admitted
 
+    @refuses_symbolic_sizes
     def positions(self, shape: tuple[int, ...]) -> Array:
         """Where this step's rows stand in their sequences, as a rotary embedding needs; -1 for padding.
 
@@ -170,6 +166,7 @@ class CacheTree(abc.ABC):
         sequence, index, live = find_runs(starts_of(requested), granted, rows)
         return jnp.where(live, first[sequence] + index, -1)
 
+    @refuses_symbolic_sizes
     def write(
         self, layer: ArrayLike, k: ArrayLike, v: ArrayLike, *, implementation: Implementation | None = None
     ) -> Self:
@@ -184,6 +181,7 @@ class CacheTree(abc.ABC):
         cache = dataclasses.replace(self, keys=keys, values=values)
         return cache._drop_tokens_without_rows(k=k, v=v)
 
+    @refuses_symbolic_sizes
     def attend(
         self, layer: ArrayLike, q: ArrayLike, *, indices: ArrayLike | None = None, **options: Any
     ) -> Any:
@@ -211,6 +209,7 @@ class CacheTree(abc.ABC):
             q, keys, values, table, lengths, slots, layer=layer, **scales, **options
         )
 
+    @refuses_symbolic_sizes
     def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike | None = None) -> tuple[Self, Array]:
         """`extend`, then `write` for every layer. `k` and `v` are `[layers, B, T, G, D]`.
 
@@ -250,7 +249,7 @@ class CacheTree(abc.ABC):
 
     def free(self, finished: ArrayLike) -> Self:
         """Empties the sequences in `finished`, a boolean `[B]` mask or indices, and ends their step."""
-        mask = _checks.as_array("finished", finished)
+        mask = _checks.as_given("finished", finished)
         if mask.dtype != bool:
             return _bookkeeping.free(self, _checks.as_indices("finished", finished))[0]
         if mask.shape not in ((), (self.sequences,)):
@@ -337,13 +336,15 @@ class CacheTree(abc.ABC):
 def _write_layers(cache: CacheTree, k: Array, v: Array) -> tuple[Pool, Pool]:
     """The keys and values after a `write` of each layer. It is jitted so that eager calls share the loop."""
 
-    def write(stored: tuple[Pool, Pool], rows: tuple[Array, Array, Array]) -> tuple[tuple[Pool, Pool], None]:
+    def write_layer(
+        stored: tuple[Pool, Pool], rows: tuple[Array, Array, Array]
+    ) -> tuple[tuple[Pool, Pool], None]:
         written = dataclasses.replace(cache, keys=stored[0], values=stored[1]).write(*rows)
         return (written.keys, written.values), None
 
     stacked = (jnp.arange(len(k)), k, v)
     stored = vary((cache.keys, cache.values), variance((cache, stacked)))  # As the loop will leave them.
-    return lax.scan(write, stored, stacked)[0]
+    return lax.scan(write_layer, stored, stacked)[0]
 
 
 def _of_layer(scale: Array | None, layer: Any) -> Array | None:

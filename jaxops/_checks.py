@@ -15,17 +15,26 @@ from jaxops.reference.scaling import is_fp8
 
 _INT32 = np.iinfo(np.int32)
 _WIDE_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+ENABLE_64_BITS = "turn on JAX's 64-bit mode, with jax.enable_x64() or jax_enable_x64"
 
 
 def as_array(name: str, x: Any) -> Any:
     """A jax or NumPy array of a type that jax computes in."""
     if isinstance(x, jax.Array):
         return x
-    array = _to_numpy(name, x)
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    array = as_given(name, x)
+    narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    if array.dtype.kind in "iu" and narrowed.dtype != array.dtype and (narrowed != array).any():
+        raise ValueError(
+            f"{name} has {array.dtype} values that do not fit in {narrowed.dtype}; {ENABLE_64_BITS}"
+        )
+    return narrowed
 
 
-def _to_numpy(name: str, x: Any) -> Any:
+def as_given(name: str, x: Any) -> Any:
+    """A jax or NumPy array of numbers, in a type that may be wider than jax computes in."""
+    if isinstance(x, jax.Array):
+        return x
     try:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
         array = jnp.asarray(x) if traced else np.asarray(x)
@@ -52,7 +61,7 @@ def as_float_dtype(name: str, dtype: Any) -> np.dtype[Any]:
 
 def as_indices(name: str, x: Any) -> Any:
     """Integers of any type as int32. What does not fit saturates, so it stays out of range."""
-    x = x if isinstance(x, jax.Array) else _to_numpy(name, x)
+    x = as_given(name, x)
     if x.dtype == jnp.int32 and not getattr(x, "weak_type", False):
         return x
     if not jnp.issubdtype(x.dtype, jnp.integer):
@@ -111,7 +120,7 @@ def as_per_head(name: str, x: Any, heads: int = 1, source: str = "") -> Any:
     """None, a scalar or `[heads]`, in float32. `source` is the argument that has those heads."""
     if x is None:
         return None
-    x = as_array(name, x)
+    x = as_given(name, x)
     if jnp.iscomplexobj(x) or x.shape not in ((), (1,), (heads,)):
         per_head = f" or [{heads}], one for each head of {source}" if source else ""
         raise ValueError(f"{name} is {x.dtype}{list(x.shape)}; expected a real scalar{per_head}")
@@ -164,10 +173,19 @@ def as_layer(layer: Any, name: str, buffer: Pages) -> Any:
     return index
 
 
+def check_written(name: str, pool: Pool) -> None:
+    if pool.awaits_rows:
+        raise ValueError(
+            f"{name} has no rows for the tokens that append added, since append fills only the keys and "
+            "values; call write_pool for each of its layers first"
+        )
+
+
 def as_pages(name: str, pages: Any, layer: Any) -> tuple[Pages, Any]:
     """The pages and the layer to read."""
     pages = as_floats(name, pages, fp8=True)
     if isinstance(pages, Pool):
+        check_written(name, pages)
         if pages.contiguous:
             raise TypeError(f"{name} belongs to a KVCache; expected pages, or the storage of a PagedKVCache")
     elif layer is None and pages.ndim == 5:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops import _checks
 from jaxops._dispatch import Implementation
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._jax_compat import checked
 from jaxops._lightning_indexer import lightning_indexer, lightning_indexer_grad
 from jaxops._paged_indexer import paged_lightning_indexer
@@ -21,6 +22,7 @@ _KEY_AXES = {"BSND": "B, S, 1, D", "TND": "keys, 1, D", "PA_BSND": "P, page_size
 _UNBOUNDED = 2**30  # Beyond any position, and a position can be added to it in 32 bits.
 
 
+@refuses_symbolic_sizes
 def npu_lightning_indexer(
     query: ArrayLike,
     key: ArrayLike,
@@ -35,6 +37,7 @@ def npu_lightning_indexer(
     sparse_mode: int = 3,
     pre_tokens: int | None = None,
     next_tokens: int | None = None,
+    return_value: bool = False,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
     """`jaxops.lightning_indexer` or `jaxops.paged_lightning_indexer`, as Ascend's operator takes them.
@@ -54,6 +57,7 @@ def npu_lightning_indexer(
         sparse_mode: 0 for no mask, or 3 to hide the keys after a query's position.
         pre_tokens: How far before its position a query sees. None and 2^63 - 1 mean no bound.
         next_tokens: How far after it, likewise.
+        return_value: Whether the caller needs the scores. They are returned either way.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
@@ -68,6 +72,7 @@ def npu_lightning_indexer(
     seen = _find_visible(
         q, k, table, lengths, (layout_query, layout_key), sparse_mode, pre_tokens, next_tokens
     )
+    _checks.as_flag("return_value", return_value)
     count = _checks.as_static_int("sparse_count", sparse_count, 1)
     options: dict[str, Any] = {"top_k": count, "causal": False, "implementation": implementation}
 
@@ -90,6 +95,7 @@ def npu_lightning_indexer(
     return indices.reshape(shape), values.reshape(shape)
 
 
+@refuses_symbolic_sizes
 def npu_lightning_indexer_grad(
     query: ArrayLike,
     key: ArrayLike,
@@ -98,8 +104,8 @@ def npu_lightning_indexer_grad(
     weights: ArrayLike,
     actual_seq_lengths_query: ArrayLike | None = None,
     actual_seq_lengths_key: ArrayLike | None = None,
-    layout: str = "BSND",
-    sparse_mode: int = 0,
+    layout: str | None = "BSND",
+    sparse_mode: int | None = 0,
     pre_tokens: int | None = None,
     next_tokens: int | None = None,
     *,
@@ -110,7 +116,11 @@ def npu_lightning_indexer_grad(
     `layout` is `"BSND"` or `"TND"`, for queries and keys alike. `dy` and `sparse_indices` are shaped like
     that function's results, with or without the head axis. A slot that the lengths, the mode or the band
     hides is empty. Returns `(dq, dk, dweights)`, shaped like `query`, `key` and `weights`.
+
+    As in the source, a `layout` of None is `"BSND"`, and a `sparse_mode` of None is 0.
     """
+    layout = "BSND" if layout is None else layout
+    sparse_mode = 0 if sparse_mode is None else sparse_mode
     _check_choice("layout", layout, *_QUERY_AXES)
     q, k, w = _as_operands(query, key, weights, layout, layout, fp8=False)
     slots = _without_head("sparse_indices", _checks.as_indices("sparse_indices", sparse_indices), q)

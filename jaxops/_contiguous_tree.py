@@ -9,16 +9,19 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout, is_concrete
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout
 from jaxops._clearing import BLOCK_ROWS, RowRanges, clear_rows
+from jaxops._export import serializable
 from jaxops._kv_cache import kv_cache_update
 from jaxops._pool import Pool
+from jaxops._sharding import is_concrete
 from jaxops._sizes import ceil_div
 
 # Attention reads a sequence's buffer as one large page, so it holds a whole number of the kernels' tiles.
 _TILE = 128
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class KVCache(CacheTree):

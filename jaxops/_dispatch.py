@@ -11,9 +11,14 @@ from typing import Any, get_args
 import jax
 
 from jaxops._errors import UnsupportedError
-from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED, callbacks_rematerialised
+from jaxops._jax_compat import (
+    INTERPRETERS_NEED,
+    KERNELS_NEED,
+    callbacks_rematerialised,
+    synchronise_gpu_interpreter,
+)
 from jaxops._settings import Name, Tuned, settings_for
-from jaxops._target import Support, Target, find_target
+from jaxops._target import Support, Target, find_mesh, find_target
 
 Implementation = Name | Tuned
 
@@ -140,6 +145,8 @@ def decide(operator: str, implementation: Implementation | None, operands: Any, 
             if _interpreting.value:
                 target, reason = dataclasses.replace(target, interpret=True), f"{reason}, interpreted"
             refusal = _support(name, operator, target, facts).refusal
+            if name == "gpu" and target.interpret and not refusal and find_mesh(operands).size > 1:
+                synchronise_gpu_interpreter()
     return Decision(Plan(operator, name, target), reason, refusal)
 
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _indexer_checks, _sparse_checks
 from jaxops._call import Backward, call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._indexer_checks import clamp_lengths
 from jaxops._key_range import as_key_range, visible_keys
 from jaxops._sharding import as_cotangent, mesh_of
@@ -29,6 +30,7 @@ _WARMUP_AXES = {"index_q": "BT*", "index_k": "Bs", "weights": "BT*", "q": "BT*",
 _WARMUP_AXES |= {"key_range": "BT", "key_range's end": "BT", "scale": "", "sinks": "*", "lse": "BT*"}
 
 
+@refuses_symbolic_sizes
 def indexer_kl_loss(
     scores: ArrayLike,
     indices: ArrayLike,
@@ -96,6 +98,7 @@ def _mass_by_formula(problem: Sparse, lse: Array | None) -> Array:
     return reference.attention_mass(logits, problem.filled, problem.sinks, lse)[0]
 
 
+@refuses_symbolic_sizes
 def indexer_warmup_loss(
     index_q: ArrayLike,
     index_k: ArrayLike,

@@ -6,6 +6,7 @@ a jax that lacks one loses that feature alone.
 
 import contextlib
 import importlib
+import inspect
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -157,3 +158,27 @@ def _added_to(members: set[Any], added: set[Any]) -> Iterator[None]:
         yield
     finally:
         members -= added
+
+
+def synchronise_gpu_interpreter() -> None:
+    """Makes the GPU interpreter's devices end each block together. On one device this changes nothing.
+
+    Left as it is, it clears every device's clocks and registers when any one of them ends a block. The
+    change stays, since a kernel's callbacks are bound when it is lowered, which may be much later.
+    """
+    get_memory, fail_on_exception, _ = _internals(
+        "interpreting a GPU kernel on a mesh",
+        "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks",
+        "_get_shared_memory",
+        "fail_on_exception",
+        "cluster_finished",
+    )
+
+    def cluster_finished(*, token: Any) -> Any:
+        memory = get_memory()
+        if memory.barrier.wait() == 0:
+            memory.reset_per_cluster_state()
+        memory.barrier.wait()
+        return token
+
+    inspect.getmodule(get_memory).cluster_finished = fail_on_exception(cluster_finished)  # type: ignore[union-attr]

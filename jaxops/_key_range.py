@@ -4,10 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._ragged import count_up_to
 from jaxops._sharding import gathered, sharded_like
 
@@ -22,7 +24,7 @@ def key_range_from_segment_ids(segment_ids: ArrayLike) -> tuple[Array, Array]:
     Returns:
         `start` and `end`, each int32 `[B, T]`. The call's `causal` still applies.
     """
-    given = jnp.asarray(_checks.as_indices("segment_ids", segment_ids))
+    given = _as_segment_ids(segment_ids)
     _checks.check_rank("segment_ids", given, "B, T")
     ids = gathered(given)
     position = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
@@ -32,6 +34,18 @@ def key_range_from_segment_ids(segment_ids: ArrayLike) -> tuple[Array, Array]:
     return start, end
 
 
+def _as_segment_ids(segment_ids: Any) -> Array:
+    """Integers that are equal or negative exactly where the given ones are, however wide those are."""
+    ids = _checks.as_given("segment_ids", segment_ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        return jnp.asarray(_checks.as_indices("segment_ids", ids))  # An empty list, or an error.
+    if not isinstance(ids, jax.Array) and ids.dtype.itemsize > 4:
+        ranks = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+        ids = np.where(ids < 0, -1, ranks).astype(np.int32)
+    return jnp.asarray(ids)
+
+
+@refuses_symbolic_sizes
 def key_range_from_offsets(
     q_offsets: ArrayLike, queries: int, *, k_offsets: ArrayLike | None = None, causal: bool = False
 ) -> tuple[Array, Array]:
@@ -77,8 +91,10 @@ def as_key_range(key_range: Any, queries: tuple[int, ...]) -> tuple[Any, Any] | 
         raise TypeError(f"key_range is a {type(key_range).__name__}; expected a pair (start, end)")
     start, end = (_checks.as_indices("key_range", x) for x in key_range)
     for name, x in (("start", start), ("end", end)):
-        if x.ndim and (x.ndim != 2 or any(n not in (1, m) for n, m in zip(x.shape, queries, strict=True))):
-            raise ValueError(f"key_range's {name} has shape {x.shape}; expected [B, T], here {list(queries)}")
+        if x.ndim > 2 or any(n not in (1, m) for n, m in zip(x.shape[::-1], queries[::-1], strict=False)):
+            expected = f"[B, T], here {list(queries)}, or a shape that broadcasts to it"
+            raise ValueError(f"key_range's {name} has shape {x.shape}; expected {expected}")
+    start, end = (x[None] if x.ndim == 1 else x for x in (start, end))
     return start, end
 
 

@@ -11,6 +11,7 @@ from jaxops import _checks
 from jaxops._axes import GATHERED, anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._jax_compat import checked
 from jaxops._pool import Pages, Pool
 from jaxops._sharding import shard_of
@@ -27,6 +28,7 @@ class _Options(NamedTuple):
     head_axis: int | None = None
 
 
+@refuses_symbolic_sizes
 def kv_cache_update(
     cache: Cache,
     update: ArrayLike,
@@ -64,6 +66,7 @@ def kv_cache_update(
     return call(_update, plan, _Options(axis, head_axis), buffer, rows, step, scale, layer)
 
 
+@refuses_symbolic_sizes
 def kv_cache_shift(
     cache: Cache,
     update: ArrayLike,

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _indexer_checks
 from jaxops._call import Backward, call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._indexer_checks import clamp_lengths
 from jaxops._indexer_problem import Gradient, Scoring, Selection
 from jaxops._jax_compat import checked
@@ -26,6 +27,7 @@ from jaxops.xla import lightning_indexer as xla
 from jaxops.xla import lightning_indexer_grad as xla_grad
 
 
+@refuses_symbolic_sizes
 def lightning_indexer(
     q: ArrayLike,
     k: ArrayLike,
@@ -96,6 +98,7 @@ def lightning_indexer(
     return _jitted(_Options(plan, backward, selection, *flags), queries, keys, weights, scale, masks)
 
 
+@refuses_symbolic_sizes
 def lightning_indexer_grad(
     q: ArrayLike,
     k: ArrayLike,

@@ -14,6 +14,7 @@ from jaxops import _checks
 from jaxops._attention_problem import Masking, Problem
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._pool import Pages, as_pool, layout_of
 from jaxops._ragged import find_runs, starts_of
 from jaxops._sizes import ceil_div, floor_pow2
@@ -26,6 +27,7 @@ from jaxops.xla import paged_attention as xla
 _PACKED_ROWS = (64, 512)
 
 
+@refuses_symbolic_sizes
 def paged_attention(
     q: ArrayLike,
     k_pages: Pages,

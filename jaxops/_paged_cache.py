@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops import _checks
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._pool import Pages, Pool, as_pool, layout_of
 from jaxops._ragged import Writes, find_runs
 from jaxops._sharding import gathered
@@ -30,6 +31,7 @@ class _LoadOptions(NamedTuple):
     dtype: np.dtype[Any]
 
 
+@refuses_symbolic_sizes
 def paged_cache_load(
     pages: Pages,
     page_table: ArrayLike,
@@ -146,6 +148,7 @@ def _load_by_formula(
     return tokens.transpose(["BSGD".index(axis) for axis in layout])
 
 
+@refuses_symbolic_sizes
 def paged_cache_store(
     pages: Stored,
     page_table: ArrayLike,
@@ -180,7 +183,8 @@ def paged_cache_store(
         >>> jaxops.paged_cache_store(jnp.zeros((2, 1, 2, 1)), [[1, 0]], rows, step=1).ravel().tolist()
         [8.0, 0.0, 0.0, 7.0]
     """
-    buffer, layer = _checks.as_pages("pages", pages, layer)
+    written = pages.awaiting_rows(False) if isinstance(pages, Pool) else pages
+    buffer, layer = _checks.as_pages("pages", written, layer)
     table, source = _checks.as_page_table(page_table)
     rows = _checks.as_floats("update", update, fp8=True)
     counts, q_offsets = _checks.as_rows("update", rows, "G", "counts", counts, q_offsets, len(table), source)

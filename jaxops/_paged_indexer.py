@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _indexer_checks
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._indexer_problem import Scoring, Selection
 from jaxops._key_range import as_key_range, visible_keys
 from jaxops._lightning_indexer import select_keys
@@ -18,6 +19,7 @@ from jaxops._pool import Pages, Pool, as_pool, layout_of
 from jaxops._spread import spread
 
 
+@refuses_symbolic_sizes
 def paged_lightning_indexer(
     q: ArrayLike,
     k_pages: Pages,
@@ -83,6 +85,8 @@ def paged_lightning_indexer(
 def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
     if k_scale is None:
         return None
+    if isinstance(k_scale, Pool):
+        _checks.check_written("k_scale", k_scale)
     per_key = (*k_pages.shape[:-3], k_pages.shape[-2])
     scale = k_scale if isinstance(k_scale, Pool) else _checks.as_array("k_scale", k_scale)
     shapes = [(*k_pages.shape[:-1], 1)] if isinstance(scale, Pool) else [(), per_key]

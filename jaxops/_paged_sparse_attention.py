@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks, _sparse_checks
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._pool import Pages, Pool, as_pool, layout_of
 from jaxops._sparse_problem import Heads, PagedSparse
 from jaxops._spread import spread
@@ -17,6 +18,7 @@ from jaxops.reference import sparse_attention as reference
 from jaxops.xla import sparse_attention as xla
 
 
+@refuses_symbolic_sizes
 def paged_sparse_attention(
     q: ArrayLike,
     k_pages: Pages,

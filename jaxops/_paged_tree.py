@@ -9,14 +9,17 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops import _allocator
-from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout, is_concrete
+from jaxops import _allocator, _checks
+from jaxops._cache_tree import CacheTree, as_layer_scales, check_sizes, device_layout
 from jaxops._clearing import PageCopies, prepare_pages
 from jaxops._dispatch import Implementation
+from jaxops._export import refuses_symbolic_sizes, serializable
 from jaxops._pool import Pool
+from jaxops._sharding import is_concrete
 from jaxops._sizes import ceil_div
 
 
+@serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class PagedKVCache(CacheTree):
@@ -94,17 +97,30 @@ class PagedKVCache(CacheTree):
         pool = Pool.zeros(self.keys.shape[0], self.keys.pages, heads, layout)
         return dataclasses.replace(self, pools={**self.pools, name: pool})
 
+    @refuses_symbolic_sizes
     def write_pool(
         self, name: str, layer: ArrayLike, rows: ArrayLike, *, implementation: Implementation | None = None
     ) -> Self:
         """`write` for a pool added by `with_pool`."""
         if name not in self.pools:
             raise ValueError(f"name is {name!r}, but the pools added by with_pool are {list(self.pools)}")
-        pool = self._store("rows", self.pools[name], layer, rows, None, implementation)
+        pool = self._store("rows", self.pools[name].awaiting_rows(False), layer, rows, None, implementation)
         cache = dataclasses.replace(self, pools={**self.pools, name: pool})
         return cache._drop_tokens_without_rows(rows=rows)
 
+    def append(self, k: ArrayLike, v: ArrayLike, counts: ArrayLike | None = None) -> tuple[Self, Array]:
+        """`extend`, then `write` for every layer. `k` and `v` are `[layers, B, T, G, D]`.
+
+        `counts` defaults to `T`. Returns the cache and `admitted`. Follow it with `write_pool` for each pool
+        that `with_pool` added: until then, reading that pool or starting another step raises.
+        """
+        cache, admitted = super().append(k, v, counts)
+        pools = {name: pool.awaiting_rows(True) for name, pool in cache.pools.items()}
+        return dataclasses.replace(cache, pools=pools), admitted
+
     def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, PageCopies]:
+        for name, pool in self.pools.items():
+            _checks.check_written(f"the pool {name!r}", pool)
         got = _allocator.reserve(
             self.page_table, self._references, self.lengths, counts, fits, self.page_size
         )

@@ -96,6 +96,8 @@ class Pool:
     """Each sequence has one page, and the pool stands for a `[layers, B, max_len, G, D]` array."""
     own_pages: bool = dataclasses.field(default=False, metadata={"static": True})
     """Sequence `b` has only page `b`, so the pages can be divided among devices as the sequences are."""
+    awaits_rows: bool = dataclasses.field(default=False, metadata={"static": True})
+    """`append` has added tokens without rows in this pool. It is static so that `jit` can refuse it too."""
 
     @classmethod
     def zeros(cls, layers: int, pages: int, heads: int, layout: PageLayout, contiguous: bool = False) -> Self:
@@ -139,6 +141,9 @@ class Pool:
 
     def with_data(self, data: Array) -> Self:
         return dataclasses.replace(self, data=data)
+
+    def awaiting_rows(self, awaits_rows: bool) -> Self:
+        return dataclasses.replace(self, awaits_rows=awaits_rows)
 
     def converted(self, layout: PageLayout) -> Self:
         """The same pages in another layout. This copies the pool, unless it has that layout already."""

@@ -12,12 +12,14 @@ from jaxops import _checks
 from jaxops._axes import anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._sharding import shard_of
 from jaxops._spread import spread_rows
 from jaxops.reference import quant_rms_norm as reference
 from jaxops.xla import quant_rms_norm as xla
 
 
+@refuses_symbolic_sizes
 def quant_rms_norm(
     x: ArrayLike,
     gamma: ArrayLike,
@@ -52,6 +54,7 @@ def quant_rms_norm(
     return _run((x,), gamma, beta, (scale, offset), eps, dtype, implementation)[0]
 
 
+@refuses_symbolic_sizes
 def dynamic_quant_rms_norm(
     x: ArrayLike,
     gamma: ArrayLike,
@@ -74,6 +77,7 @@ def dynamic_quant_rms_norm(
     return _run((x,), gamma, beta, None, eps, dtype, implementation)[:2]
 
 
+@refuses_symbolic_sizes
 def add_quant_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,
@@ -95,6 +99,7 @@ def add_quant_rms_norm(
     return values, total
 
 
+@refuses_symbolic_sizes
 def add_dynamic_quant_rms_norm(
     x: ArrayLike,
     residual: ArrayLike,

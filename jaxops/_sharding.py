@@ -10,7 +10,8 @@ import jax
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
-from jaxops._axes import Axes, FlatFunction, is_large, is_split
+from jaxops._axes import Axes, FlatFunction, is_cache, is_large, is_split
+from jaxops._export import unless_exported
 from jaxops._jax_compat import mapped_mesh_axes_released, without_variance
 from jaxops._partition import partition
 from jaxops._target import automatic_devices, find_mesh
@@ -91,7 +92,16 @@ def _on_automatic_shards(axes: Axes, fn: FlatFunction, arrays: Sequence[Array]) 
     jitted = jax.jit(fn)  # This keeps the function's constants out of sight, and none is allowed.
     call = custom_partitioning(lambda *arrays: tuple(jitted(*arrays)))
     call.def_partition(divide, sharding_rule=rule)
-    return list(call(*arrays))
+
+    # The partitioning is a Python callback, which an exported program cannot hold.
+    caches = [name for name, labels in zip(axes.names, axes.operands, strict=True) if is_cache(labels)]
+    warning = None
+    if caches:
+        warning = (
+            f"{axes.operator} is exported on automatic axes, where XLA may gather {caches[0]}. "
+            "Make the axes explicit or manual around the call."
+        )
+    return unless_exported(lambda *arrays: list(call(*arrays)), jitted, arrays, warning)
 
 
 def _warn_if_left_to_xla(axes: Axes, mesh: Any) -> None:
@@ -109,6 +119,13 @@ def mesh_of(operands: Any) -> contextlib.AbstractContextManager[Any]:
     mesh = find_mesh(operands)
     unset = mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
     return jax.sharding.use_abstract_mesh(mesh) if unset else contextlib.nullcontext()
+
+
+def is_concrete(x: Array) -> bool:
+    """Whether this process can read the values of `x`."""
+    return not isinstance(x, jax.core.Tracer) and (
+        not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+    )
 
 
 def _is_sharded(x: Array) -> bool:

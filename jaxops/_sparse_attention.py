@@ -13,6 +13,7 @@ from jaxops import _checks, _sparse_checks
 from jaxops._call import Backward, call
 from jaxops._chunks import chunk_shape, map_chunks
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._sharding import as_cotangent, mesh_of
 from jaxops._sparse_problem import Cotangents, Sparse
 from jaxops._spread import spread
@@ -23,6 +24,7 @@ SPARSE_AXES = {"q": "BTH", "k": "BsH", "v": "BsH", "indices": "BT", "scale": "",
 _CPU_CHUNK = 1 << 18  # There XLA stores the terms of a sum before it adds them.
 
 
+@refuses_symbolic_sizes
 def sparse_attention(
     q: ArrayLike,
     k: ArrayLike,

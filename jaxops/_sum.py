@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,6 +13,7 @@ from jaxops import _checks
 from jaxops._axes import anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._sharding import shard_of
 from jaxops._spread import spread_rows
 from jaxops.reference import sum as reference
@@ -23,6 +25,7 @@ class _Options(NamedTuple):
     dtype: np.dtype[Any]
 
 
+@refuses_symbolic_sizes
 def sum(
     x: ArrayLike,
     axis: int | Sequence[int] | None = None,
@@ -40,7 +43,7 @@ def sum(
         axis: One axis, several in any order, or None for all. `()` reduces nothing.
         keepdims: Whether the summed axes stay in the result, with size 1.
         dtype: The result's type, to which `x` is cast first. By default that of `jnp.sum`: floats keep
-            their type, and bool and small integers widen.
+            their type, and bool and small integers widen. A 64-bit type needs JAX's 64-bit mode.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Example:
@@ -73,11 +76,18 @@ def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
     if dtype is None:
         if jnp.issubdtype(stored, jnp.inexact):
             return stored
-        dtype = np.uint64 if jnp.issubdtype(stored, jnp.unsignedinteger) else np.int64
+        widest = np.uint64 if jnp.issubdtype(stored, jnp.unsignedinteger) else np.int64
+        return np.dtype(jax.dtypes.canonicalize_dtype(widest))
     try:
-        return _checks.as_array("dtype", np.zeros(0, dtype)).dtype  # 64 bits only where they are enabled.
+        result = _checks.as_array("dtype", np.zeros(0, dtype)).dtype  # 64 bits only where they are enabled.
     except TypeError:
         raise TypeError(f"dtype is {dtype!r}; expected a type of numbers, such as jnp.float32") from None
+    asks_for_no_width = any(dtype is builtin for builtin in (int, float, complex))
+    if result != np.dtype(dtype) and not asks_for_no_width:
+        raise ValueError(
+            f"dtype is {np.dtype(dtype)}, but the sum would be {result}; {_checks.ENABLE_64_BITS}"
+        )
+    return result
 
 
 def _sum(plan: Plan, options: _Options, x: Array) -> Array:

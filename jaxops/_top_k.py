@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxops import _checks
 from jaxops._axes import anonymous
 from jaxops._dispatch import Implementation, Plan, choose
+from jaxops._export import refuses_symbolic_sizes
 from jaxops._indexer_problem import Selection
 from jaxops._sharding import mesh_of
 from jaxops._spread import spread_rows
@@ -18,6 +19,7 @@ from jaxops.reference import top_k as reference
 from jaxops.xla import top_k as xla
 
 
+@refuses_symbolic_sizes
 def top_k(
     x: ArrayLike, k: int, *, sorted: bool = True, implementation: Implementation | None = None
 ) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ Each is a thin wrapper over a native function, and also takes `implementation=`.
 place is returned. docs/porting.md lists every difference.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,9 +16,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops import _checks, _sum
 from jaxops._compat_indexer import npu_lightning_indexer, npu_lightning_indexer_grad
 from jaxops._dispatch import Implementation
+from jaxops._export import refuses_symbolic_sizes
+from jaxops._jax_compat import checked
 from jaxops._kv_cache import kv_cache_shift
 from jaxops._paged_cache import paged_cache_load
 from jaxops._quant_rms_norm import quant_rms_norm
+from jaxops._sharding import is_concrete, mesh_of
 from jaxops._sizes import ceil_div
 from jaxops.reference.scaling import dequantize, is_fp8, quantize
 
@@ -31,8 +35,10 @@ __all__ = [
 ]
 
 _GRAPHCORE_FP8, _GRAPHCORE_SCALE = jnp.float8_e4m3fnuz, 2
+_WRAPPED = f"the sum of inp does not fit in int32; {_checks.ENABLE_64_BITS}, or pass dtype=jnp.int32 to wrap"
 
 
+@refuses_symbolic_sizes
 def npu_quant_rms_norm(
     x: ArrayLike,
     gamma: ArrayLike,
@@ -47,6 +53,7 @@ def npu_quant_rms_norm(
     return quant_rms_norm(x, gamma, beta, scale, offset, eps=eps, implementation=implementation)
 
 
+@refuses_symbolic_sizes
 def graphcore_kv_cache(
     cache: ArrayLike | None,
     step: ArrayLike,
@@ -134,17 +141,35 @@ def sum_dim(
     """`jaxops.sum` with the conventions of `torch.sum`, as FlagGems takes them.
 
     `dim=[]` reduces everything, as None does. Without a `dtype`, bool and all integers widen to int32, or to
-    int64 in JAX's 64-bit mode.
+    int64 in JAX's 64-bit mode. The source's sum is always int64, so one that int32 cannot hold raises; under
+    `jit`, only `checkify` reports it.
     """
     x = _checks.as_array("inp", inp)
     axes = _sum.as_axes("dim", dim, "inp", x.shape or (1,))  # A scalar answers to the axes 0 and -1.
-    if dtype is None and not jnp.issubdtype(x.dtype, jnp.inexact):
-        dtype = int
+    widens = dtype is None and not jnp.issubdtype(x.dtype, jnp.inexact)
     keep = _checks.as_flag("keepdim", keepdim)
     axis = axes if axes and x.ndim else None
-    return _sum.sum(x, axis, keepdims=keep, dtype=dtype, implementation=implementation)
+    total = _sum.sum(x, axis, keepdims=keep, dtype=int if widens else dtype, implementation=implementation)
+    if not widens or total.dtype != jnp.int32:
+        return total
+    total, fits = _check_not_wrapped(x, total, axis, keep)
+    if is_concrete(fits) and not fits:
+        raise ValueError(_WRAPPED)
+    return total
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _check_not_wrapped(
+    x: Array, total: Array, axis: tuple[int, ...] | None, keepdim: bool
+) -> tuple[Array, Array]:
+    """A sum that wrapped is off by a multiple of 2^32, which even a float32 sum shows."""
+    with mesh_of(x):
+        estimate = x.astype(jnp.float32).sum(axis, keepdims=keepdim)
+        fits = (jnp.abs(estimate - total.astype(jnp.float32)) < 2.0**31).all()
+        return checked(total, fits, _WRAPPED), fits
+
+
+@refuses_symbolic_sizes
 def cudnn_paged_cache_load(
     container: ArrayLike,
     seq_len: ArrayLike,

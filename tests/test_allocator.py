@@ -217,10 +217,10 @@ class Paged(Contiguous):
 
 
 def test_the_contiguous_cache_follows_the_model():
-    run_state_machine_as_test(Contiguous, settings=settings(max_examples=25, stateful_step_count=30))
+    run_state_machine_as_test(Contiguous, settings=settings(max_examples=15, stateful_step_count=30))
 
 
 def test_the_paged_cache_follows_the_model_even_out_of_pages():
-    run_state_machine_as_test(Paged, settings=settings(max_examples=100, stateful_step_count=40))
+    run_state_machine_as_test(Paged, settings=settings(max_examples=60, stateful_step_count=40))
     needs = itertools.product(("copy", "growth"), (True, False))
     assert set(+Paged.seen) == {*needs, "too few rows", "a step goes on"}

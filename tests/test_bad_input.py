@@ -93,6 +93,7 @@ def test_a_traced_static_option_is_named(name):
         (lambda cache: cache.extend(4)[0].write(0, ROWS, ROWS), "k has room for 3 rows, but extend"),
         (lambda cache: cache.extend(2)[0].attend(0, ROWS[0]), "q has room for 3 rows, but extend"),
         (lambda cache: cache.append(ROWS, ROWS), "all layers"),
+        (lambda cache: jax.tree.map(lambda x: x[None], cache).fork(0, 1), "stack of caches.*jax.vmap"),
         (lambda cache: cache.free([True]), "finished has shape"),
         (lambda cache: cache.fork([0, 1], 1), "source has shape"),
         (lambda cache: cache.write_pool("index", 0, ROWS), "name is 'index'"),

@@ -51,6 +51,7 @@ def reuse(cache, counts):
 @pytest.mark.parametrize(
     ("dtype", "platform"), [(F32, "tpu"), (FP8, "cpu")], ids=["padded-or-folded", "bits"]
 )
+@pytest.mark.thorough(but=["folded-paged", "bits-contiguous"])
 def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
     cache = jax.jit(reuse)(used(tree, dtype, platform), np.int32([131, 70]))
     assert cache.lengths.tolist() == [131, 77]
@@ -60,12 +61,14 @@ def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
 
 
 @trees
+@pytest.mark.thorough()
 def test_freeing_one_sequence_leaves_the_others_step_open(tree):
     cache = used(tree).free([0, 1]).extend([4, 4])[0].free(1).write(0, rows(4, 1), rows(4, 1))
     np.testing.assert_array_equal(cache.read(0)[1], [runs((4, 1)), runs((0, 0))])
 
 
 @trees
+@pytest.mark.thorough(but=["contiguous"])
 def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
     def step(cache, k):
         cache = cache.free(np.arange(2)).extend(np.int32([40, 1]))[0].write(0, k, k)
@@ -82,6 +85,7 @@ def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
 
 @trees
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+@pytest.mark.thorough(but=["explicit-contiguous"])
 def test_each_device_clears_its_own_shard_in_place(tree, kind):
     mesh = make_mesh(kind)
     specs = used(tree).partition_specs(heads="y", sequences="x" if tree == "contiguous" else None)
@@ -96,6 +100,7 @@ def test_each_device_clears_its_own_shard_in_place(tree, kind):
 
 
 @trees
+@pytest.mark.thorough(but=["contiguous"])
 def test_each_cache_under_vmap_clears_its_own_rows_in_place(tree):
     caches, counts = (
         jax.tree.map(lambda x: jnp.stack([x] * 3), used(tree)),
@@ -110,6 +115,7 @@ def test_each_cache_under_vmap_clears_its_own_rows_in_place(tree):
 
 
 @trees
+@pytest.mark.thorough(but=["contiguous"])
 def test_forgotten_tokens_get_no_gradient(tree):
     def total(k):
         cache = CREATE[tree](dtype=F32).extend(9)[0].write(0, k, k)
@@ -120,8 +126,24 @@ def test_forgotten_tokens_get_no_gradient(tree):
 
 
 @trees
+@pytest.mark.thorough()
 def test_eager_steps_copy_the_storage_once_after_a_free(tree):
     first = used(tree).free([0, 1]).extend(1)[0]
     later = first.extend(100)[0]
     assert later.keys.data is first.keys.data
     assert not np.any(later.read(1))
+
+
+def test_a_pool_that_append_left_out_cannot_be_read_until_it_is_written():
+    def select(cache):
+        pool, ones = cache.pools["index"], np.ones((2, 1, 1, 1), F32)
+        return jaxops.paged_lightning_indexer(
+            ones, pool, ones[..., 0], cache.page_table, cache.lengths, top_k=2, layer=0
+        )[1]
+
+    index_keys, kv = np.broadcast_to(F32([1, 3, 2])[:, None, None], (2, 3, 1, 1)), np.stack([rows(3, 1)] * 2)
+    cache, _ = CREATE["paged"]().with_pool("index", heads=1, head_dim=1).append(kv, kv)
+    for misuse in (select, jax.jit(select), jax.jit(lambda cache: cache.extend(1))):
+        with pytest.raises(ValueError, match=r"no rows for the tokens that append added.*write_pool"):
+            misuse(cache)
+    assert select(cache.write_pool("index", 0, index_keys)).tolist() == [[[1, 2]]] * 2

@@ -200,6 +200,18 @@ def test_the_register_names_its_scope_and_has_a_derivative_unless_it_is_fp8():
         jax.grad(total)(jnp.ones(1), True)
 
 
+def test_the_indexer_takes_the_sources_optional_arguments():
+    query, key = np.ones((1, 2, 1, 1), F32), F32([1, 2]).reshape(1, 2, 1, 1)
+    for return_value in (True, False):
+        indices, values = compat.npu_lightning_indexer(
+            query, key, query[..., 0], sparse_count=1, return_value=return_value
+        )
+        assert (indices.ravel().tolist(), values.ravel().tolist()) == ([0, 1], [1, 2])
+    last = np.ones((1, 2, 1), np.int32)  # Mode 3 would hide this key from the first query.
+    _, dk, _ = compat.npu_lightning_indexer_grad(query, key, F32(last), last, query[..., 0], *[None] * 6)
+    assert dk.ravel().tolist() == [0, 2]
+
+
 def test_sum_dim_follows_torch():
     x = np.full((2, 3), 200, np.uint8)
     assert_same(compat.sum_dim(x, []), 1200)

@@ -30,7 +30,7 @@ WRONG = {
     "deterministic": [2],
     "q_lengths": [[1, 2, 3], [1.0, 2.0]],
     "k_lengths": [ones((2, 1), int)],
-    "key_range": [ones((2, 2, 3), int), (0, 1, 2), (ones(3, int), 5), (0.0, 5.0)],
+    "key_range": [ones((2, 2, 3), int), (0, 1, 2), (ones(2, int), 5), (0.0, 5.0)],
     "k_scale": [ones(5), ones((2, 5, 1))],
     "indices": [ones((2, 3, 1, 2), int), ones((2, 3, 2))],
     "dy": [ones((2, 3, 3))],
@@ -70,3 +70,13 @@ def test_checkify_names_a_value_out_of_range(fn, name, fine, wrong):
     checked = jax.jit(checkify.checkify(lambda value: fn(**CALLS[fn] | {name: value})))
     assert checked(jnp.asarray(fine))[0].get() is None
     assert name in checked(jnp.asarray(wrong))[0].get()
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_key_range_is_broadcast_over_the_sequences():
+    q, k = np.ones((2, 3, 1, 1), np.float32), np.ones((2, 3, 1), np.float32)
+    start = np.arange(3)
+    options = {"causal": False, "key_range": (start, start + 1)}
+    _, indices = jaxops.lightning_indexer(q, k, q[..., 0], top_k=2, **options)
+    _, paged = jaxops.paged_lightning_indexer(q, k[:, None], q[..., 0], [[0], [1]], 3, top_k=2, **options)
+    assert indices.tolist() == paged.tolist() == [[[0, -1], [1, -1], [2, -1]]] * 2

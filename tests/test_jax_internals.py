@@ -14,6 +14,7 @@ from jax.experimental import checkify
 
 import jaxops
 from jaxops import _jax_compat
+from jaxops._jax_compat import INTERPRETERS_NEED
 from tests.conftest import running
 from tests.meshes import make_mesh, place
 
@@ -68,6 +69,17 @@ def interpreted_under_checkpoint():
         return jax.vjp(jax.checkpoint(update), CACHE, UPDATE)[0]
 
 
+def gpu_interpreted():
+    with running("gpu"):
+        return update(CACHE, UPDATE)
+
+
+def gpu_interpreted_on_a_mesh():
+    with running("gpu"):
+        return on_mesh(update)
+
+
+GPU_CALLBACKS = "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks"
 # Each private name, the feature that is lost with it, and the nearest one that is not.
 INTERNALS = {
     "jax._src.checkify:error_checks": (None, under_checkify),
@@ -80,6 +92,9 @@ INTERNALS = {
     "jax._src.effects:remat_allowed_effects._effect_types": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:IOEffect": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:OrderedIOEffect": (interpreted_under_checkpoint, interpreted),
+    f"{GPU_CALLBACKS}:_get_shared_memory": (gpu_interpreted_on_a_mesh, gpu_interpreted),
+    f"{GPU_CALLBACKS}:fail_on_exception": (gpu_interpreted_on_a_mesh, gpu_interpreted),
+    f"{GPU_CALLBACKS}:cluster_finished": (gpu_interpreted_on_a_mesh, gpu_interpreted),
 }
 
 
@@ -115,7 +130,14 @@ class Without:
         return Without(getattr(self.real, name), self.path[1:])
 
 
-@pytest.mark.parametrize("internal", INTERNALS)
+def case(internal):
+    """An interpreted kernel takes a second, so the default run hides one name for each interpreter."""
+    interprets = INTERNALS[internal][1] in (interpreted, gpu_interpreted)
+    marks = [pytest.mark.kernel, pytest.mark.thorough(but=["_effect_types", "cluster_finished"])]
+    return pytest.param(internal, marks=marks if interprets else [])
+
+
+@pytest.mark.parametrize("internal", list(map(case, INTERNALS)))
 def test_losing_an_internal_costs_one_feature(internal):
     lost, kept = INTERNALS[internal]
     with hidden(internal):
@@ -126,6 +148,16 @@ def test_losing_an_internal_costs_one_feature(internal):
                 jaxops.UnsupportedError, match=f"needs {internal.replace(':', '.')}, which jax"
             ):
                 lost()
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < INTERPRETERS_NEED, reason="this jax has no GPU interpreter")
+def test_a_gpu_kernel_is_interpreted_on_a_mesh_without_the_tests_own_patches():
+    x = np.arange(4 * 64 * 128, dtype=np.float32).reshape(4, 64, 128) % 7
+    mesh = make_mesh(devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), jaxops.interpret():
+        got = jaxops.sum(jax.device_put(x, jax.P(("x", "y"))), 2, implementation="gpu")
+        np.testing.assert_array_equal(got, np.float64(x).sum(2))
 
 
 def test_the_table_has_every_internal():
