@@ -16,14 +16,15 @@ from jaxops._export import refuses_symbolic_sizes
 from jaxops._indexer_checks import clamp_lengths
 from jaxops._key_range import as_key_range, visible_keys
 from jaxops._sharding import as_cotangent, mesh_of
+from jaxops._sinks import finite_sinks
 from jaxops._sparse_attention import SPARSE_AXES
 from jaxops._sparse_problem import Sparse
 from jaxops._spread import spread
-from jaxops._warmup import Warmup
+from jaxops._warmup import Warmup, is_out_of_range
 from jaxops.reference import indexer_loss as reference
 from jaxops.reference.sparse_attention import slot_logits
 from jaxops.xla import indexer_warmup_loss as xla
-from jaxops.xla.sparse_attention import attention_mass
+from jaxops.xla.sparse_attention import attention_mass, sparse_attention
 
 # The target and the scores need every head for each key, so sharded heads are gathered.
 _WARMUP_AXES = {"index_q": "BT*", "index_k": "Bs", "weights": "BT*", "q": "BT*", "k": "Bs*"}
@@ -74,31 +75,62 @@ def indexer_kl_loss(
     problem = Sparse(queries, keys, None, slots, *_sparse_checks.as_softmax(scale, sinks, queries))
     heads = _sparse_checks.on_one_device(problem.heads(0), queries)
     plan = choose("indexer_kl_loss", implementation, (queries, keys), heads)
-    return _selected_loss(plan, predicted, problem, _sparse_checks.as_lse(lse, queries))
+    return _selected_loss(plan, sinks is not None, predicted, problem, _sparse_checks.as_lse(lse, queries))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _selected_loss(plan: Plan, scores: Array, problem: Sparse, lse: Array | None) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _selected_loss(plan: Plan, has_sinks: bool, scores: Array, problem: Sparse, lse: Array | None) -> Array:
     if 0 in (scores.size, problem.k.size):
         return jnp.zeros(scores.shape[:2], jnp.float32)
     with mesh_of((scores, problem)):
-        mass = call(_mass, plan, None, *lax.stop_gradient((problem, lse)))
+        mass = call(_mass, plan, has_sinks, *lax.stop_gradient((problem, lse)))
         return reference.divergence(scores, mass, problem.filled)
 
 
-def _mass(plan: Plan, _: None, problem: Sparse, lse: Array | None) -> Array:
+def _mass(plan: Plan, has_sinks: bool, problem: Sparse, lse: Array | None) -> Array:
     problem = problem._replace(indices=_sparse_checks.check_indices(problem.indices, problem.k.shape[1]))
-    mass = plan.resolve(functools.partial(attention_mass, target=plan.target), _mass_by_formula)
-    run = spread(plan, lambda lse, *fields: mass(Sparse(*fields), lse), "BT", lse="BTH", **SPARSE_AXES)
-    return run(lse, *problem)
+    problem = problem._replace(sinks=finite_sinks(problem.sinks)) if has_sinks else problem
+    find = plan.resolve(functools.partial(attention_mass, target=plan.target), _mass_by_formula)
+    mass_under = spread(plan, lambda lse, *fields: find(Sparse(*fields), lse), "BT", lse="BTH", **SPARSE_AXES)
+    mass = mass_under(lse, *problem)
+    if lse is None and not has_sinks:  # Each head's weights add up to 1.
+        return mass
+
+    def again() -> Array:
+        own = _own_lse(plan, problem)
+        whole = jnp.logaddexp(own, problem.sinks[None, None]) if lse is None else lse
+        return mass_under(reference.rescaled(own, whole, 2), *problem)
+
+    if plan.implementation == "reference":
+        return again()
+    # The sinks, or keys that were not selected, can take so much that what is left underflows.
+    return lax.cond(_in_any_entry(is_out_of_range(mass, problem.filled)), again, lambda: mass)
+
+
+def _own_lse(plan: Plan, problem: Sparse) -> Array:
+    """Each head's log-sum-exp over the selected keys alone."""
+
+    def on_shard(*fields: Array) -> Array:
+        part = Sparse(*fields)
+        if plan.implementation == "reference":
+            return jax.nn.logsumexp(slot_logits(part.q, part.k, part.indices, part.filled, part.scale), 3)
+        return sparse_attention(
+            part._replace(sinks=jnp.full_like(part.sinks, -jnp.inf)), 1, target=plan.target
+        )[1]
+
+    return spread(plan, on_shard, "BTH", **SPARSE_AXES)(*problem)
+
+
+# Under `vmap`, a condition that differs between entries would run both branches every time.
+_in_any_entry = jax.custom_batching.custom_vmap(lambda condition: condition)
+_in_any_entry.def_vmap(lambda _, __, conditions: (_in_any_entry(conditions.any(0)), False))
 
 
 def _mass_by_formula(problem: Sparse, lse: Array | None) -> Array:
     logits = slot_logits(problem.q, problem.k, problem.indices, problem.filled, problem.scale)
-    return reference.attention_mass(logits, problem.filled, problem.sinks, lse)[0]
+    return reference.attention_mass(logits, problem.filled, problem.sinks, lse)
 
 
-@refuses_symbolic_sizes
 def indexer_warmup_loss(
     index_q: ArrayLike,
     index_k: ArrayLike,
@@ -183,13 +215,13 @@ class _Options:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _dense_loss(options: _Options, indexer: tuple[Array, Array, Array], attention: Any, masks: Any) -> Array:
-    (q, k, *softmax), (q_lengths, k_lengths, key_range) = lax.stop_gradient(attention), masks
+    (q, k, scale, sinks, lse), (q_lengths, k_lengths, key_range) = lax.stop_gradient(attention), masks
     if 0 in (q.size, k.size):
         return jnp.zeros(q.shape[:2], jnp.float32)
     with mesh_of((q, masks)):
         lengths = (clamp_lengths("q_lengths", q_lengths, q), clamp_lengths("k_lengths", k_lengths, k))
         start, end = visible_keys(q.shape[1], *lengths, options.causal, key_range)
-    return _warm_up(options, Warmup(*indexer, q, k, start, end, *softmax))
+    return _warm_up(options, Warmup(*indexer, q, k, start, end, scale, finite_sinks(sinks), lse))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

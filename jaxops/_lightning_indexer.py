@@ -18,7 +18,7 @@ from jaxops._indexer_problem import Gradient, Scoring, Selection
 from jaxops._jax_compat import checked
 from jaxops._key_range import as_key_range, visible_keys
 from jaxops._pool import PageLayout, Pool
-from jaxops._sharding import as_cotangent, mesh_of
+from jaxops._sharding import as_cotangent, mesh_of, shard_of
 from jaxops._spread import spread
 from jaxops.reference import lightning_indexer as reference
 from jaxops.reference.paged_cache import paged_cache_load
@@ -90,10 +90,9 @@ def lightning_indexer(
     layout = PageLayout.plain(keys.dtype, *keys.shape[1:])
     facts = (jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout, 1, selection)
     plan = choose("lightning_indexer", implementation, (queries, keys), *facts)
-    backward = Backward.choose(
-        "lightning_indexer_grad", implementation, (queries, keys), *_grad_facts(queries, keys, selection.k)
-    )
     flags = (_checks.as_flag("causal", causal), _checks.as_flag("deterministic", deterministic))
+    grad_facts = _grad_facts(queries, keys, selection.k, flags[1])
+    backward = Backward.choose("lightning_indexer_grad", implementation, (queries, keys), *grad_facts)
     scale = None if scale is None else scale.astype(jnp.float32)
     return _jitted(_Options(plan, backward, selection, *flags), queries, keys, weights, scale, masks)
 
@@ -142,9 +141,9 @@ def lightning_indexer_grad(
         _indexer_checks.as_lengths("q_lengths", q_lengths, len(queries)),
         _indexer_checks.as_lengths("k_lengths", k_lengths, len(queries)),
     )
-    facts = _grad_facts(queries, keys, slots.shape[2])
-    plan = choose("lightning_indexer_grad", implementation, (queries, keys), *facts)
     deterministic = _checks.as_flag("deterministic", deterministic)
+    facts = _grad_facts(queries, keys, slots.shape[2], deterministic)
+    plan = choose("lightning_indexer_grad", implementation, (queries, keys), *facts)
     dq, dk, dweights = call(
         _gradient, plan, deterministic, queries, keys, weights, slots, cotangent, *lengths
     )
@@ -178,8 +177,12 @@ def _select_by_formula(problem: Scoring, selection: Selection) -> tuple[Array, A
     )
 
 
-def _grad_facts(q: Array, k: Array, slots: int) -> tuple[Any, ...]:
-    return jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(k.shape, k.dtype), slots
+def _grad_facts(q: Array, k: Array, slots: int, deterministic: bool) -> tuple[Any, ...]:
+    """A kernel's limits are on one device's part of the call."""
+    q_part, k_part = shard_of(q), shard_of(k)
+    batch = min(q_part.shape[0], k_part.shape[0])
+    specs = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (q_part, k_part))
+    return *specs, slots, deterministic
 
 
 def _gradient(

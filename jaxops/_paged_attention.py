@@ -17,6 +17,7 @@ from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._export import refuses_symbolic_sizes
 from jaxops._pool import Pages, as_pool, layout_of
 from jaxops._ragged import find_runs, starts_of
+from jaxops._sinks import with_finite_sinks
 from jaxops._sizes import ceil_div, floor_pow2
 from jaxops._spread import spread
 from jaxops.reference import paged_attention as reference
@@ -94,7 +95,7 @@ def paged_attention(
         _checks.as_per_head("scale", max(head_dim, 1) ** -0.5 if scale is None else scale),
         _checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
         _checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
-        _checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads, "q"),
+        _checks.as_per_head("sinks", sinks, heads, "q"),
     )
     masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
     return_lse = _checks.as_flag("return_lse", return_lse)
@@ -152,11 +153,11 @@ def _attend(
     q_lengths: Array | None,
     q_offsets: Array | None,
     layer: Array | None,
-    factors: tuple[Array, Array, Array, Array],
+    factors: tuple[Array, Array, Array, Array | None],
 ) -> tuple[Array, Array]:
     k, v = as_pool(k_pages), as_pool(v_pages)
-    scale, k_scale, v_scale, sinks = factors
-    sinks = jnp.broadcast_to(sinks, q.shape[-2:-1])
+    scale, k_scale, v_scale, given_sinks = factors
+    sinks = jnp.broadcast_to(np.float32(-np.inf) if given_sinks is None else given_sinks, q.shape[-2:-1])
     out_shape = (*q.shape[:-1], v.layout.head_dim)
     if 0 in (q.size, page_table.size, v.data.size):
         return jnp.zeros(out_shape, q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
@@ -184,9 +185,10 @@ def _attend(
         "lengths": b,
     }
     axes |= {"q_lengths": b, "layer": "", "k_scale": "H", "v_scale": "H", "sinks": "H"}
-    return spread(plan, functools.partial(_attend_shard, plan, masking), (rows, rows), **axes)(
-        starts, *problem
-    )
+    run = spread(plan, functools.partial(_attend_shard, plan, masking), (rows, rows), **axes)
+    if given_sinks is None:
+        return run(starts, *problem)
+    return with_finite_sinks(lambda sinks: run(starts, *problem._replace(sinks=sinks)), sinks)
 
 
 def _attend_shard(plan: Plan, masking: Masking, starts: Array | None, *fields: Any) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._export import refuses_symbolic_sizes
 from jaxops._pool import Pages, Pool, as_pool, layout_of
+from jaxops._sinks import with_finite_sinks
 from jaxops._sparse_problem import Heads, PagedSparse
 from jaxops._spread import spread
 from jaxops.reference import sparse_attention as reference
@@ -97,13 +98,25 @@ def paged_sparse_attention(
     )
     layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
     plan = choose("paged_sparse_attention", implementation, (queries, keys), heads, layouts)
-    out, lse = call(_attend, plan, value_dim, queries, keys, values, table, lengths, slots, index, factors)
+    out, lse = call(
+        _attend,
+        plan,
+        (value_dim, sinks is not None),
+        queries,
+        keys,
+        values,
+        table,
+        lengths,
+        slots,
+        index,
+        factors,
+    )
     return (out, lse) if return_lse else out
 
 
 def _attend(
     plan: Plan,
-    value_dim: int,
+    options: tuple[int, bool],
     q: Array,
     k_pages: Pages,
     v_pages: Pages | None,
@@ -113,6 +126,7 @@ def _attend(
     layer: Array | None,
     factors: tuple[Array, Array, Array, Array],
 ) -> tuple[Array, Array]:
+    value_dim, has_sinks = options
     k, v = as_pool(k_pages), None if v_pages is None else as_pool(v_pages)
     scale, sinks, k_scale, v_scale = factors
     if 0 in (indices.size, page_table.size, k.data.size):
@@ -124,11 +138,12 @@ def _attend(
     lengths = jnp.where(exists, _checks.clamp_counts("lengths", lengths, len(q), capacity), 0)
     page_table = _checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     indices = _sparse_checks.check_indices(indices, capacity)
-    scales = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    scales = [jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale)]
     axes = {"q": "BTH", "k_pages": k.labels, "v_pages": k.labels, "layer": "", "page_table": "B*"}
     axes |= {"lengths": "B", "indices": "BT", "k_scale": "H", "v_scale": "H", "sinks": "H"}
     run = spread(plan, functools.partial(_attend_shard, plan, value_dim), ("BTH", "BTH"), **axes)
-    return run(q, k, v, layer, page_table, lengths, indices, *scales, sinks)
+    attend = functools.partial(run, q, k, v, layer, page_table, lengths, indices, *scales)
+    return with_finite_sinks(attend, sinks) if has_sinks else attend(sinks)
 
 
 def _attend_shard(

@@ -175,6 +175,12 @@ def _as_quantized_type(dtype: Any) -> np.dtype[Any]:
     raise TypeError(f"dtype is {dtype!r}; expected jnp.int8 or jnp.float8_e4m3fn")
 
 
+def _with_moderate_scale(gamma: Array, beta: Array | None, scale: Array) -> tuple[Any, Any, Any]:
+    """The same `y / scale`. The inverse of a huge scale would vanish, and `y` beside it would overflow."""
+    shrink = jnp.where(jnp.abs(scale.astype(jnp.float32)) > 2.0**40, jnp.float32(2.0**-80), 1)
+    return jax.tree.map(lambda parameter: parameter.astype(jnp.float32) * shrink, (gamma, beta, scale))
+
+
 def _normalize(
     plan: Plan,
     dtype: np.dtype[Any],
@@ -190,6 +196,8 @@ def _normalize(
     if scale is None:  # With eps 0, a row of zeros would be 0 / 0, and its scale NaN.
         eps = jnp.maximum(eps, reference.SMALLEST_SCALE)
     gamma, beta, scale, offset = jax.tree.map(jnp.ravel, (gamma, beta, scale, offset))
+    if scale is not None:
+        gamma, beta, scale = _with_moderate_scale(gamma, beta, scale)
     if not x.size or (plan.implementation == "xla" and xla.is_the_formula(plan.target)):
         plan = plan.formula
     normalize = plan.resolve(xla.quant_rms_norm, reference.quant_rms_norm)

@@ -15,7 +15,8 @@ from jaxops._chunks import chunk_shape, map_chunks
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._export import refuses_symbolic_sizes
 from jaxops._sharding import as_cotangent, mesh_of
-from jaxops._sparse_problem import Cotangents, Sparse
+from jaxops._sinks import with_finite_sinks
+from jaxops._sparse_problem import Cotangents, Sparse, sink_weights
 from jaxops._spread import spread
 from jaxops.reference import sparse_attention as reference
 from jaxops.xla import sparse_attention as xla
@@ -78,7 +79,7 @@ def sparse_attention(
     plan = choose("sparse_attention", implementation, (queries, keys), heads)
     backward = Backward.choose("sparse_attention_grad", implementation, (queries, keys), heads)
     options = _Options(plan, backward, value_dim, _checks.as_flag("deterministic", deterministic))
-    out, lse = _jitted(options, problem)
+    out, lse = (_jitted if sinks is None else _jitted_with_sinks)(options, problem)
     return (out, lse) if return_lse else out
 
 
@@ -114,12 +115,14 @@ def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array
     (problem, out, lse), (dout, dlse) = saved, cotangents
     with options.backward.resumed() as plan, mesh_of(saved):
         delta = call(_dot, plan, None, out, dout) - dlse
-        dq, dk, dv = call(_gradient, plan, options.deterministic, problem, Cotangents(dout, lse, delta))
-        sinks = jnp.broadcast_to(problem.sinks, lse.shape)
-        dsinks = -jnp.where(sinks == -jnp.inf, 0, jnp.exp(sinks - lse) * delta).sum((0, 1))
+        known = Cotangents(dout, dlse, out, lse, delta)
+        dq, dk, dv = call(_gradient, plan, options.deterministic, problem, known)
+        dsinks = -jnp.where(
+            problem.sinks[None, None] == -jnp.inf, 0, sink_weights(problem.sinks, lse) * delta
+        )
         # The logits are linear in both, so the scale's gradient follows from the queries'.
         dscale = call(_dot, plan, None, dq, problem.q).sum() / problem.scale
-        return (Sparse._make(map(as_cotangent, (dq, dk, dv, None, dscale, dsinks), problem)),)
+        return (Sparse._make(map(as_cotangent, (dq, dk, dv, None, dscale, dsinks.sum((0, 1))), problem)),)
 
 
 def _dot(plan: Plan, _: None, result: Array, given: Array) -> Array:
@@ -148,11 +151,12 @@ def _gradient(
         functools.partial(xla.sparse_attention_grad, target=plan.target), _gradient_by_formula
     )
 
-    def on_shard(dout: Array, lse: Array, delta: Array, *fields: Any) -> Any:
-        return gradient(Sparse(*fields), Cotangents(dout, lse, delta), deterministic)
+    def on_shard(*fields: Any) -> Any:
+        count = len(cotangents)
+        return gradient(Sparse(*fields[count:]), Cotangents(*fields[:count]), deterministic)
 
     results = ("=q", "=k") if problem.v is None else ("=q", "=k", "=v")
-    run = spread(plan, on_shard, results, dout="BTH", lse="BTH", delta="BTH", **SPARSE_AXES)
+    run = spread(plan, on_shard, results, **dict.fromkeys(Cotangents._fields, "BTH"), **SPARSE_AXES)
     dq, dk, *dv = run(*cotangents, *problem)
     return dq.astype(problem.q.dtype), dk, dv[0] if dv else None
 
@@ -170,8 +174,16 @@ def _gradient_by_formula(
     problem: Sparse, cotangents: Cotangents, _: bool
 ) -> tuple[Array, Array, Array | None]:
     value_dim = cotangents.dout.shape[3]
-    dq, dk, dv = reference.sparse_attention_grad(*_operands(problem, value_dim), *cotangents)
+    dq, dk, dv = reference.sparse_attention_grad(
+        *_operands(problem, value_dim), problem.sinks, *cotangents[:2]
+    )
     return (dq, dk.at[..., :value_dim].add(dv), None) if problem.v is None else (dq, dk, dv)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _jitted_with_sinks(options: _Options, problem: Sparse) -> tuple[Array, Array]:
+    with mesh_of(problem):
+        return with_finite_sinks(lambda sinks: _attend(options, problem._replace(sinks=sinks)), problem.sinks)
 
 
 _attend.defvjp(_forward, _backward)

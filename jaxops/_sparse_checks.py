@@ -37,7 +37,8 @@ def on_one_device(heads: Heads, q: Any) -> Heads:
     parts = q.shape[2] // shard_of(q).shape[2]
     if heads.groups == 1:
         return heads._replace(ratio=heads.ratio // parts)
-    return heads._replace(groups=max(heads.groups // parts, 1))
+    groups = max(heads.groups // parts, 1)
+    return heads._replace(groups=groups, rows=heads.rows // heads.groups * groups)
 
 
 def as_channels(name: str, v: Any, dim: int) -> int | None:

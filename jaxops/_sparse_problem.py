@@ -53,13 +53,36 @@ class Sparse(NamedTuple):
 
 
 class Cotangents(NamedTuple):
+    """With `dweights = dout · v`, a slot's logit has the gradient `weight * (dweights - delta)`."""
+
     dout: Array
+    dlse: Array
+    out: Array
     lse: Array
     delta: Array
-    """float32 `[B, T, H]`: `dout · out - dlse`."""
+    """float32 `[B, T, H]`: `dout · out - dlse`. A 16-bit `out` makes this only an estimate."""
 
     def part(self, chunk: Chunk) -> "Cotangents":
         return Cotangents(*map(chunk.queries_of, self))
+
+    def logits_total(self, sinks: Array) -> Array:
+        """What the gradients of a head's logits add up to. With no sink and no `dlse`, it is 0."""
+        return self.dlse + sink_weights(sinks, self.lse) * self.delta
+
+    def corrected(self, excess: Array, sinks: Array) -> "Cotangents":
+        """With the `delta` that makes them add up to that. `excess` is their sum under this `delta`.
+
+        Where one key has nearly all the weight, or all share an offset, `dweights - delta` is a small
+        difference of large numbers, which the rounding of `out` would swamp.
+        """
+        return self._replace(delta=self.delta + (excess - self.logits_total(sinks)))
+
+
+def sink_weights(sinks: Array, lse: Array) -> Array:
+    """Each head's share for its sink, like `lse`. It is 0 where there is none."""
+    sinks = jnp.broadcast_to(sinks, lse.shape)
+    exponent = jnp.where(sinks == -jnp.inf, -jnp.inf, sinks - lse)
+    return jnp.exp(jnp.where(exponent > 0, 0, exponent))  # Rounding can put `lse` below a huge sink.
 
 
 class PagedSparse(NamedTuple):

@@ -4,16 +4,17 @@ A chunk's `[queries, S]` scores and attention mass exist at once; nothing per he
 computes both again, from the saved log-sum-exp.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops import _offsets
 from jaxops._chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._indexer_problem import query_gradients
-from jaxops.reference.indexer_loss import divergence
+from jaxops.reference.indexer_loss import divergence, rescaled
 
 Term = Literal["mass", "score"]
 CHUNK_PAIRS = 1 << 26
@@ -52,6 +53,10 @@ class Pairs(NamedTuple):
 class Steps(Protocol):
     """What a step returns for a pair that is not visible is undefined."""
 
+    @property
+    def rounds_factors(self) -> bool:
+        """Whether `score_gradients` rounds `dy` to bfloat16 when queries and keys have that type."""
+
     def chunks(self, problem: Warmup) -> tuple[int, int]:
         """How many sequences and queries to take at a time."""
 
@@ -70,8 +75,10 @@ def loss(steps: Steps, problem: Warmup) -> tuple[Array, Array]:
     keys = _keys(problem)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        scores, lse, finish = _compare(steps, problem, chunk, *_pairs(problem, keys, chunk))
-        return finish(scores), lse.swapaxes(1, 2)
+        index, weights, attention = _pairs(problem, keys, chunk)
+        mass, lse = _find_target(steps, problem, chunk, attention)
+        scores = steps.sum_heads(index, weights, "score")
+        return divergence(scores, mass, _visible(index)), lse.swapaxes(1, 2)
 
     return map_chunks(of_chunk, problem.q.shape, steps.chunks(problem))
 
@@ -82,9 +89,16 @@ def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array,
 
     def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
         index, weights, attention = _pairs(problem, keys, chunk)
-        scores, _, finish = _compare(steps, problem, chunk, index, weights, attention)
-        (dy,) = jax.vjp(finish, scores)[1](chunk.queries_of(dloss))
+        assert problem.lse is not None
+        mass = steps.sum_heads(attention, chunk.queries_of(problem.lse).swapaxes(1, 2), "mass")
+        finish = functools.partial(divergence, mass=mass, valid=_visible(index))
+        (exact,) = jax.vjp(finish, steps.sum_heads(index, weights, "score"))[1](chunk.queries_of(dloss))
+        is_rounded = steps.rounds_factors and index.q.dtype == index.k.dtype == jnp.bfloat16
+        dy = _offsets.rounded(exact) if is_rounded else exact
         u, part = steps.score_gradients(index, jnp.where(chunk.fresh[:, None], weights, 0), dy)
+        if is_rounded:
+            typical = _offsets.typical_of_range(index.k[:, :, 0], index.start, index.end)
+            u = _offsets.restore_in_scores(u, index.q, (exact - dy).sum(2), typical)
         dk = chunk.add_to_sequences(dk, part)
         return dk, query_gradients(u, *map(chunk.queries_of, (problem.index_q, problem.weights)))
 
@@ -121,15 +135,29 @@ def _pairs(problem: Warmup, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pa
     )
 
 
-def _compare(
-    steps: Steps, problem: Warmup, chunk: Chunk, index: Pairs, weights: Array, attention: Pairs
-) -> tuple[Array, Array, Callable[[Array], Array]]:
-    """The indexer's scores, the attention's log-sum-exp, and the loss as a function of the scores."""
+def _visible(pairs: Pairs) -> Array:
+    key = jnp.arange(pairs.k.shape[1], dtype=jnp.int32)[None, None]
+    return (key >= pairs.start[..., None]) & (key < pairs.end[..., None])
+
+
+def _find_target(steps: Steps, problem: Warmup, chunk: Chunk, attention: Pairs) -> tuple[Array, Array]:
+    """The attention's mass on each key, and the log-sum-exp, `[b, H, t]`, that it is relative to."""
+
+    def mass_under(lse: Array) -> tuple[Array, Array]:
+        return steps.sum_heads(attention, lse, "mass"), lse
+
     if problem.lse is None:
-        lse = jnp.logaddexp(steps.log_sum_exp(attention), problem.sinks[None, :, None])
-    else:
-        lse = chunk.queries_of(problem.lse).swapaxes(1, 2)
-    mass = steps.sum_heads(attention, lse, "mass")
-    key = jnp.arange(mass.shape[2], dtype=jnp.int32)[None, None]
-    visible = (key >= index.start[..., None]) & (key < index.end[..., None])
-    return steps.sum_heads(index, weights, "score"), lse, lambda scores: divergence(scores, mass, visible)
+        own = steps.log_sum_exp(attention)
+        return mass_under(rescaled(own, jnp.logaddexp(own, problem.sinks[None, :, None]), 1))
+    mass, lse = mass_under(chunk.queries_of(problem.lse).swapaxes(1, 2))
+    return jax.lax.cond(
+        is_out_of_range(mass, _visible(attention)),
+        lambda: mass_under(rescaled(steps.log_sum_exp(attention), lse, 1)),
+        lambda: (mass, lse),
+    )
+
+
+def is_out_of_range(mass: Array, valid: Array) -> Array:
+    """Whether some query's mass on its `valid` keys is so far from 1 that float32 has lost a part of it."""
+    total = jnp.where(valid, mass, 0).sum(-1)
+    return (valid.any(-1) & ((total < 2.0**-60) | (total > 2.0**60))).any()

@@ -8,11 +8,21 @@ from jaxops.reference.lightning_indexer import index_scores
 from jaxops.reference.sparse_attention import softmax
 
 
-def attention_mass(logits: Array, valid: Array, sinks: Array, lse: Array | None) -> tuple[Array, Array]:
-    """The weights of `[B, T, H, K]` logits, summed over heads, and `lse`, by default the logits' own."""
+def attention_mass(logits: Array, valid: Array, sinks: Array, lse: Array | None) -> Array:
+    """The weights of `[B, T, H, K]` logits, summed over heads. `lse` is by default that with the sinks."""
     logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
-    weights, lse = softmax(logits, sinks) if lse is None else (jnp.exp(logits - lse[..., None]), lse)
-    return jnp.where(valid, weights.sum(2), 0), lse
+    weights = softmax(logits, sinks)[0] if lse is None else jnp.exp(logits - lse[..., None])
+    return jnp.where(valid, weights.sum(2), 0)
+
+
+def rescaled(own: Array, lse: Array, axis: int) -> Array:
+    """`lse`, moved by one amount for all the heads along `axis`, so that the best one's keys weigh 1.
+
+    `own` is the log-sum-exp of those keys alone. The target is normalised, so it stays as it is, but its
+    weights can then no longer all underflow.
+    """
+    shift = (own - lse).max(axis, keepdims=True)
+    return lse + jnp.where(jnp.isfinite(shift), shift, 0)
 
 
 def divergence(scores: Array, mass: Array, valid: Array) -> Array:
@@ -37,5 +47,8 @@ def indexer_warmup_loss(
     """The loss, and the log-sum-exp that it used."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3]).astype(jnp.float32)
     logits = scale * jnp.einsum("btgrd,bsgd->btgrs", grouped, k.astype(jnp.float32))
-    mass, lse = attention_mass(jax.lax.collapse(logits, 2, 4), visible, sinks, lse)
+    logits = jnp.where(visible[:, :, None], jax.lax.collapse(logits, 2, 4), -jnp.inf)
+    own = jax.nn.logsumexp(logits, 3)
+    lse = rescaled(own, jnp.logaddexp(own, sinks[None, None]) if lse is None else lse, 2)
+    mass = attention_mass(logits, visible, sinks, lse)
     return divergence(index_scores(index_q, index_k, weights, visible), mass, visible), lse

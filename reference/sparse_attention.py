@@ -44,17 +44,17 @@ def sparse_attention_grad(
     indices: Array,
     filled: Array,
     scale: Array,
+    sinks: Array,
     dout: Array,
-    lse: Array,
-    delta: Array,
+    dlse: Array,
 ) -> tuple[Array, Array, Array]:
-    """float32 `dq`, `dk` and `dv`, where `delta = dout · out - dlse`."""
+    """float32 `dq`, `dk` and `dv`."""
     live = filled.any(2)[..., None]
-    lse, delta = (jnp.where(live, x, 0)[..., None] for x in (lse, delta))
-    weights = _by_group(jnp.exp(slot_logits(q, k, indices, filled, scale) - lse), k)
+    weights = _by_group(softmax(slot_logits(q, k, indices, filled, scale), sinks)[0], k)
     q, dout = (_by_group(jnp.where(live[..., None], x.astype(jnp.float32), 0), k) for x in (q, dout))
     dweights = jnp.einsum("btgrd,btjgd->btgrj", dout, gather(v, indices, filled))
-    dlogits = scale * weights * (dweights - _by_group(delta, k))
+    delta = (weights * dweights).sum(4, keepdims=True) - _by_group(jnp.where(live, dlse, 0)[..., None], k)
+    dlogits = scale * weights * (dweights - delta)
 
     def scatter(like: Array, rows: Array) -> Array:
         place = (jnp.arange(len(like))[:, None, None], jnp.where(filled, indices, like.shape[1]))

@@ -28,6 +28,10 @@ def indexer_warmup_loss_grad(problem: Warmup, dloss: Array, *, target: Target) -
 class _Steps:
     target: Target
 
+    @property
+    def rounds_factors(self) -> bool:
+        return self.target.platform != "cpu"
+
     def chunks(self, problem: Warmup) -> tuple[int, int]:
         if self.target.platform == "cpu":
             return chunk_shape(problem.q.shape, max(min((1 << 22) // problem.k.shape[1], 128), 1))
@@ -54,7 +58,7 @@ class _Steps:
         return self._fold(pairs, put, jnp.zeros((*pairs.start.shape, pairs.k.shape[1]), jnp.float32))
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
-        narrow = self.target.platform != "cpu" and pairs.q.dtype == pairs.k.dtype == jnp.bfloat16
+        narrow = self.rounds_factors and pairs.q.dtype == pairs.k.dtype == jnp.bfloat16
         dtype = jnp.bfloat16 if narrow else jnp.float32
         weighted = (weights[..., None] * pairs.q.swapaxes(1, 2).astype(jnp.float32)).astype(dtype)
 

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops import _offsets
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
 from jaxops._indexer_problem import Gradient, query_gradients
 from jaxops._target import Target
@@ -16,7 +17,9 @@ def lightning_indexer_grad(
     per_query = problem.indices.shape[2] * max(dim, problem.q.shape[2])
     shape = chunk_shape(problem.q.shape, max((1 << (19 if on_cpu else 25)) // per_query, 1))
     all_keys, limits = problem.k.reshape(batch * keys, dim), problem.key_limits
-    narrow = not on_cpu and problem.q.dtype == problem.k.dtype == problem.weights.dtype == jnp.bfloat16
+    # An accelerator rounds float32 operands too, unless its matmul precision is raised.
+    is_rounded = not on_cpu and problem.q.dtype == problem.k.dtype == jnp.bfloat16
+    narrow = is_rounded and problem.weights.dtype == jnp.bfloat16
     dtype = jnp.bfloat16 if narrow else jnp.float32
 
     def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
@@ -29,12 +32,18 @@ def lightning_indexer_grad(
 
         # A NaN counts as active, so that it shows.
         inactive = product("btjd,bthd->btjh", k, q.astype(dtype), target) <= 0
-        active = jnp.where(inactive, 0, jnp.where(filled, dy, 0)[..., None]).astype(dtype)
+        exact = jnp.where(filled, dy, 0)
+        dy = _offsets.rounded(exact) if is_rounded else exact
+        active = jnp.where(inactive, 0, dy[..., None]).astype(dtype)
         weighted = weights.astype(jnp.float32)[..., None] * q.astype(jnp.float32)
         rows = jnp.where(filled & chunk.fresh[..., None], rows, len(dk))
         terms = product("btjh,bthd->btjd", active, weighted.astype(dtype), target)
         dk = add_rows(dk, rows, terms, deterministic, target)
-        return dk, query_gradients(product("btjh,btjd->bthd", active, k, target), q, weights)
+        u = product("btjh,btjd->bthd", active, k, target)
+        if is_rounded:
+            typical = _offsets.typical_of_slots(chunk.sequences_of(problem.k), indices, filled)
+            u = _offsets.restore_in_scores(u, q, (exact - dy).sum(2), typical)
+        return dk, query_gradients(u, q, weights)
 
     dk, (dq, dweights) = scan_chunks(step, jnp.zeros(all_keys.shape, jnp.float32), problem.q.shape, shape)
     return dq, dk.reshape(problem.k.shape), dweights

@@ -9,6 +9,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops import _offsets
 from jaxops._chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._pool import Pool
 from jaxops._sizes import pad_to
@@ -65,19 +66,35 @@ def sparse_attention_grad(
         k = _gather(problem.k, rows, filled, target)
         v = k[..., : heads.value_dim] if problem.v is None else _gather(problem.v, rows, filled, target)
         logits = _logits(q, k, filled, problem.scale, target)
-        q, dout, lse, delta = (x.reshape(*logits.shape[:4], -1) for x in (q, *cotangents.part(chunk)))
+        known = cotangents.part(chunk)
 
-        weights = jnp.exp(logits - lse)
-        dlogits = weights * (product("btgrd,btgjd->btgrj", dout, v, target) - delta) * problem.scale
+        def by_group(x: Array) -> Array:
+            return x.reshape(*logits.shape[:4], -1)
+
+        q, dout, weights = by_group(q), by_group(known.dout), jnp.exp(logits - by_group(known.lse))
+        dweights = product("btgrd,btgjd->btgrj", dout, v, target)
+        excess = (weights * (dweights - by_group(known.delta))).sum(4).reshape(known.delta.shape)
+        dlogits = (
+            weights * (dweights - by_group(known.corrected(excess, problem.sinks).delta)) * problem.scale
+        )
+        weights, exact = (jnp.where(filled[..., None, :], x, 0) for x in (weights, dlogits))
         # A gradient can be too small for float16.
         dtype = jnp.bfloat16 if k.dtype == q.dtype == jnp.bfloat16 else jnp.float32
-        weights, dlogits = (jnp.where(filled[..., None, :], x, 0).astype(dtype) for x in (weights, dlogits))
+        weights, dlogits = (
+            weights.astype(dtype),
+            (_offsets.rounded(exact) if dtype == jnp.bfloat16 else exact).astype(dtype),
+        )
         terms = [product("btgrj,btgrd->btgjd", *pair, target) for pair in ((dlogits, q), (weights, dout))]
         if problem.v is None:
             terms = [terms[0] + pad_to(terms[1], {-1: heads.dim})]
         rows = jnp.where(filled & chunk.fresh[..., None, None], rows, heads.rows)
         sums = [add_rows(total, rows, x, deterministic, target) for total, x in zip(sums, terms, strict=True)]
-        return sums, lax.collapse(product("btgrj,btgjd->btgrd", dlogits, k, target), 2, 4).astype(q.dtype)
+        dq = product("btgrj,btgjd->btgrd", dlogits, k, target)
+        if dtype == jnp.bfloat16:
+            missed = (exact - _offsets.rounded(exact)).sum(4, keepdims=True)
+            slots = chunk.queries_of(problem.indices), filled[:, :, 0]
+            dq += missed * _offsets.typical_of_slots(chunk.sequences_of(problem.k), *slots)[:, :, :, None]
+        return sums, lax.collapse(dq, 2, 4).astype(q.dtype)
 
     zeros = [jnp.zeros((heads.rows, x.shape[3]), jnp.float32) for x in stored]
     sums, dq = scan_chunks(step, zeros, problem.q.shape, _chunks(problem.q, heads, target, 2))

@@ -1,7 +1,9 @@
 """What one block of the indexer's backward kernel does: 64 heads of one query, 64 slots at a time."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops import _fixed_point
 from jaxops._sizes import ceil_div, round_up
 from jaxops.pallas_kernels.gpu._compat import store
-from jaxops.pallas_kernels.gpu._operands import Operands, multiply
+from jaxops.pallas_kernels.gpu._operands import Operands, multiply, terms_of
 from jaxops.pallas_kernels.gpu._tiles import (
     MATRIX,
     PER_COLUMN,
@@ -24,17 +26,17 @@ from jaxops.pallas_kernels.gpu._tiles import (
     swizzled,
 )
 
-_SLOTS = HEADS = 64  # Each is wgmma's M in one of the products.
+SLOTS = HEADS = 64  # Each is wgmma's M in one of the products.
 BAND = 64  # The columns of `dk` that are in registers at once. Each limb of each band has its own sums.
 _STAGED_COLUMNS = 128
-_STAGING = (_SLOTS, _STAGED_COLUMNS + 8)  # The spare columns spread rows over the banks.
+_STAGING = (SLOTS, _STAGED_COLUMNS + 8)  # The spare columns spread rows over the banks.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     operands: Operands
     factor_terms: int
-    """Of `dy` and of the weights."""
+    """Of the weights."""
     lanes: int
     stages: int
 
@@ -47,9 +49,14 @@ class Tiling:
         return next((x for x in candidates if x.smem_bytes <= SMEM_BYTES), None)
 
     @property
+    def dy_terms(self) -> int:
+        """`dy` adds up to about 0, which cancels an offset that the keys share. One term would not."""
+        return max(self.factor_terms, 2)
+
+    @property
     def smem_bytes(self) -> int:
-        rows = self.operands.q_terms * HEADS + self.stages * self.operands.kv_terms * _SLOTS
-        return 2 * rows * self.lanes + 2 * self.factor_terms * _SLOTS * HEADS + 4 * math.prod(_STAGING)
+        rows = self.operands.q_terms * HEADS + self.stages * self.operands.kv_terms * SLOTS
+        return 2 * rows * self.lanes + 2 * self.dy_terms * SLOTS * HEADS + 4 * math.prod(_STAGING)
 
 
 class Shared(NamedTuple):
@@ -60,13 +67,14 @@ class Shared(NamedTuple):
     staging: Ref
 
     @classmethod
-    def scratch(cls, tiling: Tiling, sums_dtype: Any) -> "Shared":
+    def scratch(cls, tiling: Tiling, sums_dtype: Any = None) -> "Shared":
+        """Without `sums_dtype`, only what `measure` needs."""
         operands = tiling.operands
         return cls(
             swizzled((operands.q_terms, HEADS, tiling.lanes), operands.dtype),
-            swizzled((tiling.stages, operands.kv_terms, _SLOTS, tiling.lanes), operands.dtype),
-            swizzled((tiling.factor_terms, _SLOTS, HEADS), operands.dtype),
-            plgpu.SMEM(_STAGING, sums_dtype),
+            swizzled((tiling.stages, operands.kv_terms, SLOTS, tiling.lanes), operands.dtype),
+            swizzled((tiling.dy_terms, SLOTS, HEADS), operands.dtype) if sums_dtype is not None else None,
+            plgpu.SMEM(_STAGING, sums_dtype) if sums_dtype is not None else None,
         )
 
 
@@ -81,39 +89,23 @@ class _Slots(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Block:
     tiling: Tiling
-    terms: int
     threads: Any
     shared: Shared
     q: Ref
     weights: Ref
     indices: Ref
     dy: Ref
-    per_unit: Ref
-    sums: Ref
     k: Ref
     limit: Array
     first_head: Array
+    sums: Ref = None
+    per_unit: Ref = None
+    terms: int = 0
+    """The most that are added to one integer sum."""
 
     def run(self, dq_ref: Ref, dweights_ref: Ref) -> None:
-        tiling, operands, shape = self.tiling, self.tiling.operands, (HEADS, self.tiling.lanes)
-        first = self.load_slots(0)
-        self.fetch(first, 0)
-        for term, part in enumerate(operands.split(self.load_q(), operands.q_terms)):
-            self.shared.q[term] = part
-        weights = operands.split(self.load_weights(PER_COLUMN), tiling.factor_terms)
-
-        def step(tile: Array, state: tuple[Array, _Slots, _Slots]) -> tuple[Array, _Slots, _Slots]:
-            (u, slots, following), later = state, self.load_slots(tile + 2)
-            self.threads.wait_for_fetches()  # Every warp is also done with the tile before.
-            if tiling.stages == 2:
-                self.fetch(following, tile + 1)
-            u = self.add_tile(u, slots, weights, self.shared.k.at[rem(tile, tiling.stages)])
-            if tiling.stages == 1:
-                self.fetch(following, tile + 1)
-            return u, following, later
-
-        state = (plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX), first, self.load_slots(1))
-        u = lax.fori_loop(0, ceil_div(self.indices.shape[0], _SLOTS), step, state)[0]
+        shape = (HEADS, self.tiling.lanes)
+        u = self.fold(self.add_tile, lambda: plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX))
 
         # A query with no filled slot may be padding that holds NaN.
         dq = jnp.where(u == 0, 0.0, u * spread(self.load_weights(PER_ROW), shape, 0))
@@ -123,6 +115,42 @@ class Block:
         self.threads.scatter(dweights_ref, head, dweights, PER_ROW, head < self.q.shape[0])
         self.threads.wait_for_fetches()
         self.threads.wait_for_additions()
+
+    def measure(self, sizes_ref: Ref) -> None:
+        """Stores the largest element of each slot's row of `dk`, before it is multiplied by `dy`."""
+
+        def measure_tile(tile: Array, slots: _Slots, weights: list[Array], k: Ref, _: None) -> None:
+            bands = self.bands(self.find_active(k), weights)
+            size = functools.reduce(jnp.maximum, (jnp.abs(rows).max(axis=1) for rows in bands))
+            store(sizes_ref.at[pl.ds(tile * SLOTS, SLOTS)], size.astype(sizes_ref.dtype))
+
+        self.fold(measure_tile, lambda: None)
+        self.threads.wait_for_fetches()
+
+    def fold(
+        self, step: Callable[[Array, _Slots, list[Array], Ref, Any], Any], start: Callable[[], Any]
+    ) -> Any:
+        """Folds `step(tile, its slots, the weights' terms, its keys, state)`, fetching ahead."""
+        tiling, operands = self.tiling, self.tiling.operands
+        first = self.load_slots(0)
+        self.fetch(first, 0)
+        for term, part in enumerate(operands.split(self.load_q(), operands.q_terms)):
+            self.shared.q[term] = part
+        weights = operands.split(self.load_weights(PER_COLUMN), tiling.factor_terms)
+
+        def body(tile: Array, carry: tuple[Any, _Slots, _Slots]) -> tuple[Any, _Slots, _Slots]:
+            (state, slots, following), later = carry, self.load_slots(tile + 2)
+            self.threads.wait_for_fetches()  # Every warp is also done with the tile before.
+            if tiling.stages == 2:
+                self.fetch(following, tile + 1)
+            state = step(tile, slots, weights, self.shared.k.at[rem(tile, tiling.stages)], state)
+            if tiling.stages == 1:
+                self.threads.sync()
+                self.fetch(following, tile + 1)
+            return state, following, later
+
+        tiles = ceil_div(self.indices.shape[0], SLOTS)
+        return lax.fori_loop(0, tiles, body, (start(), first, self.load_slots(1)))[0]
 
     def heads(self, layout: Any) -> Array:
         return self.first_head + plgpu.broadcasted_iota(jnp.int32, (HEADS,), 0, layout=layout)
@@ -158,7 +186,7 @@ class Block:
             self.threads.scatter(dq_ref, index, dq, MATRIX, exists)
 
     def load_slots(self, tile: Array | int) -> _Slots:
-        slot = tile * _SLOTS + plgpu.broadcasted_iota(jnp.int32, (_SLOTS,), 0, layout=PER_ROW)
+        slot = tile * SLOTS + plgpu.broadcasted_iota(jnp.int32, (SLOTS,), 0, layout=PER_ROW)
         exists = slot < self.indices.shape[0]
         keys, dy = (self.threads.gather(ref, slot, PER_ROW, exists) for ref in (self.indices, self.dy))
         return _Slots(jnp.where(exists & (keys >= 0) & (keys < self.limit), keys, -1), dy)
@@ -169,31 +197,34 @@ class Block:
                 self.k.at[term], slots.keys, self.shared.k.at[rem(tile, self.tiling.stages), term]
             )
 
-    def add_tile(self, u: Array, slots: _Slots, weights: list[Array], k: Ref) -> Array:
-        tiling, operands, shape = self.tiling, self.tiling.operands, (_SLOTS, HEADS)
-        filled, factor = slots.keys >= 0, slots.dy
-        if self.per_unit is not None:
-            factor *= self.threads.gather(self.per_unit, slots.keys, PER_ROW, filled)
-        keys = [k.at[term] for term in range(operands.kv_terms)]
-        q = [self.shared.q.at[term] for term in range(operands.q_terms)]
+    def find_active(self, k: Ref) -> Array:
+        """`[slots, heads]`: 1 where `z > 0`. A NaN counts as active, so that it shows."""
+        z = multiply(terms_of(k), terms_of(self.shared.q, transposed=True))
+        return jnp.where(z <= 0, 0.0, jnp.float32(1)).astype(self.tiling.operands.dtype)
 
-        # A NaN counts as active, so that it shows.
-        active = jnp.where(multiply(keys, [x.transpose((1, 0)) for x in q]) <= 0, 0.0, jnp.float32(1))
-        active = active.astype(operands.dtype)
-        for term, dy in enumerate(operands.split(jnp.where(filled, slots.dy, 0.0), tiling.factor_terms)):
-            self.shared.active[term] = active * spread(dy, shape, 0)
-        weighted = [active * spread(term, shape, 1) for term in weights]
-        plgpu.commit_smem()
-        u = multiply(
-            [self.shared.active.at[i].transpose((1, 0)) for i in range(tiling.factor_terms)], keys, u
+    def bands(self, active: Array, weights: list[Array]) -> Iterator[Array]:
+        """Each slot's `Σ_h active * weights * q`, a band of columns at a time."""
+        weighted = [active * spread(term, active.shape, 1) for term in weights]
+        for first in range(0, self.tiling.lanes, BAND):
+            yield multiply(weighted, terms_of(self.shared.q, slice(first, first + BAND)))
+
+    def add_tile(self, _: Array, slots: _Slots, weights: list[Array], k: Ref, u: Array) -> Array:
+        tiling, filled = self.tiling, slots.keys >= 0
+        per_unit = (
+            None if self.per_unit is None else self.threads.gather(self.per_unit, slots.keys, PER_ROW, filled)
         )
+        active = self.find_active(k)
+        for term, dy in enumerate(tiling.operands.split(jnp.where(filled, slots.dy, 0.0), tiling.dy_terms)):
+            self.shared.active[term] = active * spread(dy, active.shape, 0)
+        plgpu.commit_smem()
+        u = multiply(terms_of(self.shared.active, transposed=True), terms_of(k), u)
 
-        done = 0
-        for first in range(0, tiling.lanes, BAND):
-            rows = multiply(weighted, [x.at[:, first : first + BAND] for x in q])
-            rows *= spread(factor, rows.shape, 0)
-            limbs = self.sums.shape[1] // tiling.lanes
-            for band in [rows] if self.per_unit is None else _fixed_point.encode(rows, limbs, self.terms):
+        done, limbs = 0, self.sums.shape[1] // tiling.lanes
+        for rows in self.bands(active, weights):
+            parts = [rows * spread(slots.dy, rows.shape, 0)]
+            if per_unit is not None:  # Multiplied in this order, since `dy * per_unit` can overflow.
+                parts = _fixed_point.encode(parts[0] * spread(per_unit, rows.shape, 0), limbs, self.terms)
+            for band in parts:
                 self.add_band(band, slots.keys, done)
                 done += BAND
         return u

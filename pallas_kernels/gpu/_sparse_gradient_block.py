@@ -24,13 +24,13 @@ def warpgroups(geometry: Geometry) -> int:
     return 1 if geometry.lanes <= _ALONE else 2
 
 
-def _factor_terms(geometry: Geometry) -> int:
+def factor_terms(geometry: Geometry) -> int:
     return max(geometry.operands.q_terms, geometry.operands.kv_terms)
 
 
 def fits(geometry: Geometry) -> bool:
     operands = geometry.operands
-    lanes = operands.q_terms * (geometry.lanes + geometry.value_lanes) + 2 * TILE * _factor_terms(geometry)
+    lanes = operands.q_terms * (geometry.lanes + geometry.value_lanes) + 2 * TILE * factor_terms(geometry)
     lanes += operands.kv_terms * sum(geometry.stored_lanes)
     return geometry.lanes <= _MOST_LANES and 2 * TILE * lanes <= SMEM_BYTES
 
@@ -51,8 +51,8 @@ class Shared(NamedTuple):
             geometry.buffer(q_terms, geometry.lanes),
             geometry.buffer(q_terms, geometry.value_lanes),
             [geometry.buffer(kv_terms, lanes) for lanes in geometry.stored_lanes],
-            geometry.buffer(_factor_terms(geometry), TILE),
-            geometry.buffer(_factor_terms(geometry), TILE),
+            geometry.buffer(factor_terms(geometry), TILE),
+            geometry.buffer(factor_terms(geometry), TILE),
             plgpu.Barrier(num_arrivals=warpgroups(geometry)),
         )
 
@@ -83,6 +83,8 @@ class Warpgroup:
     inputs: Inputs
     terms: int
     dq: Ref
+    dlogits_total: Ref
+    """`[n, units, unit_heads]`: the sum of the logits' gradients, in their leading terms."""
     sums: list[Ref]
     """`[limbs, rows, lanes]`. The last 64 rows take what is not to be added."""
 
@@ -115,14 +117,15 @@ class Warpgroup:
             work.fetch_heads(self.inputs.dout, shared.dout)
             work.fetch_slots(work.load_slots(0), shared.tiles)
 
-        def step(tile: Array, dq: list[Array]) -> list[Array]:
+        def step(tile: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            dq, total = state
             slots, following = work.load_slots(tile), work.load_slots(tile + 1)
             this = dataclasses.replace(self, shared=self.shared.unhoistable(tile))
             shared = this.shared
             if self.index == 0:
                 work.threads.wait_for_fetches()
             self.meet()
-            this.differentiate_softmax(tile, scale, lse, delta)
+            total = this.differentiate_softmax(tile, scale, lse, delta, total)
             dq = [
                 multiply(terms_of(shared.dlogits), terms_of(shared.tiles[0], columns), part)
                 for columns, part in zip(pieces, dq, strict=True)
@@ -131,16 +134,23 @@ class Warpgroup:
             if self.index == 0:
                 pl.when(tile + 1 < tiles)(lambda: work.fetch_slots(following, shared.tiles))
             this.add_rows(work.rows_in_group(slots) | self.inputs.skip[query])
-            return dq
+            return dq, total
 
         if self.index == 0:
             pl.when(tiles > 0)(start)
         zeros = [plgpu.layout_cast(jnp.zeros((TILE, x.stop - x.start), jnp.float32), MATRIX) for x in pieces]
-        for columns, dq in zip(pieces, lax.fori_loop(jnp.int32(0), tiles, step, zeros), strict=True):
+        total = plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), PER_ROW)
+        parts, total = lax.fori_loop(jnp.int32(0), tiles, step, (zeros, total))
+        if self.is_last:
+            head, exists = work.heads(PER_ROW)
+            work.threads.scatter(self.dlogits_total.at[query, unit], head, total, PER_ROW, exists)
+        for columns, dq in zip(pieces, parts, strict=True):
             work.threads.store_first_rows(self.dq.at[query, unit, :, columns], dq.astype(self.dq.dtype))
 
-    def differentiate_softmax(self, tile: Array, scale: Array, lse: Array, delta: Array) -> None:
-        """Leaves the weights and the logits' gradient in shared memory."""
+    def differentiate_softmax(
+        self, tile: Array, scale: Array, lse: Array, delta: Array, total: Array
+    ) -> Array:
+        """Leaves the weights and the logits' gradient in shared memory, and adds the latter to `total`."""
         shared, shape, alone = self.shared, (TILE, TILE), self.index == 0 and self.is_last
         if self.index == 0:
             slots = self.work.load_slots(tile, PER_COLUMN)
@@ -159,14 +169,19 @@ class Warpgroup:
                     plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in terms_of(shared.weights)
                 )
                 weights = sum(rest, first)
-            self.publish(shared.dlogits, weights * (dweights * scale - spread(delta * scale, shape, 0)))
+            dlogits = weights * scale * (dweights - spread(delta, shape, 0))
+            total += self.publish(shared.dlogits, dlogits).astype(jnp.float32).sum(axis=1)
         if not alone:
             self.meet()
+        return total
 
-    def publish(self, ref: Ref, values: Array) -> None:
-        for term, part in enumerate(self.work.geometry.operands.split(values, ref.shape[0])):
+    def publish(self, ref: Ref, values: Array) -> Array:
+        """Returns the leading term."""
+        parts = self.work.geometry.operands.split(values, ref.shape[0])
+        for term, part in enumerate(parts):
             ref[term] = part
         plgpu.commit_smem()
+        return parts[0]
 
     def add_rows(self, rows: Array) -> None:
         """Adds the tile's rows of `dk`, and of `dv`, to their sums, a band of 64 channels at a time."""

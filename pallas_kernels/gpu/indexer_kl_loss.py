@@ -66,15 +66,15 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
 
     def of_chunk(chunk: Chunk) -> Array:
         per_head = geometry.by_unit(problem.sinks[None, None] if lse is None else chunk.queries_of(lse))
-        mass = unit_mass(geometry, tables, Lists.of_chunk(problem, chunk), per_head, target, lse is None)
+        mass = _unit_mass(geometry, tables, Lists.of_chunk(problem, chunk), per_head, target, lse is None)
         return mass.sum(1).reshape(*chunk.shape, -1)[..., : heads.slots]
 
     most = max(config_for(Config, target).chunk_slots // (geometry.units * max(heads.slots, TILE)), 1)
     return map_chunks(of_chunk, problem.q.shape, chunk_shape(problem.q.shape, most))
 
 
-def unit_mass(
-    geometry: Geometry, tables: Tables, lists: Lists, per_head: Array, target: Target, find_lse: bool = False
+def _unit_mass(
+    geometry: Geometry, tables: Tables, lists: Lists, per_head: Array, target: Target, find_lse: bool
 ) -> Array:
     """`[n, units, slots]`: `Σ exp(logit - lse)` over each unit's heads. It is undefined in an empty slot.
 

@@ -82,6 +82,7 @@ def _heads_in_a_set(pairs: Pairs) -> int:
 @dataclasses.dataclass
 class Steps:
     target: Target
+    rounds_factors = True
 
     def chunks(self, problem: Warmup) -> tuple[int, int]:
         return _warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)

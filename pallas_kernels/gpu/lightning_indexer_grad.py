@@ -4,23 +4,24 @@ One block, a single warpgroup, owns 64 heads of one query, and walks its slots 6
 next tile's keys while it multiplies this one's three times: for `z`, for `u = Σ dy * (z > 0) * k`, and for
 each slot's row of `dk`. At the end `dq = weights * u` and `dweights = q · u`. The rows of `dk` go to L2 as
 bulk atomic additions, whose rate bounds the kernel. They are floats, or `_fixed_point` integers, whose sum
-does not depend on their order.
+does not depend on their order. A first kernel finds the integers' units from the size of each slot's row.
 """
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops import _fixed_point
 from jaxops._config import config_for
 from jaxops._indexer_problem import Gradient
-from jaxops._sizes import ceil_div, pad_to
+from jaxops._sizes import ceil_div, pad_to, round_up
 from jaxops._target import Support, Target
-from jaxops.pallas_kernels.gpu._compat import generation, launch_in_place, threads_for
-from jaxops.pallas_kernels.gpu._gradient_block import BAND, HEADS, Block, Shared, Tiling
+from jaxops.pallas_kernels.gpu._compat import generation, launch, launch_in_place, threads_for
+from jaxops.pallas_kernels.gpu._gradient_block import BAND, HEADS, SLOTS, Block, Shared, Tiling
 from jaxops.pallas_kernels.gpu._tiles import Ref, div, rem
 
 
@@ -32,14 +33,16 @@ class Config:
     """For all the groups."""
 
 
-def support(target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int) -> Support:
+def support(
+    target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int, deterministic: bool
+) -> Support:
     if generation(target) != 9:
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
     if q.shape[3] > 256:
         return Support(f"heads of size {q.shape[3]} do not fit in a warpgroup's registers; the limit is 256")
     if Tiling.choose(q, k, jnp.float32) is None:
         return Support(f"tiles of {k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
-    if _terms(q, slots, _group_size(q, k, target)) > _fixed_point.MOST_TERMS:
+    if deterministic and _terms(q, slots, _group_size(q, k, target)) > _fixed_point.MOST_TERMS:
         return Support(f"{q.shape[1]} queries of {slots} slots are too many to add up in 32-bit integers")
     return Support()
 
@@ -90,7 +93,7 @@ def lightning_indexer_grad(
 
     group_size, limbs = _group_size(q, problem.k, target), _limbs(problem.k)
     terms = _terms(q, problem.indices.shape[2], group_size)
-    unit = _units(problem, group_size, terms)
+    unit = _units(problem, _measure(inputs, tiling, target), group_size, terms)
     zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
     dq, sums, dweights = _run(inputs._replace(per_unit=1 / unit), zeros, group_size, tiling, target)
     bands = sums.reshape(*unit.shape, -1, limbs, BAND)
@@ -98,45 +101,67 @@ def lightning_indexer_grad(
     return dq, _fixed_point.decode(sums_by_limb, unit, terms).sum(0), dweights
 
 
-def _units(problem: Gradient, group_size: int, terms: int) -> Array:
-    """`[groups, B, S]`, from a bound on each slot's row of `dk` that holds whichever heads are active."""
-    (batch, keys, _), queries = problem.k.shape, problem.q.shape[1]
-    q, weights = (jnp.abs(x).astype(jnp.float32) for x in (problem.q, problem.weights))
-    bound = jnp.maximum((weights[..., None] * q).sum(2).max(2), 2.0**-60)  # Or `dy / unit` could overflow.
+def _units(problem: Gradient, sizes: Array, group_size: int, terms: int) -> Array:
+    """`[groups, B, S]`. A bound that held whichever heads are active could swamp a key's other terms."""
+    (batch, keys, _), (_, queries, slots) = problem.k.shape, problem.dy.shape
     group, groups = jnp.arange(queries, dtype=jnp.int32)[None] // group_size, ceil_div(queries, group_size)
     rows = groups * batch * keys
     first_row = (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys
     filled = (problem.indices >= 0) & (problem.indices < problem.key_limits[..., None])
     row = jnp.where(filled, first_row[..., None] + problem.indices, rows)
-    return _fixed_point.units(row, problem.dy * bound[..., None], rows, terms).reshape(groups, batch, keys)
+    magnitude = problem.dy * sizes[..., :slots].astype(jnp.float32).sum(2)
+    return _fixed_point.units(row, magnitude, rows, terms).reshape(groups, batch, keys)
+
+
+def _place(refs: _Inputs, item: Array) -> tuple[Array, Array, Array]:
+    """An item's sequence, query and tile of heads."""
+    _, queries, heads, _ = refs.q.shape
+    head_tiles = ceil_div(heads, HEADS)
+    return div(item, queries * head_tiles), rem(div(item, head_tiles), queries), rem(item, head_tiles)
+
+
+def _block(refs: _Inputs, item: Array, tiling: Tiling, threads: Any, shared: Shared, **adding: Any) -> Block:
+    sequence, query, head_tile = _place(refs, item)
+    per_query = (ref.at[sequence, query] for ref in (refs.q, refs.weights, refs.indices, refs.dy))
+    keys, limit = refs.k.at[:, sequence], refs.limits[sequence, query]
+    return Block(tiling, threads, shared, *per_query, keys, limit, head_tile * HEADS, **adding)
+
+
+def _measure(inputs: _Inputs, tiling: Tiling, target: Target) -> Array:
+    """`[B, T, tiles of heads, >= K]`. The sums have a bit to spare, so bfloat16 is exact enough."""
+    batch, queries, heads, _ = inputs.q.shape
+    shape = (batch, queries, ceil_div(heads, HEADS), round_up(inputs.indices.shape[2], SLOTS))
+
+    def kernel(refs: _Inputs, sizes_ref: Ref, shared: Shared) -> None:
+        item = lax.axis_index("block")
+        _block(refs, item, tiling, threads_for(target), shared).measure(sizes_ref.at[_place(refs, item)])
+
+    return launch(
+        kernel,
+        name="lightning_indexer_sizes",
+        target=target,
+        blocks=math.prod(shape[:3]),
+        out_type=jax.ShapeDtypeStruct(shape, jnp.bfloat16),
+        scratch_types=(Shared.scratch(tiling),),
+        auto_barriers=False,
+    )(inputs)
 
 
 def _run(
     inputs: _Inputs, sums: Array, group_size: int, tiling: Tiling, target: Target
 ) -> tuple[Array, Array, Array]:
     batch, queries, heads, _ = inputs.q.shape
-    head_tiles, terms = ceil_div(heads, HEADS), _terms(inputs.q, inputs.indices.shape[2], group_size)
-    items, threads = batch * queries * head_tiles, threads_for(target)
+    items, threads = batch * queries * ceil_div(heads, HEADS), threads_for(target)
+    terms = _terms(inputs.q, inputs.indices.shape[2], group_size)
 
     def kernel(refs: _Inputs, sums_ref: Ref, dq_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
         def work_on(item: Array) -> None:
-            sequence, query = div(item, queries * head_tiles), rem(div(item, head_tiles), queries)
-            place, group = (sequence, query), (div(query, group_size), sequence)
-            Block(
-                tiling,
-                terms,
-                threads,
-                shared,
-                q=refs.q.at[place],
-                weights=refs.weights.at[place],
-                indices=refs.indices.at[place],
-                dy=refs.dy.at[place],
-                per_unit=None if refs.per_unit is None else refs.per_unit.at[group],
-                sums=sums_ref.at[group],
-                k=refs.k.at[:, sequence],
-                limit=refs.limits[place],
-                first_head=rem(item, head_tiles) * HEADS,
-            ).run(dq_ref.at[place], dweights_ref.at[place])
+            sequence, query, _ = _place(refs, item)
+            group = (div(query, group_size), sequence)
+            per_unit = None if refs.per_unit is None else refs.per_unit.at[group]
+            adding = {"sums": sums_ref.at[group], "per_unit": per_unit, "terms": terms}
+            block = _block(refs, item, tiling, threads, shared, **adding)
+            block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
 
         threads.for_own_items(items, work_on, between=threads.sync)
 

@@ -118,7 +118,7 @@ class _Rows:
         def waiting_chunk(i: Array) -> tuple[pl.Slice, Array]:
             columns = pl.ds(i * _CHUNK, _CHUNK)
             tile = self.load(self.refs.waiting, slice(None), columns).astype(jnp.float32)
-            return columns, self.normalize(columns, tile * self.parameter(self.refs.gamma, columns), factor)
+            return columns, self.normalize(columns, tile, factor)
 
         inverse = None
         if self.refs.row_scale is not None:
@@ -132,7 +132,7 @@ class _Rows:
         self.over_chunks(lambda i, _: self.write(*waiting_chunk(i), inverse), None)
 
     def read(self) -> tuple[Array, list[tuple[pl.Slice, Array]]]:
-        """Each row's sum of squares, and the pieces that stay in registers, times gamma."""
+        """Each row's sum of squares, and the pieces that stay in registers."""
 
         def read_chunk(i: Array, squares: Array) -> Array:
             (tile,) = self.fetch([pl.ds(i * _CHUNK, _CHUNK)])
@@ -145,7 +145,7 @@ class _Rows:
         spans = [pl.ds(start, size) for start, size, _ in pieces]
         for columns, (_, _, repeated), tile in zip(spans, pieces, self.fetch(spans), strict=True):
             tile = tile.astype(jnp.float32)
-            held.append((columns, tile * self.parameter(self.refs.gamma, columns)))
+            held.append((columns, tile))
             if repeated:
                 channel = plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=layout)
                 tile = _tiles.keep(channel >= repeated, tile)
@@ -161,8 +161,9 @@ class _Rows:
                 store_result(self.refs.total.at[self.band, columns], tile)
         return tiles
 
-    def normalize(self, columns: pl.Slice, weighted: Array, factor: Array) -> Array:
-        y = weighted * self.spread(factor, 0, columns)
+    def normalize(self, columns: pl.Slice, x: Array, factor: Array) -> Array:
+        # In this order, since `x * gamma` can overflow where `y` does not.
+        y = x * self.spread(factor, 0, columns) * self.parameter(self.refs.gamma, columns)
         return y if self.refs.beta is None else y + self.parameter(self.refs.beta, columns)
 
     def write(self, columns: pl.Slice, y: Array, row_inverse: Array | None) -> None:

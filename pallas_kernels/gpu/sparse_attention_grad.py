@@ -4,7 +4,7 @@ One block owns up to 64 heads of one query, and walks its slots 64 at a time. Th
 and one tile of keys fill shared memory, and `dq` fills the registers of one or two warpgroups. Each tile's
 rows of `dk` and `dv` go from the registers to L2 as atomic additions, whose rate bounds the kernel; the next
 keys land meanwhile. The sums are floats, or `_fixed_point` integers, which do not depend on the order. Their
-units come from a first pass, which finds how much weight each slot has.
+units, and the exact `delta`, come from a first pass, `_sparse_survey`.
 """
 
 import dataclasses
@@ -14,16 +14,23 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxops import _fixed_point
+from jaxops import _fixed_point, _offsets
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
 from jaxops._config import config_for, setting
 from jaxops._sparse_problem import Cotangents, Heads, Sparse
 from jaxops._target import Support, Target
 from jaxops.pallas_kernels.gpu._compat import launch_in_place, threads_for
-from jaxops.pallas_kernels.gpu._sparse_gradient_block import Inputs, Shared, Warpgroup, fits, warpgroups
+from jaxops.pallas_kernels.gpu._sparse_gradient_block import (
+    Inputs,
+    Shared,
+    Warpgroup,
+    factor_terms,
+    fits,
+    warpgroups,
+)
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Lists, Tables, Work, refusal, too_large
+from jaxops.pallas_kernels.gpu._sparse_survey import PerHead, survey
 from jaxops.pallas_kernels.gpu._tiles import Ref
-from jaxops.pallas_kernels.gpu.indexer_kl_loss import unit_mass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +64,19 @@ def sparse_attention_grad(
     shape = chunk_shape(problem.q.shape, max(most, 1))
     rows, terms = shape[0] * heads.rows // len(problem.k), shape[1] * heads.slots * geometry.head_tiles
     limbs = 1 if not deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2
-    bounds = _bounds(problem, cotangents)
+    needs_survey = deterministic or heads.q_dtype != jnp.float32
 
     def step(totals: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
-        lists, skip = Lists.of_chunk(problem, chunk), chunk.fresh.ravel().astype(jnp.int32) - 1
-        lse, delta = (geometry.by_unit(chunk.queries_of(x)) for x in (cotangents.lse, cotangents.delta))
-        inputs, dtype = Inputs(dout, lse, delta, skip, None), jnp.int32 if deterministic else jnp.float32
+        lists, known, units = Lists.of_chunk(problem, chunk), cotangents.part(chunk), []
+        if needs_survey:
+            known, bounds = _surveyed(geometry, tables, lists, dout, problem, known, chunk, target)
         if deterministic:
-            units = _units(geometry, tables, lists, lse, bounds.part(chunk), rows, terms, target)
-            inputs = inputs._replace(per_unit=[1 / unit for unit in units])
+            units = _units(geometry, lists, bounds, rows, terms)
+        skip, per_unit = chunk.fresh.ravel().astype(jnp.int32) - 1, [1 / unit for unit in units] or None
+        inputs = Inputs(dout, geometry.by_unit(known.lse), geometry.by_unit(known.delta), skip, per_unit)
+        dtype = jnp.int32 if deterministic else jnp.float32
         zeros = [jnp.zeros((limbs, rows + TILE, lanes), dtype) for lanes in geometry.stored_lanes]
-        dq, sums = _run(geometry, tables, lists, inputs, zeros, terms, target)
+        dq, dlogits_total, sums = _run(geometry, tables, lists, inputs, zeros, terms, target)
         sums = [x[:, :rows] for x in sums]
         if deterministic:
             integers = (list(threads_for(target).separate_pairs(x)) for x in sums)
@@ -78,7 +87,13 @@ def sparse_attention_grad(
             chunk.add_to_sequences(total, x[0][:, : total.shape[3]].reshape(-1, *total.shape[1:]))
             for total, x in zip(totals, sums, strict=True)
         ]
-        return totals, geometry.by_head(dq, shape)[..., : heads.dim]
+        dq = geometry.by_head(dq, shape)[..., : heads.dim]
+        if factor_terms(geometry) == 1:
+            missed = known.logits_total(problem.sinks) * problem.scale - geometry.by_head(
+                dlogits_total, shape
+            )
+            dq = _with_offset_restored(dq, missed, problem, chunk)
+        return totals, dq
 
     (dk, *dv), dq = scan_chunks(
         step, [jnp.zeros(x.shape, jnp.float32) for x in stored], problem.q.shape, shape
@@ -86,70 +101,40 @@ def sparse_attention_grad(
     return dq, dk, dv[0] if dv else None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Bounds:
-    """What limits a head's term in a row of `dk` or `dv`, beside its weight: `[B, T, H]` but for the last."""
-
-    largest_q: Array
-    """Times the scale."""
-    largest_dout: Array
-    dout_norm: Array
-    delta: Array
-    value_norm: Array
-    """`[B, S, G]`."""
-
-    def part(self, chunk: Chunk) -> "_Bounds":
-        per_head = (self.largest_q, self.largest_dout, self.dout_norm, self.delta)
-        q, dout, norm, delta = map(chunk.queries_of, per_head)
-        return _Bounds(q, dout, norm, delta, chunk.sequences_of(self.value_norm))
-
-
-def _bounds(problem: Sparse, cotangents: Cotangents) -> _Bounds:
-    def largest(x: Array) -> Array:
-        return jnp.abs(x).max(-1).astype(jnp.float32)
-
-    def norm(x: Array) -> Array:
-        # The squares of a tiny vector would vanish, but its largest element does not.
-        squares = jnp.square(x.astype(jnp.float32)).sum(-1)
-        return jnp.where(squares < 2.0**-100, largest(x) * x.shape[-1] ** 0.5, jnp.sqrt(squares))
-
-    dout = cotangents.dout
-    v = problem.k[..., : dout.shape[3]] if problem.v is None else problem.v
-    return _Bounds(
-        largest(problem.q) * abs(problem.scale), largest(dout), norm(dout), abs(cotangents.delta), norm(v)
-    )
-
-
-def _units(
+def _surveyed(
     geometry: Geometry,
     tables: Tables,
     lists: Lists,
-    lse: Array,
-    bounds: _Bounds,
-    rows: int,
-    terms: int,
+    dout: Array,
+    problem: Sparse,
+    known: Cotangents,
+    chunk: Chunk,
     target: Target,
-) -> list[Array]:
+) -> tuple[Cotangents, Array]:
+    """A chunk's cotangents with the correct `delta`, and the bounds on its slots' rows."""
+    sizes = [jnp.abs(x).astype(jnp.float32) for x in (chunk.queries_of(problem.q), known.dout, known.out)]
+    # Several times what rounding `out` can do to `delta`. The bounds allow for a correction of this size.
+    slack = (sizes[1] * sizes[2]).sum(3) * 2.0**-6
+    per_head = (known.lse, known.delta, slack, sizes[0].max(3) * abs(problem.scale), sizes[1].max(3))
+    excess, bounds = survey(geometry, tables, lists, dout, PerHead(*map(geometry.by_unit, per_head)), target)
+    delta = known.corrected(geometry.by_head(excess, chunk.shape), problem.sinks).delta
+    return known._replace(delta=jnp.clip(delta, known.delta - slack, known.delta + slack)), bounds
+
+
+def _units(geometry: Geometry, lists: Lists, bounds: Array, rows: int, terms: int) -> list[Array]:
     """Each row's unit in the sums of `dk`, and of `dv` if it has its own."""
     groups, slots = geometry.heads.groups, lists.rows
     row = jnp.where(slots >= 0, slots + jnp.arange(groups, dtype=jnp.int32)[None, :, None], rows)
-    value_norm = bounds.value_norm.ravel().at[row].get(mode="fill", fill_value=0).max(2)
-    value_norm = jnp.repeat(value_norm, geometry.heads.ratio, 1).reshape(bounds.delta.shape)
-    per_head = [bounds.largest_q * (bounds.dout_norm * value_norm + bounds.delta), bounds.largest_dout]
-    per_head = [
-        geometry.by_unit(x) for x in (per_head if len(tables.stored) == 2 else [per_head[0] + per_head[1]])
-    ]
+    magnitudes = bounds.reshape(len(bounds), groups, -1, *bounds.shape[2:]).sum(2)
+    return [_fixed_point.units(row, x, rows, terms) for x in jnp.unstack(magnitudes, axis=2)]
 
-    # One pass serves both: a head counts with the larger of its two shares of its unit's largest bound.
-    largest = [x.max(2, keepdims=True) for x in per_head]
-    shares = [jnp.where(x == 0, 0, x / top) for x, top in zip(per_head, largest, strict=True)]
-    share = jnp.maximum(shares[0], shares[-1])
-    keys_only = dataclasses.replace(geometry, heads=geometry.heads._replace(v_dtype=None, value_dim=0))
-    mass = unit_mass(
-        keys_only, tables._replace(stored=tables.stored[:1]), lists, lse - jnp.log(share), target
-    )
-    magnitudes = [(mass * top).reshape(len(mass), groups, -1, mass.shape[2]).sum(2) for top in largest]
-    return [_fixed_point.units(row, x, rows, terms) for x in magnitudes]
+
+def _with_offset_restored(dq: Array, missed: Array, problem: Sparse, chunk: Chunk) -> Array:
+    """`missed`, `[b, t, H]`, is what the logits' gradients lost of their sum when they were rounded."""
+    indices, filled = chunk.queries_of(problem.indices), chunk.queries_of(problem.filled)
+    typical = _offsets.typical_of_slots(chunk.sequences_of(problem.k), indices, filled)
+    typical = jnp.repeat(typical, dq.shape[2] // typical.shape[2], 2)
+    return (dq.astype(jnp.float32) + jnp.where(typical == 0, 0, missed[..., None] * typical)).astype(dq.dtype)
 
 
 def _run(
@@ -160,11 +145,12 @@ def _run(
     sums: list[Array],
     terms: int,
     target: Target,
-) -> tuple[Array, list[Array]]:
+) -> tuple[Array, Array, list[Array]]:
+    """`dq`, the sum of each head's logits' gradients as they were multiplied, and the new `sums`."""
     items, threads = len(lists.rows) * geometry.units, threads_for(target)
 
     def kernel(
-        tables: Tables, lists: Lists, inputs: Inputs, sums: list[Ref], dq: Ref, shared: Shared
+        tables: Tables, lists: Lists, inputs: Inputs, sums: list[Ref], dq: Ref, total: Ref, shared: Shared
     ) -> None:
         for index in range(warpgroups(geometry)):
 
@@ -172,20 +158,23 @@ def _run(
             def _(index: int = index) -> None:
                 def of(item: Array) -> Warpgroup:
                     work = Work(geometry, threads, tables, lists, item)
-                    return Warpgroup(work, index, shared, inputs, terms, dq, sums)
+                    return Warpgroup(work, index, shared, inputs, terms, dq, total, sums)
 
                 threads.for_own_items(items, lambda item: of(item).run(), between=of(jnp.int32(0)).meet)
 
-    sums, (dq,) = launch_in_place(
+    sums, (dq, total) = launch_in_place(
         kernel,
         name="sparse_attention_grad",
         target=target,
         blocks=threads.blocks_for(items),
-        out_type=[jax.ShapeDtypeStruct((*inputs.lse.shape, geometry.lanes), geometry.heads.q_dtype)],
+        out_type=[
+            jax.ShapeDtypeStruct((*inputs.lse.shape, geometry.lanes), geometry.heads.q_dtype),
+            jax.ShapeDtypeStruct(inputs.lse.shape, jnp.float32),
+        ],
         scratch_types=(Shared.scratch(geometry),),
         num_threads=warpgroups(geometry),
         thread_name="warpgroup",
         approx_math=geometry.operands.q_terms == 1,
         auto_barriers=False,
     )(tables, lists, inputs, sums)
-    return dq, sums
+    return dq, total, sums

@@ -55,6 +55,7 @@ class Steps:
     """An array's axes are named as in `_Grid`."""
 
     target: Target
+    rounds_factors = True
 
     def chunks(self, problem: Warmup) -> tuple[int, int]:
         return _warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)

@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops import _offsets
 from jaxops._chunks import Chunk, chunk_shape, scan_chunks
 from jaxops._config import config_for
 from jaxops._indexer_problem import Gradient, query_gradients
@@ -41,7 +42,9 @@ class Config:
     """Rows that one loop trip moves."""
 
 
-def support(target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int) -> Support:
+def support(
+    target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int, deterministic: bool
+) -> Support:
     if slots > _MOST_SLOTS:
         return Support(f"{slots} slots do not fit in scalar memory; the limit is {_MOST_SLOTS}")
     if q.shape[3] > 1024 or q.shape[2] * round_up(q.shape[3], TPU_LANES) > 1 << 18:
@@ -69,6 +72,7 @@ def lightning_indexer_grad(
             chunk.queries_of, (problem.q, problem.weights, problem.indices, problem.dy, limits)
         )
         filled = (indices >= 0) & (indices < limit[..., None])
+        typical = _offsets.typical_of_slots(chunk.sequences_of(problem.k), indices, filled)
         indices, dy = merge_repeats(jnp.where(filled, indices, windows * window), dy)
         weighted = weights.astype(jnp.float32)[..., None] * q.astype(jnp.float32)
         weighted = jnp.where(chunk.fresh[..., None, None], weighted, 0)
@@ -80,6 +84,10 @@ def lightning_indexer_grad(
             chunk.sequences_of(k),
             target,
         )
+        if narrow:
+            counts = (indices < keys) & (jnp.diff(indices, axis=2, prepend=jnp.int32(-1)) > 0)
+            missed = jnp.where(counts, dy - _offsets.rounded(dy), 0).sum(2)
+            u = _offsets.restore_in_scores(u, q, missed, typical)
         dk = lax.dynamic_update_slice_in_dim(dk, chunk.sequences_of(dk) + part, chunk.corner[0], 0)
         return dk, query_gradients(u, q, weights)
 
@@ -93,7 +101,7 @@ def _terms(x: Array, count: int, narrow: bool) -> Array:
     """`[B, T, terms, H, D]`: float32 `x` itself, or `count` bfloat16 terms whose sum it is."""
     if not narrow:
         return x[:, :, None]
-    head = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    head = _offsets.rounded(x)
     return jnp.stack([head, x - head][:count], 2).astype(jnp.bfloat16)
 
 

@@ -63,7 +63,14 @@ def quant_rms_norm(
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     order = [*(axis for axis in stored_order(x.shape, x.dtype) if axis != x.ndim - 1), x.ndim - 1]
     terms = [term.transpose(order).reshape(rows, width) for term in (x, residual) if term is not None]
-    results = _normalize(terms, _fold(gamma, beta, scale, offset), eps, scale is None, dtype, target)
+    affine = _fold(gamma, beta, scale, offset)
+    if scale is None:
+        # The kernel forms `x * gain` first, which can overflow where the result does not.
+        shrink = jnp.where(jnp.abs(affine[0]).max() > 2.0**60, jnp.float32(2.0**-66), 1)
+        values, scales, total = _normalize(terms, [p * shrink for p in affine], eps, True, dtype, target)
+        results = values, jax.tree.map(lambda scales: scales / shrink, scales), total
+    else:
+        results = _normalize(terms, affine, eps, False, dtype, target)
 
     def restore(flat: Array) -> Array:
         stored = flat.reshape(*(x.shape[axis] for axis in order[:-1]), -1)

@@ -5,6 +5,8 @@ same rows of their gradient. A repeated key becomes one slot with a count before
 twice. Queries run in order, so the result is always repeatable. If a few windows cover the sequence, each
 stays in vector memory with its sums, and the matrix unit and the row moves share the time. Otherwise the
 scalar unit, which starts three DMAs for each slot, bounds it.
+
+With 16-bit queries a first pass over the same slots corrects `delta`.
 """
 
 from typing import Any
@@ -17,14 +19,21 @@ from jax.experimental import pallas as pl
 from jaxops._chunks import Chunk, scan_chunks
 from jaxops._pool import TPU_LANES
 from jaxops._sizes import round_up
-from jaxops._sparse_problem import Cotangents, Sparse
-from jaxops._target import Target
+from jaxops._sparse_problem import Cotangents, Heads, Sparse
+from jaxops._target import Support, Target
 from jaxops.pallas_kernels.tpu._compat import Ref, laid_out_as_whole
 from jaxops.pallas_kernels.tpu._sparse_grid import AnyGather, for_each_query
-from jaxops.pallas_kernels.tpu._sparse_plan import Lists, from_one_pool, one_pool
+from jaxops.pallas_kernels.tpu._sparse_plan import Lists, from_one_pool, one_pool, sparse_refusal
 from jaxops.pallas_kernels.tpu._tiles import merge_repeats
 from jaxops.pallas_kernels.tpu.sparse_attention import chunks, logits_of, per_head
-from jaxops.pallas_kernels.tpu.sparse_attention import support as support
+
+
+def support(target: Target, heads: Heads) -> Support:
+    untried = (
+        "for 16-bit queries the kernel has two steps that have not been through the TPU compiler; "
+        "name implementation='tpu' to run it"
+    )
+    return Support(sparse_refusal(target, heads), None if heads.q_dtype == jnp.float32 else untried)
 
 
 def sparse_attention_grad(
@@ -35,28 +44,45 @@ def sparse_attention_grad(
     size, windows = geometry.layouts[0].page_size, geometry.windows
 
     def step(sums: Array, chunk: Chunk) -> tuple[Array, Array]:
-        (dout, lse, delta), indices = cotangents.part(chunk), chunk.queries_of(problem.indices)
+        known, indices = cotangents.part(chunk), chunk.queries_of(problem.indices)
         q = geometry.by_group(chunk.queries_of(problem.q), round_up(dim, TPU_LANES))
-        dout = geometry.by_group(dout, round_up(value_dim, TPU_LANES))
-        factors = per_head(geometry, problem.scale, lse, delta, chunk.fresh[..., None].astype(jnp.float32))
+        dout = geometry.by_group(known.dout, round_up(value_dim, TPU_LANES))
+        fresh = chunk.fresh[..., None].astype(jnp.float32)
 
-        def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
+        def run(kernel: Any, name: str, window: Array | int, delta: Array, **results: Any) -> list[Array]:
             first = window * size
             slots = jnp.where((indices >= first) & (indices < keys), indices - first, size)
             slots, counts = merge_repeats(slots, jnp.ones(slots.shape, jnp.float32))
             slots = jnp.where(jnp.diff(slots, axis=2, prepend=jnp.int32(-1)) > 0, slots, -1)
-            dq, sums = for_each_query(
-                _kernel,
-                "sparse_attention_grad",
+            factors = per_head(geometry, problem.scale, known.lse, delta, fresh)
+            return for_each_query(
+                kernel,
+                name,
                 geometry,
                 target,
                 Lists.of_sequences(geometry, chunk.corner[0], slots, window),
                 [pool],
                 sequences=chunk.shape[0],
                 per_query=[q, dout, factors, geometry.by_tile(counts, 0)],
-                results=[jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)],
-                sums=state[0],
+                **results,
             )
+
+        def add_excess(window: Array, excess: Array) -> Array:
+            result = jax.ShapeDtypeStruct(excess.shape, jnp.float32)
+            return (
+                excess
+                + run(_excess_kernel, "sparse_attention_excess", window, known.delta, results=[result])[0]
+            )
+
+        delta = known.delta
+        if problem.q.dtype != jnp.float32:
+            zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
+            excess = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_excess, zeros)
+            delta = known.corrected(geometry.by_head(excess, chunk.shape, 1)[..., 0], problem.sinks).delta
+
+        def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
+            result = jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)
+            dq, sums = run(_kernel, "sparse_attention_grad", window, delta, results=[result], sums=state[0])
             return sums, dq if windows == 1 else state[1] + dq
 
         if windows == 1:
@@ -75,6 +101,23 @@ def sparse_attention_grad(
     )
 
 
+def _excess_kernel(
+    gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, excess_ref: Ref
+) -> None:
+    """The sum that `Cotangents.corrected` takes."""
+    geometry = gather.geometry
+    scale, lse, delta = (per_head_ref[:, :, i : i + 1] for i in range(3))
+
+    def step(tile: Array, marks: Array, rows: list[Array], excess: Array) -> Array:
+        stored = rows[0].astype(geometry.dtype)
+        weights = jnp.exp(logits_of(geometry, q_ref[...], stored, scale, marks) - lse)
+        weights *= counts_ref[pl.ds(tile, 1)][None]
+        dweights = geometry.multiply("grd,gsd->grs", dout_ref[...], stored[..., geometry.value_lanes])
+        return excess + (weights * (dweights - delta)).sum(2, keepdims=True)
+
+    excess_ref[...] = gather.fold(step, jnp.zeros(excess_ref.shape, jnp.float32))
+
+
 def _kernel(
     gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, dq_ref: Ref
 ) -> None:
@@ -89,6 +132,9 @@ def _kernel(
         dweights = geometry.multiply("grd,gsd->grs", dout, stored[..., geometry.value_lanes])
         dlogits = weights * (dweights - delta) * scale
         dq += geometry.multiply("grs,gsd->grd", dlogits, stored[..., :key_lanes])
+        if geometry.dtype == jnp.bfloat16:  # An offset that the keys share multiplies what rounding dropped.
+            dropped = dlogits - dlogits.astype(jnp.bfloat16).astype(jnp.float32)
+            dq += geometry.multiply("grs,gsd->grd", dropped, stored[..., :key_lanes])
         # Empty slots add to spare rows. A query that comes twice adds only once.
         dk, dv = (geometry.multiply("grs,grd->gsd", x * fresh, y) for x, y in ((dlogits, q), (weights, dout)))
         if geometry.value_lanes.start:
