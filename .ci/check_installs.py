@@ -68,9 +68,10 @@ class Environment:
 
 
 def try_wheel(environment: Environment, wheel: pathlib.Path) -> str:
-    """First with no extra: the operators and the benchmark need none, and `generate` says which it needs."""
+    """First with no extra: the operators, `check` and `bench` need none, and `generate` names its own."""
     environment.install(str(wheel))
     environment.check_package()
+    environment.jaxops("check", "kv_cache_update/odd")
     environment.jaxops("bench", "update/1K")
     error = environment.jaxops("generate", "Hello", status=1).stderr
     assert "extra 'models'" in error and error.count("\n") == 1, error

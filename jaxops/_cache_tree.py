@@ -126,7 +126,7 @@ class CacheTree(abc.ABC):
 
         def spec(x: Any) -> Any:
             if isinstance(x, Pool):
-                return x.with_data(jax.P(None, sequences, heads if x.heads > 1 else None))  # type: ignore[arg-type]
+                return jax.tree.map(lambda _: jax.P(None, sequences, heads if x.heads > 1 else None), x)
             return jax.P(sequences)
 
         per_head = jax.P(None, heads if self.keys.heads > 1 else None)

@@ -173,19 +173,21 @@ def as_layer(layer: Any, name: str, buffer: Pages) -> Any:
     return index
 
 
-def check_written(name: str, pool: Pool) -> None:
+def as_written(name: str, pool: Pool) -> Pool:
+    """The pool as the operators take it, without its marker."""
     if pool.awaits_rows:
         raise ValueError(
             f"{name} has no rows for the tokens that append added, since append fills only the keys and "
             "values; call write_pool for each of its layers first"
         )
+    return pool.with_marker(None)
 
 
 def as_pages(name: str, pages: Any, layer: Any) -> tuple[Pages, Any]:
     """The pages and the layer to read."""
     pages = as_floats(name, pages, fp8=True)
     if isinstance(pages, Pool):
-        check_written(name, pages)
+        pages = as_written(name, pages)
         if pages.contiguous:
             raise TypeError(f"{name} belongs to a KVCache; expected pages, or the storage of a PagedKVCache")
     elif layer is None and pages.ndim == 5:

@@ -9,13 +9,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import jax
-
+from jaxops._dispatch import replaced_configs
 from jaxops._target import Target
 
 Config = TypeVar("Config")
-
-_replacements = jax.make_user_context(())  # A user context is part of jit's cache key.
 
 
 def setting(name: str, default: Any) -> Any:
@@ -24,7 +21,7 @@ def setting(name: str, default: Any) -> Any:
 
 
 def config_for(kind: type[Config], target: Target) -> Config:
-    config: Any = next((x for x in _replacements.value if type(x) is kind), kind())
+    config: Any = next((x for x in replaced_configs.value if type(x) is kind), kind())
     fields = {field.metadata.get("setting"): field.name for field in dataclasses.fields(config)}
     return dataclasses.replace(config, **{fields[x]: value for x, value in target.settings if x in fields})
 
@@ -32,5 +29,5 @@ def config_for(kind: type[Config], target: Target) -> Config:
 @contextlib.contextmanager
 def using_configs(*configs: Any) -> Iterator[None]:
     """Kernels traced inside take these in place of their defaults."""
-    with _replacements(configs):
+    with replaced_configs(configs):
         yield

@@ -26,6 +26,7 @@ Implementation = Name | Tuned
 _named = jax.make_user_context(None)
 _interpreting = jax.make_user_context(False)
 _recorder = jax.make_user_context(None)
+replaced_configs = jax.make_user_context(())  # For `_config`, which is first imported in mid-trace.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,7 +173,11 @@ def _support(name: str, operator: str, target: Target, facts: tuple[Any, ...]) -
             f"the mesh has automatic axes over {target.devices} devices; "
             "a kernel needs explicit axes, or a call inside jax.shard_map"
         )
-    return _kernel_module(name, operator).support(target, *facts)
+    try:
+        kernel = _kernel_module(name, operator)
+    except (ImportError, AttributeError) as error:  # Pallas is experimental, and its names move.
+        return Support(f"the kernel does not load on jax {jax.__version__}: {error}")
+    return kernel.support(target, *facts)
 
 
 def _kernel_module(name: str, operator: str) -> ModuleType:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import _checks, _indexer_checks, _sparse_checks
+from jaxops._batching import largest_of_entries
 from jaxops._call import Backward, call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._export import refuses_symbolic_sizes
@@ -104,7 +105,7 @@ def _mass(plan: Plan, has_sinks: bool, problem: Sparse, lse: Array | None) -> Ar
     if plan.implementation == "reference":
         return again()
     # The sinks, or keys that were not selected, can take so much that what is left underflows.
-    return lax.cond(_in_any_entry(is_out_of_range(mass, problem.filled)), again, lambda: mass)
+    return lax.cond(largest_of_entries(is_out_of_range(mass, problem.filled)), again, lambda: mass)
 
 
 def _own_lse(plan: Plan, problem: Sparse) -> Array:
@@ -119,11 +120,6 @@ def _own_lse(plan: Plan, problem: Sparse) -> Array:
         )[1]
 
     return spread(plan, on_shard, "BTH", **SPARSE_AXES)(*problem)
-
-
-# Under `vmap`, a condition that differs between entries would run both branches every time.
-_in_any_entry = jax.custom_batching.custom_vmap(lambda condition: condition)
-_in_any_entry.def_vmap(lambda _, __, conditions: (_in_any_entry(conditions.any(0)), False))
 
 
 def _mass_by_formula(problem: Sparse, lse: Array | None) -> Array:

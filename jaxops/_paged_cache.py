@@ -194,7 +194,8 @@ def paged_cache_store(
     step = _checks.as_per_sequence("step", step, len(table), source)
     scale = _checks.as_per_head("scale", scale, heads, "pages")
     plan = choose("paged_cache_store", implementation, (buffer, rows), layout_of(buffer))
-    return call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
+    stored = call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
+    return stored.with_marker(written.marker) if isinstance(written, Pool) else stored
 
 
 def _store(

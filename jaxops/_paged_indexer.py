@@ -85,11 +85,10 @@ def paged_lightning_indexer(
 def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
     if k_scale is None:
         return None
-    if isinstance(k_scale, Pool):
-        _checks.check_written("k_scale", k_scale)
     per_key = (*k_pages.shape[:-3], k_pages.shape[-2])
-    scale = k_scale if isinstance(k_scale, Pool) else _checks.as_array("k_scale", k_scale)
-    shapes = [(*k_pages.shape[:-1], 1)] if isinstance(scale, Pool) else [(), per_key]
+    is_pool = isinstance(k_scale, Pool)
+    scale = _checks.as_written("k_scale", k_scale) if is_pool else _checks.as_array("k_scale", k_scale)
+    shapes = [(*k_pages.shape[:-1], 1)] if is_pool else [(), per_key]
     if jnp.issubdtype(scale.dtype, jnp.complexfloating) or scale.shape not in shapes:
         raise ValueError(
             f"k_scale is {scale.dtype}{list(scale.shape)}; expected one real number per key of k_pages, "

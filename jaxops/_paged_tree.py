@@ -95,6 +95,7 @@ class PagedKVCache(CacheTree):
             raise ValueError(f"name is {name!r}, but the cache has a pool of that name already")
         layout = device_layout(dtype, self.page_size, head_dim)
         pool = Pool.zeros(self.keys.shape[0], self.keys.pages, heads, layout)
+        pool = pool.with_marker(jnp.zeros((0,) * pool.ndim, int))
         return dataclasses.replace(self, pools={**self.pools, name: pool})
 
     @refuses_symbolic_sizes
@@ -120,7 +121,7 @@ class PagedKVCache(CacheTree):
 
     def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, PageCopies]:
         for name, pool in self.pools.items():
-            _checks.check_written(f"the pool {name!r}", pool)
+            _checks.as_written(f"the pool {name!r}", pool)
         got = _allocator.reserve(
             self.page_table, self._references, self.lengths, counts, fits, self.page_size
         )

@@ -96,8 +96,13 @@ class Pool:
     """Each sequence has one page, and the pool stands for a `[layers, B, max_len, G, D]` array."""
     own_pages: bool = dataclasses.field(default=False, metadata={"static": True})
     """Sequence `b` has only page `b`, so the pages can be divided among devices as the sequences are."""
-    awaits_rows: bool = dataclasses.field(default=False, metadata={"static": True})
-    """`append` has added tokens without rows in this pool. It is static so that `jit` can refuse it too."""
+    marker: Array | None = None
+    """In a pool from `with_pool`, an empty array. It is weakly typed while the pool `awaits_rows`.
+
+    `jit` traces again for a weak type, so it can refuse such a pool. A static field would do that too, but
+    then a loop that writes the rows would change the type of its carry. A weak type is promoted instead.
+    The array has the rank of `data`, so that one sharding can stand for a whole pool.
+    """
 
     @classmethod
     def zeros(cls, layers: int, pages: int, heads: int, layout: PageLayout, contiguous: bool = False) -> Self:
@@ -142,8 +147,19 @@ class Pool:
     def with_data(self, data: Array) -> Self:
         return dataclasses.replace(self, data=data)
 
+    def with_marker(self, marker: Array | None) -> Self:
+        return dataclasses.replace(self, marker=marker)
+
+    @property
+    def awaits_rows(self) -> bool:
+        """`append` has added tokens that have no rows in this pool."""
+        return self.marker is not None and jax.typeof(self.marker).weak_type
+
     def awaiting_rows(self, awaits_rows: bool) -> Self:
-        return dataclasses.replace(self, awaits_rows=awaits_rows)
+        if self.marker is None or awaits_rows == self.awaits_rows:
+            return self
+        weak = jnp.where(self.marker > 0, 0, 0)
+        return self.with_marker(weak if awaits_rows else weak.astype(weak.dtype))
 
     def converted(self, layout: PageLayout) -> Self:
         """The same pages in another layout. This copies the pool, unless it has that layout already."""

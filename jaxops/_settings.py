@@ -4,8 +4,6 @@ import dataclasses
 import itertools
 from typing import Literal
 
-from jaxops import _config  # noqa: F401  (Its context must exist before anything is traced.)
-
 Name = Literal["gpu", "tpu", "xla", "reference"]
 
 _Table = dict[str, tuple[int, ...]]

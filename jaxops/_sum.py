@@ -1,5 +1,6 @@
 """`sum`: a reduction with a wide accumulator and a fixed order."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxops._axes import anonymous
 from jaxops._call import call
 from jaxops._dispatch import Implementation, Plan, choose
 from jaxops._export import refuses_symbolic_sizes
-from jaxops._sharding import shard_of
+from jaxops._sharding import is_concrete, shard_of
 from jaxops._spread import spread_rows
 from jaxops.reference import sum as reference
 
@@ -43,7 +44,8 @@ def sum(
         axis: One axis, several in any order, or None for all. `()` reduces nothing.
         keepdims: Whether the summed axes stay in the result, with size 1.
         dtype: The result's type, to which `x` is cast first. By default that of `jnp.sum`: floats keep
-            their type, and bool and small integers widen. A 64-bit type needs JAX's 64-bit mode.
+            their type, and bool and small integers widen. Outside JAX's 64-bit mode a 64-bit type gives
+            32 bits, and an integer sum that may not fit in them raises.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Example:
@@ -53,6 +55,9 @@ def sum(
     x = _checks.as_array("x", x)
     axes = as_axes("axis", axis, "x", x.shape)
     options = _Options(axes, _checks.as_flag("keepdims", keepdims), _result_type(x.dtype, dtype))
+    asks_for_a_width = dtype is not None and dtype is not int
+    if asks_for_a_width and options.dtype.kind in "iu" and options.dtype != np.dtype(dtype):
+        _check_narrowed(x, axes, np.dtype(dtype), options.dtype)
     plan = choose("sum", implementation, x, shard_of(x), axes, options.dtype)
     return call(_sum, plan, options, x)
 
@@ -79,15 +84,24 @@ def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
         widest = np.uint64 if jnp.issubdtype(stored, jnp.unsignedinteger) else np.int64
         return np.dtype(jax.dtypes.canonicalize_dtype(widest))
     try:
-        result = _checks.as_array("dtype", np.zeros(0, dtype)).dtype  # 64 bits only where they are enabled.
+        return _checks.as_array("dtype", np.zeros(0, dtype)).dtype  # 64 bits only where they are enabled.
     except TypeError:
         raise TypeError(f"dtype is {dtype!r}; expected a type of numbers, such as jnp.float32") from None
-    asks_for_no_width = any(dtype is builtin for builtin in (int, float, complex))
-    if result != np.dtype(dtype) and not asks_for_no_width:
+
+
+def _check_narrowed(x: Array, axes: tuple[int, ...], asked: np.dtype[Any], got: np.dtype[Any]) -> None:
+    """Outside 64-bit mode, 32 bits stand in for 64 only where they are known to hold the sum."""
+    if is_concrete(x):
+        sums = np.asarray(x).astype(asked).sum(axes)
+        fits = (sums == sums.astype(got)).all()
+    else:
+        terms = math.prod(x.shape[a] for a in axes)
+        is_small = x.dtype == bool or (jnp.issubdtype(x.dtype, jnp.integer) and np.can_cast(x.dtype, got))
+        fits = is_small and terms << (0 if x.dtype == bool else jnp.iinfo(x.dtype).bits) < 2**31
+    if not fits:
         raise ValueError(
-            f"dtype is {np.dtype(dtype)}, but the sum would be {result}; {_checks.ENABLE_64_BITS}"
+            f"dtype is {asked}, but the sum would be {got}, which may not hold it; {_checks.ENABLE_64_BITS}"
         )
-    return result
 
 
 def _sum(plan: Plan, options: _Options, x: Array) -> Array:

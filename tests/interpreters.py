@@ -30,21 +30,10 @@ def _wgmma_with_race_check(**args):
     return _wgmma(**args)
 
 
-@gpu_callbacks.fail_on_exception
-def _cluster_finished_on_every_device(*, token):
-    """The interpreter clears every device's clocks and registers when any one of them ends a block."""
-    memory = gpu_callbacks._get_shared_memory()
-    if memory.barrier.wait() == 0:
-        memory.reset_per_cluster_state()
-    memory.barrier.wait()
-    return token
-
-
 @contextlib.contextmanager
 def checked():
-    patches = {"wgmma": _wgmma_with_race_check, "cluster_finished": _cluster_finished_on_every_device}
     try:
-        with mock.patch.multiple(gpu_callbacks, **patches):
+        with mock.patch.object(gpu_callbacks, "wgmma", _wgmma_with_race_check):
             yield
     finally:  # A failed kernel leaves state behind that would fail the tests after it.
         gpu_callbacks.reset_gpu_interpret_mode_state()

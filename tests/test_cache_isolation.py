@@ -146,4 +146,24 @@ def test_a_pool_that_append_left_out_cannot_be_read_until_it_is_written():
     for misuse in (select, jax.jit(select), jax.jit(lambda cache: cache.extend(1))):
         with pytest.raises(ValueError, match=r"no rows for the tokens that append added.*write_pool"):
             misuse(cache)
-    assert select(cache.write_pool("index", 0, index_keys)).tolist() == [[[1, 2]]] * 2
+
+    def write(layer, cache):
+        return cache.write_pool("index", layer, index_keys)
+
+    def scanned(cache):
+        return jax.lax.scan(lambda cache, layer: (write(layer, cache), None), cache, np.arange(2))[0]
+
+    def looped(cache):
+        return jax.lax.while_loop(lambda x: x[0] < 2, lambda x: (x[0] + 1, write(*x)), (0, cache))[1]
+
+    for written in (write(0, cache), scanned(cache), jax.jit(scanned)(cache), jax.jit(looped)(cache)):
+        assert jax.jit(select)(written).tolist() == [[[1, 2]]] * 2
+
+
+def test_append_keeps_the_type_of_a_cache_with_a_pool():
+    def step(cache, kv):
+        return cache.append(kv, kv)[0], None
+
+    cache = CREATE["paged"]().with_pool("index", heads=1, head_dim=1)
+    cache, _ = jax.lax.scan(step, cache, np.stack([[rows(3, 1)] * 2] * 2))
+    assert cache.lengths.tolist() == [6, 6]

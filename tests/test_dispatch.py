@@ -9,17 +9,16 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
+from jaxops._jax_compat import KERNELS_NEED
 from tests.conftest import running
 
 Spec = jax.ShapeDtypeStruct
 H100, A100, V5E = ("NVIDIA H100 80GB HBM3", "gpu"), ("NVIDIA A100-SXM4-80GB", "gpu"), ("TPU v5 lite", "tpu")
 
 
-def on(device, count=1):
+def on(device, count=1, kind=AxisType.Auto):
     abstract = AbstractDevice(device[0], None, device[1])
-    return jax.sharding.use_abstract_mesh(
-        AbstractMesh((count,), ("x",), (AxisType.Auto,), abstract_device=abstract)
-    )
+    return jax.sharding.use_abstract_mesh(AbstractMesh((count,), ("x",), (kind,), abstract_device=abstract))
 
 
 def attention_args(head_dim=128, dtype=jnp.bfloat16):
@@ -52,6 +51,37 @@ def test_the_automatic_choice_follows_the_device(device, count, args, implementa
         (choice,) = jaxops.explain(jaxops.paged_attention, *args)
     assert (choice.operator, choice.implementation) == ("paged_attention", implementation)
     assert reason in choice.reason
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_kernels_limits_hold_for_one_devices_shard(deterministic):
+    def choice(devices):
+        with on(H100, devices, AxisType.Explicit):
+            by_query = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(None, "x"))
+
+            def per_query(*shape, dtype=jnp.bfloat16):
+                return Spec((1, 1 << 20, *shape), dtype, sharding=by_query)
+
+            args = per_query(64, 128), Spec((1, 1 << 20, 128), jnp.bfloat16), per_query(64)
+            args += per_query(2048, dtype=jnp.int32), per_query(2048)
+            return jaxops.explain(jaxops.lightning_indexer_grad, *args, deterministic=deterministic)[0]
+
+    assert choice(8).implementation == "gpu"
+    assert choice(1).implementation == ("xla" if deterministic else "gpu")  # Only integer sums have a limit.
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@pytest.mark.parametrize(("dtype", "backward"), [(jnp.float32, "tpu"), (jnp.bfloat16, "xla")])
+def test_a_tpu_kernel_that_no_compiler_has_seen_is_not_the_default(dtype, backward):
+    def loss(q, k, indices):
+        return jaxops.sparse_attention(q, k, k, indices).sum()
+
+    args = Spec((1, 256, 16, 128), dtype), Spec((1, 1024, 1, 128), dtype), Spec((1, 256, 128), jnp.int32)
+    with on(V5E):
+        assert [x.implementation for x in jaxops.explain(jax.grad(loss), *args)] == ["tpu", backward]
 
 
 def test_a_cpu_gets_xla_even_when_interpreting():

@@ -69,7 +69,7 @@ def test_the_docstrings_examples_give_what_they_show(name):
 
 
 def test_the_commands_shown_are_accepted():
-    targets = re.search(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text("utf-8"), re.M)[1].split()
+    targets = " ".join(re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text("utf-8"), re.M)).split()
     text = "\n".join(PAGES.values())
     shell = "".join(code for language, code in FENCED.findall(text) if language == "sh").replace("\\\n", "")
     for target in re.findall(r"`make ([a-z-]+)", text) + re.findall(r"^make ([a-z-]+)", shell, re.M):

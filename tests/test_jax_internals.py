@@ -4,6 +4,7 @@ import ast
 import contextlib
 import importlib
 import pathlib
+import sys
 import types
 from unittest import mock
 
@@ -14,9 +15,10 @@ from jax.experimental import checkify
 
 import jaxops
 from jaxops import _jax_compat
-from jaxops._jax_compat import INTERPRETERS_NEED
+from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
 from tests.conftest import running
 from tests.meshes import make_mesh, place
+from tests.test_dispatch import H100, on
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 CACHE, UPDATE = np.zeros((2, 2, 8, 128), np.float32), np.ones((2, 2, 1, 128), np.float32)
@@ -152,12 +154,34 @@ def test_losing_an_internal_costs_one_feature(internal):
 
 @pytest.mark.kernel
 @pytest.mark.skipif(jax.__version_info__ < INTERPRETERS_NEED, reason="this jax has no GPU interpreter")
-def test_a_gpu_kernel_is_interpreted_on_a_mesh_without_the_tests_own_patches():
+def test_a_gpu_kernel_is_interpreted_on_a_mesh_of_four():
     x = np.arange(4 * 64 * 128, dtype=np.float32).reshape(4, 64, 128) % 7
     mesh = make_mesh(devices=jax.devices("cpu"))
     with jax.set_mesh(mesh), jaxops.interpret():
         got = jaxops.sum(jax.device_put(x, jax.P(("x", "y"))), 2, implementation="gpu")
         np.testing.assert_array_equal(got, np.float64(x).sum(2))
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@pytest.mark.parametrize("changed", ["TiledLayout", "FragmentedArray"])
+def test_gpu_kernels_that_do_not_load_give_way_to_xla(changed):
+    scores = jax.ShapeDtypeStruct((64, 8192), np.float32)
+
+    def choice(implementation):
+        with on(H100):
+            return jaxops.explain(jaxops.top_k, scores, 64, implementation=implementation)[0]
+
+    assert choice(None).implementation == "gpu"
+    stand_in = type(changed, (), {})
+    with mock.patch.dict(sys.modules), mock.patch(f"jax.experimental.mosaic.gpu.{changed}", stand_in):
+        for name in [name for name in sys.modules if name.startswith("jaxops.pallas_kernels.gpu.")]:
+            del sys.modules[name]
+        assert choice(None).implementation == "xla"
+        with pytest.raises(
+            jaxops.UnsupportedError, match=f"does not load on jax .*{changed} has no parameter _"
+        ):
+            choice("gpu")
 
 
 def test_the_table_has_every_internal():

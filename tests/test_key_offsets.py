@@ -28,11 +28,12 @@ def some_keys(queries, keys, slots):
     return np.argsort(normal(3, (1, queries, keys)))[..., :slots]
 
 
-def check_attention(q_offset, k_offset, v_offset, dtype=BF16, sinks=None, **options):
+def check_attention(q_offset, k_offset, v_offset, dtype=BF16, sinks=None, slots=24, **options):
     """A `v_offset` of None stands for the latent form."""
-    q, k = with_offset(0, (1, 3, 4), q_offset, dtype), with_offset(1, (1, 40, 1), k_offset, dtype)
-    v = 64 if v_offset is None else with_offset(2, (1, 40, 1), v_offset, dtype)
-    indices, dout = some_keys(3, 40, 24), with_offset(4, (1, 3, 4), 0, dtype)
+    keys = slots + 16
+    q, k = with_offset(0, (1, 3, 4), q_offset, dtype), with_offset(1, (1, keys, 1), k_offset, dtype)
+    v = 64 if v_offset is None else with_offset(2, (1, keys, 1), v_offset, dtype)
+    indices, dout = some_keys(3, keys, slots), with_offset(4, (1, 3, 4), 0, dtype)
     indices[0, 1, :9] = -1
     expected = sparse_oracle.sparse_attention_grad(q, k, v, indices, dout, sinks=sinks)
     assert_within_2_percent(sparse.run(q, k, v, indices, dout, sinks=sinks, **options)[2:], expected)
@@ -41,7 +42,7 @@ def check_attention(q_offset, k_offset, v_offset, dtype=BF16, sinks=None, **opti
 def test_sparse_attention(implementation):
     check_attention(-20, 2, 0)  # One key takes nearly all the weight.
     check_attention(0, 40, 0)
-    check_attention(0, 0, 40)
+    check_attention(0, 2, 40, slots=140 if implementation == "gpu" else 24)  # More than two tiles of slots.
 
 
 @thorough

@@ -43,7 +43,7 @@ def test_a_wide_negative_segment_id_is_padding():
         lambda: compat.sum_dim(LARGE),
         lambda: compat.sum_dim(np.uint32([2**31, 2**31])),
         lambda: jaxops.sum(LARGE, dtype="uint64"),
-        lambda: jaxops.sum(LARGE, dtype=jnp.float64),
+        lambda: jax.jit(lambda x: jaxops.sum(x, dtype=jnp.int64))(LARGE),
         lambda: jaxops.sum(np.int64([2**32, 0])),
         lambda: jaxops.kv_cache_update(np.zeros((1, 1), np.int64), [[2**32]], 0),
         lambda: compat.graphcore_kv_cache(None, 0, [2**32], max_len=1)[1],
@@ -54,6 +54,12 @@ def test_what_needs_64_bits_asks_for_them(call):
         call()
     with jax.enable_x64():
         assert call().item() == 2**32
+
+
+def test_32_bits_stand_in_for_64_where_they_hold_the_sum():
+    assert jaxops.sum(LARGE // 4, dtype=np.int64) == 2**30
+    assert jaxops.sum(LARGE, dtype=np.float64) == 2.0**32
+    assert jax.jit(lambda x: jaxops.sum(x, dtype=np.int64))(np.int8([127, 127])) == 254
 
 
 def test_a_sum_wraps_when_asked_to():

@@ -1,6 +1,7 @@
 """How kernels are launched, and all that depends on jax's version, its internals or the GPU's generation."""
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,15 @@ _GENERATIONS = {
 # From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
 READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion
+
+# Mosaic GPU has no public way to do what these private parameters do. Without one no GPU kernel loads, and
+# the automatic choice is xla.
+for _class, _parameters in (
+    (mgpu.TiledLayout, {"_check_canonical"}),
+    (mgpu.FragmentedArray, {"_registers", "_layout", "_is_signed"}),
+):
+    if _missing := _parameters - set(inspect.signature(_class).parameters):
+        raise ImportError(f"Mosaic GPU's {_class.__name__} has no parameter {min(_missing)}")
 
 
 @dataclasses.dataclass(frozen=True)

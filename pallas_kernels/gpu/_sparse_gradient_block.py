@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -14,7 +13,7 @@ from jaxops import _fixed_point
 from jaxops.pallas_kernels._softmax import LOG2_E
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Work
-from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, SMEM_BYTES, Ref, spread
+from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, PER_ROW, SMEM_BYTES, Ref, spread, unhoistable
 
 _ALONE, _MOST_LANES = 192, 576  # The channels of `dq` that one warpgroup holds, and that two do.
 _WIDEST = 256  # Of one wgmma.
@@ -57,9 +56,7 @@ class Shared(NamedTuple):
         )
 
     def unhoistable(self, tile: Array) -> "Shared":
-        """The same buffers, or the compiler would make wgmma's descriptors before the loop and spill them."""
-        buffers = jax.tree.map(lambda ref: ref.at[pl.ds(tile >> 24, ref.shape[0])], self[:-1])
-        return Shared._make((*buffers, self.meeting))
+        return Shared._make((*unhoistable(self[:-1], tile), self.meeting))
 
 
 class Inputs(NamedTuple):

@@ -19,7 +19,7 @@ from jaxops.pallas_kernels._softmax import LOG2_E
 from jaxops.pallas_kernels.gpu._compat import launch, store, threads_for
 from jaxops.pallas_kernels.gpu._operands import multiply, terms_of
 from jaxops.pallas_kernels.gpu._sparse_plan import TILE, Geometry, Lists, Tables, Work
-from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, Ref, spread
+from jaxops.pallas_kernels.gpu._tiles import MATRIX, PER_COLUMN, Ref, spread, unhoistable
 
 _SQUARE = (TILE, TILE)
 
@@ -72,9 +72,10 @@ def survey(
         def step(tile: Array, excess: Array) -> Array:
             filled, following = work.load_slots(tile), work.load_slots(tile + 1)
             work.threads.wait_for_fetches()
-            logits = multiply(terms_of(stored[0]), terms_of(q, transposed=True))
-            values = terms_of(stored[-1], slice(0, geometry.value_lanes))
-            dweights = multiply(values, terms_of(dout, transposed=True))
+            queries, cotangents, rows = unhoistable((q, dout, stored), tile)
+            logits = multiply(terms_of(rows[0]), terms_of(queries, transposed=True))
+            values = terms_of(rows[-1], slice(0, geometry.value_lanes))
+            dweights = multiply(values, terms_of(cotangents, transposed=True))
             work.threads.sync()  # Every warp is done with the keys, so the next can land meanwhile.
             pl.when(tile + 1 < tiles)(lambda: work.fetch_slots(following, stored))
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -121,3 +122,11 @@ def move_support(target: Target, dtype: DTypeLike) -> Support:
     if jnp.dtype(dtype).name not in (*names, "int8", "int16", "int32", "uint8", "uint16", "uint32"):
         return Support(f"Mosaic GPU cannot move {jnp.dtype(dtype)} values")
     return Support()
+
+
+def unhoistable(buffers: Any, step: Array) -> Any:
+    """The same pytree of buffers, at an offset of 0 that the compiler cannot tell from a loop's `step`.
+
+    Otherwise it makes wgmma's descriptors before the loop, and spills them.
+    """
+    return jax.tree.map(lambda ref: ref.at[pl.ds(step >> 24, ref.shape[0])], buffers)

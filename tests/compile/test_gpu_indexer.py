@@ -12,6 +12,7 @@ from tests.compile.indexer_cases import CASES, GPU_ONLY
 NEEDED = {
     "top_k": [r"LDG?\.E\.128", "ATOMS"],
     "index_scores": ["[HQ]GMMA", "UTMALDG"],
+    "lightning_indexer_sizes": ["HGMMA", r"LDGSTS\.E\.BYPASS\.128"],
     "lightning_indexer_grad": ["HGMMA", r"LDGSTS\.E\.BYPASS\.128", "UBLKRED"],
 }
 

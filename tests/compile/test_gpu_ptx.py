@@ -7,6 +7,7 @@ import pytest
 import jaxops
 from tests import indexer_oracle as oracle
 from tests import test_indexer_loss as losses
+from tests import test_key_offsets as offsets
 from tests import test_sparse_attention as sparse
 from tests.oracle import BF16, F32, FP8, f64, normal
 from tests.ptx.launch import as_ptx
@@ -57,6 +58,12 @@ def test_the_indexers_gradient(sizes, deterministic):
 def test_sparse_attention_and_its_gradient(heads, dims, dtype, deterministic):
     args = sparse.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
     sparse.assert_agrees(*args, normal(6, heads[0]), deterministic)
+
+
+def test_gradients_of_keys_with_an_offset():
+    offsets.check_attention(-20, 2, 0)
+    offsets.check_attention(0, 40, 0)
+    offsets.check_indexer(BF16)
 
 
 def pages(seed, dtype=BF16):

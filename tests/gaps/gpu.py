@@ -78,19 +78,19 @@ def indexer(length=32 * K):
 
 
 def indexer_backward(length=32 * K):
-    """A slot is gathered and added to. With float32 weights, two of its three products have two terms."""
+    """A slot is gathered twice and added to. With float32 weights it meets 3 products first, and then 5."""
     slots, own = length * 2 * K, length * (2 * 64 * 256 + 2 * K * 8)
-    issued = Work(own + slots * (256 + 512), 5 * slots * 64 * 256)
+    issued = Work(own + slots * (2 * 256 + 512), 8 * slots * 64 * 256)
     return indexer_cases.backward(1, length), Work(own, 3 * slots * 64 * 256), issued
 
 
-def latent(case, key_products, value_products, bytes_per_slot, more_key_products, own, queries=4 * K):
-    def flops(key_products):
-        return 2 * queries * 2 * K * 128 * (576 * key_products + 512 * value_products)
+def latent(case, key_products, value_products, bytes_per_slot, more_channels, own, queries=4 * K):
+    def flops(more_channels):
+        return 2 * queries * 2 * K * 128 * (576 * key_products + 512 * value_products + more_channels)
 
     own *= queries * 128 * 2
-    issued = Work(own + queries * 2 * K * bytes_per_slot, flops(key_products + more_key_products))
-    return case, Work(own + 32 * K * 1152, flops(key_products)), issued
+    issued = Work(own + queries * 2 * K * bytes_per_slot, flops(more_channels))
+    return case, Work(own + 32 * K * 1152, flops(0)), issued
 
 
 def warm_up(length=4 * K):
@@ -118,11 +118,11 @@ ROWS = {
     "top_k/64x64K": top_k(),
     "indexer, forward at 32K": indexer(),
     "indexer/backward-32K": indexer_backward(),
-    # Each 64 heads gather a key, of 1152 bytes, and backward add 2304 to it. The loss's kernel gathers it
-    # once a sweep for all 128, and the backward pass runs one such sweep first.
+    # Each 64 heads gather a key, of 1152 bytes, and backward they gather it twice and add 2304 to it. The
+    # loss's kernel gathers it once a sweep for all 128.
     "sparse/forward": latent(latent_attention(), 1, 1, 2 * 1152, 0, 576 + 512),
-    "sparse/backward": latent(latent_attention(backward=True), 3, 2, 2 * 3456 + 1152, 1, 2 * 576 + 2 * 512),
-    "sparse/loss": latent(LATENT_LOSS, 1, 0, 2 * 1152, 1, 576),
+    "sparse/backward": latent(latent_attention(backward=True), 3, 2, 2 * 4608, 576 + 512, 2 * 576 + 2 * 512),
+    "sparse/loss": latent(LATENT_LOSS, 1, 0, 2 * 1152, 576, 576),
     "sparse/warm-up": warm_up(),
 }
 

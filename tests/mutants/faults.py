@@ -42,6 +42,9 @@ GPU = {
     "lightning_indexer_grad": Fault(
         "lightning_indexer_grad", "_gradient_block.py", "self.load_slots(tile + 2)", "self.load_slots(2)"
     ),
+    "lightning_indexer_sizes": Fault(
+        "lightning_indexer_grad", "_gradient_block.py", "pl.ds(tile * SLOTS, SLOTS)", "pl.ds(0, SLOTS)"
+    ),
     "sparse_attention": Fault(
         "sparse_attention",
         "_sparse_gatherer.py",
@@ -53,6 +56,9 @@ GPU = {
     ),
     "sparse_attention_grad": Fault(
         "sparse_attention", "_sparse_gradient_block.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
+    ),
+    "sparse_attention_survey": Fault(
+        "key_offsets", "_sparse_survey.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
     ),
     "attention_mass": Fault(
         "indexer_loss", "indexer_kl_loss.py", "rem(step, self.tiling.pieces) * self.tiling.width", "step * 0"
@@ -101,6 +107,9 @@ TPU = {
     "paged_sparse_attention": Fault("paged_sparse_attention", "_sparse_rows.py", "tile * size + i", "i"),
     "sparse_attention_grad": Fault(
         "sparse_attention", "_resident_rows.py", "+ self.buffer[slot] for", "+ self.buffer[places[0][0]] for"
+    ),
+    "sparse_attention_excess": Fault(
+        "key_offsets", "sparse_attention_grad.py", "return excess + (weights", "return (weights"
     ),
     "attention_mass": Fault(
         "indexer_loss", "indexer_kl_loss.py", "logits_ref[tile] - lse", "logits_ref[0] - lse"
