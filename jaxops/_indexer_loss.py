@@ -127,6 +127,7 @@ def _mass_by_formula(problem: Sparse, lse: Array | None) -> Array:
     return reference.attention_mass(logits, problem.filled, problem.sinks, lse)
 
 
+@refuses_symbolic_sizes
 def indexer_warmup_loss(
     index_q: ArrayLike,
     index_k: ArrayLike,
