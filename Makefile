@@ -81,7 +81,7 @@ tpu-digests: $(GPU_VENV)/installed
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_digests.py $(PYTEST_ARGS)
 
 generate-ptx: $(GPU_VENV)/models-installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m tests.ptx.generate
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m tests.compile.generate_on_ptx
 
 # libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
 compile-check-tpu: $(TPU_VENV)/installed

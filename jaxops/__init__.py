@@ -10,28 +10,28 @@ if not _os.path.isdir(_os.path.join(__path__[0], "reference")):
     __path__.append(_os.path.dirname(__path__[0]))
 
 from jaxops import compat
-from jaxops._contiguous_tree import KVCache
-from jaxops._dispatch import Choice, explain, interpret, use_implementation
-from jaxops._errors import UnsupportedError
-from jaxops._indexer_loss import indexer_kl_loss, indexer_warmup_loss
-from jaxops._key_range import key_range_from_offsets, key_range_from_segment_ids
-from jaxops._kv_cache import kv_cache_shift, kv_cache_update
-from jaxops._lightning_indexer import lightning_indexer, lightning_indexer_grad
-from jaxops._paged_attention import paged_attention
-from jaxops._paged_cache import paged_cache_load, paged_cache_store
-from jaxops._paged_indexer import paged_lightning_indexer
-from jaxops._paged_sparse_attention import paged_sparse_attention
-from jaxops._paged_tree import PagedKVCache
-from jaxops._quant_rms_norm import (
+from jaxops._caches.kv_cache import KVCache
+from jaxops._caches.paged_kv_cache import PagedKVCache
+from jaxops._core.errors import UnsupportedError
+from jaxops._dispatch.choice import Choice, explain, interpret, use_implementation
+from jaxops._dispatch.tuning import Tuned
+from jaxops._ops.attention.paged import paged_attention
+from jaxops._ops.cache.contiguous import kv_cache_shift, kv_cache_update
+from jaxops._ops.cache.paged import paged_cache_load, paged_cache_store
+from jaxops._ops.indexer.key_range import key_range_from_offsets, key_range_from_segment_ids
+from jaxops._ops.indexer.lightning import lightning_indexer, lightning_indexer_grad
+from jaxops._ops.indexer.paged import paged_lightning_indexer
+from jaxops._ops.norm import (
     add_dynamic_quant_rms_norm,
     add_quant_rms_norm,
     dynamic_quant_rms_norm,
     quant_rms_norm,
 )
-from jaxops._settings import Tuned
-from jaxops._sparse_attention import sparse_attention
-from jaxops._sum import sum
-from jaxops._top_k import top_k
+from jaxops._ops.sparse.attention import sparse_attention
+from jaxops._ops.sparse.kl_loss import indexer_kl_loss, indexer_warmup_loss
+from jaxops._ops.sparse.paged import paged_sparse_attention
+from jaxops._ops.sum import sum
+from jaxops._ops.top_k import top_k
 
 __version__ = "0.1.0"
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.divergence import divergence, rescaled
 from jaxops.reference.lightning_indexer import index_scores
 from jaxops.reference.sparse_attention import softmax
 
@@ -13,24 +14,6 @@ def attention_mass(logits: Array, valid: Array, sinks: Array, lse: Array | None)
     logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
     weights = softmax(logits, sinks)[0] if lse is None else jnp.exp(logits - lse[..., None])
     return jnp.where(valid, weights.sum(2), 0)
-
-
-def rescaled(own: Array, lse: Array, axis: int) -> Array:
-    """`lse`, moved by one amount for all the heads along `axis`, so that the best one's keys weigh 1.
-
-    `own` is the log-sum-exp of those keys alone. The target is normalised, so it stays as it is, but its
-    weights can then no longer all underflow.
-    """
-    shift = (own - lse).max(axis, keepdims=True)
-    return lse + jnp.where(jnp.isfinite(shift), shift, 0)
-
-
-def divergence(scores: Array, mass: Array, valid: Array) -> Array:
-    """Over the last axis's `valid` entries. `mass` carries no gradient; a row without any gives 0."""
-    mass = jax.lax.stop_gradient(jnp.where(valid, mass, 0))
-    target = jnp.where(mass == 0, 0, mass / mass.sum(-1, keepdims=True))
-    predicted = jax.nn.log_softmax(jnp.where(valid, scores.astype(jnp.float32), jnp.finfo(jnp.float32).min))
-    return jnp.where(target == 0, 0, target * (jnp.log(target) - predicted)).sum(-1)
 
 
 def indexer_warmup_loss(

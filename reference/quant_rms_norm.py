@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxops.reference.scaling import cast, is_fp8
+from jaxops._core.norm_steps import SMALLEST_SCALE, add, row_scale, sum_type
+from jaxops._core.scaling import cast, is_fp8
 
-SMALLEST_SCALE = 2.0**-126  # The least normal float32, whose reciprocal is still finite.
+__all__ = ["SMALLEST_SCALE", "add", "quant_rms_norm", "round_to", "row_scale", "sum_type"]
 
 
 def quant_rms_norm(
@@ -31,18 +32,6 @@ def quant_rms_norm(
         return round_to(y / per_channel(scale) + per_channel(offset), dtype), None, total
     scale = row_scale(jnp.max(jnp.abs(y), -1, keepdims=True, initial=0), dtype)
     return round_to(y / scale, dtype), scale, total
-
-
-def sum_type(x: DTypeLike, residual: DTypeLike) -> DTypeLike:
-    return x if x == residual else jnp.float32
-
-
-def add(x: Array, residual: Array) -> Array:
-    return (x.astype(jnp.float32) + residual.astype(jnp.float32)).astype(sum_type(x.dtype, residual.dtype))
-
-
-def row_scale(largest: Array, dtype: DTypeLike) -> Array:
-    return jnp.maximum(largest / (448 if is_fp8(dtype) else 127), SMALLEST_SCALE)
 
 
 def round_to(x: Array, dtype: DTypeLike) -> Array:

@@ -10,8 +10,8 @@ import jax
 import pytest
 
 import jaxops
-from jaxops._config import using_configs
-from jaxops._jax_compat import INTERPRETERS_NEED, KERNELS_NEED
+from jaxops._core.config import using_configs
+from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -53,9 +53,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     global as_ptx
     if config.getoption("--ptx"):
-        from tests.ptx.launch import as_ptx
+        from tests.support.ptx.launch import as_ptx
     if config.getoption("--tf32"):
-        from tests import tf32
+        from tests.support import tf32
 
         tf32.emulate()
 
@@ -126,14 +126,14 @@ def running(name, shipped=False):
 
 @contextlib.contextmanager
 def interpreter_checks():
-    from tests import interpreters
+    from tests.support import interpreters
 
     with interpreters.checked():
         yield
 
 
 def configs(shipped):
-    from tests.small_configs import CARD, SMALL
+    from tests.support.small_configs import CARD, SMALL
 
     return using_configs(CARD, *() if shipped else SMALL)
 

@@ -21,15 +21,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxops._config import config_for, setting
-from jaxops._sizes import ceil_div, floor_pow2
-from jaxops._target import Support, Target
-from jaxops.pallas_kernels import _summing
-from jaxops.pallas_kernels._summing import LONGEST_AXIS, Axis
-from jaxops.pallas_kernels.gpu import _tiles
-from jaxops.pallas_kernels.gpu._compat import launch, multiprocessors, row_major_layout, store
-from jaxops.pallas_kernels.gpu._reductions import store_result, threads_per_row
-from jaxops.pallas_kernels.gpu._tiles import Index, Ref, div, rem
+from jaxops._core.config import config_for, setting
+from jaxops._core.sizes import ceil_div, floor_pow2
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common import summing
+from jaxops.pallas_kernels.common.summing import LONGEST_AXIS, Axis
+from jaxops.pallas_kernels.gpu.lib import tiles as tiles_lib
+from jaxops.pallas_kernels.gpu.lib.launch import launch, multiprocessors, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.reductions import store_result, threads_per_row
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +45,14 @@ def support(target: Target, x: jax.ShapeDtypeStruct, axes: tuple[int, ...], dtyp
     longest = max(axis.size for axis in _view(x.shape, axes))
     if longest > LONGEST_AXIS:
         return Support(f"indices are 32-bit, and an axis of {longest} elements has no factors to split into")
-    refusal = _tiles.move_support(target, dtype).refusal or _summing.type_refusal(dtype)
+    refusal = tiles_lib.move_support(target, dtype).refusal or summing.type_refusal(dtype)
     return Support(refusal, "XLA also reads x once, and no measurement shows the kernel ahead")
 
 
 def _view(shape: tuple[int, ...], summed: tuple[int, ...]) -> list[Axis]:
     """At least two axes, each within 32 bits where it can be, and the last two of different kinds."""
     axes = []
-    for size, kind in _summing.merge_axes(Axis(n, a in summed) for a, n in enumerate(shape)):
+    for size, kind in summing.merge_axes(Axis(n, a in summed) for a, n in enumerate(shape)):
         factors = range(ceil_div(size, LONGEST_AXIS), math.isqrt(size) + 1)
         outer = next((f for f in factors if size % f == 0), 1)
         axes += [Axis(outer, kind)] * (outer > 1) + [Axis(size // outer, kind)]
@@ -113,7 +113,7 @@ def _side(size: int, at_most: int, at_least: int) -> int:
 
 def _choose_blocking(axes: list[Axis], dtype: DTypeLike) -> _Blocking:
     *outer, (height, down), (width, _) = axes
-    vector = _tiles.vector_length(dtype, width)
+    vector = tiles_lib.vector_length(dtype, width)
     # Mosaic counts the vectors from a tile's corner in 32 bits, which very long rows would pass.
     reach = min(height, (2**31 - 1) * vector // width)
     elements = 128 * min(max(8 * vector, 32), 64)
@@ -141,12 +141,12 @@ def _choose_splits(blocking: _Blocking, target: Target) -> int:
 
 def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) -> Array:
     shape = [n for a, n in enumerate(x.shape) if a not in axes]
-    x, cast = x.astype(_summing.streamed_type(x.dtype, dtype)), dtype
+    x, cast = x.astype(summing.streamed_type(x.dtype, dtype)), dtype
     while True:
         view = _view(x.shape, axes)
         blocking = _choose_blocking(view, x.dtype)
         splits = _choose_splits(blocking, target)
-        written = dtype if splits == 1 else _summing.accumulator(dtype)
+        written = dtype if splits == 1 else summing.accumulator(dtype)
         x = _add_up(x.reshape([axis.size for axis in view]), blocking, splits, cast, written, target)
         if splits == 1:
             return x.reshape(shape)
@@ -157,11 +157,11 @@ def _add_up(
     x: Array, blocking: _Blocking, splits: int, cast: DTypeLike, written: DTypeLike, target: Target
 ) -> Array:
     """`[splits, *kept axes]`."""
-    wide, kept = _summing.accumulator(cast), 1 - blocking.along
+    wide, kept = summing.accumulator(cast), 1 - blocking.along
     per_split, kept_outer = ceil_div(blocking.steps, splits), blocking.outer_sizes(False)
 
     def body(x_ref: Ref, out_ref: Ref, folded_ref: Ref, result_ref: Ref) -> None:
-        *place, split, tile = _tiles.block_index(*kept_outer, splits, blocking.tiles(kept))[1:]
+        *place, split, tile = tiles_lib.block_index(*kept_outer, splits, blocking.tiles(kept))[1:]
 
         def add_step(step: Array, total: Array) -> Array:
             values = _load_step(x_ref, blocking, place, tile, step, wide if wide == jnp.int32 else cast)
@@ -206,10 +206,10 @@ def _load_step(
         *(next(places[axis.summed]) for axis in blocking.outer), *map(pl.ds, inside, blocking.tile)
     ]
     values = plgpu.load(source, layout=blocking.layout, optimized=False)
-    values = values.astype(cast).astype(_summing.accumulator(cast))
+    values = values.astype(cast).astype(summing.accumulator(cast))
     if blocking.sizes[along] % blocking.tile[along]:
         index = plgpu.broadcasted_iota(jnp.int32, blocking.tile, along, layout=blocking.layout)
-        values = _tiles.keep(index >= starts[along] - inside[along], values)
+        values = tiles_lib.keep(index >= starts[along] - inside[along], values)
     return values
 
 
@@ -242,7 +242,7 @@ def _write(out_ref: Ref, result: Array, tile: Array, result_ref: Ref) -> None:
     @pl.when(tile == whole)
     def _() -> None:
         store(result_ref, result)
-        for start, size in _tiles.pieces(rest, side):
+        for start, size in tiles_lib.pieces(rest, side):
             # Counted from the end, each piece is aligned to its size in shared memory.
             source, first = side - start - size, out_ref.shape[0] - start - size
             if size == 1:

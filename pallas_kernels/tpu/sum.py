@@ -16,14 +16,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from jaxops._config import config_for, setting
-from jaxops._pool import TPU_LANES, TPU_SUBLANES
-from jaxops._sizes import ceil_div, floor_pow2, round_up
-from jaxops._target import Support, Target
-from jaxops.pallas_kernels import _summing
-from jaxops.pallas_kernels._summing import LONGEST_AXIS, Axis
-from jaxops.pallas_kernels.tpu._compat import Ref, launch, refusal
-from jaxops.pallas_kernels.tpu._stored_order import stored_order
+from jaxops._core.config import config_for, setting
+from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
+from jaxops._core.sizes import ceil_div, floor_pow2, round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common import summing
+from jaxops.pallas_kernels.common.summing import LONGEST_AXIS, Axis
+from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch, refusal
+from jaxops.pallas_kernels.tpu.lib.stored_order import stored_order
 
 _FLAT_TILE = TPU_SUBLANES * TPU_LANES
 
@@ -34,11 +34,11 @@ class Config:
 
 
 def support(target: Target, x: jax.ShapeDtypeStruct, axes: tuple[int, ...], dtype: DTypeLike) -> Support:
-    streamed = _summing.streamed_type(x.dtype, dtype)
+    streamed = summing.streamed_type(x.dtype, dtype)
     longest = max(axis.size for axis in _view(x.shape, streamed, axes)[1])
     if longest > LONGEST_AXIS:
         return Support(f"indices are 32-bit, and x is stored with an axis of {longest} elements")
-    objection = refusal(target, streamed, dtype) or _summing.type_refusal(dtype)
+    objection = refusal(target, streamed, dtype) or summing.type_refusal(dtype)
     return Support(objection, "XLA also reads x once, and no measurement shows the kernel ahead")
 
 
@@ -48,7 +48,7 @@ def _view(shape: tuple[int, ...], dtype: DTypeLike, summed: tuple[int, ...]) -> 
     axes = [Axis(shape[a], a in summed) for a in order] or [Axis(1, True)]
     if len(axes) == 1 and axes[0].size % _FLAT_TILE == 0:
         axes = [Axis(axes[0].size // TPU_LANES, True), Axis(TPU_LANES, True)]
-    return order, [*_summing.merge_axes(axes[:-2]), *axes[-2:]]
+    return order, [*summing.merge_axes(axes[:-2]), *axes[-2:]]
 
 
 def _choose_block(axes: list[Axis], elements: int) -> list[int]:
@@ -70,7 +70,7 @@ def _choose_block(axes: list[Axis], elements: int) -> list[int]:
 
 
 def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) -> Array:
-    x = x.astype(_summing.streamed_type(x.dtype, dtype))
+    x = x.astype(summing.streamed_type(x.dtype, dtype))
     order, view = _view(x.shape, x.dtype, axes)
     total = _add_up(x.transpose(order).reshape([axis.size for axis in view]), view, dtype, target)
     kept = [a for a in order if a not in axes]
@@ -80,7 +80,7 @@ def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) ->
 
 def _add_up(x: Array, axes: list[Axis], dtype: DTypeLike, target: Target) -> Array:
     """The sums, in the order of the kept axes."""
-    block, wide = _choose_block(axes, config_for(Config, target).step_elements), _summing.accumulator(dtype)
+    block, wide = _choose_block(axes, config_for(Config, target).step_elements), summing.accumulator(dtype)
     counts = [ceil_div(axis.size, side) for axis, side in zip(axes, block, strict=True)]
     grid = sorted(range(len(axes)), key=lambda a: axes[a].summed)
     kept = [a for a in grid if not axes[a].summed]

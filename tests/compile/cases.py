@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
-from jaxops._pool import PageLayout, Pool
+from jaxops._core.pool import PageLayout, Pool
 
 BF16, F16, F32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
 Spec = jax.ShapeDtypeStruct

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxops.pallas_kernels.tpu import _tiles
+from jaxops.pallas_kernels.tpu.lib import tiles
 from tests.compile.cases import lower_for
 from tests.compile.tpu_digests import CASES, RECORD, digests, of_case
 
@@ -31,7 +31,7 @@ def test_a_digest_ignores_names_and_sees_operations_around_a_kernel_and_in_it():
     assert moved["kernels"] == recorded["kernels"] and moved["program"] != recorded["program"]
 
     jax.clear_caches()
-    with mock.patch.object(_tiles, "widen", lambda x: x.astype("float32") * 2):
+    with mock.patch.object(tiles, "widen", lambda x: x.astype("float32") * 2):
         changed = digests(lower_for("v5e", case))
     jax.clear_caches()
     assert changed["kernels"] != recorded["kernels"] and changed["program"] != recorded["program"]

@@ -5,8 +5,8 @@ from unittest import mock
 import jax
 import pytest
 
-from jaxops.check.callers import inside_callers
-from jaxops.check.catalogue import OPERATORS
+from jaxops._cli.check.callers import inside_callers
+from jaxops._cli.check.catalogue import OPERATORS
 from tests.compile.cases import Case, Spec
 from tests.compile.gpu_compiler import compile_on
 

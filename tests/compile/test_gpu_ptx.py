@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests import indexer_oracle as oracle
-from tests import test_indexer_loss as losses
-from tests import test_key_offsets as offsets
-from tests import test_sparse_attention as sparse
-from tests.oracle import BF16, F32, FP8, f64, normal
-from tests.ptx.launch import as_ptx
-from tests.test_lightning_indexer import operands
-from tests.test_top_k import hard_rows
+from tests.ops import test_indexer_loss as losses
+from tests.ops import test_key_offsets as offsets
+from tests.ops import test_sparse_attention as sparse
+from tests.ops.test_lightning_indexer import operands
+from tests.ops.test_top_k import hard_rows
+from tests.support import indexer_oracle as oracle
+from tests.support.oracle import BF16, F32, FP8, f64, normal
+from tests.support.ptx.launch import as_ptx
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,9 @@ import pytest
 
 import jaxops
 from tests.compile.tpu_compiler import devices
-from tests.growth import USUAL, at_size
-from tests.meshes import BY_HEAD, BY_QUERY, make_mesh, sent, specs
-from tests.operator_table import OPERATORS
+from tests.support.growth import USUAL, at_size
+from tests.support.meshes import BY_HEAD, BY_QUERY, make_mesh, sent, specs
+from tests.support.operator_table import OPERATORS
 
 BY_QUERIES = (
     "top_k",

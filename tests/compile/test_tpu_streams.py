@@ -5,7 +5,7 @@ import re
 import jax.numpy as jnp
 import pytest
 
-from jaxops.pallas_kernels.tpu._stored_order import stored_order
+from jaxops.pallas_kernels.tpu.lib.stored_order import stored_order
 from tests.compile.cases import BF16, F32, Case, Spec, compile_for
 from tests.compile.stream_cases import CASES, PAST_32_BITS, assert_one_pass, norm, passes
 from tests.compile.tpu_compiler import device

@@ -14,8 +14,8 @@ import tempfile
 
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as jax_paged_attention
 
-from jaxops._attention_problem import Problem
-from jaxops.pallas_kernels.tpu.paged_attention import Config, _choose_blocking
+from jaxops._core.args.attention import Problem
+from jaxops.pallas_kernels.tpu.attention.paged_attention import Config, _choose_blocking
 from tests.compile.cases import BF16, CASES, Case, Spec, compile_for, ints
 from tests.compile.tpu_compiler import device, inner_loop_bundles
 

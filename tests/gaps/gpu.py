@@ -16,7 +16,7 @@ from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
 from tests.compile.cases import Case, Spec
 from tests.compile.gpu_compiler import GPUS, compile_on
 from tests.gaps.traffic import issued_bytes
-from tests.oracle import BF16, normal
+from tests.support.oracle import BF16, normal
 
 FLOPS, HBM, L2 = 990e12, 3.35e12, 5.5e12  # The first two are NVIDIA's for an H100 SXM; the last is a guess.
 K = 1024

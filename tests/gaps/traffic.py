@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 import jaxops
-from tests.ptx.launch import as_ptx
-from tests.ptx.memory import BUFFER_SHIFT, Memory
+from tests.support.ptx.launch import as_ptx
+from tests.support.ptx.memory import BUFFER_SHIFT, Memory
 
 SECTOR = 32  # The bytes that L2 moves at once.
 

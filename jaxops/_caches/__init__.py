@@ -1,0 +1,1 @@
+"""`KVCache` and `PagedKVCache`: the storage of every layer and its bookkeeping, as pytrees."""

@@ -1,0 +1,100 @@
+"""`KVCache`: one buffer of `max_len` tokens per sequence, for every layer, as one immutable pytree."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._caches.base import CacheTree, as_layer_scales, check_sizes, device_layout
+from jaxops._caches.clearing import BLOCK_ROWS, RowRanges, clear_rows
+from jaxops._core.pool import Pool
+from jaxops._core.sizes import ceil_div
+from jaxops._dispatch.export import serializable
+from jaxops._ops.cache.contiguous import kv_cache_update
+from jaxops._parallel.sharding import is_concrete
+
+# Attention reads a sequence's buffer as one large page, so it holds a whole number of the kernels' tiles.
+_TILE = 128
+
+
+@serializable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class KVCache(CacheTree):
+    """Keys and values of `B` sequences in contiguous buffers. Its methods are `PagedKVCache`'s.
+
+    `keys` and `values` stand for `[layers, B, max_len, G, D]` arrays, and go to `kv_cache_update` and
+    `kv_cache_shift` with `layer=`. `fork` and `reorder` copy the buffers.
+    """
+
+    dropped: Array
+    """`[B]`: whether a sequence was refused, and so a write dropped, since it was last freed."""
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        layers: int,
+        sequences: int,
+        max_len: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.bfloat16,
+        k_scale: ArrayLike | None = None,
+        v_scale: ArrayLike | None = None,
+    ) -> Self:
+        """An empty cache, laid out for the default device. The arguments are `PagedKVCache.create`'s."""
+        check_sizes(layers=layers, sequences=sequences, max_len=max_len, kv_heads=kv_heads, head_dim=head_dim)
+        layout = device_layout(dtype, max_len, head_dim, _TILE)
+        return cls(
+            keys=Pool.zeros(layers, sequences, kv_heads, layout, contiguous=True),
+            values=Pool.zeros(layers, sequences, kv_heads, layout, contiguous=True),
+            k_scale=as_layer_scales("k_scale", k_scale, layers, kv_heads),
+            v_scale=as_layer_scales("v_scale", v_scale, layers, kv_heads),
+            lengths=jnp.zeros(sequences, jnp.int32),
+            _requested=jnp.zeros(sequences, jnp.int32),
+            _granted=jnp.zeros(sequences, jnp.int32),
+            _blank_until=jnp.full(sequences, max_len, jnp.int32),
+            max_len=max_len,
+            dropped=jnp.zeros(sequences, bool),
+        )
+
+    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, RowRanges]:
+        needed = self.lengths + jnp.where(fits, counts, 0)
+        start = jnp.maximum(self._blank_until, self.lengths)
+        block_end = ceil_div(jnp.where(clear_all, self.max_len, needed), BLOCK_ROWS) * BLOCK_ROWS
+        end = jnp.where(needed > start, block_end, start)
+        cache = dataclasses.replace(self, dropped=self.dropped | ~fits, _blank_until=end)
+        return cache, fits, RowRanges(start, end)
+
+    def _prepare_rows(self, work: RowRanges) -> Self:
+        if all(map(is_concrete, work)) and np.array_equal(work.start, work.end):
+            return self  # An eager call would copy the buffers.
+        return dataclasses.replace(
+            self, keys=clear_rows(self.keys, work), values=clear_rows(self.values, work)
+        )
+
+    def _release(self, cleared: Array) -> Self:
+        return dataclasses.replace(self, dropped=self.dropped & ~cleared)
+
+    def _take(self, sources: Array) -> Self:
+        def take(data: Array) -> Array:
+            sharding = jax.typeof(data).sharding
+            return data.at[:, sources].get(out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+        keys, values = jax.tree.map(take, (self.keys, self.values))
+        return dataclasses.replace(self, keys=keys, values=values, dropped=self.dropped[sources])
+
+    def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
+        layout = dataclasses.replace(pool.layout, page_size=pool.layout.rows)
+        return Pool(pool.data, layout, own_pages=True), jnp.arange(self.sequences, dtype=jnp.int32)[:, None]
+
+    def _put(self, pool: Pool, rows: ArrayLike, step: Array, **options: Any) -> Pool:
+        if "q_offsets" in options or jnp.shape(rows)[1] > 1:  # Ragged rows need the store's counts.
+            return super()._put(pool, rows, step, **options)
+        del options["counts"]
+        return kv_cache_update(pool, rows, step, **options)

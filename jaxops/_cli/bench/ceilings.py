@@ -1,0 +1,30 @@
+"""What this device can do at best, measured: the other cases are shown as shares of these."""
+
+import functools
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxops._cli.bench.case import Case, jitted, normal
+
+
+def copy(mebibytes: int) -> Case:
+    x = normal((mebibytes, 256, 1024), jnp.float32)
+
+    # A donated buffer is not allocated anew on each call, which on a CPU costs more than the copy.
+    contenders = {
+        "copy": functools.partial(jitted, jnp.copy, x, as_result=jnp.negative),
+        "negate in place": functools.partial(jitted, jnp.negative, x, donate=True),
+    }
+    return Case(f"{mebibytes} MiB, read and written", lambda: -x, contenders, bytes=2 * x.nbytes)
+
+
+def matmul(size: int, dtype: DTypeLike) -> Case:
+    a, b = normal((size, size), dtype), normal((size, size), dtype)
+    return Case(
+        f"{size} x {size} x {size}, {jnp.dtype(dtype)}",
+        expected=lambda: jnp.matmul(a[:8].astype(jnp.float32), b.astype(jnp.float32), precision="highest"),
+        contenders={"matmul": functools.partial(jitted, jnp.matmul, a, b, as_result=lambda out: out[:8])},
+        tolerance=1e-2,
+        flops=2 * size**3,
+    )

@@ -1,0 +1,60 @@
+"""The case of `jaxops generate`, beside transformers on the same prompts."""
+
+import functools
+import importlib
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxops
+from jaxops._cli.bench.case import Case, Contender
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "Paged attention keeps the keys and values of a sequence in blocks, so that",
+    "Once upon a time, in a village at the foot of a mountain, there lived a baker who " * 4,
+]
+_NEW_TOKENS = 32
+
+
+def generate(count: int) -> Case:
+    """Needs the extra `models`, and the model in the hub's cache, where `jaxops generate` leaves it."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    from jaxops._models import serving
+    from jaxops._models.hugging_face import checkpoint, files, text
+
+    folder = files.fetch(_MODEL, files.DESCRIPTION + files.WEIGHTS, quiet=True)
+    model = checkpoint.read_model(folder, checkpoint.read_config(folder), np.float32)
+    tokenizer = text.Text(folder)
+    prompts = [tokenizer.encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
+
+    def serve(batch: serving.Batch) -> Any:
+        return np.array(list(batch.run())[-1].ids)
+
+    def served() -> Contender:
+        return Contender(functools.partial(serve, serving.Batch(model, prompts, _NEW_TOKENS)))
+
+    def expected() -> Any:
+        with jaxops.use_implementation("reference"):
+            return serve(serving.Batch(model, prompts, _NEW_TOKENS))
+
+    def transformers() -> Contender:
+        torch, library = importlib.import_module("torch"), importlib.import_module("transformers")
+        device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+        peer = library.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
+        options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        return Contender(lambda: peer.generate(ids, attention_mask=mask, **options)[:, width:].cpu().numpy())
+
+    return Case(
+        f"SmolLM2-135M in float32, prompts of {[len(p) for p in prompts]} tokens, {_NEW_TOKENS} new each",
+        expected=expected,
+        contenders={"jaxops*": served, "transformers": transformers},
+        tokens=count * _NEW_TOKENS,
+    )

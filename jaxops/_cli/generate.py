@@ -1,0 +1,120 @@
+"""`jaxops generate`: from prompts to text, and a summary of how it ran."""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import json
+import os
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+
+import jaxops
+from jaxops._cli import prompts
+from jaxops._models import display, serving
+from jaxops._models.errors import CommandError
+from jaxops._models.hugging_face import checkpoint, files, generation_config
+from jaxops._models.hugging_face.text import Answer, Text
+from jaxops._models.indexer import Indexer
+from jaxops._models.indexer_training import indexer_file
+from jaxops._models.llama import Config, Model
+
+
+def main(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model can write what the locale cannot encode.
+        sys.stdout.reconfigure(errors="replace")
+    if args.top_k is not None and args.indexer is None:
+        raise CommandError("--top-k needs --indexer FILE, which `jaxops train-indexer` makes")
+    texts = prompts.read(args.prompts)
+    folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
+    config, tokenizer = checkpoint.read_config(folder), Text(folder)
+    prompt_ids = [tokenizer.encode(text, args.raw) for text in texts]
+    for number, ids in enumerate(prompt_ids, 1):
+        prompts.check(number, ids, config, args.max_new_tokens)
+    stop_ids = generation_config.read_stop_ids(folder)
+    dtype = args.dtype or checkpoint.default_dtype()
+    model, indexer = _load(args, config, dtype)
+
+    answers = [tokenizer.answer_to(ids) for ids in prompt_ids]
+    prompt_tokens, most_new = sum(map(len, prompt_ids)), len(texts) * args.max_new_tokens
+    with _using(args.implementation), checkpoint.explaining_overflow(model):
+        with display.stage(f"Compiling {args.model} in {dtype}"):
+            batch = serving.Batch(model, prompt_ids, args.max_new_tokens, stop_ids, indexer=indexer)
+        with display.Display(texts, prompt_tokens, most_new, show_text=not args.json) as screen:
+            new_ids = _run(batch, answers, stop_ids, args.max_new_tokens, screen)
+
+    if args.json:
+        results = [
+            {"prompt": text, "text": answer.text, "ids": ids}
+            for text, answer, ids in zip(texts, answers, new_ids, strict=True)
+        ]
+        print(json.dumps({"results": results}), flush=True)
+    print(_summary(batch, prompt_tokens, new_ids), file=sys.stderr)
+    return 0
+
+
+def _run(
+    batch: serving.Batch,
+    answers: Sequence[Answer],
+    stop_ids: Collection[int],
+    max_new_tokens: int,
+    screen: display.Display,
+) -> list[list[int]]:
+    """Passes each new token to its answer, and the answers to the screen. Returns the new tokens."""
+    taken = [0] * len(answers)
+    for progress in batch.run():
+        for b, (answer, ids) in enumerate(zip(answers, progress.ids, strict=True)):
+            for token in ids[taken[b] :]:
+                if token not in stop_ids:
+                    answer.add(token)
+                if not progress.running[b]:
+                    answer.finish()
+            taken[b] = len(ids)
+        done = sum(n if alive else max_new_tokens for n, alive in zip(taken, progress.running, strict=True))
+        screen.update(progress.prompt_tokens, done, [answer.text for answer in answers], progress.running)
+    return progress.ids
+
+
+@contextlib.contextmanager
+def _using(implementation: Any) -> Iterator[None]:
+    """Names every operator's implementation. None leaves the choice as it is."""
+    with contextlib.ExitStack() as stack:
+        if implementation is not None:
+            stack.enter_context(jaxops.use_implementation(implementation))
+        if implementation in ("gpu", "tpu") and jax.default_backend() == "cpu":
+            display.note(
+                f"The device is a CPU, so the {implementation} kernels are interpreted, which is slow"
+            )
+            stack.enter_context(jaxops.interpret())
+        yield
+
+
+def _load(args: argparse.Namespace, config: Config, dtype: str) -> tuple[Model, Indexer | None]:
+    path = None if args.indexer is None else os.path.expanduser(args.indexer)
+    stored = None if path is None else indexer_file.read(path, config, args.model)
+    model = checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), config, dtype)
+    if stored is None:
+        return model, None
+    stored.check_weights(model, args.model)
+    return model, dataclasses.replace(stored.indexer, top_k=args.top_k or stored.indexer.top_k)
+
+
+def _summary(batch: serving.Batch, prompt_tokens: int, ids: list[list[int]]) -> str:
+    def rate(tokens: int, seconds: float) -> str:
+        return (
+            f"{tokens} tokens in {seconds:.2f} s, {tokens / seconds:.1f} tokens/s" if tokens else "0 tokens"
+        )
+
+    decoded = sum(map(len, ids)) - len(ids)  # The prefill gives each sequence its first token.
+    return "\n".join(
+        [
+            "",
+            f"prefill: {rate(prompt_tokens, batch.prefill_seconds)}",
+            f"decode: {rate(decoded, batch.decode_seconds)}",
+            f"pages used: {batch.peak_pages} of {batch.pages} at the peak, {serving.PAGE_SIZE} tokens each",
+            *map(str, batch.choices),
+        ]
+    )

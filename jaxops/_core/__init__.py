@@ -1,0 +1,1 @@
+"""What every layer may import, kernels included: devices, pools, argument records and small shared steps."""

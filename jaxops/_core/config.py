@@ -1,0 +1,36 @@
+"""Finds the block sizes that a kernel runs with.
+
+Each kernel has a frozen `Config` beside it, whose defaults are what ships, on a chip and in the interpreter
+alike. A user changes a `setting` field with `Tuned`, and a test can replace a whole config.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+
+from jaxops._core.target import Target
+
+Config = TypeVar("Config")
+
+_replacements = jax.make_user_context(())  # A user context is part of jit's cache key.
+
+
+def setting(name: str, default: Any) -> Any:
+    """A field of a config that `Tuned` sets under this name."""
+    return dataclasses.field(default=default, metadata={"setting": name})
+
+
+def config_for(kind: type[Config], target: Target) -> Config:
+    config: Any = next((x for x in _replacements.value if type(x) is kind), kind())
+    fields = {field.metadata.get("setting"): field.name for field in dataclasses.fields(config)}
+    return dataclasses.replace(config, **{fields[x]: value for x, value in target.settings if x in fields})
+
+
+@contextlib.contextmanager
+def using_configs(*configs: Any) -> Iterator[None]:
+    """Kernels traced inside take these in place of their defaults."""
+    with _replacements(configs):
+        yield

@@ -1,0 +1,23 @@
+"""The last step of the indexer's losses, which XLA takes for every implementation."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def rescaled(own: Array, lse: Array, axis: int) -> Array:
+    """`lse`, moved by one amount for all the heads along `axis`, so that the best one's keys weigh 1.
+
+    `own` is the log-sum-exp of those keys alone. The target is normalised, so it stays as it is, but its
+    weights can then no longer all underflow.
+    """
+    shift = (own - lse).max(axis, keepdims=True)
+    return lse + jnp.where(jnp.isfinite(shift), shift, 0)
+
+
+def divergence(scores: Array, mass: Array, valid: Array) -> Array:
+    """Over the last axis's `valid` entries. `mass` carries no gradient; a row without any gives 0."""
+    mass = jax.lax.stop_gradient(jnp.where(valid, mass, 0))
+    target = jnp.where(mass == 0, 0, mass / mass.sum(-1, keepdims=True))
+    predicted = jax.nn.log_softmax(jnp.where(valid, scores.astype(jnp.float32), jnp.finfo(jnp.float32).min))
+    return jnp.where(target == 0, 0, target * (jnp.log(target) - predicted)).sum(-1)

@@ -1,0 +1,163 @@
+"""The warm-up loss and its gradient over chunks of queries, from three dense steps that a back end provides.
+
+A chunk's `[queries, S]` scores and attention mass exist at once; nothing per head does. The backward pass
+computes both again, from the saved log-sum-exp.
+"""
+
+import functools
+from typing import Literal, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core import key_offsets
+from jaxops._core.args.indexer import query_gradients
+from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
+from jaxops._core.divergence import divergence, rescaled
+
+Term = Literal["mass", "score"]
+CHUNK_PAIRS = 1 << 26
+
+
+class Warmup(NamedTuple):
+    """No array is empty."""
+
+    index_q: Array
+    index_k: Array
+    """`[B, S, D]`."""
+    weights: Array
+    q: Array
+    k: Array
+    """`[B, S, G, D]`."""
+    start: Array
+    """`[B, T]`. A query sees the keys `[start, end)`; `[0, 0)` if it sees none."""
+    end: Array
+    scale: Array
+    sinks: Array
+    lse: Array | None
+
+
+class Pairs(NamedTuple):
+    """A chunk's queries and their sequences' keys. `z` is the product of a query and a key."""
+
+    q: Array
+    """`[B, T, H, D]`."""
+    k: Array
+    """`[B, S, G, D]`."""
+    start: Array
+    end: Array
+    scale: Array
+
+
+class Steps(Protocol):
+    """What a step returns for a pair that is not visible is undefined."""
+
+    @property
+    def rounds_factors(self) -> bool:
+        """Whether `score_gradients` rounds `dy` to bfloat16 when queries and keys have that type."""
+
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        """How many sequences and queries to take at a time."""
+
+    def log_sum_exp(self, pairs: Pairs) -> Array:
+        """`[B, H, T]`, of `scale * z` over the visible keys."""
+
+    def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
+        """`[B, T, S]`: the sum of `exp(scale * z - per_head)` or of `per_head * relu(z)`, for `[B, H, T]`."""
+
+    def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
+        """`u = Σ_s dy * (z > 0) * k`, like `q`, and `dk = Σ_t,h dy * (z > 0) * weights * q`, `[B, S, D]`."""
+
+
+def loss(steps: Steps, problem: Warmup) -> tuple[Array, Array]:
+    """The loss, and each head's log-sum-exp."""
+    keys = _keys(problem)
+
+    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
+        index, weights, attention = _pairs(problem, keys, chunk)
+        mass, lse = _find_target(steps, problem, chunk, attention)
+        scores = steps.sum_heads(index, weights, "score")
+        return divergence(scores, mass, _visible(index)), lse.swapaxes(1, 2)
+
+    return map_chunks(of_chunk, problem.q.shape, steps.chunks(problem))
+
+
+def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array, Array]:
+    """Of `index_q`, `index_k` (in float32) and `weights`."""
+    keys = _keys(problem)
+
+    def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
+        index, weights, attention = _pairs(problem, keys, chunk)
+        assert problem.lse is not None
+        mass = steps.sum_heads(attention, chunk.queries_of(problem.lse).swapaxes(1, 2), "mass")
+        finish = functools.partial(divergence, mass=mass, valid=_visible(index))
+        (exact,) = jax.vjp(finish, steps.sum_heads(index, weights, "score"))[1](chunk.queries_of(dloss))
+        is_rounded = steps.rounds_factors and index.q.dtype == index.k.dtype == jnp.bfloat16
+        dy = key_offsets.rounded(exact) if is_rounded else exact
+        u, part = steps.score_gradients(index, jnp.where(chunk.fresh[:, None], weights, 0), dy)
+        if is_rounded:
+            typical = key_offsets.typical_of_range(index.k[:, :, 0], index.start, index.end)
+            u = key_offsets.restore_in_scores(u, index.q, (exact - dy).sum(2), typical)
+        dk = chunk.add_to_sequences(dk, part)
+        return dk, query_gradients(u, *map(chunk.queries_of, (problem.index_q, problem.weights)))
+
+    zeros = jnp.zeros(problem.index_k.shape, jnp.float32)
+    dk, (dq, dweights) = scan_chunks(step, zeros, problem.q.shape, steps.chunks(problem))
+    return dq, dk, dweights
+
+
+def accelerator_chunks(problem: Warmup, pairs: int) -> tuple[int, int]:
+    """Of at most `pairs` queries times keys, and 2^27 elements of the queries and their gradients."""
+    keys, per_query = problem.k.shape[1], problem.q[0, 0].size + 4 * problem.index_q[0, 0].size
+    return chunk_shape(problem.q.shape, min(pairs // keys, (1 << 27) // per_query), 128)
+
+
+def _keys(problem: Warmup) -> tuple[Array, Array]:
+    """The indexer's and the attention's. An indexer's key that nobody sees becomes 0."""
+    batch, keys, _ = problem.index_k.shape
+    sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
+    changes = jnp.zeros((batch, keys + 1), jnp.int32).at[sequence, problem.start].add(1)
+    seen = jnp.cumsum(changes.at[sequence, problem.end].add(-1), 1)[:, :keys] > 0
+    return jnp.where(seen[..., None], problem.index_k, 0)[:, :, None], problem.k
+
+
+def _pairs(problem: Warmup, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pairs, Array, Pairs]:
+    """The indexer's pairs and weights, 0 for a query that sees nothing, and the attention's pairs."""
+    index_q, weights, q, start, end = map(
+        chunk.queries_of, (problem.index_q, problem.weights, problem.q, problem.start, problem.end)
+    )
+    sees, (index_k, k) = (end > start)[..., None], map(chunk.sequences_of, keys)
+    return (
+        Pairs(jnp.where(sees[..., None], index_q, 0), index_k, start, end, jnp.float32(1)),
+        jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),
+        Pairs(q, k, start, end, problem.scale),
+    )
+
+
+def _visible(pairs: Pairs) -> Array:
+    key = jnp.arange(pairs.k.shape[1], dtype=jnp.int32)[None, None]
+    return (key >= pairs.start[..., None]) & (key < pairs.end[..., None])
+
+
+def _find_target(steps: Steps, problem: Warmup, chunk: Chunk, attention: Pairs) -> tuple[Array, Array]:
+    """The attention's mass on each key, and the log-sum-exp, `[b, H, t]`, that it is relative to."""
+
+    def mass_under(lse: Array) -> tuple[Array, Array]:
+        return steps.sum_heads(attention, lse, "mass"), lse
+
+    if problem.lse is None:
+        own = steps.log_sum_exp(attention)
+        return mass_under(rescaled(own, jnp.logaddexp(own, problem.sinks[None, :, None]), 1))
+    mass, lse = mass_under(chunk.queries_of(problem.lse).swapaxes(1, 2))
+    return jax.lax.cond(
+        is_out_of_range(mass, _visible(attention)),
+        lambda: mass_under(rescaled(steps.log_sum_exp(attention), lse, 1)),
+        lambda: (mass, lse),
+    )
+
+
+def is_out_of_range(mass: Array, valid: Array) -> Array:
+    """Whether some query's mass on its `valid` keys is so far from 1 that float32 has lost a part of it."""
+    total = jnp.where(valid, mass, 0).sum(-1)
+    return (valid.any(-1) & ((total < 2.0**-60) | (total > 2.0**60))).any()

@@ -1,0 +1,1 @@
+"""Reads a model's Hugging Face folder: its config, weights and tokenizer."""

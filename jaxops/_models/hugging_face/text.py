@@ -1,0 +1,84 @@
+"""From prompts to tokens and from tokens back to text, with the model's tokenizer and chat template."""
+
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from jaxops._models.errors import CommandError
+from jaxops._models.hugging_face import model_config, tokenizer_loader
+
+
+class Text:
+    def __init__(self, folder: pathlib.Path) -> None:
+        self._tokenizer, self._bare = tokenizer_loader.load(folder)
+        self._known = max(self._bare.get_vocab_size(), model_config.read_config(folder).vocabulary)
+
+    def encode(self, prompt: str, raw: bool) -> list[int]:
+        """With `raw` the prompt as it is, and otherwise a user's turn that awaits its answer."""
+        try:
+            ids = self._tokenizer.encode(prompt) if raw else self._as_chat(prompt, tokenize=True)
+            if max(ids, default=0) >= self._known:
+                # transformers makes up an id for a special token that the settings name and the vocabulary
+                # lacks. The model has no embedding for it, so it is encoded as text.
+                text = prompt if raw else self._as_chat(prompt, tokenize=False)
+                ids = self._bare.encode(text, add_special_tokens=raw).ids
+        except CommandError:
+            raise
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
+        return ids
+
+    def answer_to(self, prompt_ids: Sequence[int]) -> "Answer":
+        return Answer(self._tokenizer.backend_tokenizer, prompt_ids)
+
+    def _as_chat(self, prompt: str, tokenize: bool) -> Any:
+        if not self._tokenizer.chat_template:
+            raise CommandError("the model has no chat template; pass --raw to continue the prompt as it is")
+        try:
+            return self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}],
+                add_generation_prompt=True,
+                tokenize=tokenize,
+                return_dict=False,
+            )
+        except Exception as error:  # The template is a program, which transformers runs in Jinja's sandbox.
+            raise CommandError(f"the model's chat template failed ({error}); pass --raw to skip it") from None
+
+
+class Answer:
+    """The text that follows a prompt. It only ever grows, and by whole characters until `finish`."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer, prompt_ids: Sequence[int]) -> None:
+        self.text = ""
+        self._tokenizer = tokenizer
+        self._held: list[int] = []
+        self._start_after(prompt_ids)
+
+    def add(self, token: int) -> None:
+        self._held.append(token)
+        try:
+            piece = self._stream.step(self._tokenizer, token)
+        except Exception:
+            # One stray byte makes a byte-fallback decoder replace its whole run of bytes, with the
+            # characters that the stream has already given. The stream raises when its past changes.
+            self.finish()
+        else:
+            if piece is not None:
+                self.text += piece
+                self._held = []
+
+    def finish(self) -> None:
+        """Adds the tokens that the stream holds back. Bytes that make no character become U+FFFD."""
+        self.text += self._tokenizer.decode(self._held, skip_special_tokens=True)
+        self._start_after(self._held)
+
+    def _start_after(self, context: Sequence[int]) -> None:
+        """A decoder drops the space that opens a text, so the stream must see that something came before."""
+        if self._tokenizer.decode(list(context), skip_special_tokens=True).endswith("\ufffd"):
+            # The stream would take that for an unfinished character, and give the context as new text.
+            context = self._tokenizer.encode("a", add_special_tokens=False).ids
+        self._stream = DecodeStream(list(context), skip_special_tokens=True)
+        self._held = []

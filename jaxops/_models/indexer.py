@@ -1,0 +1,70 @@
+"""The indexer's network: for each layer, one projection to the operands of `lightning_indexer`."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._models import llama
+
+HEADS = 4
+_NORM_EPS = 1e-6
+# Small first weights let the biases learn a preference for recent keys before the noise has to be undone.
+_FIRST_SIZE = 0.15
+
+
+class Weights(NamedTuple):
+    """One layer's, in float32. Its `H` heads have the model's size `D`, so that they share its RoPE."""
+
+    projection: Array
+    """`[H * D + D + H, width]`: the rows of the queries, of the key, and of the heads' weights."""
+    bias: Array
+    key_gain: Array
+    """`[D]`, of the key's LayerNorm."""
+    key_bias: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Indexer:
+    layers: list[Weights]
+    top_k: int = dataclasses.field(metadata={"static": True})
+
+
+def shapes(config: llama.Config, heads: int = HEADS) -> dict[str, tuple[int, ...]]:
+    """Of each field of `Weights`."""
+    rows, dim = (heads + 1) * config.head_dim + heads, config.head_dim
+    return {"projection": (rows, config.width), "bias": (rows,), "key_gain": (dim,), "key_bias": (dim,)}
+
+
+def count_heads(weights: Weights) -> int:
+    dim = len(weights.key_gain)
+    return (len(weights.bias) - dim) // (dim + 1)
+
+
+def untrained(config: llama.Config, seed: int) -> Weights:
+    rows, width = shapes(config)["projection"]
+    projection = np.random.default_rng(seed).normal(0, _FIRST_SIZE / width**0.5, (rows, width))
+    bias = np.arange(rows) >= rows - HEADS  # Every head starts with a weight near 1.
+    parts = (projection, bias, np.ones(config.head_dim), np.zeros(config.head_dim))
+    return Weights(*(jnp.asarray(part.astype(np.float32)) for part in parts))
+
+
+def project(weights: Weights, normal: Array, rotation: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+    """Queries `[..., H, D]`, keys `[..., D]` and weights `[..., H]`, from the attention's own input."""
+    heads, dim = count_heads(weights), len(weights.key_gain)
+    y = llama.linear(normal.astype(jnp.float32), weights.projection)
+    q, k, w = jnp.split(y + jnp.broadcast_to(weights.bias, y.shape), [heads * dim, (heads + 1) * dim], -1)
+    k = llama.rms_norm(k - k.mean(-1, keepdims=True), weights.key_gain, _NORM_EPS)
+    k += jnp.broadcast_to(weights.key_bias, k.shape)
+    q = llama.rotate(q.reshape(*w.shape, dim), *rotation)
+    return q, llama.rotate(k[..., None, :], *rotation)[..., 0, :], w * (heads * dim) ** -0.5
+
+
+def key_range(config: llama.Config, rows: Array) -> tuple[Array, Array]:
+    """The keys that the model lets the queries at `rows` see: up to themselves, within its sliding window."""
+    end = rows + 1
+    return jnp.maximum(end - config.window, 0) if config.window else jnp.zeros_like(end), end

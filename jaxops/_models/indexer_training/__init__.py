@@ -1,0 +1,1 @@
+"""Trains an indexer for a frozen model, evaluates it and stores it."""

@@ -1,0 +1,43 @@
+"""Runs the frozen model over whole sequences a layer at a time, so that one layer's activations are held."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxops
+from jaxops._models import llama
+from jaxops._models.indexer_training.corpus import Tokens
+
+
+class Stream(NamedTuple):
+    """One sequence between two layers. All arrays here have a leading axis of 1."""
+
+    x: Array
+    rotation: tuple[Array, Array]
+
+
+class Activations(NamedTuple):
+    """What one layer's dense attention read and computed, for one sequence."""
+
+    normal: Array
+    rotation: tuple[Array, Array]
+    q: Array
+    k: Array
+    lse: Array
+
+
+def embed(model: llama.Model, tokens: Tokens, positions: Tokens) -> Iterator[Stream]:
+    return (Stream(*llama.embed(model, t[None], p[None])) for t, p in zip(tokens, positions, strict=True))
+
+
+@jax.jit
+def dense_layer(config: llama.Config, layer: llama.Layer, stream: Stream) -> tuple[Stream, Activations]:
+    normal, q, k, v = llama.before_attention(config, layer, *stream)
+    pages = (jnp.swapaxes(k, 1, 2), jnp.swapaxes(v, 1, 2))  # The whole sequence is one page.
+    table, lengths = jnp.zeros((1, 1), jnp.int32), jnp.full(1, q.shape[1], jnp.int32)
+    attended, lse = jaxops.paged_attention(q, *pages, table, lengths, window=config.window, return_lse=True)
+    x = llama.after_attention(config, layer, stream.x, attended)
+    return Stream(x, stream.rotation), Activations(normal, stream.rotation, q, k, lse)

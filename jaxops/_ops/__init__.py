@@ -1,0 +1,1 @@
+"""The public functions, by family. Each reads as: check, normalise, choose, call."""

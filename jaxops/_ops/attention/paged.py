@@ -1,0 +1,247 @@
+"""`paged_attention`: decode and chunked prefill over a paged KV cache."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._core.args.attention import Masking, Problem
+from jaxops._core.pool import Pages, as_pool, layout_of
+from jaxops._core.ragged import find_runs, starts_of
+from jaxops._core.sizes import ceil_div, floor_pow2
+from jaxops._dispatch import checks
+from jaxops._dispatch.call import call
+from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._ops.attention.sinks import with_finite_sinks
+from jaxops._parallel.per_shard import spread
+from jaxops._xla import paged_attention as xla
+from jaxops.reference import paged_attention as reference
+
+# A packed batch is cut into chunks of about its mean sequence's queries, within these many rows per key
+# head. Fewer would reread a long prompt's keys too often; more would be mostly padding beside decodes.
+_PACKED_ROWS = (64, 512)
+
+
+@refuses_symbolic_sizes
+def paged_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    q_lengths: ArrayLike | None = None,
+    q_offsets: ArrayLike | None = None,
+    causal: bool = True,
+    scale: ArrayLike | None = None,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    return_lse: bool = False,
+    layer: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v` over each sequence's pages, for decode, prefill or a mix of both.
+
+    Query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. Tokens on a missing page
+    are not attended, and a row with nothing to attend gives 0. Time follows the live tokens. This is for
+    inference: it has no derivative.
+
+    Args:
+        q: `[B, T, H, D]`, or `[tokens, H, D]` with `q_offsets`.
+        k_pages: `[P, G, page_size, D]` with `H % G == 0`, or the storage of a `PagedKVCache`.
+        v_pages: `[P, G, page_size, Dv]`, likewise.
+        page_table: `[B, max_pages]`. An id outside `[0, P)` is a missing page.
+        lengths: `[B]`, the stored tokens, the queries' own included.
+        q_lengths: `[B]`, how many of its `T` queries each sequence has; by default all.
+        q_offsets: `[B + 1]`, in place of `q_lengths`, for packed queries: sequence `b` owns those from
+            `q_offsets[b]` up to `q_offsets[b + 1]`. The results are packed the same way.
+        causal: Whether a query sees only the positions up to its own.
+        scale: The logits' factor, by default `D ** -0.5`.
+        window: A query sees only the last `window` positions, its own included. Static; needs `causal`.
+        soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
+        sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
+        k_scale: A scalar or `[G]`; real keys are `stored * k_scale`.
+        v_scale: The same for values.
+        return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
+        layer: Which entry of the pages' leading layer axis to read. It may be traced.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
+
+    Example:
+        >>> q, pages = jnp.zeros((1, 1, 1, 1)), jnp.array([1.0, 3.0, 5.0, 7.0]).reshape(2, 1, 2, 1)
+        >>> jaxops.paged_attention(q, pages, pages, page_table=[[1, 0]], lengths=[2]).item()
+        6.0
+    """
+    queries = checks.as_floats("q", q)
+    k_pages, index = checks.as_pages("k_pages", k_pages, layer)
+    v_pages, _ = checks.as_pages("v_pages", v_pages, layer)
+    table, source = checks.as_page_table(page_table)
+    lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
+    rows = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, q_offsets, len(table), source)
+    _check_heads(queries, k_pages, v_pages)
+    (heads, head_dim), groups = queries.shape[-2:], k_pages.shape[-3]
+    factors = (
+        checks.as_per_head("scale", max(head_dim, 1) ** -0.5 if scale is None else scale),
+        checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
+        checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
+        checks.as_per_head("sinks", sinks, heads, "q"),
+    )
+    masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
+    return_lse = checks.as_flag("return_lse", return_lse)
+
+    facts = (queries.dtype, layout_of(k_pages), layout_of(v_pages), table.shape[1])
+    plan = choose("paged_attention", implementation, (queries, k_pages), *facts)
+    arrays = (queries, k_pages, v_pages, table, lengths, *rows, index, factors)
+    out, lse = call(_attend, plan, masking, *arrays, differentiable=False)
+    return (out, lse) if return_lse else out
+
+
+def _check_heads(q: Array, k_pages: Pages, v_pages: Pages) -> None:
+    (heads, head_dim), groups = q.shape[-2:], k_pages.shape[-3]
+    if k_pages.shape[:-1] != v_pages.shape[:-1]:
+        raise ValueError(
+            f"k_pages has shape {k_pages.shape} but v_pages has {v_pages.shape}; "
+            "only the last axis may differ"
+        )
+    if head_dim != k_pages.shape[-1] or head_dim == 0:
+        raise ValueError(
+            f"q has heads of size {head_dim} and k_pages of size {k_pages.shape[-1]}; "
+            "expected one size, above 0"
+        )
+    if groups == 0 or heads % groups:
+        raise ValueError(
+            f"q has {heads} heads, which is not a multiple of the {groups} in k_pages ([P, G, page_size, D])"
+        )
+
+
+def _check_masking(causal: Any, window: Any, soft_cap: Any, capacity: int) -> Masking:
+    causal = checks.as_flag("causal", causal)
+    if window is not None:
+        window = checks.as_static_int("window", window, 1)
+        if not causal:
+            raise ValueError(
+                "window was given with causal=False; a window ends at the query, so it is causal"
+            )
+        window = window if window < capacity else None
+    if soft_cap is not None:
+        checks.check_static("soft_cap", soft_cap)
+        soft_cap = checks.as_per_head("soft_cap", soft_cap).item()
+        if not 0 < soft_cap < math.inf:
+            raise ValueError(f"soft_cap is {soft_cap}; expected a finite number above 0, or None for no cap")
+    return Masking(causal, window, soft_cap)
+
+
+def _attend(
+    plan: Plan,
+    masking: Masking,
+    q: Array,
+    k_pages: Pages,
+    v_pages: Pages,
+    page_table: Array,
+    lengths: Array,
+    q_lengths: Array | None,
+    q_offsets: Array | None,
+    layer: Array | None,
+    factors: tuple[Array, Array, Array, Array | None],
+) -> tuple[Array, Array]:
+    k, v = as_pool(k_pages), as_pool(v_pages)
+    scale, k_scale, v_scale, given_sinks = factors
+    sinks = jnp.broadcast_to(np.float32(-np.inf) if given_sinks is None else given_sinks, q.shape[-2:-1])
+    out_shape = (*q.shape[:-1], v.layout.head_dim)
+    if 0 in (q.size, page_table.size, v.data.size):
+        return jnp.zeros(out_shape, q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
+
+    sequences, page_size = len(page_table), k.layout.page_size
+    layer, exists = checks.clamp_layer(layer, k.shape[0])
+    lengths = checks.clamp_counts("lengths", lengths, sequences, page_table.shape[1] * page_size)
+    lengths = jnp.where(exists, lengths, 0)
+    if q_offsets is None:
+        starts, q_lengths = None, jnp.int32(q.shape[1]) if q_lengths is None else q_lengths
+        q_lengths = checks.clamp_counts("q_lengths", q_lengths, sequences, q.shape[1])
+    else:
+        starts, q_lengths = checks.clamp_offsets("q_offsets", q_offsets, len(q))
+    page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
+    logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    problem = Problem(q, k, v, page_table, lengths, q_lengths, layer, logit_scale, v_scale, sinks)
+
+    rows, b, pages = ("BtH", "B", k.labels) if starts is None else ("tH", "*", k.labels.replace("B", "b"))
+    axes = {
+        "q_offsets": b,
+        "q": rows,
+        "k_pages": pages,
+        "v_pages": pages,
+        "page_table": f"{b}*",
+        "lengths": b,
+    }
+    axes |= {"q_lengths": b, "layer": "", "k_scale": "H", "v_scale": "H", "sinks": "H"}
+    run = spread(plan, functools.partial(_attend_shard, plan, masking), (rows, rows), **axes)
+    if given_sinks is None:
+        return run(starts, *problem)
+    return with_finite_sinks(lambda sinks: run(starts, *problem._replace(sinks=sinks)), sinks)
+
+
+def _attend_shard(plan: Plan, masking: Masking, starts: Array | None, *fields: Any) -> tuple[Array, Array]:
+    problem = Problem(*fields)
+    problem = problem._replace(page_table=problem.k.local_table(problem.page_table))
+    attend = plan.resolve(lambda *args: xla.paged_attention(*args, target=plan.target), _attend_by_formula)
+    return attend(problem, masking) if starts is None else _attend_packed(attend, problem, masking, starts)
+
+
+def _attend_packed(
+    attend: Callable[[Problem, Masking], tuple[Array, Array]],
+    problem: Problem,
+    masking: Masking,
+    starts: Array,
+) -> tuple[Array, Array]:
+    """Cuts each sequence's queries into chunks of one size, and attends each as a sequence of its own."""
+    (tokens, heads, _), sequences = problem.q.shape, len(starts)
+    ratio = heads // problem.k.heads
+    rows = np.clip(floor_pow2(tokens * ratio // sequences), *_PACKED_ROWS)
+    size = min(max(int(rows) // ratio, 1), tokens)
+    chunk_counts = ceil_div(problem.q_lengths, size)
+    first_chunk = starts_of(chunk_counts)
+    chunks = min((tokens + sequences * (size - 1)) // size, tokens)
+
+    sequence, index, live = find_runs(first_chunk, chunk_counts, chunks)
+    remaining = jnp.where(live, problem.q_lengths[sequence] - index * size, 0)
+    q_lengths = jnp.minimum(remaining, size)
+    later = remaining - q_lengths if masking.causal else 0
+    source = (starts[sequence] + index * size)[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
+    chunked = problem._replace(
+        q=problem.q.at[source].get(mode="clip"),
+        page_table=problem.page_table[sequence],
+        lengths=jnp.maximum(problem.lengths[sequence] - later, 0),
+        q_lengths=q_lengths,
+    )
+    out, lse = attend(chunked, masking)
+
+    sequence, index, live = find_runs(starts, problem.q_lengths, tokens)
+    place = (first_chunk[sequence] + index // size, index % size)
+    out = jnp.where(live[:, None, None], out.at[place].get(mode="clip"), 0)
+    return out, jnp.where(live[:, None], lse.at[place].get(mode="clip"), problem.sinks[None])
+
+
+def _attend_by_formula(problem: Problem, masking: Masking) -> tuple[Array, Array]:
+    return reference.paged_attention(
+        problem.q,
+        problem.k.read_layer(problem.layer),
+        problem.v.read_layer(problem.layer),
+        problem.page_table,
+        problem.lengths,
+        problem.q_lengths,
+        logit_scale=problem.logit_scale,
+        v_scale=problem.v_scale,
+        sinks=problem.sinks,
+        **masking._asdict(),
+    )

@@ -1,0 +1,1 @@
+"""The operators that write a KV cache and read it back."""

@@ -1,0 +1,1 @@
+"""The lightning indexer, which picks the keys that sparse attention sees."""

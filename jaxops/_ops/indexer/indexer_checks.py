@@ -1,0 +1,48 @@
+"""Argument checks that the indexer's functions share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.args.indexer import Selection
+from jaxops._dispatch import checks
+
+
+def as_queries(q: Any, weights: Any, *, fp8: bool) -> tuple[Any, Any]:
+    q, weights = (
+        checks.as_floats("q", checks.as_array("q", q), fp8=fp8),
+        checks.as_floats("weights", weights),
+    )
+    checks.check_rank("q", q, "B, T, H, D")
+    if weights.shape != q.shape[:3]:
+        expected = f"[B, T, H], here {list(q.shape[:3])}"
+        raise ValueError(f"weights has shape {weights.shape} but q has {q.shape}; expected {expected}")
+    if 0 in q.shape[2:]:
+        raise ValueError(f"q has shape {q.shape}; expected at least one head, of a size above 0")
+    return q, weights
+
+
+def as_keys(k: Any, q: Array, *, fp8: bool) -> Any:
+    k = checks.as_floats("k", checks.as_array("k", k), fp8=fp8)
+    if k.ndim != 3 or (len(k), k.shape[2]) != (len(q), q.shape[3]):
+        expected = f"[B, S, D], here [{len(q)}, S, {q.shape[3]}]: all heads share one key"
+        raise ValueError(f"k has shape {k.shape} but q has {q.shape}; expected {expected}")
+    return k
+
+
+def as_lengths(name: str, lengths: Any, sequences: int) -> Any:
+    """None, or one length per sequence."""
+    if lengths is None:
+        return None
+    return checks.as_per_sequence(name, lengths, sequences, f"there are {sequences} sequences")
+
+
+def as_selection(top_k: Any, sorted: Any) -> Selection:
+    return Selection(checks.as_static_int("top_k", top_k, 0), checks.as_flag("sorted", sorted))
+
+
+def clamp_lengths(name: str, lengths: Array | None, x: Array) -> Array:
+    """`[B]` lengths of `x`, `[B, length, ...]`: all of it by default."""
+    sequences, limit = x.shape[:2]
+    return checks.clamp_counts(name, jnp.int32(limit) if lengths is None else lengths, sequences, limit)

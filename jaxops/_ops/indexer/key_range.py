@@ -1,0 +1,110 @@
+"""Builds the indexer's `key_range` for packed documents, and turns a call's masks into one such range."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._core.ragged import count_up_to
+from jaxops._dispatch import checks
+from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._parallel.sharding import gathered, sharded_like
+
+
+def key_range_from_segment_ids(segment_ids: ArrayLike) -> tuple[Array, Array]:
+    """The `key_range` that keeps each token within its own document.
+
+    Args:
+        segment_ids: `[B, T]`, for queries and keys alike. A document is a run of equal ids. A token with a
+            negative id is padding, and sees nothing.
+
+    Returns:
+        `start` and `end`, each int32 `[B, T]`. The call's `causal` still applies.
+    """
+    given = _as_segment_ids(segment_ids)
+    checks.check_rank("segment_ids", given, "B, T")
+    ids = gathered(given)
+    position = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+    start = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, 1), position, 0), 1)
+    end = lax.cummin(jnp.where(ids != jnp.roll(ids, -1, 1), position + 1, ids.shape[1]), 1, reverse=True)
+    start, end = (sharded_like(jnp.where(ids >= 0, x, 0), given) for x in (start, end))
+    return start, end
+
+
+def _as_segment_ids(segment_ids: Any) -> Array:
+    """Integers that are equal or negative exactly where the given ones are, however wide those are."""
+    ids = checks.as_given("segment_ids", segment_ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        return jnp.asarray(checks.as_indices("segment_ids", ids))  # An empty list, or an error.
+    if not isinstance(ids, jax.Array) and ids.dtype.itemsize > 4:
+        ranks = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+        ids = np.where(ids < 0, -1, ranks).astype(np.int32)
+    return jnp.asarray(ids)
+
+
+@refuses_symbolic_sizes
+def key_range_from_offsets(
+    q_offsets: ArrayLike, queries: int, *, k_offsets: ArrayLike | None = None, causal: bool = False
+) -> tuple[Array, Array]:
+    """The `key_range` of documents that are packed one after another.
+
+    Args:
+        q_offsets: `[N + 1]` or `[B, N + 1]`: document `i` owns the queries from `q_offsets[i]` up to
+            `q_offsets[i + 1]`. A query that no document owns sees nothing.
+        queries: `T`, the length of the packed axis. Static.
+        k_offsets: The same for the keys, if they are packed differently.
+        causal: Whether to align each document's last query with its last key, and hide later keys. With
+            `k_offsets`, pass this here and `causal=False` to the indexer, which aligns whole rows.
+
+    Returns:
+        `start` and `end`, each int32 `[B, T]`, or `[1, T]` for offsets with one axis.
+    """
+    q_bounds = checks.as_indices("q_offsets", q_offsets)
+    k_bounds = q_bounds if k_offsets is None else checks.as_indices("k_offsets", k_offsets)
+    if q_bounds.ndim not in (1, 2) or q_bounds.shape[-1] == 0:
+        raise ValueError(f"q_offsets has shape {q_bounds.shape}; expected [N + 1] or [B, N + 1]")
+    if k_bounds.shape != q_bounds.shape:
+        raise ValueError(f"k_offsets has shape {k_bounds.shape}; expected {q_bounds.shape}, like q_offsets")
+    query = jnp.arange(checks.as_static_int("queries", queries, 0), dtype=jnp.int32)
+    causal = checks.as_flag("causal", causal)
+
+    def one_row(q_bounds: Array, k_bounds: Array) -> tuple[Array, Array]:
+        q_bounds = checks.clamp_rising("q_offsets", q_bounds, len(query))
+        k_bounds = checks.clamp_rising("k_offsets", k_bounds, jnp.iinfo(jnp.int32).max)
+        after = count_up_to(q_bounds, query)
+        owned, after = (after > 0) & (after < len(q_bounds)), jnp.minimum(after, len(q_bounds) - 1)
+        start, end = k_bounds[after - 1], k_bounds[after]
+        end = jnp.maximum(end - (q_bounds[after] - 1 - query), start) if causal else end
+        return jnp.where(owned, start, 0), jnp.where(owned, end, 0)
+
+    return jax.vmap(one_row)(jnp.atleast_2d(q_bounds), jnp.atleast_2d(k_bounds))
+
+
+def as_key_range(key_range: Any, queries: tuple[int, ...]) -> tuple[Any, Any] | None:
+    """A pair of integer arrays that broadcast to `queries`, `[B, T]`."""
+    if key_range is None:
+        return None
+    if not isinstance(key_range, tuple | list) or len(key_range) != 2:
+        raise TypeError(f"key_range is a {type(key_range).__name__}; expected a pair (start, end)")
+    start, end = (checks.as_indices("key_range", x) for x in key_range)
+    for name, x in (("start", start), ("end", end)):
+        if x.ndim > 2 or any(n not in (1, m) for n, m in zip(x.shape[::-1], queries[::-1], strict=False)):
+            expected = f"[B, T], here {list(queries)}, or a shape that broadcasts to it"
+            raise ValueError(f"key_range's {name} has shape {x.shape}; expected {expected}")
+    start, end = (x[None] if x.ndim == 1 else x for x in (start, end))
+    return start, end
+
+
+def visible_keys(
+    queries: int, q_lengths: Array, k_lengths: Array, causal: bool, key_range: tuple[Array, Array] | None
+) -> tuple[Array, Array]:
+    """The keys `[start, end)` that each of `[B, queries]` sees, or `[0, 0)`. The lengths are in range."""
+    later = q_lengths[:, None] - 1 - jnp.arange(queries, dtype=jnp.int32)[None]
+    start, end = jnp.zeros_like(later), k_lengths[:, None] - later * int(causal)
+    if key_range is not None:
+        start, end = jnp.maximum(start, key_range[0]), jnp.minimum(end, key_range[1])
+    sees = (later >= 0) & (end > start)
+    return jnp.where(sees, start, 0), jnp.where(sees, end, 0)

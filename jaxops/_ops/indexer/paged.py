@@ -1,0 +1,140 @@
+"""`paged_lightning_indexer`: the lightning indexer over a paged cache of its keys."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._core.args.indexer import Scoring, Selection
+from jaxops._core.pool import Pages, Pool, as_pool, layout_of
+from jaxops._dispatch import checks
+from jaxops._dispatch.call import call
+from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._ops.indexer import indexer_checks
+from jaxops._ops.indexer.key_range import as_key_range, visible_keys
+from jaxops._ops.indexer.lightning import select_keys
+from jaxops._parallel.per_shard import spread
+
+
+@refuses_symbolic_sizes
+def paged_lightning_indexer(
+    q: ArrayLike,
+    k_pages: Pages,
+    weights: ArrayLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    top_k: int = 2048,
+    causal: bool = True,
+    q_lengths: ArrayLike | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    k_scale: ArrayLike | Pool | None = None,
+    sorted: bool = True,
+    layer: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> tuple[Array, Array]:
+    """`lightning_indexer` with its keys in pages, for decode and chunked prefill.
+
+    Query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. A key on a missing page is
+    never selected.
+
+    Args:
+        q: `[B, T, H, D]`. It may be fp8, with its scale folded into `weights`.
+        k_pages: `[P, 1, page_size, D]`, or a pool of a `PagedKVCache` with one head. It may be fp8.
+        weights: `[B, T, H]`.
+        page_table: `[B, max_pages]`. An id outside `[0, P)` is a missing page.
+        lengths: `[B]`, the stored keys, the queries' own included.
+        top_k: How many keys each query selects. Static.
+        causal: Whether a query sees only the positions up to its own.
+        q_lengths: `[B]`, how many of its `T` queries each sequence has; by default all.
+        key_range: `(start, end)`, each `[B, T]`: a query sees only the positions `start <= s < end`.
+        k_scale: A factor on each key's score: `[P, page_size]`, with the pages' layer axis if they have
+            one; a pool with one head of size 1; or a scalar.
+        sorted: Best first. If False, the same keys in ascending order, which is faster.
+        layer: Which entry of the pages' leading layer axis to read. It may be traced.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        float32 scores and int32 positions in the sequence, each `[B, T, top_k]`, padded with `(-inf, -1)`.
+    """
+    queries, weights = indexer_checks.as_queries(q, weights, fp8=True)
+    k_pages, index = checks.as_pages("k_pages", k_pages, layer)
+    if (k_pages.shape[-3], k_pages.shape[-1]) != (1, queries.shape[3]):
+        expected = f"[P, 1, page_size, {queries.shape[3]}]: all heads share one key"
+        raise ValueError(f"k_pages has shape {k_pages.shape} but q has {queries.shape}; expected {expected}")
+    table, source = checks.as_page_table(page_table)
+    lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
+    counts, _ = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, None, len(table), source)
+    masks = (lengths, counts, as_key_range(key_range, queries.shape[:2]))
+    scale = _as_key_scale(k_scale, k_pages)
+    options = (indexer_checks.as_selection(top_k, sorted), checks.as_flag("causal", causal))
+
+    facts = (
+        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        layout_of(k_pages),
+        table.shape[1],
+        options[0],
+    )
+    plan = choose("paged_lightning_indexer", implementation, (queries, k_pages), *facts)
+    return call(_index, plan, options, queries, k_pages, weights, table, index, scale, *masks)
+
+
+def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
+    if k_scale is None:
+        return None
+    per_key = (*k_pages.shape[:-3], k_pages.shape[-2])
+    is_pool = isinstance(k_scale, Pool)
+    scale = checks.as_written("k_scale", k_scale) if is_pool else checks.as_array("k_scale", k_scale)
+    shapes = [(*k_pages.shape[:-1], 1)] if is_pool else [(), per_key]
+    if jnp.issubdtype(scale.dtype, jnp.complexfloating) or scale.shape not in shapes:
+        raise ValueError(
+            f"k_scale is {scale.dtype}{list(scale.shape)}; expected one real number per key of k_pages, "
+            f"{list(per_key)}, a pool with one head of size 1, or a scalar"
+        )
+    return scale
+
+
+def _index(
+    plan: Plan,
+    options: tuple[Selection, bool],
+    q: Array,
+    k_pages: Pages,
+    weights: Array,
+    page_table: Array,
+    layer: Array | None,
+    k_scale: Pages | None,
+    lengths: Array,
+    q_lengths: Array | None,
+    key_range: tuple[Array, Array] | None,
+) -> tuple[Array, Array]:
+    (selection, causal), k = options, as_pool(k_pages)
+    page_size = k.layout.page_size
+    layer, exists = checks.clamp_layer(layer, k.shape[0])
+    lengths = checks.clamp_counts("lengths", lengths, len(q), page_table.shape[1] * page_size)
+    lengths, q_lengths = (
+        jnp.where(exists, lengths, 0),
+        indexer_checks.clamp_lengths("q_lengths", q_lengths, q),
+    )
+    page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
+    start, end = visible_keys(q.shape[1], q_lengths, lengths, causal, key_range)
+    if plan.target.platform == "tpu" and isinstance(k_scale, Array) and k_scale.ndim == 3:
+        k_scale = k_scale[layer]  # XLA copies an array of short rows to gather from it, so give it the least.
+    gather = functools.partial(_scale_by_position, page_size)
+    by_position = spread(plan.formula, gather, "B", k_scale="***", page_table="B*", layer="")
+    scale = None if k_scale is None or not k.pages else by_position(k_scale, page_table, layer)
+    return select_keys(plan, Scoring(q, weights, start, end, k, page_table, layer, scale), selection)
+
+
+def _scale_by_position(page_size: int, k_scale: Pages, page_table: Array, layer: Array) -> Array:
+    """`[B, capacity]`. It is 4 bytes a key, so gathering it ahead costs little beside reading the keys."""
+    if isinstance(k_scale, Pool):
+        pages = k_scale.layout.decode_pages(k_scale.data.at[layer, page_table].get(mode="clip"))
+    elif k_scale.ndim:
+        pages = k_scale.at[(layer, page_table) if k_scale.ndim == 3 else page_table].get(mode="clip")
+    else:
+        pages = jnp.broadcast_to(k_scale, (*page_table.shape, page_size))
+    return pages.astype(jnp.float32).reshape(len(page_table), page_table.shape[1] * page_size)

@@ -1,0 +1,1 @@
+"""Sparse attention, and the losses that train its indexer."""

@@ -1,0 +1,82 @@
+"""Argument checks that sparse attention and the indexer's losses share."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxops._core.args.sparse import Heads
+from jaxops._core.jax_internals import checked
+from jaxops._dispatch import checks
+from jaxops._parallel.sharding import shard_of
+
+
+def as_queries_and_keys(q: Any, k: Any) -> tuple[Any, Any]:
+    q, k = checks.as_floats("q", q), checks.as_floats("k", k)
+    checks.check_rank("q", q, "B, T, H, D")
+    if k.ndim != 4 or (len(k), k.shape[3]) != (len(q), q.shape[3]):
+        expected = f"[B, S, G, D], here [{len(q)}, S, G, {q.shape[3]}]"
+        raise ValueError(f"k has shape {k.shape} but q has {q.shape}; expected {expected}")
+    if math.prod(k.shape[:3]) >= 1 << 31:
+        raise ValueError(f"k has shape {k.shape}; B * S * G must be below 2**31, so split the batch")
+    check_heads(q, k.shape[2], "k ([B, S, G, D])")
+    return q, k
+
+
+def check_heads(q: Array, groups: int, source: str) -> None:
+    if 0 in q.shape[2:]:
+        raise ValueError(f"q has shape {q.shape}; expected at least one head, of a size above 0")
+    if groups == 0 or q.shape[2] % groups:
+        raise ValueError(f"q has {q.shape[2]} heads, which is not a multiple of the {groups} in {source}")
+
+
+def on_one_device(heads: Heads, q: Any) -> Heads:
+    """The heads that a kernel gets when those of `q` are sharded."""
+    parts = q.shape[2] // shard_of(q).shape[2]
+    if heads.groups == 1:
+        return heads._replace(ratio=heads.ratio // parts)
+    groups = max(heads.groups // parts, 1)
+    return heads._replace(groups=groups, rows=heads.rows // heads.groups * groups)
+
+
+def as_channels(name: str, v: Any, dim: int) -> int | None:
+    """`v` if it is a number of the keys' channels, and None if it is an array."""
+    if not isinstance(v, int | np.integer) and not (isinstance(v, jax.Array | np.ndarray) and v.ndim == 0):
+        return None
+    channels = checks.as_static_int(name, v, 1)
+    if channels > dim:
+        raise ValueError(f"{name} is {channels}, but the keys have only {dim} channels to take values from")
+    return channels
+
+
+def check_values(name: str, v: Any, k_name: str, k: Any) -> None:
+    if k.shape[:-1] == v.shape[:-1] and v.shape[-1] == 0:
+        raise ValueError(f"{name} has shape {v.shape}; expected heads of a size above 0")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(
+            f"{name} has shape {v.shape} but {k_name} has {k.shape}; only the last axis may differ"
+        )
+
+
+def as_softmax(scale: Any, sinks: Any, q: Array) -> tuple[Any, Any]:
+    """The scale, a float32 scalar, and the sinks, `[H]` with -inf for none."""
+    heads, dim = q.shape[2:]
+    scale = checks.as_per_head("scale", dim**-0.5 if scale is None else scale).reshape(())
+    sinks = checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads, "q")
+    return scale, sinks if sinks.shape == (heads,) else sinks.reshape(1).repeat(heads)
+
+
+def as_lse(lse: Any, q: Array) -> Any:
+    if lse is None:
+        return None
+    lse = checks.as_floats("lse", lse)
+    if lse.shape != q.shape[:3]:
+        raise ValueError(f"lse has shape {lse.shape}; expected [B, T, H], here {list(q.shape[:3])}")
+    return lse.astype(np.float32)
+
+
+def check_indices(indices: Array, keys: int) -> Array:
+    message = f"indices has an entry outside [0, {keys}) that is not -1"
+    return checked(indices, (indices >= -1) & (indices < keys), message)

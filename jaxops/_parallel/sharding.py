@@ -1,0 +1,176 @@
+"""Runs a function on each device's shards, for the three kinds of mesh axis, and types what comes back."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+
+from jaxops._core.jax_internals import mapped_mesh_axes_released, without_variance
+from jaxops._core.target import automatic_devices, find_mesh
+from jaxops._parallel.axes import Axes, FlatFunction, is_cache, is_large, is_split
+from jaxops._parallel.exported import unless_exported
+from jaxops._parallel.partition import partition
+
+
+def on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
+    """`fn` sees plain arrays on one device. The call has no derivative."""
+    varying = variance(arrays)
+    with without_variance(arrays) as plain:
+        mesh = find_mesh(plain)
+        if automatic_devices(mesh) > 1 and mesh.are_all_axes_auto:
+            results = _on_automatic_shards(axes, fn, plain)
+        elif mesh.explicit_axes:
+            _warn_if_left_to_xla(axes, mesh)
+            # A kernel needs every axis to be manual, even one of size 1.
+            names = {*mesh.explicit_axes, *(name for name in mesh.auto_axes if mesh.shape[name] == 1)}
+            with mapped_mesh_axes_released():
+                results = _on_explicit_shards(axes, fn, plain, names)
+        else:
+            _warn_if_left_to_xla(axes, mesh)
+            results = fn(*plain)
+    return vary(results, varying)
+
+
+def formula_on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
+    """For plain jnp, which JAX can differentiate, map, and partition over automatic axes by itself."""
+    return _on_explicit_shards(axes, fn, arrays, None) if any(map(_is_sharded, arrays)) else fn(*arrays)
+
+
+def _on_explicit_shards(
+    axes: Axes, fn: FlatFunction, arrays: Sequence[Array], unchecked: set[Any] | None
+) -> list[Array]:
+    """Goes manual over the `unchecked` axes, or with JAX's checks on over only those that divide the call."""
+    mesh = find_mesh(arrays)
+    parts = partition(axes, [jax.typeof(x) for x in arrays], mesh.shape, explicit=True)
+    specs = tuple(parts.spec(labels, x.ndim) for labels, x in zip(axes.operands, arrays, strict=True))
+    names = unchecked or {name for names in parts.split.values() for name in names}
+    with mesh_of(arrays):
+        arrays = list(map(_resharded, arrays, specs))
+        if not names:
+            return fn(*arrays)
+        return jax.shard_map(
+            lambda *shards: parts.add_up(fn(*shards)),
+            in_specs=specs,
+            out_specs=list(map(parts.spec, axes.results)),
+            axis_names=names,
+            check_vma=not unchecked,
+        )(*arrays)
+
+
+def _on_automatic_shards(axes: Axes, fn: FlatFunction, arrays: Sequence[Array]) -> list[Array]:
+    """Left to itself, XLA would gather every array that a loop takes slices of, caches included."""
+    precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
+
+    def divide(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        parts = partition(axes, operands, mesh.shape, explicit=False)
+
+        def run(*shards: Array) -> tuple[Array, ...]:
+            # This is traced while XLA compiles, when the caller's contexts may have ended.
+            with jax.default_matmul_precision(precision), jax.enable_x64(x64):
+                return tuple(parts.add_up(fn(*shards)))
+
+        given = (parts.spec(labels, x.ndim) for labels, x in zip(axes.operands, operands, strict=True))
+        placed = functools.partial(jax.NamedSharding, mesh)
+        return mesh, run, tuple(map(placed, map(parts.spec, axes.results))), tuple(map(placed, given))
+
+    def rule(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
+        """Tells XLA which axes are one, so that it carries shardings through the call."""
+
+        def factors(place: str, labels: str, shape: Sequence[int]) -> ArrayMapping:
+            pairs = enumerate(zip(labels.ljust(len(shape), "d"), shape, strict=False))
+            return ArrayMapping(*(f"x{ord(x)}_{n}" if is_split(x) else f"{place}_{i}" for i, (x, n) in pairs))
+
+        taken = [factors(f"a{i}", axes.operands[i], x.shape) for i, x in enumerate(operands)]
+        given = [factors(f"r{i}", axes.results[i], x.shape) for i, x in enumerate(results)]
+        return SdyShardingRule(tuple(taken), tuple(given))
+
+    jitted = jax.jit(fn)  # This keeps the function's constants out of sight, and none is allowed.
+    call = custom_partitioning(lambda *arrays: tuple(jitted(*arrays)))
+    call.def_partition(divide, sharding_rule=rule)
+
+    # The partitioning is a Python callback, which an exported program cannot hold.
+    caches = [name for name, labels in zip(axes.names, axes.operands, strict=True) if is_cache(labels)]
+    warning = None
+    if caches:
+        warning = (
+            f"{axes.operator} is exported on automatic axes, where XLA may gather {caches[0]}. "
+            "Make the axes explicit or manual around the call."
+        )
+    return unless_exported(lambda *arrays: list(call(*arrays)), jitted, arrays, warning)
+
+
+def _warn_if_left_to_xla(axes: Axes, mesh: Any) -> None:
+    large = [name for name, labels in zip(axes.names, axes.operands, strict=True) if is_large(labels)]
+    if large and automatic_devices(mesh) > 1:
+        warnings.warn(
+            f"{axes.operator} is on a mesh with both automatic and other axes, where XLA may gather "
+            f"{large[0]} along {mesh.auto_axes}. Make those axes explicit or manual around the call.",
+            stacklevel=2,
+        )
+
+
+def mesh_of(operands: Any) -> contextlib.AbstractContextManager[Any]:
+    """Sets the operands' explicit mesh, for a caller who has placed arrays on one but set none."""
+    mesh = find_mesh(operands)
+    unset = mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(mesh) if unset else contextlib.nullcontext()
+
+
+def is_concrete(x: Array) -> bool:
+    """Whether this process can read the values of `x`."""
+    return not isinstance(x, jax.core.Tracer) and (
+        not isinstance(x, jax.Array) or x.is_fully_addressable or x.is_fully_replicated
+    )
+
+
+def _is_sharded(x: Array) -> bool:
+    return any(entry is not None for entry in jax.typeof(x).sharding.spec.partitions)
+
+
+def _resharded(x: Array, spec: jax.P) -> Array:
+    spec = spec.update(partitions=(*spec.partitions, *[None] * (x.ndim - len(spec.partitions))))
+    with mesh_of(x):
+        return x if jax.typeof(x).sharding.spec == spec else jax.reshard(x, spec)
+
+
+def sharded_like(x: Array, model: Array) -> Array:
+    with mesh_of((x, model)):
+        return _resharded(x, jax.P(*jax.typeof(model).sharding.spec.partitions))
+
+
+def gathered(tree: Any) -> Any:
+    """Small arrays with no explicit sharding."""
+    return jax.tree.map(lambda x: _resharded(x, jax.P()), tree)
+
+
+def shard_of(x: Any) -> jax.ShapeDtypeStruct:
+    """One device's part of `x`, as far as its type tells."""
+    aval = jax.typeof(x)
+    return jax.ShapeDtypeStruct(aval.sharding.shard_shape(x.shape) if _is_sharded(x) else x.shape, x.dtype)
+
+
+def variance(tree: Any) -> frozenset[Any]:
+    """The axes of a checked `shard_map` along which any of these arrays differs between devices."""
+    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+
+
+def vary(tree: Any, names: frozenset[Any]) -> Any:
+    def cast(x: Array) -> Array:
+        missing = names - variance(x)
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
+
+
+def as_cotangent(gradient: Any, primal: Any) -> Any:
+    """What a backward rule must return for `primal`: summed over the devices that share it, in its type."""
+    if gradient is None:
+        return None
+    if shared := variance(gradient) - variance(primal):
+        gradient = lax.psum(gradient, tuple(sorted(shared, key=str)))
+    return sharded_like(vary(gradient, variance(primal)).astype(primal.dtype), primal)

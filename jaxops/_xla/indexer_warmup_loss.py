@@ -1,0 +1,98 @@
+"""The warm-up's dense steps as loops over the blocks of keys that a chunk of queries sees."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core import warmup
+from jaxops._core.args.indexer import tile_range
+from jaxops._core.chunks import chunk_shape
+from jaxops._core.sizes import ceil_div
+from jaxops._core.target import Target
+from jaxops._core.warmup import Pairs, Term, Warmup
+from jaxops._xla.steps import product
+
+
+def indexer_warmup_loss(problem: Warmup, *, target: Target) -> tuple[Array, Array]:
+    return warmup.loss(_Steps(target), problem)
+
+
+def indexer_warmup_loss_grad(problem: Warmup, dloss: Array, *, target: Target) -> tuple[Array, Array, Array]:
+    return warmup.gradient(_Steps(target), problem, dloss)
+
+
+@dataclasses.dataclass
+class _Steps:
+    target: Target
+
+    @property
+    def rounds_factors(self) -> bool:
+        return self.target.platform != "cpu"
+
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        if self.target.platform == "cpu":
+            return chunk_shape(problem.q.shape, max(min((1 << 22) // problem.k.shape[1], 128), 1))
+        return warmup.accelerator_chunks(problem, warmup.CHUNK_PAIRS)
+
+    def log_sum_exp(self, pairs: Pairs) -> Array:
+        def add(first: Array, k: Array, z: Array, counts: Array, state: tuple[Array, Array]) -> Any:
+            logits = jnp.where(counts[:, None], z * pairs.scale, -jnp.inf)
+            top = jnp.maximum(state[0], logits.max(3))
+            return top, state[1] * jnp.exp(state[0] - top) + jnp.exp(logits - top[..., None]).sum(3)
+
+        # A finite floor keeps the differences defined while a row has seen nothing.
+        batch, queries, heads, _ = pairs.q.shape
+        floor = jnp.full((batch, heads, queries), jnp.finfo(jnp.float32).min, jnp.float32)
+        top, total = self._fold(pairs, add, (floor, jnp.zeros_like(floor)))
+        return top + jnp.log(total)
+
+    def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
+        def put(first: Array, k: Array, z: Array, counts: Array, sums: Array) -> Array:
+            factor = per_head[..., None]
+            terms = jnp.exp(z * pairs.scale - factor) if term == "mass" else factor * jnp.maximum(z, 0)
+            return lax.dynamic_update_slice_in_dim(sums, terms.sum(1), first, 2)
+
+        return self._fold(pairs, put, jnp.zeros((*pairs.start.shape, pairs.k.shape[1]), jnp.float32))
+
+    def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
+        narrow = self.rounds_factors and pairs.q.dtype == pairs.k.dtype == jnp.bfloat16
+        dtype = jnp.bfloat16 if narrow else jnp.float32
+        weighted = (weights[..., None] * pairs.q.swapaxes(1, 2).astype(jnp.float32)).astype(dtype)
+
+        def add(first: Array, k: Array, z: Array, counts: Array, sums: tuple[Array, Array]) -> Any:
+            (u, dk), keys = sums, k.shape[2]
+            part = jnp.where(counts, lax.dynamic_slice_in_dim(dy, first, keys, 2), 0)
+            active = jnp.where(z <= 0, 0, part[:, None]).astype(dtype)  # A NaN is active, so that it shows.
+            rows = product("bhts,bhtd->bsd", active, weighted, self.target)
+            dk = lax.dynamic_update_slice_in_dim(
+                dk, lax.dynamic_slice_in_dim(dk, first, keys, 1) + rows, first, 1
+            )
+            return u + product("bhts,bsd->bhtd", active, k[:, 0], self.target), dk
+
+        u, dk = self._fold(
+            pairs, add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (weighted, pairs.k[:, :, 0]))
+        )
+        return u.swapaxes(1, 2), dk
+
+    def _fold(self, pairs: Pairs, step: Callable[..., Any], state: Any) -> Any:
+        """Calls `step(first key, keys, z, counts, state)` for each block. `z` is `[B, H, T, keys]`.
+
+        The last block moves back to fit. `counts` marks the visible pairs that no earlier block had.
+        """
+        (batch, queries, heads, dim), (_, total, groups, _) = pairs.q.shape, pairs.k.shape
+        most = max((1 << (17 if self.target.platform == "cpu" else 26)) // (batch * heads * queries), 128)
+        keys = ceil_div(total, ceil_div(total, most))
+        grouped = pairs.q.swapaxes(1, 2).reshape(batch, groups, -1, dim)
+
+        def body(block: Array, state: Any) -> Any:
+            first = jnp.minimum(block * keys, total - keys)
+            k = lax.dynamic_slice_in_dim(pairs.k, first, keys, 1).swapaxes(1, 2)
+            z = product("bgrd,bgsd->bgrs", grouped, k, self.target).reshape(batch, heads, queries, keys)
+            key = first + jnp.arange(keys, dtype=jnp.int32)[None, None]
+            counts = (key >= jnp.maximum(pairs.start, block * keys)[..., None]) & (key < pairs.end[..., None])
+            return step(first, k, z, counts, state)
+
+        return lax.fori_loop(*tile_range(pairs.start.ravel(), pairs.end.ravel(), keys), body, state)

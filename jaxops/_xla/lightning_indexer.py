@@ -1,0 +1,94 @@
+"""The indexer over chunks of queries, each scored a block of keys at a time, over its visible keys only.
+
+A CPU takes blocks whose products stay in its cache between the matmul and the sum over heads. An
+accelerator takes larger ones, since each trip costs it kernel launches.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core.args.indexer import Scoring, Selection, tile_range
+from jaxops._core.chunks import chunk_shape
+from jaxops._core.ranks import HIDDEN, rank, unrank
+from jaxops._core.sizes import ceil_div, round_up
+from jaxops._core.target import Target
+from jaxops._xla.steps import as_operand, gather_pieces, piece_of_page, product
+from jaxops._xla.top_k import select
+
+
+def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target) -> tuple[Array, Array]:
+    heads, on_cpu = problem.q.shape[2], target.platform == "cpu"
+    most_scores, most_rows, most_products = (
+        (1 << 22, 4096, 1 << 19) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
+    )
+    most_queries = max(min(most_scores // problem.capacity, most_rows // heads), 1)
+    sequences, queries = chunk_shape(problem.q.shape, most_queries)
+    sequences = 1 if on_cpu else sequences
+    keys = min(max(most_products // (sequences * queries * heads), 64), 8192 if on_cpu else 16384)
+    keys = target.setting("keys", keys)
+
+    page = problem.k.layout
+    if problem.page_table.shape[1] == 1 and page.page_size > keys and page.rows == page.page_size:
+        piece = keys  # In a sequence's only page a piece may end anywhere.
+    else:
+        piece = piece_of_page(keys, problem.k)
+    pieces = max(min(keys, problem.capacity) // piece, 1)
+    index = functools.partial(_index_chunk, selection, piece, pieces, target)
+    return problem.in_chunks(index, sequences, queries)
+
+
+def _index_chunk(
+    selection: Selection, piece: int, pieces: int, target: Target, part: Scoring
+) -> tuple[Array, Array]:
+    (sequences, queries), keys, page_size = part.start.shape, piece * pieces, part.k.layout.page_size
+    first, stop = tile_range(part.start, part.end, keys)
+    q = as_operand(part.q, target)
+
+    def score(
+        block: Array, first: Array, table: Array, q: Array, weights: Array, scale: Array | None
+    ) -> Array:
+        position = (first + block) * keys + jnp.arange(pieces, dtype=jnp.int32) * piece
+        entry, slot = jnp.divmod(position, page_size)
+        page = table.at[entry].get(mode="clip")
+        k = gather_pieces(part.k, part.layer, page, slot, piece)[0]
+        if page_size % piece:  # The last piece was moved back to fit.
+            k = jnp.roll(k, jnp.minimum(page_size - piece - slot[0], 0), 0)
+        scores = (jnp.maximum(product("thd,sd->ths", q, k, target), 0) * weights[..., None]).sum(1)
+        if scale is not None:
+            scores *= scale.at[position[0] + jnp.arange(keys, dtype=jnp.int32)].get(mode="clip")[None]
+        exists = jnp.repeat((page >= 0) & (page < part.k.pages), piece)
+        return jnp.where(exists[None], rank(scores), HIDDEN)
+
+    def score_block(block: Array, ranks: Array) -> Array:
+        operands = (first, part.page_table, q, part.weights.astype(jnp.float32), part.k_scale)
+        scored = _each(functools.partial(score, block), *operands)
+        return lax.dynamic_update_slice_in_dim(ranks, scored, block * keys, 2, allow_negative_indices=False)
+
+    # Column 0 is the first key of each sequence's first block.
+    blocks, width = (stop - first).max(), round_up(part.capacity, keys)
+    ranks = lax.fori_loop(0, blocks, score_block, lax.empty((sequences, queries, width), jnp.int32))
+    origin = (first * keys)[:, None, None]
+
+    def select_within(width: int) -> tuple[Array, Array]:
+        key = origin + jnp.arange(width, dtype=jnp.int32)[None, None]
+        visible = (key >= part.start[..., None]) & (key < part.end[..., None])
+        return select(lax.collapse(jnp.where(visible, ranks[..., :width], HIDDEN), 0, 2), selection, target)
+
+    # The selection's time follows its static width, so there are a few to choose from.
+    widths = sorted({min(max(ceil_div(width, n), selection.k, keys), width) for n in (1, 2, 8, 64)})
+    choice = (blocks * keys > jnp.array(widths, jnp.int32)).sum()
+    best = lax.switch(choice, [functools.partial(select_within, width) for width in widths])
+    best, indices = (x.reshape(sequences, queries, -1) for x in best)
+    return jnp.where(indices >= 0, unrank(best), -jnp.inf), jnp.where(indices >= 0, indices + origin, -1)
+
+
+def _each(fn: Callable[..., Array], *operands: Any) -> Array:
+    """`vmap`, except that one sequence keeps its slices, which `vmap` would turn into gathers."""
+    if len(operands[0]) > 1:
+        return jax.vmap(fn)(*operands)
+    return fn(*jax.tree.map(lambda x: x[0], operands))[None]

@@ -1,0 +1,159 @@
+"""Sparse attention over chunks of queries: gather each one's keys, multiply, and backwards scatter-add.
+
+A CPU takes chunks whose gathered keys stay in its cache. An accelerator takes larger ones, since each trip
+costs it kernel launches.
+"""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core import key_offsets
+from jaxops._core.args.sparse import Cotangents, Heads, PagedSparse, Sparse
+from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
+from jaxops._core.pool import Pool
+from jaxops._core.sizes import pad_to
+from jaxops._core.target import Target
+from jaxops._xla.steps import add_rows, as_operand, product
+
+
+def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
+    def attend(chunk: Chunk) -> tuple[Array, Array]:
+        rows, filled = _find_rows(problem, chunk)
+        k = _gather(problem.k, rows, filled, target)
+        v = k[..., :value_dim] if problem.v is None else _gather(problem.v, rows, filled, target)
+        out, lse = _attend(chunk.queries_of(problem.q), k, v, filled, problem.scale, problem.sinks, target)
+        return lax.collapse(out, 2, 4).astype(problem.q.dtype), lse
+
+    return map_chunks(attend, problem.q.shape, _chunks(problem.q, problem.heads(value_dim), target))
+
+
+def paged_sparse_attention(problem: PagedSparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
+    def attend(chunk: Chunk) -> tuple[Array, Array]:
+        q, page, offset = map(chunk.queries_of, (problem.q, problem.page, problem.offset))
+        gather = functools.partial(_gather_from_pages, problem.layer, page, offset, target)
+        k, filled = gather(problem.k), (page >= 0)[:, :, None]
+        v = k[..., :value_dim] if problem.v is None else gather(problem.v)
+        out, lse = _attend(q, k, v, filled, problem.logit_scale, problem.sinks, target)
+        return lax.collapse(out * problem.v_scale.reshape(1, 1, -1, 1, 1), 2, 4).astype(q.dtype), lse
+
+    return map_chunks(attend, problem.q.shape, _chunks(problem.q, problem.heads(value_dim), target))
+
+
+def attention_mass(problem: Sparse, lse: Array | None, *, target: Target) -> Array:
+    """Each slot's attention weight, summed over heads. It is undefined in an empty slot."""
+
+    def mass(chunk: Chunk) -> Array:
+        rows, filled = _find_rows(problem, chunk)
+        k = _gather(problem.k, rows, filled, target)
+        logits = _logits(chunk.queries_of(problem.q), k, filled, problem.scale, target)
+        if lse is None:
+            return _softmax(logits, problem.sinks)[0].sum((2, 3))
+        return jnp.exp(logits - chunk.queries_of(lse).reshape(*logits.shape[:4], 1)).sum((2, 3))
+
+    return map_chunks(mass, problem.q.shape, _chunks(problem.q, problem.heads(0), target))
+
+
+def sparse_attention_grad(
+    problem: Sparse, cotangents: Cotangents, deterministic: bool, *, target: Target
+) -> tuple[Array, Array, Array | None]:
+    heads = problem.heads(cotangents.dout.shape[3])
+    stored = [x for x in (problem.k, problem.v) if x is not None]
+
+    def step(sums: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
+        (rows, filled), q = _find_rows(problem, chunk), chunk.queries_of(problem.q)
+        k = _gather(problem.k, rows, filled, target)
+        v = k[..., : heads.value_dim] if problem.v is None else _gather(problem.v, rows, filled, target)
+        logits = _logits(q, k, filled, problem.scale, target)
+        known = cotangents.part(chunk)
+
+        def by_group(x: Array) -> Array:
+            return x.reshape(*logits.shape[:4], -1)
+
+        q, dout, weights = by_group(q), by_group(known.dout), jnp.exp(logits - by_group(known.lse))
+        dweights = product("btgrd,btgjd->btgrj", dout, v, target)
+        excess = (weights * (dweights - by_group(known.delta))).sum(4).reshape(known.delta.shape)
+        dlogits = (
+            weights * (dweights - by_group(known.corrected(excess, problem.sinks).delta)) * problem.scale
+        )
+        weights, exact = (jnp.where(filled[..., None, :], x, 0) for x in (weights, dlogits))
+        # A gradient can be too small for float16.
+        dtype = jnp.bfloat16 if k.dtype == q.dtype == jnp.bfloat16 else jnp.float32
+        weights, dlogits = (
+            weights.astype(dtype),
+            (key_offsets.rounded(exact) if dtype == jnp.bfloat16 else exact).astype(dtype),
+        )
+        terms = [product("btgrj,btgrd->btgjd", *pair, target) for pair in ((dlogits, q), (weights, dout))]
+        if problem.v is None:
+            terms = [terms[0] + pad_to(terms[1], {-1: heads.dim})]
+        rows = jnp.where(filled & chunk.fresh[..., None, None], rows, heads.rows)
+        sums = [add_rows(total, rows, x, deterministic, target) for total, x in zip(sums, terms, strict=True)]
+        dq = product("btgrj,btgjd->btgrd", dlogits, k, target)
+        if dtype == jnp.bfloat16:
+            missed = (exact - key_offsets.rounded(exact)).sum(4, keepdims=True)
+            slots = chunk.queries_of(problem.indices), filled[:, :, 0]
+            dq += missed * key_offsets.typical_of_slots(chunk.sequences_of(problem.k), *slots)[:, :, :, None]
+        return sums, lax.collapse(dq, 2, 4).astype(q.dtype)
+
+    zeros = [jnp.zeros((heads.rows, x.shape[3]), jnp.float32) for x in stored]
+    sums, dq = scan_chunks(step, zeros, problem.q.shape, _chunks(problem.q, heads, target, 2))
+    dk, *dv = (total.reshape(x.shape) for total, x in zip(sums, stored, strict=True))
+    return dq, dk, dv[0] if dv else None
+
+
+def _chunks(q: Array, heads: Heads, target: Target, passes: int = 1) -> tuple[int, int]:
+    per_query = passes * heads.slots * heads.groups * (heads.dim + heads.value_dim + heads.ratio)
+    elements = target.setting("elements", 1 << (20 if target.platform == "cpu" else 26))
+    return chunk_shape(q.shape, max(elements // per_query, 1))
+
+
+def _find_rows(problem: Sparse, chunk: Chunk) -> tuple[Array, Array]:
+    """Each slot's row of the `B * S * G` keys, `[b, t, G, K]`, and whether it is filled, `[b, t, 1, K]`."""
+    (_, keys, groups, _), indices = problem.k.shape, chunk.queries_of(problem.indices)[:, :, None]
+    sequence = chunk.corner[0] + jnp.arange(chunk.shape[0], dtype=jnp.int32).reshape(-1, 1, 1, 1)
+    group = jnp.arange(groups, dtype=jnp.int32).reshape(1, 1, -1, 1)
+    return (sequence * keys + indices) * groups + group, (indices >= 0) & (indices < keys)
+
+
+def _gather(x: Array, rows: Array, filled: Array, target: Target) -> Array:
+    return _operand(lax.collapse(x, 0, 3).at[rows].get(mode="clip"), filled, target)
+
+
+def _gather_from_pages(layer: Array, page: Array, offset: Array, target: Target, pool: Pool) -> Array:
+    layout, page, offset = pool.layout, page[:, :, None], offset[:, :, None]
+    group = jnp.arange(pool.heads, dtype=jnp.int32).reshape(1, 1, -1, 1)
+    rows = pool.data.at[layer, page, group, offset // layout.fold].get(mode="clip")
+    tokens = layout.decode(rows[..., None, :])
+    found = tokens[..., 0, :]
+    for phase in range(1, layout.fold):
+        found = jnp.where((offset % layout.fold == phase)[..., None], tokens[..., phase, :], found)
+    return _operand(found, page >= 0, target)
+
+
+def _operand(rows: Array, filled: Array, target: Target) -> Array:
+    rows = as_operand(rows, target)
+    return jnp.where(filled[..., None], rows, jnp.zeros((), rows.dtype))
+
+
+def _logits(q: Array, k: Array, filled: Array, scale: Array, target: Target) -> Array:
+    """`[b, t, G, ratio, K]`, -inf in empty slots."""
+    logits = product("btgrd,btgjd->btgrj", q.reshape(*k.shape[:3], -1, q.shape[3]), k, target)
+    return jnp.where(filled[..., None, :], logits * scale.reshape(1, 1, -1, 1, 1), -jnp.inf)
+
+
+def _attend(
+    q: Array, k: Array, v: Array, filled: Array, scale: Array, sinks: Array, target: Target
+) -> tuple[Array, Array]:
+    weights, lse = _softmax(_logits(q, k, filled, scale, target), sinks)
+    weights = weights if v.dtype == jnp.float32 else weights.astype(q.dtype)
+    return product("btgrj,btgjd->btgrd", weights, v, target), lax.collapse(lse, 2, 4)
+
+
+def _softmax(logits: Array, sinks: Array) -> tuple[Array, Array]:
+    sinks = sinks.reshape(1, 1, *logits.shape[2:4], 1)
+    # A finite floor keeps `logits - top` defined in a row that has nothing.
+    top = jnp.maximum(jnp.maximum(logits.max(4, keepdims=True), sinks), jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(logits - top)
+    total = weights.sum(4, keepdims=True) + jnp.exp(sinks - top)
+    return weights * jnp.where(total == 0, 0, 1 / total), (top + jnp.log(total))[..., 0]

@@ -1,1 +1,0 @@
-"""A Llama-family decoder on the public API, and the commands that serve it and train its indexer."""

@@ -1,0 +1,143 @@
+"""The warpgroups of the paged attention kernel that multiply: an online softmax over 64 query rows each."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
+from jaxops.pallas_kernels.gpu.attention.plan import ROWS, Geometry, Tiling
+from jaxops.pallas_kernels.gpu.attention.producer import Ring, Work, is_present
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_ROW, Ref, rem, spread
+
+
+class _Softmax(NamedTuple):
+    """Logits are kept in base 2, which is what the hardware exponentiates."""
+
+    out: Array
+    top: Array
+    total: Array
+
+
+def _across(per_row: Array, columns: int) -> Array:
+    return spread(per_row, (ROWS, columns), 0) if per_row.ndim else per_row
+
+
+@dataclasses.dataclass(frozen=True)
+class Consumer:
+    geometry: Geometry
+    work: Work
+    index: Array
+    q: Ref
+    """`[terms, 64, lanes]`, in shared memory."""
+    k: Ring
+    v: Ring
+    present_ref: Ref
+    turn: Ref
+    logit_scale: Array
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.geometry.tiling
+
+    @property
+    def first_row(self) -> Array:
+        return self.work.first_row + self.index * ROWS
+
+    def rows(self) -> Array:
+        return self.first_row + plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=PER_ROW)
+
+    def run(self, load_sinks: Callable[[], Array], load_v_scale: Callable[[], Array]) -> tuple[Array, Array]:
+        """The normalised output and the natural log-sum-exp of this warpgroup's rows.
+
+        What only the epilogue needs is loaded there, since the loop has no register to spare.
+        """
+        sinks = load_sinks() * LOG2_E
+        top = jnp.maximum(sinks, FLOOR)
+        out = plgpu.layout_cast(jnp.zeros((ROWS, self.tiling.v.lanes), jnp.float32), MATRIX)
+        pl.when(self.index == 1)(self.take_turns)
+        state = lax.fori_loop(0, self.work.tiles, self.attend_tile, _Softmax(out, top, jnp.exp2(sinks - top)))
+        pl.when(self.index == 0)(self.take_turns)
+
+        live, lanes = jnp.int32(self.rows() < self.work.q_length * self.geometry.ratio), self.tiling.v.lanes
+        factor = jnp.where(state.total == 0, 0.0, load_v_scale() / state.total)
+        out = jnp.where(_across(live, lanes) == 1, state.out * _across(factor, lanes), 0.0)
+        lse = state.top * (1 / LOG2_E) + jnp.log(state.total)
+        return out, jnp.where(live == 1, lse, load_sinks())
+
+    def take_turns(self) -> None:
+        """Keeps two consumers half a step apart, so that one's softmax runs under the other's products."""
+        if self.tiling.consumers == 2:
+            plgpu.barrier_arrive(self.turn)
+            plgpu.barrier_wait(self.turn)
+
+    def attend_tile(self, step: Array, state: _Softmax) -> _Softmax:
+        operands, slot = self.tiling.operands, rem(step, self.tiling.operand_stages)
+        plgpu.barrier_wait(self.k.full.at[slot])
+        present = self.present_ref[slot]
+
+        def multiply_keys(logits: Ref) -> Array:
+            for i, j in operands.products:
+                plgpu.wgmma(logits, self.q.at[i], self.k.tiles.at[slot, j].transpose((1, 0)))
+            self.take_turns()
+            return logits[...]
+
+        logits = pl.run_scoped(multiply_keys, plgpu.ACC((ROWS, self.tiling.keys), jnp.float32))
+        self.release(self.k, step)
+        logits = self.mask(self.scale(logits), step, present)
+
+        top = jnp.maximum(state.top, logits.max(axis=1))
+        decay, weights = jnp.exp2(state.top - top), jnp.exp2(logits - _across(top, self.tiling.keys))
+        out, total = (
+            state.out * _across(decay, self.tiling.v.lanes),
+            state.total * decay + weights.sum(axis=1),
+        )
+        # Without this the compiler may sink the softmax below the barrier, into the other consumer's turn.
+        out, total, terms = lax.optimization_barrier((out, total, operands.split(weights, operands.q_terms)))
+        plgpu.barrier_wait(self.v.full.at[slot])
+        self.take_turns()
+
+        def multiply_values(out: Ref) -> None:
+            for i, j in operands.products:
+                plgpu.wgmma(out, terms[i], self.v.tiles.at[slot, j])
+
+        out = pl.run_state(multiply_values)(plgpu.ACC.init(out))
+        self.release(self.v, step)
+        return _Softmax(out, top, total)
+
+    def release(self, ring: Ring, step: Array) -> None:
+        stages = self.tiling.operand_stages
+        pl.when(step + stages < self.work.tiles)(
+            lambda: plgpu.barrier_arrive(ring.free.at[rem(step, stages)])
+        )
+
+    def scale(self, logits: Array) -> Array:
+        cap = self.geometry.masking.soft_cap
+        if cap is None:
+            return logits * (self.logit_scale * LOG2_E)
+        return jnp.tanh(logits * (self.logit_scale * (1 / cap))) * (cap * LOG2_E)
+
+    def mask(self, logits: Array, step: Array, present: Array) -> Array:
+        geometry, tiling, lengths = self.geometry, self.tiling, (self.work.length, self.work.q_length)
+        first = (self.work.first_tile + step) * tiling.keys
+
+        def masked() -> Array:
+            key = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=MATRIX)
+            start, end = geometry.visible(self.rows(), *lengths)
+            visible = (key < _across(end - first, tiling.keys)) & is_present(present, key, tiling)
+            if geometry.masking.window is not None:
+                visible &= key >= _across(start - first, tiling.keys)
+            if geometry.padded:
+                visible &= rem(first + key, tiling.k.rows) < tiling.k.page_size
+            return jnp.where(visible, logits, -jnp.inf)
+
+        if geometry.padded:
+            return masked()
+        latest_start, _ = geometry.visible(self.first_row + tiling.rows - 1, *lengths)
+        _, earliest_end = geometry.visible(self.first_row, *lengths)
+        all_visible = (first >= latest_start) & (first + tiling.keys <= earliest_end)
+        return lax.cond(all_visible & (present == (1 << tiling.pieces) - 1), lambda: logits, masked)

@@ -1,0 +1,199 @@
+"""The warpgroup of the paged attention kernel that fetches pages.
+
+It hands the consumers 16-bit tiles in which every value row that is not a live token is zero: a masked
+weight of 0 would not remove a stale NaN from a product. Most tiles go from TMA straight to the consumers.
+Edge tiles, and all tiles of pages that need converting, pass through this warpgroup's registers.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core.pool import PageLayout
+from jaxops._core.sizes import floor_pow2
+from jaxops.pallas_kernels.gpu.attention.plan import WIDEST_COPY, Geometry, Tiling, shortest_band
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem, swizzled
+
+
+class Ring(NamedTuple):
+    """The buffers and barriers for keys, or for values."""
+
+    tiles: Ref
+    """`[stages, terms, keys, lanes]`."""
+    full: Ref
+    free: Ref
+    landed: Ref
+    """Counts the TMAs that the producer itself waits for."""
+    raw: Ref
+    """`[stages, keys, lanes]` in the pages' type, or None if they need no conversion."""
+
+    @classmethod
+    def scratch(cls, tiling: Tiling, layout: PageLayout, swizzle: int) -> "Ring":
+        operands, stages = tiling.operands, tiling.operand_stages
+        raw = swizzled if layout.lanes > WIDEST_COPY else plgpu.SMEM  # Swizzling cuts a row into pieces.
+        return cls(
+            swizzled((stages, operands.kv_terms, tiling.keys, layout.lanes), operands.dtype, swizzle),
+            plgpu.Barrier(num_arrivals=1 if operands.staged else tiling.pieces, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=tiling.pieces, num_barriers=tiling.stages),
+            raw((tiling.stages, tiling.keys, layout.lanes), layout.dtype) if operands.staged else None,
+        )
+
+
+class Work(NamedTuple):
+    """What one block does."""
+
+    sequence: Array
+    first_row: Array
+    first_tile: Array
+    tiles: Array
+    length: Array
+    q_length: Array
+
+
+class _Lookup(NamedTuple):
+    places: list[tuple[Array, Array]]
+    """A page that is safe to read, and the first row in it, for each piece of a tile."""
+    present: Array
+    """Bit `i` is set if piece `i` has a page."""
+
+
+def is_present(present: Array, key: Array, tiling: Tiling) -> Array:
+    """Whether each `key` of a tile is on a page."""
+    piece = lax.shift_right_logical(key, jnp.int32(tiling.piece.bit_length() - 1))
+    return (lax.shift_right_logical(jnp.broadcast_to(present, key.shape), piece) & 1) == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Producer:
+    geometry: Geometry
+    work: Work
+    layer: Array
+    kv_head: Array
+    table_ref: Ref
+    k_ref: Ref
+    v_ref: Ref
+    k: Ring
+    v: Ring
+    present_ref: Ref
+    """`[stages]`, read by the consumers with each key tile."""
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.geometry.tiling
+
+    def run(self) -> None:
+        if not self.tiling.operands.staged:
+            pl.loop(0, self.work.tiles)(self.pass_tile)
+            return
+        pl.loop(0, jnp.minimum(self.work.tiles, self.tiling.stages))(self.fetch_raw)
+        pl.loop(0, self.work.tiles)(self.convert_tile)
+
+    def pass_tile(self, step: Array) -> None:
+        slot, lookup = rem(step, self.tiling.stages), self.look_up(step)
+        self.wait_until_free(self.k, step)
+        self.present_ref[slot] = lookup.present
+        self.fetch(self.k_ref, lookup, self.k.tiles.at[slot, 0], self.k.full.at[slot])
+        self.wait_until_free(self.v, step)
+        tile, edge = self.v.tiles.at[slot, 0], self.is_edge(step, lookup)
+        pl.when(~edge)(lambda: self.fetch(self.v_ref, lookup, tile, self.v.full.at[slot]))
+
+        @pl.when(edge)
+        def _() -> None:
+            self.fetch(self.v_ref, lookup, tile, self.v.landed.at[0])
+            plgpu.barrier_wait(self.v.landed.at[0])
+            self.zero_dead_rows(step, lookup, slot)
+            plgpu.commit_smem()
+            for _ in lookup.places:  # The barrier expects one arrival for each TMA.
+                plgpu.barrier_arrive(self.v.full.at[slot])
+
+    def fetch_raw(self, step: Array) -> None:
+        slot, lookup = rem(step, self.tiling.stages), self.look_up(step)
+        for ring, pages in ((self.k, self.k_ref), (self.v, self.v_ref)):
+            self.fetch(pages, lookup, ring.raw.at[slot], ring.landed.at[slot])
+
+    def convert_tile(self, step: Array) -> None:
+        raw_slot, slot = rem(step, self.tiling.stages), rem(step, self.tiling.operand_stages)
+        lookup = self.look_up(step)
+        for ring in (self.k, self.v):
+            plgpu.barrier_wait(ring.landed.at[raw_slot])
+            self.wait_until_free(ring, step)
+            self.convert(ring, raw_slot, slot)
+            if ring is self.k:
+                self.present_ref[slot] = lookup.present
+            else:
+                pl.when(self.is_edge(step, lookup))(lambda: self.zero_dead_rows(step, lookup, slot))
+            plgpu.commit_smem()  # Orders the writes before wgmma, and the reads before the next TMA.
+            plgpu.barrier_arrive(ring.full.at[slot])
+        ahead = step + self.tiling.stages
+        pl.when(ahead < self.work.tiles)(lambda: self.fetch_raw(ahead))
+
+    def look_up(self, step: Array) -> _Lookup:
+        tiling, rows = self.tiling, self.tiling.k.rows
+        # Pieces past the length read the last live page again, from L2, so that every tile counts alike.
+        last_entry = div(self.geometry.slot_of(self.work.length - 1), rows)
+        places, present = [], jnp.int32(0)
+        for i in range(tiling.pieces):
+            first = (self.work.first_tile + step) * tiling.keys + i * tiling.piece
+            page = self.table_ref[self.work.sequence, jnp.minimum(div(first, rows), last_entry)]
+            exists = (page >= 0) & (page < self.k_ref.shape[1])
+            row = rem(div(first, tiling.piece), rows // tiling.piece) * tiling.piece
+            places.append((jnp.where(exists, page, 0), row))
+            present |= jnp.where(exists, jnp.int32(1 << i), 0)
+        return _Lookup(places, present)
+
+    def fetch(self, pages: Ref, lookup: _Lookup, tile: Ref, barrier: Ref) -> None:
+        size = self.tiling.piece
+        for i, (page, row) in enumerate(lookup.places):
+            source = pages.at[self.layer, page, self.kv_head, pl.ds(row, size)]
+            plgpu.copy_gmem_to_smem(source, tile.at[pl.ds(i * size, size)], barrier)
+
+    def wait_until_free(self, ring: Ring, step: Array) -> None:
+        stages = self.tiling.operand_stages
+        pl.when(step >= stages)(lambda: plgpu.barrier_wait(ring.free.at[rem(step, stages)]))
+
+    def live_keys(self, step: Array) -> tuple[Array, Array]:
+        """The part of this tile that any query of the sequence may see, counted from the tile's start."""
+        first = (self.work.first_tile + step) * self.tiling.keys
+        start, _ = self.geometry.visible(0, self.work.length, self.work.q_length)
+        return start - first, self.geometry.slot_of(self.work.length) - first
+
+    def is_edge(self, step: Array, lookup: _Lookup) -> Array:
+        start, end = self.live_keys(step)
+        return (start > 0) | (end < self.tiling.keys) | (lookup.present != (1 << self.tiling.pieces) - 1)
+
+    def for_bands(self, ring: Ring, body: Any) -> None:
+        """Calls `body(first_row, rows, layout)` on bands of a tile that fit this warpgroup's registers."""
+        lanes, operands = ring.tiles.shape[-1], self.tiling.operands
+        swizzle = self.tiling.k_swizzle if ring is self.k else self.tiling.v_swizzle
+        rows = min(floor_pow2((4096 if operands.staged else 2048) // lanes), self.tiling.keys)
+        rows = max(rows, shortest_band(lanes, swizzle))
+        layout = plgpu.Layout.SMEM_GMEM_COPY((rows, lanes), operands.dtype, swizzle=swizzle)
+        pl.loop(0, self.tiling.keys // rows)(lambda band: body(band * rows, rows, layout))
+
+    def convert(self, ring: Ring, raw_slot: Array, slot: Array) -> None:
+        operands = self.tiling.operands
+
+        def convert_band(first: Index, rows: int, layout: Any) -> None:
+            raw = plgpu.load(ring.raw.at[raw_slot, pl.ds(first, rows)], layout=layout, optimized=False)
+            for term, values in enumerate(operands.split(raw, operands.kv_terms)):
+                ring.tiles[slot, term, pl.ds(first, rows)] = values
+
+        self.for_bands(ring, convert_band)
+
+    def zero_dead_rows(self, step: Array, lookup: _Lookup, slot: Array) -> None:
+        start, end = self.live_keys(step)
+
+        def zero_band(first: Index, rows: int, layout: Any) -> None:
+            key = first + plgpu.broadcasted_iota(jnp.int32, (rows, self.tiling.v.lanes), 0, layout=layout)
+            live = (key >= start) & (key < end) & is_present(lookup.present, key, self.tiling)
+            for term in range(self.tiling.operands.kv_terms):
+                band = self.v.tiles.at[slot, term, pl.ds(first, rows)]
+                values = plgpu.load(band, layout=layout)
+                band[...] = jnp.where(live, values, jnp.zeros_like(values))
+
+        self.for_bands(self.v, zero_band)

@@ -1,0 +1,191 @@
+"""Gathers pages into a contiguous array.
+
+One block owns up to 64 tokens of one head. It looks up their pages, issues all its 16-byte loads, and then
+scales, masks and stores them. The transposed layout turns 16-bit tiles around in shared memory. Each byte
+is read once and written once, so memory bandwidth bounds it; several blocks per SM hide the look-up.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxops._core.config import config_for, setting
+from jaxops._core.pool import PageLayout, Pool, copy_drawback
+from jaxops._core.scaling import cast, dequantize, is_fp8
+from jaxops._core.sizes import ceil_div, floor_pow2, round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.lib import tiles as tiles_lib
+from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, store
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_tokens: int = setting("keys", 64)
+
+
+def _readable(layout: PageLayout) -> PageLayout:
+    """Mosaic cannot convert a lone element, so rows have an even length."""
+    return layout.padded(layout.rows * layout.fold, round_up(layout.lanes // layout.fold, 2))
+
+
+def _rounds_to_fp8(stored: DTypeLike, dtype: DTypeLike, scaled: bool) -> bool:
+    return is_fp8(dtype) and (scaled or dtype != stored)
+
+
+def support(target: Target, layout: PageLayout, dtype: np.dtype[Any], scaled: bool, max_len: int) -> Support:
+    refusal = (
+        tiles_lib.move_support(target, layout.dtype).refusal or tiles_lib.move_support(target, dtype).refusal
+    )
+    if generation(target) == 8 and is_fp8(layout.dtype) and (scaled or dtype != layout.dtype):
+        refusal = f"{target.kind} has no instruction that converts fp8"
+    if _rounds_to_fp8(layout.dtype, dtype, scaled):
+        return Support(refusal, "the kernel would take a second pass to round to fp8")
+    return Support(refusal, copy_drawback(layout, _readable(layout)))
+
+
+class _Blocking(NamedTuple):
+    layout: str
+    width: int
+    piece: int
+    """Tokens that surely lie in one page."""
+    span: int
+    """Tokens of one block."""
+    vector: int
+    through_smem: bool
+
+    @property
+    def tile_width(self) -> int:
+        if self.through_smem:
+            return 64
+        return min(floor_pow2(self.width), tiles_lib.BLOCK_VECTORS * self.vector // self.span)
+
+    def direct(self) -> "_Blocking":
+        """Without shared memory, a vector along a page's rows is not one along a transposed result's."""
+        return self._replace(vector=1, through_smem=False) if self.layout == "BGDS" else self
+
+
+def _choose_blocking(page: PageLayout, max_len: int, layout: str, dtype: DTypeLike, tokens: int) -> _Blocking:
+    width, piece = round_up(page.head_dim, 2), math.gcd(page.page_size, tokens)
+    span = min(tokens, 8 * piece)
+    vector = min(tiles_lib.vector_length(t, width, page.lanes) for t in (page.dtype, dtype))
+    whole_tiles = span == 64 and width % 64 == 0 and max_len % 8 == 0 and max_len >= 64
+    through_smem = layout == "BGDS" and jnp.dtype(dtype).itemsize == 2 and whole_tiles
+    blocking = _Blocking(layout, width, piece, span, vector, through_smem)
+    return blocking if through_smem else blocking.direct()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """Moves one head's tokens of one sequence, from position `first`."""
+
+    page_size: int
+    layer: Array
+    sequence: Array
+    head: Array
+    first: Array
+    length: Array
+    scale: Array | None
+    pool_ref: Ref
+    table_ref: Ref
+    out_ref: Ref
+    smem: tuple[Ref, ...]
+
+    def move(self, tokens: int, blocking: _Blocking) -> None:
+        pieces = tiles_lib.pieces(tokens, blocking.piece)
+        pages = [self.find_page(self.first + start) for start, _ in pieces]
+
+        def move_columns(column: Index, size: int) -> None:
+            columns, tiles = pl.ds(column, size), []
+            for (start, rows), (page, _) in zip(pieces, pages, strict=True):
+                slots = pl.ds(rem(self.first + start, self.page_size), rows)
+                source = self.pool_ref.at[self.layer, page, self.head, slots, columns]
+                tiles.append(tiles_lib.load_tile(source, blocking.vector))
+            for (start, rows), (_, live), tile in zip(pieces, pages, tiles, strict=True):
+                tile = tiles_lib.keep(
+                    tiles_lib.row_index(tile.shape, blocking.vector) < live, self.convert(tile)
+                )
+                store(self.destination(start, rows, columns, blocking), tile)
+            if blocking.through_smem:
+                out = self.out_ref.at[self.sequence, self.head, columns, pl.ds(self.first, tokens)]
+                _transpose(self.smem[0], self.smem[1], out)
+
+        tiles_lib.for_pieces(blocking.width, blocking.tile_width, move_columns)
+
+    def find_page(self, position: Array) -> tuple[Array, Array]:
+        """A page that is safe to read, and how many tokens from `position` on are live."""
+        page = self.table_ref[self.sequence, div(position, self.page_size)]
+        live = jnp.where((page >= 0) & (page < self.pool_ref.shape[1]), self.length - position, 0)
+        return jnp.where(live > 0, page, 0), live
+
+    def convert(self, tile: Array) -> Array:
+        if tile.dtype != self.out_ref.dtype:  # fp8 converts to other types only by way of float32.
+            tile = tile.astype(jnp.float32)
+        return dequantize(tile, self.scale, self.out_ref.dtype)
+
+    def destination(self, start: int, rows: int, columns: pl.Slice, blocking: _Blocking) -> Ref:
+        if blocking.through_smem:
+            return self.smem[0].at[pl.ds(start, rows)]
+        where = {"B": self.sequence, "S": pl.ds(self.first + start, rows), "G": self.head, "D": columns}
+        out = self.out_ref.at[tuple(where[axis] for axis in blocking.layout)]
+        return out.transpose((1, 0)) if blocking.layout == "BGDS" else out
+
+
+def paged_cache_load(
+    pool: Pool,
+    page_table: Array,
+    lengths: Array,
+    layer: Array,
+    scale: Array | None,
+    *,
+    max_len: int,
+    layout: str,
+    dtype: DTypeLike,
+    target: Target,
+) -> Array:
+    pool = pool.converted(_readable(pool.layout))
+    # Mosaic rounds to fp8 only in pairs, and a tile's vectors may be single elements.
+    written = jnp.float32 if _rounds_to_fp8(pool.dtype, dtype, scale is not None) else dtype
+    blocking = _choose_blocking(
+        pool.layout, max_len, layout, written, config_for(Config, target).block_tokens
+    )
+    spans, (whole, rest) = ceil_div(max_len, blocking.span), divmod(max_len, blocking.span)
+
+    def body(*refs: Ref) -> None:
+        pool_ref, table_ref, lengths_ref, layer_ref, scale_ref, out_ref, *smem = refs
+        sequence, span, head = tiles_lib.block_index(spans, pool.heads)
+        place = (layer_ref[0], sequence, head, span * blocking.span, lengths_ref[sequence])
+        factor = None if scale is None else scale_ref[head]
+        block = _Block(pool.layout.page_size, *place, factor, pool_ref, table_ref, out_ref, tuple(smem))
+        if whole:
+            pl.when(span < whole)(lambda: block.move(blocking.span, blocking))
+        if rest:
+            pl.when(span == whole)(lambda: block.move(rest, blocking.direct()))
+
+    sizes = {"B": len(lengths), "S": max_len, "G": pool.heads, "D": blocking.width}
+    kernel = launch(
+        body,
+        name="paged_cache_load",
+        target=target,
+        blocks=len(lengths) * spans * pool.heads,
+        out_type=jax.ShapeDtypeStruct([sizes[axis] for axis in layout], written),
+        scratch_types=[tiles_lib.swizzled((64, 64), written)] * 2 if blocking.through_smem else [],
+        auto_barriers=blocking.through_smem,
+    )
+    out = kernel(pool.data, page_table, lengths, layer[None], jnp.ones(1) if scale is None else scale)
+    return cast(lax.slice_in_dim(out, 0, pool.layout.head_dim, axis=layout.index("D")), dtype)
+
+
+def _transpose(tile: Ref, turned: Ref, out_ref: Ref) -> None:
+    """Writes a `[64, 64]` tile's transpose. In the matrix layouts, a warp turns 8 x 8 blocks in registers."""
+    matrix = plgpu.load(tile, layout=plgpu.Layout.WGMMA)
+    turned.transpose((1, 0))[...] = plgpu.layout_cast(matrix, plgpu.Layout.WGMMA_TRANSPOSED)
+    store(out_ref, tiles_lib.load_tile(turned, 8))

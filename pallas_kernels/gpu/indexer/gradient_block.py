@@ -1,0 +1,240 @@
+"""What one block of the indexer's backward kernel does: 64 heads of one query, 64 slots at a time."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core import fixed_point
+from jaxops._core.sizes import ceil_div, round_up
+from jaxops.pallas_kernels.gpu.lib.launch import store
+from jaxops.pallas_kernels.gpu.lib.operands import Operands, multiply, terms_of
+from jaxops.pallas_kernels.gpu.lib.tiles import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    SMEM_BYTES,
+    Ref,
+    rem,
+    spread,
+    swizzled,
+)
+
+SLOTS = HEADS = 64  # Each is wgmma's M in one of the products.
+BAND = 64  # The columns of `dk` that are in registers at once. Each limb of each band has its own sums.
+_STAGED_COLUMNS = 128
+_STAGING = (SLOTS, _STAGED_COLUMNS + 8)  # The spare columns spread rows over the banks.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    operands: Operands
+    factor_terms: int
+    """Of the weights."""
+    lanes: int
+    stages: int
+
+    @classmethod
+    def choose(cls, q: Any, k: Any, weights: Any) -> "Tiling | None":
+        # A gradient can be too small for float16.
+        operands = Operands.of(q.dtype, k.dtype, k.dtype, allow_float16=False)
+        factor_terms = max(operands.q_terms, operands.kv_terms, 1 if weights == jnp.bfloat16 else 2)
+        candidates = (cls(operands, factor_terms, round_up(q.shape[3], 64), stages) for stages in (2, 1))
+        return next((x for x in candidates if x.smem_bytes <= SMEM_BYTES), None)
+
+    @property
+    def dy_terms(self) -> int:
+        """`dy` adds up to about 0, which cancels an offset that the keys share. One term would not."""
+        return max(self.factor_terms, 2)
+
+    @property
+    def smem_bytes(self) -> int:
+        rows = self.operands.q_terms * HEADS + self.stages * self.operands.kv_terms * SLOTS
+        return 2 * rows * self.lanes + 2 * self.dy_terms * SLOTS * HEADS + 4 * math.prod(_STAGING)
+
+
+class Shared(NamedTuple):
+    q: Ref
+    k: Ref
+    active: Ref
+    """`[terms, slots, heads]`: `dy` where `z > 0`."""
+    staging: Ref
+
+    @classmethod
+    def scratch(cls, tiling: Tiling, sums_dtype: Any = None) -> "Shared":
+        """Without `sums_dtype`, only what `measure` needs."""
+        operands = tiling.operands
+        return cls(
+            swizzled((operands.q_terms, HEADS, tiling.lanes), operands.dtype),
+            swizzled((tiling.stages, operands.kv_terms, SLOTS, tiling.lanes), operands.dtype),
+            swizzled((tiling.dy_terms, SLOTS, HEADS), operands.dtype) if sums_dtype is not None else None,
+            plgpu.SMEM(_STAGING, sums_dtype) if sums_dtype is not None else None,
+        )
+
+
+class _Slots(NamedTuple):
+    """A tile of slots, in `PER_ROW`."""
+
+    keys: Array
+    """-1 for an empty slot."""
+    dy: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    tiling: Tiling
+    threads: Any
+    shared: Shared
+    q: Ref
+    weights: Ref
+    indices: Ref
+    dy: Ref
+    k: Ref
+    limit: Array
+    first_head: Array
+    sums: Ref = None
+    per_unit: Ref = None
+    terms: int = 0
+    """The most that are added to one integer sum."""
+
+    def run(self, dq_ref: Ref, dweights_ref: Ref) -> None:
+        shape = (HEADS, self.tiling.lanes)
+        u = self.fold(self.add_tile, lambda: plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX))
+
+        # A query with no filled slot may be padding that holds NaN.
+        dq = jnp.where(u == 0, 0.0, u * spread(self.load_weights(PER_ROW), shape, 0))
+        self.store_dq(dq_ref, dq.astype(dq_ref.dtype))
+        dweights = jnp.where(u == 0, 0.0, u * self.load_q().astype(jnp.float32)).sum(axis=1)
+        head = self.heads(PER_ROW)
+        self.threads.scatter(dweights_ref, head, dweights, PER_ROW, head < self.q.shape[0])
+        self.threads.wait_for_fetches()
+        self.threads.wait_for_additions()
+
+    def measure(self, sizes_ref: Ref) -> None:
+        """Stores the largest element of each slot's row of `dk`, before it is multiplied by `dy`."""
+
+        def measure_tile(tile: Array, slots: _Slots, weights: list[Array], k: Ref, _: None) -> None:
+            bands = self.bands(self.find_active(k), weights)
+            size = functools.reduce(jnp.maximum, (jnp.abs(rows).max(axis=1) for rows in bands))
+            store(sizes_ref.at[pl.ds(tile * SLOTS, SLOTS)], size.astype(sizes_ref.dtype))
+
+        self.fold(measure_tile, lambda: None)
+        self.threads.wait_for_fetches()
+
+    def fold(
+        self, step: Callable[[Array, _Slots, list[Array], Ref, Any], Any], start: Callable[[], Any]
+    ) -> Any:
+        """Folds `step(tile, its slots, the weights' terms, its keys, state)`, fetching ahead."""
+        tiling, operands = self.tiling, self.tiling.operands
+        first = self.load_slots(0)
+        self.fetch(first, 0)
+        for term, part in enumerate(operands.split(self.load_q(), operands.q_terms)):
+            self.shared.q[term] = part
+        weights = operands.split(self.load_weights(PER_COLUMN), tiling.factor_terms)
+
+        def body(tile: Array, carry: tuple[Any, _Slots, _Slots]) -> tuple[Any, _Slots, _Slots]:
+            (state, slots, following), later = carry, self.load_slots(tile + 2)
+            self.threads.wait_for_fetches()  # Every warp is also done with the tile before.
+            if tiling.stages == 2:
+                self.fetch(following, tile + 1)
+            state = step(tile, slots, weights, self.shared.k.at[rem(tile, tiling.stages)], state)
+            if tiling.stages == 1:
+                self.threads.sync()
+                self.fetch(following, tile + 1)
+            return state, following, later
+
+        tiles = ceil_div(self.indices.shape[0], SLOTS)
+        return lax.fori_loop(0, tiles, body, (start(), first, self.load_slots(1)))[0]
+
+    def heads(self, layout: Any) -> Array:
+        return self.first_head + plgpu.broadcasted_iota(jnp.int32, (HEADS,), 0, layout=layout)
+
+    def load_weights(self, layout: Any) -> Array:
+        return self.threads.gather(
+            self.weights, self.heads(layout), layout, self.heads(layout) < self.q.shape[0]
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        return self.q.shape[0] % HEADS == 0 and self.q.shape[1] == self.tiling.lanes
+
+    def place_in_q(self) -> tuple[Array, Array]:
+        """The flat index of each element of this block's part of `q`, and whether it exists."""
+        shape, (heads, dim) = (HEADS, self.tiling.lanes), self.q.shape
+        # The barrier keeps the compiler from holding these addresses in registers from first use to last.
+        head = spread(lax.optimization_barrier(self.heads(PER_ROW)), shape, 0)
+        lane = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
+        return head * dim + lane, (head < heads) & (lane < dim)
+
+    def load_q(self) -> Array:
+        if self.is_whole:
+            return plgpu.load(self.q.at[pl.ds(self.first_head, HEADS)], layout=MATRIX, optimized=False)
+        index, exists = self.place_in_q()
+        return self.threads.gather(self.q, index, MATRIX, exists)
+
+    def store_dq(self, dq_ref: Ref, dq: Array) -> None:
+        if self.is_whole:
+            store(dq_ref.at[pl.ds(self.first_head, HEADS)], dq)
+        else:
+            index, exists = self.place_in_q()
+            self.threads.scatter(dq_ref, index, dq, MATRIX, exists)
+
+    def load_slots(self, tile: Array | int) -> _Slots:
+        slot = tile * SLOTS + plgpu.broadcasted_iota(jnp.int32, (SLOTS,), 0, layout=PER_ROW)
+        exists = slot < self.indices.shape[0]
+        keys, dy = (self.threads.gather(ref, slot, PER_ROW, exists) for ref in (self.indices, self.dy))
+        return _Slots(jnp.where(exists & (keys >= 0) & (keys < self.limit), keys, -1), dy)
+
+    def fetch(self, slots: _Slots, tile: Array | int) -> None:
+        for term in range(self.tiling.operands.kv_terms):
+            self.threads.fetch_rows(
+                self.k.at[term], slots.keys, self.shared.k.at[rem(tile, self.tiling.stages), term]
+            )
+
+    def find_active(self, k: Ref) -> Array:
+        """`[slots, heads]`: 1 where `z > 0`. A NaN counts as active, so that it shows."""
+        z = multiply(terms_of(k), terms_of(self.shared.q, transposed=True))
+        return jnp.where(z <= 0, 0.0, jnp.float32(1)).astype(self.tiling.operands.dtype)
+
+    def bands(self, active: Array, weights: list[Array]) -> Iterator[Array]:
+        """Each slot's `Σ_h active * weights * q`, a band of columns at a time."""
+        weighted = [active * spread(term, active.shape, 1) for term in weights]
+        for first in range(0, self.tiling.lanes, BAND):
+            yield multiply(weighted, terms_of(self.shared.q, slice(first, first + BAND)))
+
+    def add_tile(self, _: Array, slots: _Slots, weights: list[Array], k: Ref, u: Array) -> Array:
+        tiling, filled = self.tiling, slots.keys >= 0
+        per_unit = (
+            None if self.per_unit is None else self.threads.gather(self.per_unit, slots.keys, PER_ROW, filled)
+        )
+        active = self.find_active(k)
+        for term, dy in enumerate(tiling.operands.split(jnp.where(filled, slots.dy, 0.0), tiling.dy_terms)):
+            self.shared.active[term] = active * spread(dy, active.shape, 0)
+        plgpu.commit_smem()
+        u = multiply(terms_of(self.shared.active, transposed=True), terms_of(k), u)
+
+        done, limbs = 0, self.sums.shape[1] // tiling.lanes
+        for rows in self.bands(active, weights):
+            parts = [rows * spread(slots.dy, rows.shape, 0)]
+            if per_unit is not None:  # Multiplied in this order, since `dy * per_unit` can overflow.
+                parts = fixed_point.encode(parts[0] * spread(per_unit, rows.shape, 0), limbs, self.terms)
+            for band in parts:
+                self.add_band(band, slots.keys, done)
+                done += BAND
+        return u
+
+    def add_band(self, band: Array, keys: Array, column: int) -> None:
+        """Adds to the sums from `column` on. Bands are sent when the buffer is full or the row ends."""
+        staged = column % _STAGED_COLUMNS
+        if staged == 0:
+            self.threads.wait_for_staging()
+        store(self.shared.staging.at[:, staged : staged + BAND], band)
+        if staged + BAND == _STAGED_COLUMNS or column + BAND == self.sums.shape[1]:
+            plgpu.commit_smem()
+            self.threads.add_rows(self.sums, keys, column - staged, staged + BAND, self.shared.staging)

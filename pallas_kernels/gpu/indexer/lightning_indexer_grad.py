@@ -1,0 +1,177 @@
+"""The lightning indexer's gradient for Hopper.
+
+One block, a single warpgroup, owns 64 heads of one query, and walks its slots 64 at a time. It gathers the
+next tile's keys while it multiplies this one's three times: for `z`, for `u = Σ dy * (z > 0) * k`, and for
+each slot's row of `dk`. At the end `dq = weights * u` and `dweights = q · u`. The rows of `dk` go to L2 as
+bulk atomic additions, whose rate bounds the kernel. They are floats, or `fixed_point` integers, whose sum
+does not depend on their order. A first kernel finds the integers' units from the size of each slot's row.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._core import fixed_point
+from jaxops._core.args.indexer import Gradient
+from jaxops._core.config import config_for
+from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.indexer.gradient_block import BAND, HEADS, SLOTS, Block, Shared, Tiling
+from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, launch_in_place, threads_for
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref, div, rem
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    group_queries: int = 4096
+    """A key's rounding error grows with its terms, so each group of queries has integer sums of its own."""
+    sums_bytes: int = 512 << 20
+    """For all the groups."""
+
+
+def support(
+    target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int, deterministic: bool
+) -> Support:
+    if generation(target) != 9:
+        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
+    if q.shape[3] > 256:
+        return Support(f"heads of size {q.shape[3]} do not fit in a warpgroup's registers; the limit is 256")
+    if Tiling.choose(q, k, jnp.float32) is None:
+        return Support(f"tiles of {k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
+    if deterministic and _terms(q, slots, _group_size(q, k, target)) > fixed_point.MOST_TERMS:
+        return Support(f"{q.shape[1]} queries of {slots} slots are too many to add up in 32-bit integers")
+    return Support()
+
+
+def _limbs(k: Any) -> int:
+    return 2 if k.dtype == jnp.float32 else 1
+
+
+def _group_size(q: Any, k: Any, target: Target) -> int:
+    config = config_for(Config, target)
+    affordable = config.sums_bytes // max(4 * _limbs(k) * k.size, 1)
+    return ceil_div(q.shape[1], max(min(ceil_div(q.shape[1], config.group_queries), affordable), 1))
+
+
+def _terms(q: Any, slots: int, group_size: int) -> int:
+    return group_size * slots * ceil_div(q.shape[2], HEADS)
+
+
+class _Inputs(NamedTuple):
+    q: Ref
+    k: Ref
+    """`[terms, B, S, lanes]`."""
+    weights: Ref
+    indices: Ref
+    dy: Ref
+    limits: Ref
+    per_unit: Ref
+    """`[groups, B, S]`: 1 over each key's unit, or None for float sums."""
+
+
+def lightning_indexer_grad(
+    problem: Gradient, deterministic: bool, *, target: Target
+) -> tuple[Array, Array, Array]:
+    q, (batch, keys, dim) = problem.q, problem.k.shape
+    tiling = Tiling.choose(q, problem.k, problem.weights.dtype)
+    assert tiling is not None
+    k = jnp.stack(
+        tiling.operands.split_outside_kernel(pad_to(problem.k, {2: tiling.lanes}), tiling.operands.kv_terms)
+    )
+    inputs = _Inputs(
+        q, k, problem.weights.astype(jnp.float32), problem.indices, problem.dy, problem.key_limits, None
+    )
+    if not deterministic:
+        dq, dk, dweights = _run(
+            inputs, jnp.zeros((1, batch, keys, tiling.lanes), jnp.float32), q.shape[1], tiling, target
+        )
+        return dq, dk[0, ..., :dim], dweights
+
+    group_size, limbs = _group_size(q, problem.k, target), _limbs(problem.k)
+    terms = _terms(q, problem.indices.shape[2], group_size)
+    unit = _units(problem, _measure(inputs, tiling, target), group_size, terms)
+    zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
+    dq, sums, dweights = _run(inputs._replace(per_unit=1 / unit), zeros, group_size, tiling, target)
+    bands = sums.reshape(*unit.shape, -1, limbs, BAND)
+    sums_by_limb = [bands[..., limb, :].reshape(*unit.shape, -1)[..., :dim] for limb in range(limbs)]
+    return dq, fixed_point.decode(sums_by_limb, unit, terms).sum(0), dweights
+
+
+def _units(problem: Gradient, sizes: Array, group_size: int, terms: int) -> Array:
+    """`[groups, B, S]`. A bound that held whichever heads are active could swamp a key's other terms."""
+    (batch, keys, _), (_, queries, slots) = problem.k.shape, problem.dy.shape
+    group, groups = jnp.arange(queries, dtype=jnp.int32)[None] // group_size, ceil_div(queries, group_size)
+    rows = groups * batch * keys
+    first_row = (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys
+    filled = (problem.indices >= 0) & (problem.indices < problem.key_limits[..., None])
+    row = jnp.where(filled, first_row[..., None] + problem.indices, rows)
+    magnitude = problem.dy * sizes[..., :slots].astype(jnp.float32).sum(2)
+    return fixed_point.units(row, magnitude, rows, terms).reshape(groups, batch, keys)
+
+
+def _place(refs: _Inputs, item: Array) -> tuple[Array, Array, Array]:
+    """An item's sequence, query and tile of heads."""
+    _, queries, heads, _ = refs.q.shape
+    head_tiles = ceil_div(heads, HEADS)
+    return div(item, queries * head_tiles), rem(div(item, head_tiles), queries), rem(item, head_tiles)
+
+
+def _block(refs: _Inputs, item: Array, tiling: Tiling, threads: Any, shared: Shared, **adding: Any) -> Block:
+    sequence, query, head_tile = _place(refs, item)
+    per_query = (ref.at[sequence, query] for ref in (refs.q, refs.weights, refs.indices, refs.dy))
+    keys, limit = refs.k.at[:, sequence], refs.limits[sequence, query]
+    return Block(tiling, threads, shared, *per_query, keys, limit, head_tile * HEADS, **adding)
+
+
+def _measure(inputs: _Inputs, tiling: Tiling, target: Target) -> Array:
+    """`[B, T, tiles of heads, >= K]`. The sums have a bit to spare, so bfloat16 is exact enough."""
+    batch, queries, heads, _ = inputs.q.shape
+    shape = (batch, queries, ceil_div(heads, HEADS), round_up(inputs.indices.shape[2], SLOTS))
+
+    def kernel(refs: _Inputs, sizes_ref: Ref, shared: Shared) -> None:
+        item = lax.axis_index("block")
+        _block(refs, item, tiling, threads_for(target), shared).measure(sizes_ref.at[_place(refs, item)])
+
+    return launch(
+        kernel,
+        name="lightning_indexer_sizes",
+        target=target,
+        blocks=math.prod(shape[:3]),
+        out_type=jax.ShapeDtypeStruct(shape, jnp.bfloat16),
+        scratch_types=(Shared.scratch(tiling),),
+        auto_barriers=False,
+    )(inputs)
+
+
+def _run(
+    inputs: _Inputs, sums: Array, group_size: int, tiling: Tiling, target: Target
+) -> tuple[Array, Array, Array]:
+    batch, queries, heads, _ = inputs.q.shape
+    items, threads = batch * queries * ceil_div(heads, HEADS), threads_for(target)
+    terms = _terms(inputs.q, inputs.indices.shape[2], group_size)
+
+    def kernel(refs: _Inputs, sums_ref: Ref, dq_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
+        def work_on(item: Array) -> None:
+            sequence, query, _ = _place(refs, item)
+            group = (div(query, group_size), sequence)
+            per_unit = None if refs.per_unit is None else refs.per_unit.at[group]
+            adding = {"sums": sums_ref.at[group], "per_unit": per_unit, "terms": terms}
+            block = _block(refs, item, tiling, threads, shared, **adding)
+            block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
+
+        threads.for_own_items(items, work_on, between=threads.sync)
+
+    sums, (dq, dweights) = launch_in_place(
+        kernel,
+        name="lightning_indexer_grad",
+        target=target,
+        blocks=threads.blocks_for(items),
+        out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.q, inputs.weights)],
+        scratch_types=(Shared.scratch(tiling, sums.dtype),),
+        auto_barriers=False,
+    )(inputs, sums)
+    return dq, sums, dweights

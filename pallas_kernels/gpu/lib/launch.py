@@ -1,0 +1,149 @@
+"""How kernels are launched, and all that depends on jax's version, its internals or the GPU's generation."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core.config import config_for
+from jaxops._core.target import Target
+
+_GENERATIONS = {
+    8: r"\b(A100|A800|A30)\b",
+    9: r"\b(G?H100|G?H200|H800|H20)\b",
+    10: r"\b(G?B100|G?B200|G?B300)\b",
+}
+# From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
+READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
+RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion
+
+# Mosaic GPU has no public way to do what these private parameters do. Without one no GPU kernel loads, and
+# the automatic choice is xla.
+for _class, _parameters in (
+    (mgpu.TiledLayout, {"_check_canonical"}),
+    (mgpu.FragmentedArray, {"_registers", "_layout", "_is_signed"}),
+):
+    if _missing := _parameters - set(inspect.signature(_class).parameters):
+        raise ImportError(f"Mosaic GPU's {_class.__name__} has no parameter {min(_missing)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    multiprocessors: int = 132
+    """Of a device that does not tell, such as the interpreter: an H100's."""
+
+
+def threads_for(target: Target) -> Any:
+    """The module `threads`, or its stand-in for the interpreter."""
+    from jaxops.pallas_kernels.gpu.lib import (
+        threads,  # They import this module.
+        threads_interpreter_stub,  # They import this module.
+    )
+
+    return threads_interpreter_stub if target.interpret else threads
+
+
+def generation(target: Target) -> int | None:
+    """The compute capability's major number, for the GPUs that these kernels are compiled for."""
+    if target.interpret:
+        return 9
+    return next((major for major, names in _GENERATIONS.items() if re.search(names, target.kind)), None)
+
+
+def multiprocessors(target: Target) -> int:
+    return target.cores or config_for(Card, target).multiprocessors
+
+
+def launch(
+    body: Callable[..., None],
+    *,
+    name: str,
+    target: Target,
+    blocks: int,
+    approx_math: bool = False,
+    auto_barriers: bool = True,
+    reduction_bytes: int = 0,
+    **options: Any,
+) -> Any:
+    """A kernel over the grid axis `"block"`. One axis, since CUDA limits the other two to 65,535."""
+    # Lane semantics takes layouts as they are written. Inferring them can take minutes.
+    params = plgpu.CompilerParams(
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        approx_math=approx_math,
+        reduction_scratch_bytes=reduction_bytes,  # Shared memory, for reductions across warps.
+        unsafe_no_auto_barriers=not auto_barriers,
+    )
+    return plgpu.kernel(
+        body,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        compiler_params=params,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
+        **options,
+    )
+
+
+def launch_in_place(
+    body: Callable[..., None], *, out_type: Sequence[jax.ShapeDtypeStruct] = (), **options: Any
+) -> Callable[..., tuple[Any, list[Array]]]:
+    """`launch` for a kernel that updates its last operand. It returns that, and its other results.
+
+    The kernel writes through the operand's pointer. XLA would fuse a neighbouring slice or update into the
+    call, and then give the result another buffer, which nothing writes. The barriers keep it from that.
+    """
+    kernel = launch(body, out_type=list(out_type), **options)
+
+    def run(*operands: Any) -> tuple[Any, list[Array]]:
+        *inputs, updated = lax.optimization_barrier(operands)
+
+        def update(refs: tuple[Any, list[Any]]) -> None:
+            # Only refs leave `run_state`. These are assigned whole, so they alias nothing.
+            for ref, result in zip(refs[1], kernel(*inputs, refs[0]), strict=True):
+                ref[...] = result
+
+        results = [lax.empty(x.shape, x.dtype) for x in out_type]
+        return lax.optimization_barrier(pl.run_state(update)((updated, results)))
+
+    return run
+
+
+def row_major_layout(rows: int, columns: int, vector: int) -> Any:
+    """Spreads a tile over a warpgroup so that neighbouring lanes hold neighbouring vectors of a row.
+
+    All three sizes are powers of two. Threads that a small tile leaves over repeat the others' work.
+    """
+    lane_columns = min(columns // vector, 32)
+    warp_columns = min(columns // vector // lane_columns, 4)
+    lane_rows = min(32 // lane_columns, rows)
+    warp_rows = min(4 // warp_columns, rows // lane_rows)
+    warp_tile = (lane_rows, lane_columns * vector)
+    tiling = plgpu.Tiling(((warp_rows * warp_tile[0], warp_columns * warp_tile[1]), warp_tile, (1, vector)))
+    layout = mgpu.TiledLayout(
+        tiling,
+        warp_dims=(*_repeats(4 // (warp_rows * warp_columns)), -6, -5),
+        lane_dims=(*_repeats(32 // (lane_rows * lane_columns)), -4, -3),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def _repeats(times: int) -> tuple[Any, ...]:
+    # Mosaic's reductions take two warp axes for 2 x 2, so with `Replicated(1)` they would add half the warps.
+    return (plgpu.Replicated(times),) if times > 1 else ()
+
+
+def store(ref: Any, value: Array) -> None:
+    """Stores without asking for a proof that the access is free of bank conflicts."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:  # Before jax 0.12, a plain store to global or untiled memory asks for none.
+        ref[...] = value

@@ -1,0 +1,264 @@
+"""What threads do at addresses of their own. Pallas cannot express that, so it is inline PTX.
+
+The interpreter cannot run PTX, so `_threads_twin` has the same functions in plain Pallas; `threads_for`
+picks. An indexed ref is contiguous and counts as flat. Nothing here waits for other threads unless it says
+so.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.gpu.lib import ptx
+from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY
+from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
+
+_WRITABLE = plgpu.RefType()
+_SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+
+
+def _inline(arg_types: Sequence[Any], like: Any = None, layout: Any = None) -> Callable[..., Any]:
+    result = None if like is None else plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
+
+
+def blocks_for(items: int) -> int:
+    """The grid of a kernel whose items add to the same sums: a block for each."""
+    return items
+
+
+def for_own_items(items: int, work: Callable[[Array], None], between: Callable[[], None]) -> None:
+    """Calls `work` on each item of this block in that grid. `between` makes shared memory free again."""
+    work(lax.axis_index("block"))
+
+
+def sync() -> None:
+    """Waits for the whole warpgroup, whose writes are then visible to all of it."""
+    _inline(())(lambda _: ptx.barrier())()
+
+
+def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Array:
+    """`ref[index]`, and 0 where `mask` is False."""
+    bits = 8 * ref.dtype.itemsize
+
+    def emit(_: Any, ref: Any, index: Any, mask: Any = None) -> Any:
+        load = f"ld.{ptx.space(ref)}.b{bits} $0, [$1];"
+        if mask is not None:
+            load = f"mov.b{bits} $0, 0; @$2 {load}"
+        loaded = [
+            ptx.asm(load, ptx.address(ref, i), *on, result_bits=bits)
+            for i, *on in ptx.elements(index, *[mask] * (mask is not None))
+        ]
+        return ptx.assemble(loaded, like=index, dtype=dtype)
+
+    dtype, arrays = ref.dtype, [plgpu.layout_cast(x, layout) for x in (index, mask) if x is not None]
+    like = np.empty(index.shape, dtype)
+    return _inline((READ_ONLY, *[layout] * len(arrays)), like, layout)(emit)(ref, *arrays)
+
+
+def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | None = None) -> None:
+    """`ref[index] = values` where `mask`."""
+    bits = 8 * ref.dtype.itemsize
+
+    def emit(_: Any, ref: Any, *arrays: Any) -> None:
+        for i, value, *on in ptx.elements(*arrays):
+            store = f"{'@$2 ' * len(on)}st.{ptx.space(ref)}.b{bits} [$0], $1;"
+            ptx.asm(store, ptx.address(ref, i), ptx.as_bits(value), *on)
+
+    arrays = [plgpu.layout_cast(x, layout) for x in (index, values, mask) if x is not None]
+    _inline((_WRITABLE, *[layout] * len(arrays)))(emit)(ref, *arrays)
+
+
+def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
+    """`ref[index] += 1` where `mask`, atomically."""
+
+    @_inline((_WRITABLE, layout, layout))
+    def emit(_: Any, ref: Any, index: Any, mask: Any) -> None:
+        for i, on in ptx.elements(index, mask):
+            ptx.asm(f"@$1 red.{ptx.space(ref)}.add.u32 [$0], 1;", ptx.address(ref, i), on)
+
+    emit(ref, index, mask)
+
+
+def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
+    """The sum of all before each int32 of `x`, `[128, n]` in `BLOCKED`, and the total.
+
+    It waits for all threads. `scratch` is four int32 in shared memory.
+    """
+    results = (
+        plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=BLOCKED),
+        plgpu.ShapeDtypeStruct((), x.dtype, layout=plgpu.Layout.WG_SPLAT(())),
+    )
+
+    @plgpu.inline_mgpu(arg_types=(BLOCKED, _WRITABLE), return_type=results)
+    def emit(_: Any, x: Any, scratch: Any) -> Any:
+        warp, lane = ptx.warp_and_lane()
+        running = [ptx.integer(0)]
+        for (value,) in ptx.elements(x):
+            running.append(running[-1] + ptx.integer(value))
+        in_warp = running[-1]
+        for distance in (1, 2, 4, 8, 16):
+            in_warp += (lane >= distance).select(ptx.shuffle_up(in_warp, distance), ptx.integer(0))
+        ptx.barrier()
+        ptx.asm("@$2 st.shared.b32 [$0], $1;", ptx.address(scratch, warp), in_warp, lane == 31)
+        ptx.barrier()
+        before, total = in_warp - running[-1], ptx.integer(0)
+        for other in range(4):
+            part = ptx.integer(
+                ptx.asm("ld.shared.b32 $0, [$1];", ptx.address(scratch, other), result_bits=32)
+            )
+            before, total = before + (warp > other).select(part, ptx.integer(0)), total + part
+        return ptx.assemble([before + own for own in running[:-1]], like=x, dtype=jnp.int32), total
+
+    return emit(x, scratch)
+
+
+def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
+    """Starts `tile[i] = source[rows[i]]`, or zeros where `rows[i] < 0`. `rows` is `[64]` in `PER_ROW`.
+
+    `source` is `[n, 64 * m]` of 16 bits, in global memory, with any stride. `tile` is swizzled by 128 bytes.
+    """
+    columns = source.shape[1]
+
+    @_inline((READ_ONLY, PER_ROW, _SWIZZLED))
+    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
+        # The tile is made of 8 x 64 pieces of 1024 bytes, in which a row's 16-byte chunks are XORed with
+        # its number. The four threads that hold a row copy half of such a row at a time.
+        warp, lane = ptx.warp_and_lane()
+        row_in_piece = lane // 4
+        for band, (row,) in enumerate(ptx.elements(rows)):
+            row = ptx.integer(row)
+            size = (row >= 0).select(ptx.integer(16), ptx.integer(0))
+            first_piece = (warp * 2 + band) * (columns // 64)
+            for half in range(2):
+                chunk = lane % 8 ^ (half * 4)  # Odd rows take their halves in the other order, for the banks.
+                to = ptx.address(tile, first_piece * 512 + row_in_piece * 64 + (chunk ^ row_in_piece) * 8)
+                start = ptx.address(
+                    source, chunk * 8, row=row.max(ptx.integer(0)), stride=ptx.row_stride(source)
+                )
+                for piece in range(columns // 64):
+                    ptx.asm(
+                        f"cp.async.cg.shared.global [$0+{1024 * piece}], [$1+{128 * piece}], 16, $2;",
+                        to,
+                        start,
+                        size,
+                    )
+
+    emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
+
+
+def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
+    """`fetch_rows` for `[n, 64 * m]` of any type, into a tile that is not swizzled."""
+    columns, per_chunk = source.shape[1], 16 // source.dtype.itemsize
+
+    @_inline((READ_ONLY, PER_ROW, _WRITABLE))
+    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
+        warp, lane = ptx.warp_and_lane()
+        for band, (row,) in enumerate(ptx.elements(rows)):
+            row, column = ptx.integer(row), lane % 4 * per_chunk
+            size = (row >= 0).select(ptx.integer(16), ptx.integer(0))
+            to = ptx.address(tile, column, row=warp * 16 + band * 8 + lane // 4, stride=columns)
+            start = ptx.address(source, column, row=row.max(ptx.integer(0)), stride=columns)
+            for at in range(0, 16 * columns // per_chunk, 64):
+                ptx.asm(f"cp.async.cg.shared.global [$0+{at}], [$1+{at}], 16, $2;", to, start, size)
+
+    emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
+
+
+def end_group_of_fetches() -> None:
+    _inline(())(lambda _: ptx.asm("cp.async.commit_group;"))()
+
+
+def wait_for_fetches(but_groups: int = 0) -> None:
+    """Waits for every thread's fetches, but for its latest groups. Then wgmma may read the tiles."""
+    wait = f"cp.async.wait_group {but_groups};" if but_groups else "cp.async.wait_all;"
+    _inline(())(lambda _: ptx.asm(wait))()
+    plgpu.commit_smem()
+
+
+def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
+    """Emits `instruction` for each two neighbours of `values`, `[64, n]` in `MATRIX`.
+
+    In it `{at}` is their place in `ref`, `$1` and `$2` are their bits, and `$3` is whether their row is not
+    -1.
+    """
+    size = ref.dtype.itemsize
+
+    @_inline((_WRITABLE, PER_ROW, MATRIX))
+    def emit(_: Any, ref: Any, rows: Any, values: Any) -> None:
+        (_, lane), stride = ptx.warp_and_lane(), ptx.row_stride(ref)
+        rows = [ptx.integer(row) for (row,) in ptx.elements(rows)]
+        starts = [ptx.address(ref, lane % 4 * 2, row=row, stride=stride) for row in rows]
+        bits = [ptx.as_bits(value) for (value,) in ptx.elements(values)]
+        for pair in range(len(bits) // 2):  # Down the thread's two rows, and then 8 columns on.
+            text = instruction.replace("{at}", f"[$0+{pair // 2 * 8 * size}]")
+            ptx.asm(text, starts[pair % 2], *bits[2 * pair : 2 * pair + 2], rows[pair % 2] >= 0)
+
+    emit(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
+
+
+def store_first_rows(ref: Ref, values: Array) -> None:
+    """`ref[...] = values[:len(ref)]`, from `[64, n]` in `MATRIX` to global memory."""
+    row = plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=PER_ROW)
+    store = f"@$3 st.global.v2.b{8 * ref.dtype.itemsize} {{at}}, {{$1, $2}};"
+    _for_pairs(ref, jnp.where(row < ref.shape[0], row, -1), values, store)
+
+
+def add_pairs(total: Ref, rows: Array, values: Array) -> None:
+    """`total[rows] += values`, atomically, from `[64, n]` in `MATRIX`.
+
+    Every row must exist, since ptxas would put a branch around each atomic that has a predicate. Integers
+    have no vector atomics, so two go as one of 64 bits. Read their sums with `separate_pairs`.
+    """
+    pack = "{ .reg .b32 hi; .reg .b64 both; shr.s32 hi, $1, 31; add.s32 hi, hi, $2; mov.b64 both, {$1, hi};"
+    add_integers, add_floats = (
+        "red.global.add.u64 {at}, both; }",
+        "red.global.add.v2.f32 {at}, {$1, $2};",
+    )
+    _for_pairs(total, rows, values, add_floats if total.dtype == jnp.float32 else f"{pack} {add_integers}")
+
+
+def separate_pairs(sums: Array) -> Array:
+    """Outside the kernel: a negative first sum of a pair has borrowed 1 from the second."""
+    pairs = sums.reshape(*sums.shape[:-1], -1, 2)
+    borrowed = jnp.where(pairs[..., :1] < 0, jnp.broadcast_to(jnp.arange(2, dtype=jnp.int32), pairs.shape), 0)
+    return (pairs + borrowed).reshape(sums.shape)
+
+
+def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: Ref) -> None:
+    """Starts `total[rows[i], first_column:][:columns] += staging[i, :columns]`, atomically.
+
+    Negative rows are skipped. `total` is in global memory, `rows` is `[64]` in `PER_ROW`, and `staging` has
+    been committed.
+    """
+    kind = "f32" if total.dtype == jnp.float32 else "s32"
+    reduce = f"@$2 cp.reduce.async.bulk.global.shared::cta.bulk_group.add.{kind} [$0], [$1], {4 * columns};"
+    total_stride, staging_stride = total.shape[1], staging.shape[1]
+
+    @_inline((_WRITABLE, PER_ROW, READ_ONLY))
+    def emit(_: Any, total: Any, rows: Any, staging: Any) -> None:
+        # Four threads hold rows `r` and `r + 8`. The first sends one, and the second the other.
+        warp, lane = ptx.warp_and_lane()
+        upper, lower = (ptx.integer(row) for (row,) in ptx.elements(rows))
+        row = (lane % 4 == 0).select(upper, lower)
+        start = ptx.address(staging, (warp * 16 + lane % 2 * 8 + lane // 4) * staging_stride)
+        to = ptx.address(total, first_column, row=row, stride=total_stride)
+        ptx.asm(reduce, to, start, (lane % 4 < 2) & (row >= 0))
+        ptx.asm("cp.async.bulk.commit_group;")
+
+    emit(total, plgpu.layout_cast(rows, PER_ROW), staging)
+
+
+def wait_for_staging() -> None:
+    """Waits until every thread's `add_rows` has read its staging buffer."""
+    _inline(())(lambda _: ptx.asm("cp.async.bulk.wait_group.read 0;"))()
+    sync()
+
+
+def wait_for_additions() -> None:
+    """Waits until this thread's `add_rows` have reached global memory."""
+    _inline(())(lambda _: ptx.asm("cp.async.bulk.wait_group 0;"))()

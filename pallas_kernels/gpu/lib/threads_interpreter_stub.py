@@ -1,0 +1,82 @@
+"""`_threads` for the interpreter: the same meanings, on whole refs and with no waiting."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref
+
+
+def blocks_for(items: int) -> int:
+    """The interpreter has no atomics, so one block does everything."""
+    return 1
+
+
+def for_own_items(items: int, work: Callable[[Array], None], between: Callable[[], None]) -> None:
+    @pl.loop(0, items)
+    def _(item: Array) -> None:
+        work(item)
+        between()
+
+
+def sync() -> None:
+    pass
+
+
+wait_for_staging = wait_for_additions = end_group_of_fetches = sync
+
+
+def wait_for_fetches(but_groups: int = 0) -> None:
+    plgpu.commit_smem()
+
+
+def _where(ref: Ref, index: Array, mask: Array | None) -> Any:
+    flat = ref[...].reshape(-1)
+    return flat.at[index if mask is None else jnp.where(mask, index, len(flat))]
+
+
+def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Array:
+    values = _where(ref, index, mask).get(mode="fill", wrap_negative_indices=False)
+    return values if mask is None else jnp.where(mask, values, jnp.zeros_like(values))
+
+
+def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | None = None) -> None:
+    ref[...] = _where(ref, index, mask).set(values, mode="drop").reshape(ref.shape)
+
+
+def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
+    ref[...] = _where(ref, index, mask).add(1, mode="drop").reshape(ref.shape)
+
+
+def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
+    return jnp.cumsum(x, dtype=x.dtype).reshape(x.shape) - x, x.sum(dtype=x.dtype)
+
+
+def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
+    tile[...] = jnp.where(
+        rows[:, None] >= 0, source[...].at[rows].get(mode="fill"), jnp.zeros((), tile.dtype)
+    )
+
+
+fetch_plain_rows = fetch_rows
+
+
+def store_first_rows(ref: Ref, values: Array) -> None:
+    ref[...] = values[: ref.shape[0]]
+
+
+def add_pairs(total: Ref, rows: Array, values: Array) -> None:
+    total[...] = total[...].at[rows].add(values)
+
+
+def separate_pairs(sums: Array) -> Array:
+    return sums
+
+
+def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: Ref) -> None:
+    place = total[...].at[rows, first_column : first_column + columns]
+    total[...] = place.add(staging[:, :columns], mode="drop", wrap_negative_indices=False)

@@ -1,0 +1,132 @@
+"""Steps shared by the kernels that move memory through registers.
+
+Mosaic GPU has no masked load, so an extent is cut into whole tiles and a remainder of powers of two.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.lib.launch import generation, row_major_layout
+
+# The vectors that one block has in flight: eight per thread, or 16 KiB at full width.
+BLOCK_VECTORS = 8 * 128
+
+SMEM_BYTES = 224 << 10  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
+
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
+BLOCKED = plgpu.Layout.TILED(plgpu.Tiling(((128, 4), (32, 4))), (-4,), (-2,), -1)
+"""Thread `i` holds row `i` of 128."""
+
+Index = Array | int
+Ref = Any
+
+
+def div(x: Index, n: int) -> Array:
+    """`x // n` for `x >= 0`, without the sign corrections of `//`."""
+    return lax.div(jnp.asarray(x, jnp.int32), jnp.int32(n))
+
+
+def rem(x: Index, n: int) -> Array:
+    return lax.rem(jnp.asarray(x, jnp.int32), jnp.int32(n))
+
+
+def block_index(*inner: int) -> list[Array]:
+    """The block's coordinates in a row-major grid, given the sizes of all but its outermost axis."""
+    coordinates = [lax.axis_index("block")]
+    for size in reversed(inner):
+        coordinates[:1] = div(coordinates[0], size), rem(coordinates[0], size)
+    return coordinates
+
+
+def pieces(size: int, tile: int) -> list[tuple[int, int]]:
+    """`(start, size)` of as many tiles as fit, then of falling powers of two."""
+    found, start = [], 0
+    while start < size:
+        while start + tile > size:
+            tile //= 2
+        found.append((start, tile))
+        start += tile
+    return found
+
+
+def for_pieces(size: int, tile: int, body: Callable[[Index, int], None]) -> None:
+    """Calls `body(start, size)` for each of `pieces`, with the whole tiles in a loop."""
+    looped = size // tile if size >= 2 * tile else 0
+    if looped:
+        pl.loop(0, looped)(lambda i: body(i * tile, tile))
+    for start, piece in pieces(size - looped * tile, tile):
+        body(looped * tile + start, piece)
+
+
+def vector_length(dtype: DTypeLike, *offsets: int) -> int:
+    """The most elements, up to 16 bytes, that one access can move at multiples of these offsets."""
+    return math.gcd(16 // jnp.dtype(dtype).itemsize, *offsets)
+
+
+def tile_layout(shape: tuple[int, ...], vector: int) -> Any:
+    rows, columns = shape
+    return row_major_layout(rows, columns, min(vector, columns))
+
+
+def load_tile(ref: Ref, vector: int) -> Array:
+    if ref.shape == (1, 1):  # Mosaic stores one element only if it is held as a scalar.
+        return jnp.full((1, 1), ref[0, 0])
+    return plgpu.load(ref, layout=tile_layout(ref.shape, vector), optimized=False)
+
+
+def row_index(shape: tuple[int, ...], vector: int) -> Array:
+    """The row of each element of a tile from `load_tile`."""
+    return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=tile_layout(shape, vector))
+
+
+def spread(x: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """A vector along `axis`, in `PER_ROW` or `PER_COLUMN`, repeated to fill a `MATRIX`."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), MATRIX)
+
+
+def swizzle_bytes(columns: int, dtype: DTypeLike) -> int:
+    return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> Any:
+    """Shared memory in the tiling that the tensor cores read, free of bank conflicts."""
+    swizzle = swizzle or swizzle_bytes(shape[-1], dtype)
+    tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+
+
+def keep(mask: Array, x: Array) -> Array:
+    """`x` where `mask`, else zero."""
+    if x.dtype.itemsize > 1:
+        return jnp.where(mask, x, jnp.zeros_like(x))
+    # Bytes have only bitwise operations.
+    ones = (-mask.astype(jnp.int32)).astype(jnp.int8)
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int8) & ones, x.dtype)
+
+
+def move_support(target: Target, dtype: DTypeLike) -> Support:
+    """Whether a kernel can move values of this type on this GPU."""
+    if generation(target) is None:
+        return Support(f"the kernel is built for A100, Hopper and Blackwell GPUs, not for {target.kind}")
+    names = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+    if jnp.dtype(dtype).name not in (*names, "int8", "int16", "int32", "uint8", "uint16", "uint32"):
+        return Support(f"Mosaic GPU cannot move {jnp.dtype(dtype)} values")
+    return Support()
+
+
+def unhoistable(buffers: Any, step: Array) -> Any:
+    """The same pytree of buffers, at an offset of 0 that the compiler cannot tell from a loop's `step`.
+
+    Otherwise it makes wgmma's descriptors before the loop, and spills them.
+    """
+    return jax.tree.map(lambda ref: ref.at[pl.ds(step >> 24, ref.shape[0])], buffers)

@@ -1,0 +1,256 @@
+"""RMSNorm and quantisation in one pass.
+
+One block owns whole rows: one of 4096 channels or more, or several shorter ones, so that a thread holds 32
+to 64 values. It issues all its 16-byte loads, and the rows wait in registers while their squares, and then
+their largest results, are reduced. The part of a row beyond 8192 channels waits in shared memory. Each byte
+is read once and written once, so memory bandwidth bounds it; several blocks per SM hide the reductions.
+
+Mosaic GPU has no masked load, so a ragged end is a tile that overlaps the one before. Its repeated channels
+are left out of the squares, and its repeated results are written twice by one block, with the same bits.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxops._core.config import config_for, setting
+from jaxops._core.norm_steps import add, row_scale, sum_type
+from jaxops._core.rounding import fp8_bits, round_to, saturate
+from jaxops._core.sizes import ceil_div, ceil_pow2, floor_pow2
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.lib import tiles as tiles_lib
+from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.reductions import store_result, threads_per_row
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref
+
+_WIDEST = 32768
+_WIDEST_IN_ONE_XLA_FUSION = 16384
+_IN_REGISTERS = 8192
+_CHUNK = 4096
+_PARAMETER_TYPES = ("float32", "bfloat16", "float16", "int8", "int32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_elements: int = setting("elements", 32 * 128)
+
+
+def support(target: Target, terms: Sequence[jax.ShapeDtypeStruct], dynamic: bool) -> Support:
+    rows, width = math.prod(terms[0].shape[:-1]), terms[0].shape[-1]
+    if width > _WIDEST:
+        return Support(f"a row of {width} channels does not stay on the chip; the limit is {_WIDEST}")
+    if rows >= 2**31:
+        return Support(f"x has {rows} rows, and the kernel's indices are 32-bit")
+    refusal = tiles_lib.move_support(target, terms[0].dtype).refusal
+    if len(terms) == 1 and not dynamic and rows > 1 and width <= _WIDEST_IN_ONE_XLA_FUSION:
+        return Support(refusal, "XLA also reads x once here, and no measurement shows the kernel ahead")
+    return Support(refusal)
+
+
+class _Blocking(NamedTuple):
+    rows: int
+    unit: int
+    """The channels that one access by all of a row's threads covers."""
+    vector: int
+    width: int
+    chunks: int
+    """How many of a row's first pieces of `_CHUNK` channels wait in shared memory."""
+
+    @property
+    def layout(self) -> Any:
+        return row_major_layout(self.rows, self.unit, self.vector)
+
+    def pieces_in_registers(self) -> list[tuple[int, int, int]]:
+        """The start and size of each, and how many of its first channels the piece before has too."""
+        start, rest = self.chunks * _CHUNK, self.width % self.unit
+        whole = [(start, self.width - rest - start, 0)]
+        return whole + [(self.width - self.unit, self.unit, self.unit - rest)] * (rest > 0)
+
+
+def _choose_blocking(rows: int, width: int, dtype: DTypeLike, elements: int) -> _Blocking:
+    vector, most_rows = tiles_lib.vector_length(dtype, width), floor_pow2(rows)
+    # Eight threads read a whole cache line. With few rows, each is spread over as many threads as it fills.
+    threads = threads_per_row(max(floor_pow2(width // 32), 8, 128 // most_rows), width // vector)
+    block_rows = min(max(128 // threads, ceil_pow2(ceil_div(elements, width))), most_rows)
+    chunks = ceil_div(max(width - _IN_REGISTERS, 0), _CHUNK)
+    return _Blocking(block_rows, threads * vector, vector, width, chunks)
+
+
+class _Refs(NamedTuple):
+    """Those that a form of the norm does not have are None."""
+
+    x: Ref
+    residual: Ref
+    gamma: Ref
+    beta: Ref
+    scale: Ref
+    offset: Ref
+    eps: Ref
+    values: Ref
+    row_scale: Ref
+    total: Ref
+    waiting: Ref = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """Normalises the rows in `band`."""
+
+    blocking: _Blocking
+    refs: _Refs
+    band: pl.Slice
+    dtype: DTypeLike
+
+    def run(self) -> None:
+        squares, held = self.read()
+        factor = lax.rsqrt(squares / self.blocking.width + self.refs.eps[0])
+        held = [(columns, self.normalize(columns, tile, factor)) for columns, tile in held]
+
+        def waiting_chunk(i: Array) -> tuple[pl.Slice, Array]:
+            columns = pl.ds(i * _CHUNK, _CHUNK)
+            tile = self.load(self.refs.waiting, slice(None), columns).astype(jnp.float32)
+            return columns, self.normalize(columns, tile, factor)
+
+        inverse = None
+        if self.refs.row_scale is not None:
+            top = functools.reduce(jnp.maximum, [jnp.abs(y).max(1) for _, y in held])
+            top = self.over_chunks(lambda i, top: jnp.maximum(top, jnp.abs(waiting_chunk(i)[1]).max(1)), top)
+            scale = row_scale(top, self.dtype)
+            store_result(self.refs.row_scale.at[self.band], scale)
+            inverse = 1 / scale
+        for columns, y in held:
+            self.write(columns, y, inverse)
+        self.over_chunks(lambda i, _: self.write(*waiting_chunk(i), inverse), None)
+
+    def read(self) -> tuple[Array, list[tuple[pl.Slice, Array]]]:
+        """Each row's sum of squares, and the pieces that stay in registers."""
+
+        def read_chunk(i: Array, squares: Array) -> Array:
+            (tile,) = self.fetch([pl.ds(i * _CHUNK, _CHUNK)])
+            store(self.refs.waiting.at[:, pl.ds(i * _CHUNK, _CHUNK)], tile)
+            return squares + jnp.square(tile.astype(jnp.float32)).sum(1)
+
+        layout, pieces = self.blocking.layout, self.blocking.pieces_in_registers()
+        squares = plgpu.layout_cast(jnp.zeros(self.blocking.rows, jnp.float32), layout.reduce(1))
+        squares, held = self.over_chunks(read_chunk, squares), []
+        spans = [pl.ds(start, size) for start, size, _ in pieces]
+        for columns, (_, _, repeated), tile in zip(spans, pieces, self.fetch(spans), strict=True):
+            tile = tile.astype(jnp.float32)
+            held.append((columns, tile))
+            if repeated:
+                channel = plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=layout)
+                tile = tiles_lib.keep(channel >= repeated, tile)
+            squares += jnp.square(tile).sum(1)
+        return squares, held
+
+    def fetch(self, spans: list[pl.Slice]) -> list[Array]:
+        """`x`, or its sum with the residual, which is also written. No store holds up a load."""
+        tiles = [self.load(self.refs.x, self.band, columns) for columns in spans]
+        if self.refs.residual is not None:
+            tiles = list(map(add, tiles, [self.load(self.refs.residual, self.band, c) for c in spans]))
+            for columns, tile in zip(spans, tiles, strict=True):
+                store_result(self.refs.total.at[self.band, columns], tile)
+        return tiles
+
+    def normalize(self, columns: pl.Slice, x: Array, factor: Array) -> Array:
+        # In this order, since `x * gamma` can overflow where `y` does not.
+        y = x * self.spread(factor, 0, columns) * self.parameter(self.refs.gamma, columns)
+        return y if self.refs.beta is None else y + self.parameter(self.refs.beta, columns)
+
+    def write(self, columns: pl.Slice, y: Array, row_inverse: Array | None) -> None:
+        if row_inverse is not None:
+            y *= self.spread(row_inverse, 0, columns)
+        else:
+            scale = self.parameter(self.refs.scale, columns)
+            y *= scale if scale.ndim else 1 / scale  # One for each channel comes inverted.
+            if self.refs.offset is not None:
+                y += self.parameter(self.refs.offset, columns)
+            y = saturate(y, self.dtype)
+        values = round_to(y, self.dtype) if self.refs.values.dtype == self.dtype else fp8_bits(y)
+        store_result(self.refs.values.at[self.band, columns], values)
+
+    def over_chunks(self, step: Callable[[Array, Any], Any], state: Any) -> Any:
+        return lax.fori_loop(0, self.blocking.chunks, step, state) if self.blocking.chunks else state
+
+    def load(self, ref: Ref, rows: Any, columns: pl.Slice) -> Array:
+        return plgpu.load(ref.at[rows, columns], layout=self.blocking.layout, optimized=False)
+
+    def parameter(self, ref: Ref, columns: pl.Slice) -> Array:
+        if ref.shape == (1,):
+            return ref[0].astype(jnp.float32)
+        row = plgpu.load(ref.at[columns], layout=self.blocking.layout.reduce(0), optimized=False)
+        return self.spread(row.astype(jnp.float32), 1, columns)
+
+    def spread(self, vector: Array, axis: int, columns: pl.Slice) -> Array:
+        tile = lax.broadcast_in_dim(vector, (self.blocking.rows, columns.size), [axis])
+        return plgpu.layout_cast(tile, self.blocking.layout)
+
+
+def quant_rms_norm(
+    x: Array,
+    residual: Array | None,
+    gamma: Array,
+    beta: Array | None,
+    scale: Array | None,
+    offset: Array | None,
+    eps: Array,
+    dtype: DTypeLike,
+    *,
+    target: Target,
+) -> tuple[Array, Array | None, Array | None]:
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    held_type = x.dtype if residual is None else sum_type(x.dtype, residual.dtype)
+    blocking = _choose_blocking(rows, width, x.dtype, config_for(Config, target).block_elements)
+    blocks = rows // blocking.rows
+    converts_to_fp8 = generation(target) != 8 and blocking.vector > 1
+
+    def body(*refs: Ref) -> None:
+        named = _Refs(*jax.tree.unflatten(tree, refs))
+        block = lax.axis_index("block")
+
+        def normalize(first: Index) -> None:
+            _Rows(blocking, named, pl.ds(first, blocking.rows), dtype).run()
+
+        if rows % blocking.rows:
+            end = jnp.where(block == blocks - 1, blocks + 1, block + 1)
+            pl.loop(block, end)(lambda i: normalize(jnp.minimum(i * blocking.rows, rows - blocking.rows)))
+        else:
+            normalize(block * blocking.rows)
+
+    flat = jax.tree.map(lambda a: a.reshape(rows, width), (x, residual))
+    if scale is not None and scale.size > 1:
+        scale = 1 / scale.astype(jnp.float32)
+    parameters = [
+        p if p is None or p.dtype.name in _PARAMETER_TYPES else p.astype(jnp.float32)
+        for p in (gamma, beta, scale, offset)
+    ]
+    inputs = (*flat, *parameters, eps[None])
+    outputs = (
+        jax.ShapeDtypeStruct((rows, width), dtype if converts_to_fp8 else jnp.int8),
+        jax.ShapeDtypeStruct((rows,), jnp.float32) if scale is None else None,
+        None if residual is None else jax.ShapeDtypeStruct((rows, width), held_type),
+    )
+    scratch = [plgpu.SMEM((1, blocking.chunks * _CHUNK), held_type)] * (blocking.chunks > 0)
+    tree = jax.tree.structure((*inputs, *outputs, *[0] * len(scratch)))
+    kernel = launch(
+        body,
+        name="quant_rms_norm",
+        target=target,
+        blocks=blocks,
+        out_type=jax.tree.leaves(outputs),
+        scratch_types=scratch,
+        auto_barriers=False,
+        reduction_bytes=512,
+    )
+    values, scales, total = jax.tree.unflatten(jax.tree.structure(outputs), kernel(*jax.tree.leaves(inputs)))
+    values = lax.bitcast_convert_type(values, dtype)
+    return jax.tree.map(lambda a: a.reshape(*x.shape[:-1], -1), (values, scales, total))

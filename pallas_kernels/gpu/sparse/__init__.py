@@ -1,0 +1,1 @@
+"""The GPU kernels of sparse attention and the indexer's losses."""

@@ -1,0 +1,208 @@
+"""The warm-up loss for Hopper: the dense steps of `warmup`, each a stream of 64 x 64 tiles of products.
+
+A block, one warpgroup, keeps one or two tiles of queries or keys in shared memory and streams the other's
+past them: keys for a head's log-sum-exp and for its `u`, and heads for a tile of summed terms and for a tile
+of `dk`. So no result needs atomics. Tiles that no query sees are skipped. Each streamed byte meets 128 rows
+at most, so L2's bandwidth bounds it.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core import warmup
+from jaxops._core.config import config_for
+from jaxops._core.sizes import pad_to, round_up
+from jaxops._core.target import Support, Target
+from jaxops._core.warmup import Pairs, Term, Warmup
+from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
+from jaxops.pallas_kernels.gpu.lib.launch import generation, multiprocessors, store
+from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, block_index, div, spread
+from jaxops.pallas_kernels.gpu.sparse.tile_stream import TILE, Stream, fits, run_streams
+
+_MOST_KEYS = 1 << 25
+_SQUARE = (TILE, TILE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk_pairs: int = warmup.CHUNK_PAIRS
+    waves: int = 4
+    """Blocks for each SM, up to which the queries of `dk` are split."""
+
+
+def support(target: Target, index_q: Any, index_k: Any, q: Any, k: Any) -> Support:
+    if generation(target) != 9:
+        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
+    if index_q.shape[3] > 256:
+        return Support(f"indexer heads of size {index_q.shape[3]} do not fit in registers; the limit is 256")
+    if k.shape[1] > _MOST_KEYS:
+        return Support(
+            f"{k.shape[1]} keys are too many for a tile's 32-bit offsets; the limit is {_MOST_KEYS}"
+        )
+    for queries, keys in ((index_q, index_k), (q, k)):
+        if not fits(queries, keys):
+            return Support(f"tiles of {keys.dtype} keys of size {keys.shape[-1]} do not fit in shared memory")
+    return Support()
+
+
+def indexer_warmup_loss(problem: Warmup, *, target: Target) -> tuple[Array, Array]:
+    return warmup.loss(Steps(target), problem)
+
+
+def _tile(index: Array) -> Any:
+    return pl.ds(index * TILE, TILE)
+
+
+def _load(ref: Ref, layout: Any) -> Array:
+    return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def _zeros(*shape: int) -> Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
+
+
+def _whole_tiles(x: Array, *axes: int) -> Array:
+    return pad_to(x, {axis: round_up(x.shape[axis], TILE) for axis in axes})
+
+
+def _heads_in_a_set(pairs: Pairs) -> int:
+    return 2 if pairs.q.shape[2] // pairs.k.shape[2] % 2 == 0 and fits(pairs.q, pairs.k, 2) else 1
+
+
+@dataclasses.dataclass
+class Steps:
+    target: Target
+    rounds_factors = True
+
+    def chunks(self, problem: Warmup) -> tuple[int, int]:
+        return warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)
+
+    def log_sum_exp(self, pairs: Pairs) -> Array:
+        def kernel(stream: Stream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
+            sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
+            start, end = (_load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
+            scale = stream.scale[0] * LOG2_E
+
+            def add(key_tile: Array, z: Array, _: Ref, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                key = key_tile * TILE + plgpu.broadcasted_iota(jnp.int32, _SQUARE, 1, layout=MATRIX)
+                visible = (key >= spread(start, _SQUARE, 0)) & (key < spread(end, _SQUARE, 0))
+                logits = jnp.where(visible, z * scale, -jnp.inf)
+                top = jnp.maximum(state[0], logits.max(axis=1))
+                weights = jnp.exp2(logits - spread(top, _SQUARE, 0))
+                return top, state[1] * jnp.exp2(state[0] - top) + weights.sum(axis=1)
+
+            found = stream.over_keys(
+                sequence, heads, tile, add, (_zeros(TILE) + FLOOR, _zeros(TILE)), lambda i: i
+            )
+            for head, (top, total) in zip(stream.members(heads), found, strict=True):
+                store(lse_ref.at[sequence, head, _tile(tile)], top * (1 / LOG2_E) + jnp.log(total))
+
+        (batch, queries, heads, _), ranges = (
+            pairs.q.shape,
+            (_whole_tiles(x, 1) for x in (pairs.start, pairs.end)),
+        )
+        shape = (batch, heads, round_up(queries, TILE))
+        return self._run("dense_lse", kernel, pairs, shape, TILE, _heads_in_a_set(pairs), *ranges)[
+            ..., :queries
+        ]
+
+    def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
+        def kernel(stream: Stream, per_head_ref: Ref, sums_ref: Ref) -> None:
+            sequence, tile, key_tiles = block_index(stream.query_tiles, stream.key_sets)
+            scale = stream.scale[0] * LOG2_E
+
+            def load(head: Array) -> Array:
+                return _load(per_head_ref.at[sequence, head, _tile(tile)], PER_ROW)
+
+            def add(factor: Array, z: Array, _: Ref, sums: Array) -> Array:
+                if term == "mass":
+                    return sums + jnp.exp2(z * scale - spread(factor * LOG2_E, _SQUARE, 0))
+                return sums + spread(factor, _SQUARE, 0) * jnp.maximum(z, 0.0)
+
+            @pl.when(stream.sees(sequence, tile, key_tiles))
+            def _() -> None:
+                found = stream.over_heads(sequence, tile, key_tiles, load, add, [_zeros(*_SQUARE)] * resident)
+                for key_tile, sums in zip(stream.members(key_tiles), found, strict=True):
+                    store(sums_ref.at[sequence, _tile(tile), _tile(key_tile)], sums)
+
+        (batch, queries, _, _), keys = pairs.q.shape, pairs.k.shape[1]
+        resident = 2 if keys > TILE and fits(pairs.q, pairs.k, 2) else 1
+        shape = (batch, round_up(queries, TILE), round_up(keys, resident * TILE))
+        sums = self._run(
+            f"dense_{term}", kernel, pairs, shape, TILE * TILE, resident, _whole_tiles(per_head, 2)
+        )
+        return sums[:, :queries, :keys]
+
+    def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
+        (batch, queries, heads, dim), keys = pairs.q.shape, pairs.k.shape[1]
+        lanes, dy = round_up(dim, TILE), _whole_tiles(dy, 1, 2)
+        # Few keys would leave the GPU idle, so the queries are dealt out to blocks whose sums XLA adds.
+        blocks = config_for(Config, self.target).waves * multiprocessors(self.target)
+        splits = max(min(blocks // (batch * dy.shape[2] // TILE), dy.shape[1] // TILE), 1)
+
+        def add_active(stream: Stream, factor: Array, z: Array, streamed: Ref, total: Array) -> Array:
+            # A NaN counts as active, so that it shows.
+            active = stream.operands.split(jnp.where(z <= 0, 0.0, factor), streamed.shape[0])
+            return multiply(active, terms_of(streamed), total)
+
+        def of_queries(stream: Stream, dy_ref: Ref, u_ref: Ref) -> None:
+            sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
+
+            def load(key_tile: Array) -> Array:
+                return _load(dy_ref.at[sequence, _tile(tile), _tile(key_tile)], MATRIX)
+
+            add = functools.partial(add_active, stream)
+            found = stream.over_keys(sequence, heads, tile, add, _zeros(TILE, lanes), load)
+            for head, u in zip(stream.members(heads), found, strict=True):
+                store(u_ref.at[sequence, _tile(tile), head], u)
+
+        def of_keys(stream: Stream, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
+            sequence, key_tile, split = block_index(stream.key_sets, splits)
+
+            def add_queries(i: Array, dk: Array) -> Array:
+                tile = split + i * splits
+                dy = _load(dy_ref.at[sequence, _tile(key_tile), _tile(tile)], MATRIX)
+
+                def load(head: Array) -> Array:
+                    return _load(weights_ref.at[sequence, head, _tile(tile)], PER_COLUMN)
+
+                def add(weights: Array, *rest: Any) -> Array:
+                    return add_active(stream, dy * spread(weights, _SQUARE, 1), *rest)
+
+                return stream.over_heads(sequence, tile, key_tile, load, add, [dk], keys_first=True)[0]
+
+            tiles = div(stream.query_tiles - 1 - split, splits) + 1
+            dk = lax.fori_loop(jnp.int32(0), tiles, add_queries, _zeros(TILE, lanes))
+            store(dk_ref.at[split, sequence, _tile(key_tile)], dk)
+
+        # Two heads' sums fit in registers only if they are narrow.
+        resident = _heads_in_a_set(pairs) if lanes * pairs.q.dtype.itemsize <= 256 else 1
+        u = self._run(
+            "dense_dq", of_queries, pairs, (batch, dy.shape[1], heads, lanes), TILE * lanes, resident, dy
+        )
+        inputs, shape = (dy.swapaxes(1, 2), _whole_tiles(weights, 2)), (splits, batch, dy.shape[2], lanes)
+        dk = self._run("dense_dk", of_keys, pairs, shape, TILE * lanes, 1, *inputs).sum(0)
+        return u[:, :queries, :, :dim], dk[:, :keys, :dim]
+
+    def _run(
+        self,
+        name: str,
+        kernel: Callable[..., None],
+        pairs: Pairs,
+        shape: tuple[int, ...],
+        per_tile: int,
+        resident: int,
+        *inputs: Array,
+    ) -> Array:
+        result, blocks = jax.ShapeDtypeStruct(shape, jnp.float32), math.prod(shape) // per_tile // resident
+        return run_streams(name, kernel, pairs, inputs, result, blocks, resident, self.target)

@@ -1,0 +1,203 @@
+"""The static sizes of the sparse attention kernels, and their inputs in the form that all of them take.
+
+A unit of work is one query's heads that share a key head, or 64 of them. All operands are tables of rows.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core.args.sparse import Heads, Sparse, filled_tiles
+from jaxops._core.chunks import Chunk
+from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.lib.launch import generation
+from jaxops.pallas_kernels.gpu.lib.operands import Operands
+from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div, move_support, rem, swizzled
+
+TILE = 64  # Of slots and of heads, either of which may be wgmma's M, and of channels in a swizzle's span.
+
+
+def refusal(target: Target, heads: Heads) -> str | None:
+    if generation(target) != 9:
+        return f"the kernel needs Hopper's wgmma, which {target.kind} lacks"
+    if heads.rows >= 1 << 31:
+        return f"{heads.rows} keys, counting each head's, are too many for 32-bit row numbers"
+    return (
+        move_support(target, heads.k_dtype).refusal
+        or move_support(target, heads.v_dtype or heads.k_dtype).refusal
+    )
+
+
+def too_large(heads: Heads) -> str:
+    sizes = f"keys of size {heads.dim}" + f" and values of size {heads.value_dim}" * (heads.value_dim > 0)
+    return f"tiles of {heads.k_dtype} {sizes} do not fit in shared memory and registers"
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    heads: Heads
+    operands: Operands
+    """It is `staged` only for pages, since other keys are converted beforehand."""
+    group_stride: int = 1
+    """The rows from a token's key in one head to its key in the next."""
+
+    @classmethod
+    def of(cls, heads: Heads, page_rows: int | None = None, allow_float16: bool = True) -> "Geometry":
+        operands = Operands.of(heads.q_dtype, heads.k_dtype, heads.v_dtype or heads.k_dtype, allow_float16)
+        return cls(
+            heads, dataclasses.replace(operands, staged=operands.staged and bool(page_rows)), page_rows or 1
+        )
+
+    @property
+    def lanes(self) -> int:
+        return round_up(self.heads.dim, TILE)
+
+    @property
+    def value_lanes(self) -> int:
+        return round_up(self.heads.value_dim, TILE)
+
+    @property
+    def stored_lanes(self) -> list[int]:
+        """Of the keys, and of the values if they are stored apart."""
+        return [self.lanes] if self.heads.v_dtype is None else [self.lanes, self.value_lanes]
+
+    @property
+    def head_tiles(self) -> int:
+        return ceil_div(self.heads.ratio, TILE)
+
+    @property
+    def units(self) -> int:
+        """Of one query."""
+        return self.heads.groups * self.head_tiles
+
+    @property
+    def unit_heads(self) -> int:
+        return ceil_div(self.heads.ratio, self.head_tiles)
+
+    def buffer(self, *shape: int) -> Any:
+        """Shared memory for `[..., 64, lanes]` operands, given all but the 64."""
+        return swizzled((*shape[:-1], TILE, shape[-1]), self.operands.dtype)
+
+    def by_unit(self, x: Array) -> Array:
+        """`[B, T, H, ...]` as `[B * T, units, unit_heads, ...]`."""
+        grouped = x.reshape(-1, self.heads.groups, self.heads.ratio, *x.shape[3:])
+        padded = pad_to(grouped, {2: self.head_tiles * self.unit_heads})
+        return padded.reshape(-1, self.units, self.unit_heads, *x.shape[3:])
+
+    def by_head(self, x: Array, like: tuple[int, ...]) -> Array:
+        """The inverse of `by_unit`, for `[B, T]` queries."""
+        grouped = x.reshape(len(x), self.heads.groups, -1, *x.shape[3:])
+        return grouped[:, :, : self.heads.ratio].reshape(*like[:2], -1, *x.shape[3:])
+
+    def table(self, x: Array, terms: int) -> Array:
+        """`[..., channels]` as `[terms, rows, lanes]`."""
+        rows = pad_to(x.reshape(-1, x.shape[-1]), {1: round_up(x.shape[-1], TILE)})
+        return jnp.stack(self.operands.split_outside_kernel(rows, terms))
+
+
+class Tables(NamedTuple):
+    q: Ref
+    stored: list[Ref]
+    """The keys, and the values if they are stored apart. Staged pages have one term, of their own type."""
+    logit_scale: Ref
+    """`[G]`."""
+
+    @classmethod
+    def of(cls, geometry: Geometry, problem: Sparse) -> "Tables":
+        operands = geometry.operands
+        return cls(
+            geometry.table(geometry.by_unit(problem.q), operands.q_terms),
+            [geometry.table(x, operands.kv_terms) for x in (problem.k, problem.v) if x is not None],
+            jnp.broadcast_to(problem.scale, geometry.heads.groups),
+        )
+
+
+class Lists(NamedTuple):
+    """The slots of `n` consecutive queries, each cut into one or more parts."""
+
+    rows: Ref
+    """`[n, parts, slots]`: each slot's row in the first key head, counted from `origin[1]`, or -1."""
+    tiles: Ref
+    """`[n, parts]`: how many reach the last filled slot."""
+    origin: Ref
+    """The first query, and the first row of the keys."""
+
+    @classmethod
+    def of(cls, rows: Array, parts: int = 1, origin: tuple[Index, Index] = (0, 0)) -> "Lists":
+        rows = pad_to(rows, {2: round_up(rows.shape[2], parts * TILE)}, -1)
+        rows = rows.reshape(-1, parts, rows.shape[2] // parts)
+        return cls(rows, filled_tiles(rows >= 0, TILE), jnp.array(origin, jnp.int32))
+
+    @classmethod
+    def of_chunk(cls, problem: Sparse, chunk: Chunk, parts: int = 1) -> "Lists":
+        (_, keys, groups, _), indices = problem.k.shape, chunk.queries_of(problem.indices)
+        sequence = jnp.arange(len(indices), dtype=jnp.int32)[:, None, None]
+        rows = jnp.where((indices >= 0) & (indices < keys), (sequence * keys + indices) * groups, -1)
+        first_sequence, first_query = chunk.corner
+        return cls.of(
+            rows, parts, (first_sequence * problem.q.shape[1] + first_query, first_sequence * keys * groups)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Inside a kernel: one part of one unit's slots."""
+
+    geometry: Geometry
+    threads: Any
+    tables: Tables
+    lists: Lists
+    item: Array
+
+    @property
+    def place(self) -> tuple[Array, Array, Array]:
+        """The query, counted from the lists' first, the part and the unit."""
+        parts, units = self.lists.rows.shape[1], self.geometry.units
+        return div(self.item, parts * units), rem(div(self.item, units), parts), rem(self.item, units)
+
+    @property
+    def group(self) -> Array:
+        return div(self.place[2], self.geometry.head_tiles)
+
+    def tiles(self) -> Array:
+        return self.lists.tiles[self.place[:2]]
+
+    def load_slots(self, tile: Index, layout: Any = PER_ROW) -> Array:
+        """A tile of `Lists.rows`. Past the end it is the last one."""
+        tile = jnp.minimum(tile, self.lists.rows.shape[2] // TILE - 1)
+        slots = self.lists.rows.at[(*self.place[:2], pl.ds(tile * TILE, TILE))]
+        return plgpu.load(slots, layout=layout, optimized=False)
+
+    def rows_in_group(self, slots: Array, origin: Index = 0) -> Array:
+        return jnp.where(slots >= 0, slots + (origin + self.group * self.geometry.group_stride), -1)
+
+    def heads(self, layout: Any) -> tuple[Array, Array]:
+        """Each of 64 heads' number in the unit, and whether it exists."""
+        head = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=layout)
+        return head, head < self.geometry.unit_heads
+
+    def load_per_head(self, ref: Ref, layout: Any, padding: float) -> Array:
+        head, exists = self.heads(layout)
+        return jnp.where(exists, self.threads.gather(ref, head, layout, exists), padding)
+
+    def fetch_heads(self, table: Ref, buffer: Ref) -> None:
+        """Starts to copy this unit's rows of the queries, or of a table like them."""
+        (query, _, unit), (head, exists) = self.place, self.heads(PER_ROW)
+        first = ((self.lists.origin[0] + query) * self.geometry.units + unit) * self.geometry.unit_heads
+        for term in range(buffer.shape[0]):
+            self.threads.fetch_rows(table.at[term], jnp.where(exists, first + head, -1), buffer.at[term])
+
+    def fetch_slots(self, slots: Array, buffers: list[Ref], columns: Any = None) -> None:
+        """Starts to copy the keys and the values of a tile of slots. An empty one gets zeros."""
+        rows = self.rows_in_group(slots, self.lists.origin[1])
+        fetch = self.threads.fetch_plain_rows if self.geometry.operands.staged else self.threads.fetch_rows
+        for table, buffer in zip(self.tables.stored, buffers, strict=True):
+            for term in range(table.shape[0]):
+                fetch(
+                    table.at[term] if columns is None else table.at[term, :, columns], rows, buffer.at[term]
+                )

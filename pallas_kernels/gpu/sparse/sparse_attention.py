@@ -1,0 +1,36 @@
+"""Sparse attention's forward pass for Hopper.
+
+One block owns up to 64 heads of one query, which stay in shared memory, and walks its slots 64 at a time. One
+warpgroup gathers their keys into a ring with asynchronous copies, and a second runs the online softmax.
+Values wider than 256 are accumulated by two more, so that one tile's logits overlap the last one's values.
+Latent values are read from the keys' own tile. Few queries are cut into parts by slot, which XLA merges.
+
+Each gathered byte meets at most 64 heads, so gathering from L2 bounds it, except in the latent form, where
+the tensor cores are about as busy.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.chunks import Chunk
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.sparse import forward
+from jaxops.pallas_kernels.gpu.sparse.plan import Geometry, Lists, Tables, refusal, too_large
+
+
+def support(target: Target, heads: Heads) -> Support:
+    return Support(
+        refusal(target, heads) or (None if forward.stages(Geometry.of(heads)) else too_large(heads))
+    )
+
+
+def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
+    geometry, shape = Geometry.of(problem.heads(value_dim)), problem.q.shape
+    parts = forward.choose_parts(geometry, shape[0] * shape[1], target)
+    lists, v_scale = (
+        Lists.of_chunk(problem, Chunk.whole(shape), parts),
+        jnp.ones(geometry.heads.groups, jnp.float32),
+    )
+    out, lse = forward.attend(geometry, Tables.of(geometry, problem), lists, v_scale, problem.sinks, target)
+    return geometry.by_head(out, shape)[..., :value_dim], geometry.by_head(lse, shape)

@@ -1,0 +1,178 @@
+"""Sparse attention's backward pass for Hopper.
+
+One block owns up to 64 heads of one query, and walks its slots 64 at a time. The queries, their cotangents
+and one tile of keys fill shared memory, and `dq` fills the registers of one or two warpgroups. Each tile's
+rows of `dk` and `dv` go from the registers to L2 as atomic additions, whose rate bounds the kernel; the next
+keys land meanwhile. The sums are floats, or `fixed_point` integers, which do not depend on the order. Their
+units, and the exact `delta`, come from a first pass, `_sparse_survey`.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jaxops._core import fixed_point, key_offsets
+from jaxops._core.args.sparse import Cotangents, Heads, Sparse
+from jaxops._core.chunks import Chunk, chunk_shape, scan_chunks
+from jaxops._core.config import config_for, setting
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.lib.launch import launch_in_place, threads_for
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref
+from jaxops.pallas_kernels.gpu.sparse.gradient_block import (
+    Inputs,
+    Shared,
+    Warpgroup,
+    factor_terms,
+    fits,
+    warpgroups,
+)
+from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Lists, Tables, Work, refusal, too_large
+from jaxops.pallas_kernels.gpu.sparse.survey import PerHead, survey
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk_queries: int = setting("queries", 1024)
+    """A key's rounding error grows with its number of terms, so each chunk has sums of its own."""
+    chunk_slots: int = 1 << 25
+    """Counted once for each unit."""
+
+
+def _geometry(heads: Heads) -> Geometry:
+    return Geometry.of(heads, allow_float16=False)  # A gradient can be too small for float16.
+
+
+def support(target: Target, heads: Heads) -> Support:
+    return Support(refusal(target, heads) or (None if fits(_geometry(heads)) else too_large(heads)))
+
+
+def sparse_attention_grad(
+    problem: Sparse, cotangents: Cotangents, deterministic: bool, *, target: Target
+) -> tuple[Array, Array, Array | None]:
+    heads, stored = (
+        problem.heads(cotangents.dout.shape[3]),
+        [x for x in (problem.k, problem.v) if x is not None],
+    )
+    geometry = _geometry(heads)
+    tables = Tables.of(geometry, problem)
+    dout = geometry.table(geometry.by_unit(cotangents.dout), geometry.operands.q_terms)
+    config = config_for(Config, target)
+    most = min(config.chunk_queries, config.chunk_slots // (geometry.units * max(heads.slots, TILE)))
+    shape = chunk_shape(problem.q.shape, max(most, 1))
+    rows, terms = shape[0] * heads.rows // len(problem.k), shape[1] * heads.slots * geometry.head_tiles
+    limbs = 1 if not deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2
+    needs_survey = deterministic or heads.q_dtype != jnp.float32
+
+    def step(totals: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
+        lists, known, units = Lists.of_chunk(problem, chunk), cotangents.part(chunk), []
+        if needs_survey:
+            known, bounds = _surveyed(geometry, tables, lists, dout, problem, known, chunk, target)
+        if deterministic:
+            units = _units(geometry, lists, bounds, rows, terms)
+        skip, per_unit = chunk.fresh.ravel().astype(jnp.int32) - 1, [1 / unit for unit in units] or None
+        inputs = Inputs(dout, geometry.by_unit(known.lse), geometry.by_unit(known.delta), skip, per_unit)
+        dtype = jnp.int32 if deterministic else jnp.float32
+        zeros = [jnp.zeros((limbs, rows + TILE, lanes), dtype) for lanes in geometry.stored_lanes]
+        dq, dlogits_total, sums = _run(geometry, tables, lists, inputs, zeros, terms, target)
+        sums = [x[:, :rows] for x in sums]
+        if deterministic:
+            integers = (list(threads_for(target).separate_pairs(x)) for x in sums)
+            sums = [fixed_point.decode(x, unit, terms)[None] for x, unit in zip(integers, units, strict=True)]
+        totals = [
+            chunk.add_to_sequences(total, x[0][:, : total.shape[3]].reshape(-1, *total.shape[1:]))
+            for total, x in zip(totals, sums, strict=True)
+        ]
+        dq = geometry.by_head(dq, shape)[..., : heads.dim]
+        if factor_terms(geometry) == 1:
+            missed = known.logits_total(problem.sinks) * problem.scale - geometry.by_head(
+                dlogits_total, shape
+            )
+            dq = _with_offset_restored(dq, missed, problem, chunk)
+        return totals, dq
+
+    (dk, *dv), dq = scan_chunks(
+        step, [jnp.zeros(x.shape, jnp.float32) for x in stored], problem.q.shape, shape
+    )
+    return dq, dk, dv[0] if dv else None
+
+
+def _surveyed(
+    geometry: Geometry,
+    tables: Tables,
+    lists: Lists,
+    dout: Array,
+    problem: Sparse,
+    known: Cotangents,
+    chunk: Chunk,
+    target: Target,
+) -> tuple[Cotangents, Array]:
+    """A chunk's cotangents with the correct `delta`, and the bounds on its slots' rows."""
+    sizes = [jnp.abs(x).astype(jnp.float32) for x in (chunk.queries_of(problem.q), known.dout, known.out)]
+    # Several times what rounding `out` can do to `delta`. The bounds allow for a correction of this size.
+    slack = (sizes[1] * sizes[2]).sum(3) * 2.0**-6
+    per_head = (known.lse, known.delta, slack, sizes[0].max(3) * abs(problem.scale), sizes[1].max(3))
+    excess, bounds = survey(geometry, tables, lists, dout, PerHead(*map(geometry.by_unit, per_head)), target)
+    delta = known.corrected(geometry.by_head(excess, chunk.shape), problem.sinks).delta
+    return known._replace(delta=jnp.clip(delta, known.delta - slack, known.delta + slack)), bounds
+
+
+def _units(geometry: Geometry, lists: Lists, bounds: Array, rows: int, terms: int) -> list[Array]:
+    """Each row's unit in the sums of `dk`, and of `dv` if it has its own."""
+    groups, slots = geometry.heads.groups, lists.rows
+    row = jnp.where(slots >= 0, slots + jnp.arange(groups, dtype=jnp.int32)[None, :, None], rows)
+    magnitudes = bounds.reshape(len(bounds), groups, -1, *bounds.shape[2:]).sum(2)
+    return [fixed_point.units(row, x, rows, terms) for x in jnp.unstack(magnitudes, axis=2)]
+
+
+def _with_offset_restored(dq: Array, missed: Array, problem: Sparse, chunk: Chunk) -> Array:
+    """`missed`, `[b, t, H]`, is what the logits' gradients lost of their sum when they were rounded."""
+    indices, filled = chunk.queries_of(problem.indices), chunk.queries_of(problem.filled)
+    typical = key_offsets.typical_of_slots(chunk.sequences_of(problem.k), indices, filled)
+    typical = jnp.repeat(typical, dq.shape[2] // typical.shape[2], 2)
+    return (dq.astype(jnp.float32) + jnp.where(typical == 0, 0, missed[..., None] * typical)).astype(dq.dtype)
+
+
+def _run(
+    geometry: Geometry,
+    tables: Tables,
+    lists: Lists,
+    inputs: Inputs,
+    sums: list[Array],
+    terms: int,
+    target: Target,
+) -> tuple[Array, Array, list[Array]]:
+    """`dq`, the sum of each head's logits' gradients as they were multiplied, and the new `sums`."""
+    items, threads = len(lists.rows) * geometry.units, threads_for(target)
+
+    def kernel(
+        tables: Tables, lists: Lists, inputs: Inputs, sums: list[Ref], dq: Ref, total: Ref, shared: Shared
+    ) -> None:
+        for index in range(warpgroups(geometry)):
+
+            @pl.when(lax.axis_index("warpgroup") == index)
+            def _(index: int = index) -> None:
+                def of(item: Array) -> Warpgroup:
+                    work = Work(geometry, threads, tables, lists, item)
+                    return Warpgroup(work, index, shared, inputs, terms, dq, total, sums)
+
+                threads.for_own_items(items, lambda item: of(item).run(), between=of(jnp.int32(0)).meet)
+
+    sums, (dq, total) = launch_in_place(
+        kernel,
+        name="sparse_attention_grad",
+        target=target,
+        blocks=threads.blocks_for(items),
+        out_type=[
+            jax.ShapeDtypeStruct((*inputs.lse.shape, geometry.lanes), geometry.heads.q_dtype),
+            jax.ShapeDtypeStruct(inputs.lse.shape, jnp.float32),
+        ],
+        scratch_types=(Shared.scratch(geometry),),
+        num_threads=warpgroups(geometry),
+        thread_name="warpgroup",
+        approx_math=geometry.operands.q_terms == 1,
+        auto_barriers=False,
+    )(tables, lists, inputs, sums)
+    return dq, total, sums

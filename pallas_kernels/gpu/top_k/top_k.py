@@ -1,0 +1,114 @@
+"""Exact top-k for A100 and later GPUs.
+
+One block, a single warpgroup, owns one row, or one part of it when rows are too few to fill the GPU. The
+parts' winners, in index order, are then the row of a further launch. A block reads its keys up to four times,
+all but the first from L2, and keeps only a histogram and its winners in shared memory. With many rows the
+integer units bound it, and with few, latency.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core.args.indexer import Selection
+from jaxops._core.config import config_for, setting
+from jaxops._core.ranks import unrank
+from jaxops._core.sizes import pad_to, round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.lib.launch import launch, multiprocessors, threads_for
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, div, move_support
+from jaxops.pallas_kernels.gpu.top_k.selection import PER_THREAD, TILE, Selector, Shared
+
+_MOST_KEPT = 8192
+_LONGEST_ROW = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    waves: int = setting("waves", 4)
+    """Blocks for each SM, up to which few rows are cut into parts."""
+
+
+def refusal(target: Target, width: int, selection: Selection) -> str | None:
+    if min(selection.k, width) > _MOST_KEPT:
+        return f"{selection.k} selected entries do not fit in shared memory; the limit is {_MOST_KEPT}"
+    if width > _LONGEST_ROW:
+        return f"a row of {width} entries is too long for 32-bit positions; the limit is {_LONGEST_ROW}"
+    return move_support(target, jnp.int32).refusal
+
+
+def support(target: Target, dtype: np.dtype[Any], width: int, selection: Selection) -> Support:
+    short = f"a row of {width} entries would be padded to {TILE}" if width <= TILE // 2 else None
+    return Support(refusal(target, width, selection), short)
+
+
+def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
+    return select(x, None, selection, target)
+
+
+class _Inputs(NamedTuple):
+    rows: Ref
+    ranges: Ref
+    """`[2, rows]`, or None for whole rows."""
+    origins: Ref
+    """`[rows, N]`: where each entry was in the first launch's row, or None in that launch."""
+    values: Ref
+    """The first launch's rows, if they are floats and this launch is the last."""
+
+
+def select(x: Array, ranges: Array | None, selection: Selection, target: Target) -> tuple[Array, Array]:
+    """The best of each row of `x` within `ranges`, `[2, rows]`. int32 ranks give float32 values."""
+    k, source = min(selection.k, x.shape[1]), None if x.dtype == jnp.int32 else x
+    inputs = _Inputs(x, ranges, None, None)
+    wanted = multiprocessors(target) * config_for(Config, target).waves // len(x)
+    # A further launch pays if it sees a quarter of the row at most, and each part is a quarter at most.
+    while (parts := min(wanted, inputs.rows.shape[1] // (4 * max(k, TILE // 2)))) >= 4:
+        ranks, origins = _run(inputs, parts, Selection(k, sorted=False), jnp.int32, target)
+        inputs = _Inputs(ranks, None, origins, None)
+    dtype = jnp.float32 if source is None else source.dtype
+    values, indices = _run(inputs._replace(values=source), 1, Selection(k, selection.sorted), dtype, target)
+    return pad_to(values, {1: selection.k}, -jnp.inf), pad_to(indices, {1: selection.k}, -1)
+
+
+def _run(
+    inputs: _Inputs, parts: int, selection: Selection, dtype: Any, target: Target
+) -> tuple[Array, Array]:
+    (rows, width), k, threads = inputs.rows.shape, selection.k, threads_for(target)
+
+    def kernel(refs: _Inputs, values_ref: Ref, indices_ref: Ref, shared: Shared) -> None:
+        row, part = block_index(parts)
+        start, end = (0, width) if refs.ranges is None else (refs.ranges[0, row], refs.ranges[1, row])
+        span = div(end - start + parts * TILE - 1, parts * TILE) * TILE
+        start, end = (jnp.minimum(start + i * span, end) for i in (part, part + 1))
+        selector = Selector(threads, shared, refs.rows.at[row], start, end, k)
+
+        def write(slot: Array, ranks: Array, indices: Array, layout: Any) -> None:
+            filled, values = indices >= 0, ranks
+            if refs.origins is not None:
+                indices = jnp.where(filled, threads.gather(refs.origins.at[row], indices, layout, filled), -1)
+            if refs.values is not None:  # Ranks forget the sign of a zero and the bits of a NaN.
+                values = jnp.where(
+                    filled, threads.gather(refs.values.at[row], indices, layout, filled), -jnp.inf
+                )
+            elif dtype != jnp.int32:
+                values = jnp.where(filled, unrank(ranks), -jnp.inf)
+            for ref, results in ((values_ref, values), (indices_ref, indices)):
+                threads.scatter(ref.at[row, part], slot, results, layout, slot < k)
+
+        selector.select()
+        selector.for_kept(selector.sort() if selection.sorted else 0, write)
+
+    tiled = pad_to(inputs.rows, {1: max(round_up(width, PER_THREAD), TILE)}).reshape(rows, -1, PER_THREAD)
+    results = launch(
+        kernel,
+        name="top_k",
+        target=target,
+        blocks=rows * parts,
+        out_type=tuple(jax.ShapeDtypeStruct((rows, parts, k), t) for t in (dtype, jnp.int32)),
+        scratch_types=(Shared.scratch(*selection),),
+    )(inputs._replace(rows=tiled))
+    return results[0].reshape(rows, -1), results[1].reshape(rows, -1)

@@ -1,0 +1,1 @@
+"""The TPU kernel of paged attention."""

@@ -1,0 +1,282 @@
+"""Paged attention for TPU: decode, chunked prefill and mixed batches.
+
+One grid step owns a tile of one sequence's queries and a group of key heads, and loops over the blocks of
+keys that they see. Rows are (query, head in the group) pairs, so a page is read once for all the heads that
+share it. While one block is multiplied the next is fetched, the first of the next step included. Decode is
+bound by memory bandwidth, so each DMA brings many heads; prefill is bound by the matrix unit.
+
+In a folded page, one stored row holds several tokens. The queries are repeated once for each, in that
+token's lanes, and all the repeats share one softmax.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxops._core.args.attention import Masking, Problem, group_queries, ungroup_queries
+from jaxops._core.config import config_for, setting
+from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
+from jaxops._core.sizes import ceil_div, largest_divisor, pad_to, round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common.softmax import FLOOR
+from jaxops.pallas_kernels.tpu.attention.pages import Blocking, Fetcher, Work, either
+from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, refusal
+from jaxops.pallas_kernels.tpu.lib.tiles import div, rem, rows_within_a_page
+
+_MOST_PAGES = 1 << 15  # Four rows of the page table are in scalar memory at once.
+_NEVER = 1 << 30  # A position that no query sees.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_rows: int = 512
+    """Queries times heads."""
+    block_elements: int = setting("elements", 1 << 19)
+    """Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip."""
+
+
+def _readable(k: PageLayout, v: PageLayout) -> tuple[PageLayout, PageLayout]:
+    tiled = k.tiled_for_tpu(), v.tiled_for_tpu()
+    if (tiled[0].fold, tiled[0].rows) == (tiled[1].fold, tiled[1].rows):
+        return tiled
+    return k.for_tpu(may_fold=False), v.for_tpu(may_fold=False)
+
+
+def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, max_pages: int) -> Support:
+    k_need, v_need = _readable(k, v)
+    if max_pages > _MOST_PAGES:
+        return Support(f"page_table has {max_pages} columns; at most {_MOST_PAGES} fit in scalar memory")
+    if max(k.head_dim, v.head_dim) > 1024:
+        return Support("heads larger than 1024 do not fit in vector memory")
+    if k.page_size % TPU_SUBLANES and k.page_size > 2048:
+        return Support(f"a page of {k.page_size} tokens is not whole tiles, and too large to fetch whole")
+    return Support(
+        refusal(target, q_dtype, k.dtype, v.dtype), copy_drawback(k, k_need) or copy_drawback(v, v_need)
+    )
+
+
+def _choose_blocking(problem: Problem, config: Config) -> Blocking:
+    k, v = _readable(problem.k.layout, problem.v.layout)
+    _, queries, heads, _ = problem.q.shape
+    ratio, lanes = heads // problem.k.heads, max(k.lanes, v.lanes)
+    queries = ceil_div(queries, ceil_div(queries, max(config.block_rows // k.fold // ratio, 1)))
+    heads = largest_divisor(problem.k.heads, min(config.block_rows // (k.fold * queries * ratio), 8))
+    rows = int(np.clip(config.block_elements // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
+    piece = rows_within_a_page(k, rows) if k.rows * k.fold == k.page_size else k.rows
+    pieces = min(max(rows // piece, 1), 16, problem.page_table.shape[1] * k.rows // piece)
+    return Blocking(k, v, heads, piece, pieces, queries)
+
+
+class _Refs(NamedTuple):
+    lengths: Ref
+    q_lengths: Ref
+    layer: Ref
+    logit_scale: Ref
+    v_scale: Ref
+    table: Ref
+    next_table: Ref
+    row_query: Ref
+    """`[rows, 1]`: each row's query in its tile."""
+    columns: Ref
+    """`[2, keys]`: each stored row's piece, and its first token's position in its block."""
+    sinks: Ref
+    q: Ref
+    k: Ref
+    v: Ref
+    out: Ref
+    lse: Ref
+    k_buffer: Ref
+    v_buffer: Ref
+    dma: Ref
+    pipeline: Ref
+    """The slot of the next block to multiply, and whether it is on its way."""
+    top: Ref
+    total: Ref
+    weighted: Ref
+
+
+def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
+    blocking = _choose_blocking(problem, config_for(Config, target))
+    (batch, queries, heads, head_dim), groups, k, v = problem.q.shape, problem.k.heads, blocking.k, blocking.v
+    ratio, tiles = heads // groups, ceil_div(queries, blocking.queries)
+    rows, head_groups = round_up(blocking.queries * ratio, TPU_SUBLANES), groups // blocking.heads
+
+    q = pad_to(problem.q, {1: tiles * blocking.queries}).reshape(batch * tiles, -1, heads, head_dim)
+    q = pad_to(group_queries(q, groups), {2: rows, 3: k.lanes})
+    q = jnp.concatenate([jnp.roll(q, phase * head_dim, 3) for phase in range(k.fold)], 2)
+    sinks = pad_to(jnp.tile(problem.sinks.reshape(groups, ratio), (1, blocking.queries)), {1: rows})
+    row_query = np.where(np.arange(rows) < blocking.queries * ratio, np.arange(rows) // ratio, _NEVER)
+    piece, row = np.divmod(np.arange(blocking.pieces * blocking.piece), blocking.piece)
+    columns = [
+        piece,
+        np.where(row * k.fold < k.page_size, piece * blocking.piece_tokens + row * k.fold, _NEVER),
+    ]
+
+    def table_row(ahead: int) -> pl.BlockSpec:
+        def index(step: Array, *_: Ref) -> tuple[Array | int, ...]:
+            return jnp.minimum(div(step + ahead, tiles * head_groups), batch - 1), 0, 0
+
+        return pl.BlockSpec((None, 1, problem.page_table.shape[1]), index, memory_space=pltpu.SMEM)
+
+    def tile(*shape: int) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, blocking.heads, *shape), lambda s, *_: (div(s, head_groups), rem(s, head_groups), 0, 0)
+        )
+
+    def per_head(lanes: int) -> Any:
+        return pltpu.VMEM((blocking.heads, rows, lanes), jnp.float32)
+
+    out, lse = launch(
+        lambda *refs: _kernel(_Refs(*refs), blocking, masking, tiles, head_groups),
+        name="paged_attention",
+        target=target,
+        out_shape=(
+            jax.ShapeDtypeStruct((batch * tiles, groups, rows, v.lanes), q.dtype),
+            jax.ShapeDtypeStruct((batch * tiles, groups, 1, round_up(rows, TPU_LANES)), jnp.float32),
+        ),
+        num_scalar_prefetch=5,
+        grid=(batch * tiles * head_groups,),
+        in_specs=[
+            table_row(0),
+            table_row(1),
+            pl.BlockSpec((rows, 1), lambda *_: (0, 0)),
+            pl.BlockSpec((2, len(piece)), lambda *_: (0, 0)),
+            pl.BlockSpec((blocking.heads, rows, 1), lambda step, *_: (rem(step, head_groups), 0, 0)),
+            tile(k.fold * rows, k.lanes),
+            HBM,
+            HBM,
+        ],
+        out_specs=[tile(rows, v.lanes), tile(1, round_up(rows, TPU_LANES))],
+        scratch_shapes=[
+            *(
+                pltpu.VMEM((2, blocking.pieces, blocking.heads, blocking.piece, x.lanes), x.dtype)
+                for x in (k, v)
+            ),
+            pltpu.SemaphoreType.DMA((2,)),
+            pltpu.SMEM((2,), jnp.int32),
+            *map(per_head, (TPU_LANES, TPU_LANES, v.lanes)),
+        ],
+    )(
+        *(problem.lengths, problem.q_lengths, problem.layer[None], problem.logit_scale, problem.v_scale),
+        *[problem.page_table[:, None]] * 2,
+        *(np.array(row_query[:, None], np.int32), np.array(columns, np.int32), sinks[..., None], q),
+        *(problem.k.converted(k).data, problem.v.converted(v).data),
+    )
+    out, lse = (ungroup_queries(x, blocking.queries, heads) for x in (out[..., : v.head_dim], lse[:, :, 0]))
+    return out.reshape(batch, -1, heads, v.head_dim)[:, :queries], lse.reshape(batch, -1, heads)[:, :queries]
+
+
+def _kernel(refs: _Refs, blocking: Blocking, masking: Masking, tiles: int, head_groups: int) -> None:
+    step, steps = pl.program_id(0), pl.num_programs(0)
+    pages = (refs.k, refs.v, refs.k_buffer, refs.v_buffer, refs.dma)
+    fetcher = Fetcher(blocking, refs.layer[0], refs.table, refs.next_table, *pages)
+
+    def visible(step: Array, query: Array | int) -> tuple[Array, Array, Array]:
+        """The positions `[start, end)` of a step's `query`, and how many of its tile's queries are live."""
+        sequence, tile = div(step, tiles * head_groups), rem(div(step, head_groups), tiles)
+        length, live = refs.lengths[sequence], refs.q_lengths[sequence] - tile * blocking.queries
+        end = jnp.minimum(length - live + query + 1, length) if masking.causal else length
+        start = jnp.int32(0) if masking.window is None else jnp.maximum(end - masking.window, 0)
+        return start, end, live
+
+    def work_of(step: Array) -> Work:
+        safe = jnp.minimum(step, steps - 1)
+        (start, _, live), (_, end, _) = visible(safe, 0), visible(safe, blocking.queries - 1)
+        end = jnp.where((step < steps) & (live > 0) & (end > start), end, 0)
+        return Work(rem(safe, head_groups) * blocking.heads, jnp.minimum(start, end), end)
+
+    work, next_work = work_of(step), work_of(step + 1)
+    first, stop = div(work.start, blocking.tokens), div(work.end + blocking.tokens - 1, blocking.tokens)
+
+    @pl.when(step == 0)
+    def _() -> None:
+        refs.pipeline[0] = refs.pipeline[1] = jnp.int32(0)
+
+    first_slot = refs.pipeline[0]
+    pl.when(refs.pipeline[1] == 0)(lambda: fetcher.start_first(work, first, first_slot))
+    refs.pipeline[0], refs.pipeline[1] = (first_slot + stop - first) & 1, jnp.int32(stop > first)
+
+    sinks = jnp.broadcast_to(refs.sinks[...], refs.top.shape)
+    refs.top[...] = jnp.maximum(sinks, FLOOR)
+    refs.total[...] = jnp.exp(sinks - refs.top[...])
+    refs.weighted[...] = jnp.zeros_like(refs.weighted)
+    start, end, live = visible(step, refs.row_query[...])
+
+    @pl.loop(first, stop)
+    def _(block: Array) -> None:
+        slot, last = (first_slot + block - first) & 1, block + 1 == stop
+        ahead = jnp.where(last, div(next_work.start, blocking.tokens), block + 1)
+        fetcher.start_next(either(last, next_work, work), ahead, 1 - slot, last)
+        fetched = fetcher.finish(work, block, slot)
+        came = (fetched >> refs.columns[:1]) & 1 == 1
+        position = jnp.where(came, block * blocking.tokens + refs.columns[1:], _NEVER)
+        masks = [position + phase < end for phase in range(blocking.k.fold)]
+        if masking.window is not None:
+            masks = [mask & (position + phase >= start) for phase, mask in enumerate(masks)]
+        _attend_block(refs, blocking, masking, work.first_head, slot, masks)
+
+    is_live = refs.row_query[...] < live
+    for head in range(blocking.heads):
+        _write_head(refs, blocking.v, head, refs.v_scale[work.first_head + head], is_live)
+
+
+def _attend_block(
+    refs: _Refs, blocking: Blocking, masking: Masking, first_head: Array, slot: Array, masks: list[Array]
+) -> None:
+    """One step of the online softmax for each head. `masks` has one entry for each token of a stored row."""
+    rows, fold = refs.top.shape[1], blocking.k.fold
+    narrow = refs.q.dtype == jnp.bfloat16 and jnp.float32 not in (blocking.k.dtype, blocking.v.dtype)
+    dtype, precision = (jnp.bfloat16, lax.Precision.DEFAULT) if narrow else (jnp.float32, None)
+    multiply = functools.partial(lax.dot_general, precision=precision, preferred_element_type=jnp.float32)
+
+    def read(buffer: Ref, head: int) -> Array:
+        return buffer[slot, :, head].astype(dtype).reshape(-1, buffer.shape[-1])
+
+    for head in range(blocking.heads):
+        logits = multiply(refs.q[head].astype(dtype), read(refs.k_buffer, head), (((1,), (1,)), ((), ())))
+        scale, cap = refs.logit_scale[first_head + head], masking.soft_cap
+        logits = logits * scale if cap is None else cap * jnp.tanh(logits * (scale * (1 / cap)))
+        phases = [
+            jnp.where(mask, logits[i * rows : (i + 1) * rows], -jnp.inf) for i, mask in enumerate(masks)
+        ]
+
+        top = jnp.maximum(refs.top[head], functools.reduce(jnp.maximum, phases).max(1, keepdims=True))
+        decay = jnp.exp(refs.top[head] - top)
+        weights = [jnp.exp(phase - _widen_to(top, phase.shape[1])) for phase in phases]
+        refs.top[head] = top
+        refs.total[head] = refs.total[head] * decay + functools.reduce(jnp.add, weights).sum(1, keepdims=True)
+
+        products = multiply(
+            jnp.concatenate(weights).astype(dtype), read(refs.v_buffer, head), (((1,), (0,)), ((), ()))
+        )
+        update = products[:rows]
+        for phase in range(1, fold):  # Each repeat of the rows keeps its own token's lanes.
+            lane = lax.broadcasted_iota(jnp.int32, update.shape, 1)
+            update = jnp.where(
+                lane >= phase * blocking.v.head_dim, products[phase * rows : (phase + 1) * rows], update
+            )
+        refs.weighted[head] = refs.weighted[head] * _widen_to(decay, update.shape[1]) + update
+
+
+def _write_head(refs: _Refs, v: PageLayout, head: int, v_scale: Array, is_live: Array) -> None:
+    weighted, total = refs.weighted[head], refs.total[head]
+    weighted = sum((pltpu.roll(weighted, phase * v.head_dim, 1) for phase in range(1, v.fold)), weighted)
+    out = weighted * _widen_to(jnp.where(total == 0, 0.0, v_scale / total), v.lanes)
+    refs.out[head] = jnp.where(is_live, out, 0.0).astype(refs.out.dtype)
+    lse = jnp.where(is_live, refs.top[head] + jnp.log(total), refs.sinks[head])
+    if spare := refs.lse.shape[-1] - len(lse):
+        lse = jnp.concatenate([lse, jnp.zeros((spare, TPU_LANES), jnp.float32)])
+    refs.lse[head] = lse.T[:1]
+
+
+def _widen_to(per_row: Array, columns: int) -> Array:
+    """Row statistics fill all 128 lanes, so widening them moves no data between lanes."""
+    return jnp.concatenate([per_row] * math.ceil(columns / TPU_LANES), 1)[:, :columns]

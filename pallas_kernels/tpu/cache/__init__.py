@@ -1,0 +1,1 @@
+"""The TPU kernels that write a KV cache and read it back."""

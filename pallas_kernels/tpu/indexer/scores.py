@@ -1,0 +1,213 @@
+"""The indexer's scores for TPU, as int32 ranks.
+
+One grid step owns a tile of one sequence's queries, and loops over the blocks of keys that they see. While
+one block is multiplied, the next is fetched and the last one's ranks are written. Rows are (query, head)
+pairs, so one query fills the sublanes too. Prefill is bound by the matrix unit, and decode by reading the
+keys.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxops._core.args.indexer import Scoring
+from jaxops._core.config import config_for
+from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout
+from jaxops._core.ranks import HIDDEN, rank
+from jaxops._core.sizes import ceil_pow2, floor_pow2, pad_to, round_up
+from jaxops._core.target import Target
+from jaxops.pallas_kernels.common import stored_keys
+from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch
+from jaxops.pallas_kernels.tpu.lib.tiles import div, rem
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_q: int = 32
+    block_rows: int = 2048
+    """Queries times heads."""
+    block_kv: int = 4096
+    block_products: int = 1 << 20
+    block_elements: int = 1 << 19
+    """Of keys: 1 MiB in bfloat16, enough to amortise a loop trip."""
+    chunk_queries: int = 4096
+
+
+def readable(layout: PageLayout) -> PageLayout:
+    """A layout whose pages are a whole number of blocks, or whose blocks are of pages."""
+    layout = layout.tiled_for_tpu()
+    if layout.rows % 512 == 0 or layout.rows == ceil_pow2(layout.rows):
+        return layout
+    rows = round_up(layout.page_size, 512) if layout.page_size > 512 else max(ceil_pow2(layout.page_size), 8)
+    return layout.padded(rows, layout.lanes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    k: PageLayout
+    heads: int
+    """Padded to whole sublanes."""
+    queries: int
+    keys: int
+
+    @classmethod
+    def choose(cls, q: Any, k: PageLayout, target: Target, capacity: int = 1 << 30) -> "Tiling":
+        config, k, heads = config_for(Config, target), readable(k), round_up(q.shape[2], TPU_SUBLANES)
+        queries = min(floor_pow2(min(config.block_rows // heads, config.block_q)), ceil_pow2(q.shape[1]))
+        most = min(
+            config.block_products // (queries * heads), config.block_elements // k.lanes, config.block_kv
+        )
+        return cls(k, heads, queries, max(min(floor_pow2(most), ceil_pow2(capacity)), TPU_LANES))
+
+    @property
+    def piece(self) -> int:
+        """The stored rows of one DMA."""
+        return math.gcd(self.keys // self.k.fold, self.k.rows)
+
+    @property
+    def pieces(self) -> int:
+        return self.keys // self.k.fold // self.piece
+
+
+class _Refs(NamedTuple):
+    tile_ranges: Ref
+    layer: Ref
+    table: Ref
+    q: Ref
+    weights: Ref
+    """`[1, rows]`."""
+    k: Ref
+    per_key: Ref
+    """`[B, 2, keys]`: each key's scale, and whether it is on a page."""
+    ranks: Ref
+    k_buffer: Ref
+    per_key_buffer: Ref
+    ranks_buffer: Ref
+    row_weights: Ref
+    unfolded: Ref
+    dma: Ref
+
+
+def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
+    """`[B, >= T, >= capacity]`, defined where a query sees a key. The pool has the layout `tiling.k`."""
+    (batch, queries, heads, _), k = problem.q.shape, tiling.k
+    padded, rows = round_up(queries, tiling.queries), tiling.queries * tiling.heads
+    tiles, width = (
+        padded // tiling.queries,
+        round_up(problem.page_table.shape[1] * k.rows * k.fold, tiling.keys),
+    )
+    sizes = {1: padded, 2: tiling.heads}
+    q = pad_to(jnp.tile(problem.q, k.fold), sizes | {3: k.lanes}).reshape(batch, tiles, rows, k.lanes)
+    weights = pad_to(problem.weights.astype(jnp.float32), sizes).reshape(batch, tiles, 1, rows)
+    weights = pad_to(weights, {3: round_up(rows, TPU_LANES)})
+    exists = (problem.page_table >= 0) & (problem.page_table < problem.k.pages)
+    table = jnp.where(exists, problem.page_table, 0)[:, None]
+    exists = pad_to(jnp.repeat(exists.astype(jnp.float32), k.rows * k.fold, 1), {1: width})
+    scale = stored_keys.scales(problem, width)
+    per_key = jnp.stack([exists if scale is None else scale, exists], 1)
+
+    def of_tile(x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, *x.shape[2:]), lambda sequence, tile, *_: (sequence, tile, 0, 0))
+
+    ranks = launch(
+        lambda *refs: _kernel(_Refs(*refs), tiling, heads),
+        name="index_scores",
+        target=target,
+        out_shape=jax.ShapeDtypeStruct((batch, tiles, tiling.queries, width), jnp.int32),
+        num_scalar_prefetch=2,
+        grid=(batch, tiles),
+        parallel_axes=2,
+        in_specs=[
+            pl.BlockSpec(
+                (None, *table.shape[1:]), lambda sequence, *_: (sequence, 0, 0), memory_space=pltpu.SMEM
+            ),
+            *(of_tile(q), of_tile(weights), HBM, HBM),
+        ],
+        out_specs=HBM,
+        scratch_shapes=[
+            pltpu.VMEM((2, tiling.pieces, tiling.piece, k.lanes), k.dtype),
+            pltpu.VMEM((2, 2, tiling.keys), jnp.float32),
+            pltpu.VMEM((2, tiling.queries, tiling.keys), jnp.int32),
+            pltpu.VMEM((weights.shape[3], TPU_LANES), jnp.float32),
+            pltpu.VMEM((tiling.keys, k.lanes), jnp.float32) if k.fold > 1 else None,
+            pltpu.SemaphoreType.DMA((2, 2)),
+        ],
+    )(
+        stored_keys.tile_ranges(problem, tiling.queries, tiling.keys).reshape(-1),
+        *(problem.layer[None], table, q, weights, problem.k.data, per_key),
+    )
+    return stored_keys.by_position(ranks.reshape(batch, padded, width), problem)
+
+
+def _kernel(refs: _Refs, tiling: Tiling, heads: int) -> None:
+    sequence, tile = pl.program_id(0), pl.program_id(1)
+    step, steps = sequence * pl.num_programs(1) + tile, pl.num_programs(0) * pl.num_programs(1)
+    first, stop = refs.tile_ranges[step], refs.tile_ranges[steps + step]
+
+    def keys_of(block: Array) -> pl.Slice:
+        return pl.ds(pl.multiple_of(block * tiling.keys, tiling.keys), tiling.keys)
+
+    def fetch(block: Array) -> None:
+        slot, per_page = block & 1, tiling.k.rows // tiling.piece
+        pltpu.async_copy(
+            refs.per_key.at[sequence, :, keys_of(block)], refs.per_key_buffer.at[slot], refs.dma.at[0, slot]
+        )
+
+        @pl.loop(0, tiling.pieces, unroll=min(tiling.pieces, 8))
+        def _(i: Array) -> None:
+            piece = block * tiling.pieces + i
+            page = refs.table[0, jnp.minimum(div(piece, per_page), refs.table.shape[1] - 1)]
+            rows = pl.ds(pl.multiple_of(rem(piece, per_page) * tiling.piece, tiling.piece), tiling.piece)
+            pltpu.async_copy(
+                refs.k.at[refs.layer[0], page, 0, rows], refs.k_buffer.at[slot, i], refs.dma.at[0, slot]
+            )
+
+    def write(block: Array) -> Any:
+        source, done = refs.ranks_buffer.at[block & 1], refs.dma.at[1, block & 1]
+        return pltpu.make_async_copy(source, refs.ranks.at[sequence, tile, :, keys_of(block)], done)
+
+    pl.when(first < stop)(lambda: fetch(first))
+    refs.row_weights[...] = jnp.broadcast_to(refs.weights[...], refs.row_weights.shape[::-1]).T
+
+    @pl.loop(first, stop)
+    def _(block: Array) -> None:
+        slot = block & 1
+        pl.when(block + 1 < stop)(lambda: fetch(block + 1))
+        for buffer in (
+            refs.k_buffer,
+            refs.per_key_buffer,
+        ):  # A wait needs only the size of what it waits for.
+            pltpu.make_async_copy(buffer.at[slot], buffer.at[slot], refs.dma.at[0, slot]).wait()
+        pl.when(block >= first + 2)(lambda: write(block - 2).wait())
+        scores, per_key = _score_block(refs, tiling, heads, slot), refs.per_key_buffer[slot]
+        refs.ranks_buffer[slot] = jnp.where(per_key[1:] > 0, rank(scores * per_key[:1]), HIDDEN)
+        write(block).start()
+
+    pl.loop(jnp.maximum(stop - 2, first), stop)(lambda block: write(block).wait())
+
+
+def _score_block(refs: _Refs, tiling: Tiling, heads: int, slot: Array) -> Array:
+    narrow = jnp.float32 not in (refs.q.dtype, tiling.k.dtype)
+    dtype, precision = (jnp.bfloat16, lax.Precision.DEFAULT) if narrow else (jnp.float32, None)
+    k = refs.k_buffer[slot].astype(jnp.float32 if tiling.k.fold > 1 else dtype).reshape(-1, tiling.k.lanes)
+    if tiling.k.fold > 1:  # Each token gets a row to itself, in which it keeps its lanes.
+        phase_of_lane = div(lax.broadcasted_iota(jnp.int32, k.shape, 1), tiling.k.head_dim)
+        for phase in range(tiling.k.fold):
+            refs.unfolded[pl.ds(phase, len(k), stride=tiling.k.fold), :] = jnp.where(
+                phase_of_lane == phase, k, 0.0
+            )
+        k = refs.unfolded[...].astype(dtype)
+    products = lax.dot_general(
+        refs.q[...].astype(dtype), k, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32
+    )
+    weights = jnp.concatenate([refs.row_weights[: len(products)]] * (tiling.keys // TPU_LANES), 1)
+    terms = (jnp.maximum(products, 0.0) * weights).reshape(tiling.queries, tiling.heads, tiling.keys)
+    if heads < tiling.heads:  # A head of padding gives NaN for an infinite key.
+        terms = jnp.where(lax.broadcasted_iota(jnp.int32, terms.shape, 1) < heads, terms, 0.0)
+    return terms.sum(1)

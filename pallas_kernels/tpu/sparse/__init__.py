@@ -1,0 +1,1 @@
+"""The TPU kernels of sparse attention and the indexer's losses."""

@@ -1,0 +1,122 @@
+"""Gathers a query's keys with one DMA a slot, from HBM into a tile in vector memory.
+
+A DMA moves whole 32-bit words, and a word of a narrower type holds several consecutive tokens. So a slot
+fetches the row of words that its token is in, and the tile is unpacked afterwards.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxops._core.pool import TPU_LANES, PageLayout
+from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.lib.tiles import div
+from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists
+
+
+@dataclasses.dataclass(frozen=True)
+class Gather:
+    """Inside a kernel: one query's slots."""
+
+    geometry: Geometry
+    lists: Lists
+    pools: Sequence[Ref]
+    """`[pages, G, rows, lanes]`, in words."""
+    buffers: Sequence[Ref]
+    """`[2, G, tile, lanes]`."""
+    landed: Ref
+    sums: Ref = None
+    """Like the pool, in the backward pass."""
+    sums_buffer: Ref = None
+    moved: Ref = None
+
+    @staticmethod
+    def scratch(geometry: Geometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
+        def tiles(pool: Array, *count: int) -> Any:
+            words = pool.dtype if pool.dtype == jnp.float32 else jnp.uint32
+            return pltpu.VMEM((*count, pool.shape[1], geometry.tile, pool.shape[3]), words)
+
+        for_sums = (tiles(sums[0]), pltpu.SemaphoreType.DMA(())) if sums else ()
+        return [tiles(x, 2) for x in pools], pltpu.SemaphoreType.DMA((2,)), *for_sums
+
+    def for_slots(self, tile: Array | int, body: Callable[[Any, Array, Array], None]) -> None:
+        """Calls `body(row of a buffer, page, token)`."""
+        size = self.geometry.tile
+
+        @pl.loop(0, size, unroll=self.geometry.config.copies_together)
+        def _(i: Array) -> None:
+            slot = tile * size + i
+            body(
+                pl.ds(i, 1),
+                self.lists.pages[0, slot if self.lists.pages.shape[1] > 1 else 0],
+                self.lists.tokens[0, slot],
+            )
+
+    def fetch(self, tile: Array | int) -> None:
+        def start(row: Any, page: Array, token: Array) -> None:
+            for pool, buffer, layout in zip(self.pools, self.buffers, self.geometry.layouts, strict=True):
+                words = pl.ds(div(token, layout.fold * 4 // layout.dtype.itemsize), 1)
+                pltpu.async_copy(
+                    pool.at[page, :, words], buffer.at[tile & 1, :, row], self.landed.at[tile & 1]
+                )
+
+        self.for_slots(tile, start)
+
+    def fold(self, step: Callable[[Array, Array, list[Array], Any], Any], state: Any) -> Any:
+        """Folds `step(tile, its marks, its rows of each pool, state)`, fetching the next tile meanwhile."""
+        tiles = self.lists.tiles[0, 0]
+        pl.when(tiles > 0)(lambda: self.fetch(0))
+
+        def body(tile: Array, state: Any) -> Any:
+            pl.when(tile + 1 < tiles)(lambda: self.fetch(tile + 1))
+            for buffer in self.buffers:
+                wait_for(buffer.at[tile & 1], self.landed.at[tile & 1])
+            return step(tile, self.lists.marks[pl.ds(tile, 1)], [x[tile & 1] for x in self.buffers], state)
+
+        return lax.fori_loop(jnp.int32(0), tiles, body, state)
+
+    def prepare_sums(self, tile: Array) -> None:
+        """Starts to read a tile's rows of the sums, once those of the tile before are written."""
+        pl.when(tile > 0)(lambda: wait_for(self.sums_buffer, self.moved))
+        self._move_sums(tile, write=False)
+
+    def add_to_sums(self, tile: Array, rows: Array) -> None:
+        wait_for(self.sums_buffer, self.moved)
+        self.sums_buffer[...] += rows
+        self._move_sums(tile, write=True)
+
+    def finish_sums(self) -> None:
+        pl.when(self.lists.tiles[0, 0] > 0)(lambda: wait_for(self.sums_buffer, self.moved))
+
+    def _move_sums(self, tile: Array, write: bool) -> None:
+        def move(row: Any, page: Array, token: Array) -> None:
+            ends = self.sums.at[page, :, pl.ds(token, 1)], self.sums_buffer.at[:, row]
+            pltpu.async_copy(*(ends[::-1] if write else ends), self.moved)
+
+        self.for_slots(tile, move)
+
+
+def wait_for(buffer: Ref, semaphore: Ref) -> None:
+    """Waits for all the rows of a buffer at once: a wait needs only the size of what it waits for."""
+    pltpu.make_async_copy(buffer, buffer, semaphore).wait()
+
+
+def unpack(words: Array, layout: PageLayout, marks: Array) -> Array:
+    """float32 `[G, tile, lanes]`, zero in empty slots. A token of a folded row keeps its lanes."""
+    token = jnp.broadcast_to(marks, (TPU_LANES, marks.shape[1])).T
+    token = jnp.concatenate([token] * (layout.lanes // TPU_LANES), 1)
+    wanted, size = token >= 0, layout.dtype.itemsize
+    if layout.fold > 1:
+        wanted &= div(lax.broadcasted_iota(jnp.int32, token.shape, 1), layout.head_dim) == token & (
+            layout.fold - 1
+        )
+    if size < 4:
+        shift = (div(token, layout.fold) & (4 // size - 1)) * (8 * size)
+        bits = (words >> shift.astype(words.dtype)[None]).astype(f"uint{8 * size}")
+        words = lax.bitcast_convert_type(bits, layout.dtype).astype(jnp.float32)
+    return jnp.where(wanted[None], words, 0.0)

@@ -1,0 +1,77 @@
+"""The target of the indexer's loss for TPU: each slot's attention weight, summed over heads.
+
+One grid step owns a query, and gathers its keys once, as `sparse_attention` does. Its logits stay in vector
+memory until their log-sum-exp is known. XLA takes the divergence, on `[T, K]` values. Moving the rows
+bounds it.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.chunks import Chunk, map_chunks
+from jaxops._core.sizes import round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common.softmax import FLOOR
+from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
+from jaxops.pallas_kernels.tpu.sparse.plan import Lists, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
+
+_MOST_LOGITS = 1 << 22
+
+
+def support(target: Target, heads: Heads) -> Support:
+    if heads.groups * round_up(heads.ratio, 16) * heads.slots > _MOST_LOGITS:
+        return Support(f"one query's logits for {heads.slots} slots do not fit in vector memory")
+    return Support(sparse_refusal(target, heads))
+
+
+def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Array:
+    geometry, pool = one_pool(problem, 0, target)
+    constants = per_head(geometry, problem.scale, problem.sinks[None, None])[0]
+
+    def kernel(gather: AnyGather, q_ref: Ref, *refs: Ref) -> None:
+        *given_lse, constants_ref, mass_ref, logits_ref = refs
+        scale, sinks = constants_ref[:, :, :1], constants_ref[:, :, 1:]
+
+        def keep(
+            tile: Array, marks: Array, rows: list[Array], state: tuple[Array, Array]
+        ) -> tuple[Array, Array]:
+            logits = logits_ref[tile] = logits_of(geometry, q_ref[...], rows[0], scale, marks)
+            if given_lse:
+                return state
+            top = jnp.maximum(state[0], logits.max(2, keepdims=True))
+            return top, state[1] * jnp.exp(state[0] - top) + jnp.exp(logits - top).sum(2, keepdims=True)
+
+        top = jnp.maximum(sinks, FLOOR)
+        top, total = gather.fold(keep, (top, jnp.exp(sinks - top)))
+        lse = given_lse[0][...] if given_lse else top + jnp.log(total)
+        lse = jnp.where(lax.broadcasted_iota(jnp.int32, lse.shape, 1) < geometry.heads.ratio, lse, jnp.inf)
+
+        @pl.loop(0, gather.lists.tiles[0, 0])
+        def _(tile: Array) -> None:
+            mass_ref[pl.ds(tile, 1)] = jnp.exp(logits_ref[tile] - lse).sum(0).sum(0, keepdims=True)
+
+    def of_chunk(chunk: Chunk) -> Array:
+        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(problem.indices))
+        q = geometry.by_group(chunk.queries_of(problem.q), geometry.layouts[0].lanes)
+        (mass,) = for_each_query(
+            kernel,
+            "attention_mass",
+            geometry,
+            target,
+            lists,
+            [pool],
+            sequences=chunk.shape[0],
+            per_query=[q] if lse is None else [q, per_head(geometry, chunk.queries_of(lse))],
+            shared=[constants],
+            results=[jax.ShapeDtypeStruct(lists.marks.shape, jnp.float32)],
+            scratch=[pltpu.VMEM((lists.marks.shape[1], *q.shape[1:3], geometry.tile), jnp.float32)],
+        )
+        return mass.reshape(*chunk.shape, -1)[..., : geometry.heads.slots]
+
+    return map_chunks(of_chunk, problem.q.shape, chunks(geometry, problem.q))

@@ -1,0 +1,112 @@
+"""Sparse attention's forward pass for TPU.
+
+One grid step owns a query, with all its heads, and runs an online softmax over tiles of its slots. If the
+sequence's keys fit in vector memory they stay there, and the matrix unit and the row moves share the time.
+Otherwise the next tile's rows arrive from HBM, one DMA each, and the scalar unit that starts them bounds it.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
+from jaxops._core.pool import TPU_LANES
+from jaxops._core.sizes import round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common.softmax import FLOOR
+from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.sparse.fetched_rows import unpack
+from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
+from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists, one_pool, sparse_refusal
+
+
+def support(target: Target, heads: Heads) -> Support:
+    return Support(sparse_refusal(target, heads))
+
+
+def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
+    geometry, pool = one_pool(problem, value_dim, target)
+
+    def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
+        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(problem.indices))
+        factors = (problem.scale, jnp.float32(1), problem.sinks)
+        return attend(geometry, chunk.queries_of(problem.q), [pool], lists, factors, target, paged=False)
+
+    return map_chunks(of_chunk, problem.q.shape, chunks(geometry, problem.q))
+
+
+def chunks(geometry: Geometry, q: Array) -> tuple[int, int]:
+    heads, lanes = geometry.heads, sum(x.lanes for x in geometry.layouts)
+    per_query = heads.groups * geometry.rows * (lanes + TPU_LANES) + 4 * heads.slots
+    return chunk_shape(q.shape, max(geometry.config.chunk_elements // per_query, 1))
+
+
+def per_head(geometry: Geometry, *columns: Array) -> Array:
+    """`[n, G, rows, len(columns)]`, from `[b, t, H]` arrays. Heads of padding get 0."""
+    return geometry.by_group(jnp.stack(jnp.broadcast_arrays(*columns), 3), len(columns))
+
+
+def logits_of(geometry: Geometry, q: Array, k: Array, scale: Array, marks: Array) -> Array:
+    """`[G, rows, tile]`, -inf in empty slots."""
+    logits = geometry.multiply("grd,gsd->grs", q, k[..., : q.shape[2]])
+    return jnp.where(marks[None] >= 0, logits * scale, -jnp.inf)
+
+
+def attend(
+    geometry: Geometry,
+    q: Array,
+    pools: Sequence[Array],
+    lists: Lists,
+    factors: tuple[Array, Array, Array],
+    target: Target,
+    paged: bool,
+) -> tuple[Array, Array]:
+    """`factors` are the logits' and the values' scales, scalars or `[G]`, and the sinks."""
+    heads, (k_layout, v_layout) = geometry.heads, (geometry.layouts[0], geometry.layouts[-1])
+    scales = (jnp.broadcast_to(x, heads.groups).repeat(heads.ratio) for x in factors[:2])
+    constants = per_head(geometry, *(x[None, None] for x in (*scales, factors[2])))[0]
+    queries = geometry.by_group(jnp.tile(q, k_layout.fold), round_up(heads.dim, TPU_LANES))
+
+    def kernel(gather: AnyGather, q_ref: Ref, constants_ref: Ref, out_ref: Ref, lse_ref: Ref) -> None:
+        scale, v_scale, sinks = (constants_ref[:, :, i : i + 1] for i in range(3))
+
+        def step(tile: Array, marks: Array, rows: list[Array], state: tuple[Array, ...]) -> tuple[Array, ...]:
+            if paged:
+                rows = [unpack(*pair, marks) for pair in zip(rows, geometry.layouts, strict=True)]
+            (old_top, total, out), rows = state, [x.astype(geometry.dtype) for x in rows]
+            logits = logits_of(geometry, q_ref[...], rows[0], scale, marks)
+            top = jnp.maximum(old_top, logits.max(2, keepdims=True))
+            decay, weights = jnp.exp(old_top - top), jnp.exp(logits - top)
+            values = geometry.multiply("grs,gsd->grd", weights, rows[-1][..., geometry.value_lanes])
+            return top, total * decay + weights.sum(2, keepdims=True), out * decay + values
+
+        top = jnp.maximum(sinks, FLOOR)
+        top, total, out = gather.fold(
+            step, (top, jnp.exp(sinks - top), jnp.zeros(out_ref.shape, jnp.float32))
+        )
+        out_ref[...] = (out * jnp.where(total == 0, 0.0, v_scale / total)).astype(out_ref.dtype)
+        lse_ref[...] = top + jnp.log(total)
+
+    shape, lanes = queries.shape[:3], geometry.value_lanes.stop - geometry.value_lanes.start
+    results = [
+        jax.ShapeDtypeStruct((*shape, lanes), q.dtype if v_layout.fold == 1 else jnp.float32),
+        jax.ShapeDtypeStruct((*shape, 1), jnp.float32),
+    ]
+    out, lse = for_each_query(
+        kernel,
+        "sparse_attention",
+        geometry,
+        target,
+        lists,
+        pools,
+        sequences=len(q),
+        per_query=[queries],
+        shared=[constants],
+        results=results,
+    )
+    if v_layout.fold > 1:
+        out = out.reshape(*shape, v_layout.fold, -1).sum(3).astype(q.dtype)
+    return geometry.by_head(out, q.shape[:2], heads.value_dim), geometry.by_head(lse, q.shape[:2], 1)[..., 0]

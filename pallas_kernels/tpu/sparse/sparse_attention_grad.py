@@ -1,0 +1,149 @@
+"""Sparse attention's backward pass for TPU.
+
+One grid step owns a query, gathers tiles of its keys and values as `sparse_attention` does, and adds to the
+same rows of their gradient. A repeated key becomes one slot with a count beforehand, so no row is in flight
+twice. Queries run in order, so the result is always repeatable. If a few windows cover the sequence, each
+stays in vector memory with its sums, and the matrix unit and the row moves share the time. Otherwise the
+scalar unit, which starts three DMAs for each slot, bounds it.
+
+With 16-bit queries a first pass over the same slots corrects `delta`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jaxops._core.args.sparse import Cotangents, Heads, Sparse
+from jaxops._core.chunks import Chunk, scan_chunks
+from jaxops._core.pool import TPU_LANES
+from jaxops._core.sizes import round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.tpu.lib.launch import Ref, laid_out_as_whole
+from jaxops.pallas_kernels.tpu.lib.tiles import merge_repeats
+from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
+from jaxops.pallas_kernels.tpu.sparse.plan import Lists, from_one_pool, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
+
+
+def support(target: Target, heads: Heads) -> Support:
+    untried = (
+        "for 16-bit queries the kernel has two steps that have not been through the TPU compiler; "
+        "name implementation='tpu' to run it"
+    )
+    return Support(sparse_refusal(target, heads), None if heads.q_dtype == jnp.float32 else untried)
+
+
+def sparse_attention_grad(
+    problem: Sparse, cotangents: Cotangents, deterministic: bool, *, target: Target
+) -> tuple[Array, Array, Array | None]:
+    (_, keys, _, dim), value_dim = problem.k.shape, cotangents.dout.shape[3]
+    geometry, pool = one_pool(problem, value_dim, target, backward=True)
+    size, windows = geometry.layouts[0].page_size, geometry.windows
+
+    def step(sums: Array, chunk: Chunk) -> tuple[Array, Array]:
+        known, indices = cotangents.part(chunk), chunk.queries_of(problem.indices)
+        q = geometry.by_group(chunk.queries_of(problem.q), round_up(dim, TPU_LANES))
+        dout = geometry.by_group(known.dout, round_up(value_dim, TPU_LANES))
+        fresh = chunk.fresh[..., None].astype(jnp.float32)
+
+        def run(kernel: Any, name: str, window: Array | int, delta: Array, **results: Any) -> list[Array]:
+            first = window * size
+            slots = jnp.where((indices >= first) & (indices < keys), indices - first, size)
+            slots, counts = merge_repeats(slots, jnp.ones(slots.shape, jnp.float32))
+            slots = jnp.where(jnp.diff(slots, axis=2, prepend=jnp.int32(-1)) > 0, slots, -1)
+            factors = per_head(geometry, problem.scale, known.lse, delta, fresh)
+            return for_each_query(
+                kernel,
+                name,
+                geometry,
+                target,
+                Lists.of_sequences(geometry, chunk.corner[0], slots, window),
+                [pool],
+                sequences=chunk.shape[0],
+                per_query=[q, dout, factors, geometry.by_tile(counts, 0)],
+                **results,
+            )
+
+        def add_excess(window: Array, excess: Array) -> Array:
+            result = jax.ShapeDtypeStruct(excess.shape, jnp.float32)
+            return (
+                excess
+                + run(_excess_kernel, "sparse_attention_excess", window, known.delta, results=[result])[0]
+            )
+
+        delta = known.delta
+        if problem.q.dtype != jnp.float32:
+            zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
+            excess = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_excess, zeros)
+            delta = known.corrected(geometry.by_head(excess, chunk.shape, 1)[..., 0], problem.sinks).delta
+
+        def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
+            result = jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)
+            dq, sums = run(_kernel, "sparse_attention_grad", window, delta, results=[result], sums=state[0])
+            return sums, dq if windows == 1 else state[1] + dq
+
+        if windows == 1:
+            sums, dq = add_window(0, (sums, None))
+        else:
+            zeros = jnp.zeros(q.shape, jnp.float32)
+            sums, dq = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_window, (sums, zeros))
+        return sums, laid_out_as_whole(geometry.by_head(dq, chunk.shape, dim).astype(q.dtype), target)
+
+    sums, dq = scan_chunks(step, jnp.zeros_like(pool), problem.q.shape, chunks(geometry, problem.q))
+    sums = from_one_pool(geometry, sums, problem.k)
+    return (
+        dq,
+        sums[..., :dim],
+        None if problem.v is None else sums[..., geometry.value_lanes][..., :value_dim],
+    )
+
+
+def _excess_kernel(
+    gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, excess_ref: Ref
+) -> None:
+    """The sum that `Cotangents.corrected` takes."""
+    geometry = gather.geometry
+    scale, lse, delta = (per_head_ref[:, :, i : i + 1] for i in range(3))
+
+    def step(tile: Array, marks: Array, rows: list[Array], excess: Array) -> Array:
+        stored = rows[0].astype(geometry.dtype)
+        weights = jnp.exp(logits_of(geometry, q_ref[...], stored, scale, marks) - lse)
+        weights *= counts_ref[pl.ds(tile, 1)][None]
+        dweights = geometry.multiply("grd,gsd->grs", dout_ref[...], stored[..., geometry.value_lanes])
+        return excess + (weights * (dweights - delta)).sum(2, keepdims=True)
+
+    excess_ref[...] = gather.fold(step, jnp.zeros(excess_ref.shape, jnp.float32))
+
+
+def _kernel(
+    gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, dq_ref: Ref
+) -> None:
+    geometry, key_lanes = gather.geometry, q_ref.shape[2]
+    scale, lse, delta, fresh = (per_head_ref[:, :, i : i + 1] for i in range(4))
+
+    def step(tile: Array, marks: Array, rows: list[Array], dq: Array) -> Array:
+        gather.prepare_sums(tile)
+        q, dout, stored = q_ref[...], dout_ref[...], rows[0].astype(geometry.dtype)
+        weights = jnp.exp(logits_of(geometry, q, stored, scale, marks) - lse)
+        weights *= counts_ref[pl.ds(tile, 1)][None]
+        dweights = geometry.multiply("grd,gsd->grs", dout, stored[..., geometry.value_lanes])
+        dlogits = weights * (dweights - delta) * scale
+        dq += geometry.multiply("grs,gsd->grd", dlogits, stored[..., :key_lanes])
+        if geometry.dtype == jnp.bfloat16:  # An offset that the keys share multiplies what rounding dropped.
+            dropped = dlogits - dlogits.astype(jnp.bfloat16).astype(jnp.float32)
+            dq += geometry.multiply("grs,gsd->grd", dropped, stored[..., :key_lanes])
+        # Empty slots add to spare rows. A query that comes twice adds only once.
+        dk, dv = (geometry.multiply("grs,grd->gsd", x * fresh, y) for x, y in ((dlogits, q), (weights, dout)))
+        if geometry.value_lanes.start:
+            parts = [dk, dv]
+        else:
+            shared = dv.shape[2]
+            parts = [dk[..., :shared] + dv] + ([dk[..., shared:]] if shared < key_lanes else [])
+        gather.add_to_sums(tile, jnp.concatenate(parts, 2))
+        return dq
+
+    dq_ref[...] = gather.fold(step, jnp.zeros(dq_ref.shape, jnp.float32)).astype(dq_ref.dtype)
+    gather.finish_sums()

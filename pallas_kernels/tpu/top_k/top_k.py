@@ -1,0 +1,122 @@
+"""Exact top-k for TPU.
+
+One grid step owns eight rows, which stay in vector memory while `_select` passes over them. Rows that are too
+long for it, or too few to fill the sublanes, are cut into parts, whose winners in index order are the rows of
+a further launch. The vector and cross-lane units bound it.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxops._core.args.indexer import Selection, tile_range
+from jaxops._core.config import config_for
+from jaxops._core.pool import TPU_LANES as LANES
+from jaxops._core.pool import TPU_SUBLANES as ROWS
+from jaxops._core.ranks import unrank
+from jaxops._core.sizes import ceil_div, ceil_pow2, pad_to, round_up
+from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.tpu.lib import launch as launch_lib
+from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch
+from jaxops.pallas_kernels.tpu.top_k.selection import Refs, Selector
+
+_MOST_KEPT = 8192
+_LONGEST_ROW = 1 << 29
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_columns: int = 4096
+    """Enough independent registers to hide the cross-lane unit's latency."""
+    longest_part: int = 1 << 17
+    """4 MiB for each copy of eight rows."""
+
+
+def refusal(target: Target, width: int, selection: Selection) -> str | None:
+    if min(selection.k, width) > _MOST_KEPT:
+        return f"{selection.k} selected entries are too many for the kernel's sort; the limit is {_MOST_KEPT}"
+    if width > _LONGEST_ROW:
+        return f"a row of {width} entries is too long for 32-bit positions; the limit is {_LONGEST_ROW}"
+    return launch_lib.refusal(target)
+
+
+def support(target: Target, dtype: np.dtype[Any], width: int, selection: Selection) -> Support:
+    return Support(launch_lib.refusal(target, dtype) or refusal(target, width, selection))
+
+
+def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
+    whole = jnp.broadcast_to(jnp.array([[0], [x.shape[1]]], jnp.int32), (2, len(x)))
+    values, indices = select(x, whole, selection, target)
+    return values.astype(x.dtype), indices
+
+
+def select(x: Array, ranges: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
+    """The best of each row of floats or int32 ranks, within `ranges`, `[2, rows]`. Values are float32."""
+    rows, k, origins = len(x), min(selection.k, x.shape[1]), None
+    while (parts := _count_parts(rows, x.shape[1], k, config_for(Config, target))) > 1:
+        size = round_up(ceil_div(x.shape[1], parts), LANES)
+        offset = jnp.broadcast_to(jnp.arange(parts, dtype=jnp.int32) * size, (1, rows, parts))
+        bounds = jnp.concatenate([jnp.clip(ranges[..., None] - offset, 0, size), offset]).reshape(3, -1)
+        x, origins = _cut(x, parts, size), None if origins is None else _cut(origins, parts, size)
+        x, origins = (y.reshape(rows, -1) for y in _run(x, origins, bounds, Selection(k, False), target))
+        ranges = jnp.broadcast_to(jnp.array([[0], [parts * k]], jnp.int32), (2, rows))
+    values, indices = _run(x, origins, pad_to(ranges, {0: 3}), Selection(k, selection.sorted), target)
+    values = jnp.where(indices >= 0, unrank(values) if x.dtype == jnp.int32 else values, -jnp.inf)
+    return pad_to(values, {1: selection.k}, -jnp.inf), pad_to(indices, {1: selection.k}, -1)
+
+
+def _cut(rows: Array, parts: int, size: int) -> Array:
+    return pad_to(rows, {1: parts * size}).reshape(-1, size)
+
+
+def _count_parts(rows: int, width: int, k: int, config: Config) -> int:
+    to_fill_sublanes = min(ROWS // rows, width // (4 * max(k, 1024)))
+    return max(ceil_div(width, config.longest_part), to_fill_sublanes if to_fill_sublanes >= 4 else 1)
+
+
+def _run(
+    x: Array, origins: Array | None, bounds: Array, selection: Selection, target: Target
+) -> tuple[Array, Array]:
+    count, k = len(x), selection.k
+    tile = min(ceil_pow2(max(x.shape[1], LANES)), config_for(Config, target).block_columns)
+    rows, width = round_up(count, ROWS), round_up(x.shape[1], tile)
+    bounds = pad_to(bounds, {1: rows})
+    registers = ceil_div(ceil_pow2(k), LANES)
+
+    def kernel(first: Ref, stop: Ref, *refs: Ref) -> None:
+        step = pl.program_id(0)
+        Selector(Refs(*refs), k, tile, first[step], stop[step]).run(selection.sorted)
+
+    # A block may reach past its array. What it holds there is outside every row's range.
+    block = pl.BlockSpec((ROWS, width), lambda step, *_: (step, 0))
+    results = launch(
+        kernel,
+        name="top_k",
+        target=target,
+        out_shape=[jax.ShapeDtypeStruct((rows, registers * LANES), jnp.int32)] * 2,
+        num_scalar_prefetch=2,
+        grid=(rows // ROWS,),
+        parallel_axes=1,
+        in_specs=[
+            block,
+            origins if origins is None else block,
+            pl.BlockSpec((3, ROWS, 1), lambda step, *_: (0, step, 0)),
+        ],
+        out_specs=[pl.BlockSpec((ROWS, registers * LANES), lambda step, *_: (step, 0))] * 2,
+        scratch_shapes=[
+            pltpu.VMEM(shape, jnp.int32) for shape in [(registers, ROWS, LANES)] * 2 + [(ROWS, width)]
+        ],
+    )(
+        *tile_range(bounds[0].reshape(-1, ROWS), bounds[1].reshape(-1, ROWS), tile),
+        x,
+        origins,
+        bounds[..., None],
+    )
+    values, indices = (y[:count, :k] for y in results)
+    return values if x.dtype == jnp.int32 else lax.bitcast_convert_type(values, jnp.float32), indices

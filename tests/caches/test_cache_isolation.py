@@ -1,0 +1,169 @@
+"""A sequence never sees another's data. `test_allocator.py` tries random orders of calls on tiny caches."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+from jax.sharding import AxisType
+
+import jaxops
+from tests.caches.test_cache_trees import laid_out_for
+from tests.support.meshes import make_mesh, place, sent
+from tests.support.oracle import F32, FP8, f64
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+SIZES = {"layers": 2, "sequences": 2, "max_len": 160, "kv_heads": 2, "head_dim": 32}
+CREATE = {
+    "paged": functools.partial(jaxops.PagedKVCache.create, pages=10, page_size=32, **SIZES),
+    "contiguous": functools.partial(jaxops.KVCache.create, **SIZES),
+}
+trees = pytest.mark.parametrize("tree", CREATE)
+SECRET = 448
+
+
+def rows(count, value):
+    return np.full((2, count, 2, 32), value, F32)
+
+
+@functools.cache
+def used(tree, dtype=F32, platform="cpu"):
+    """Both sequences are full of `SECRET`."""
+    with laid_out_for(platform):
+        cache = CREATE[tree](dtype=dtype)
+    return jax.jit(lambda cache, k: cache.append(k, k)[0])(cache, np.stack([rows(160, SECRET)] * 2))
+
+
+def runs(*pairs):
+    """One sequence's tokens, as `(count, value)` and then zeros."""
+    tokens = np.concatenate([np.full(count, value, np.float64) for count, value in pairs])
+    return np.broadcast_to(np.pad(tokens, (0, 160 - len(tokens)))[:, None, None], (160, 2, 32))
+
+
+def reuse(cache, counts):
+    """The first sequence is new and the second goes back. Both reserve rows, and nothing is written."""
+    return cache.free(0).rewind(np.int32([0, 153])).extend(counts)[0]
+
+
+@trees
+@pytest.mark.parametrize(
+    ("dtype", "platform"), [(F32, "tpu"), (FP8, "cpu")], ids=["padded-or-folded", "bits"]
+)
+@pytest.mark.thorough(but=["folded-paged", "bits-contiguous"])
+def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
+    cache = jax.jit(reuse)(used(tree, dtype, platform), np.int32([131, 70]))
+    assert cache.lengths.tolist() == [131, 77]
+    for layer in range(2):
+        for got in cache.read(layer):
+            np.testing.assert_array_equal(f64(got), [runs((0, 0)), runs((7, SECRET))])
+
+
+@trees
+@pytest.mark.thorough()
+def test_freeing_one_sequence_leaves_the_others_step_open(tree):
+    cache = used(tree).free([0, 1]).extend([4, 4])[0].free(1).write(0, rows(4, 1), rows(4, 1))
+    np.testing.assert_array_equal(cache.read(0)[1], [runs((4, 1)), runs((0, 0))])
+
+
+@trees
+@pytest.mark.thorough(but=["contiguous"])
+def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
+    def step(cache, k):
+        cache = cache.free(np.arange(2)).extend(np.int32([40, 1]))[0].write(0, k, k)
+        return cache.lengths, cache.attend(0, k)
+
+    error, (lengths, out) = jax.jit(checkify.checkify(step))(used(tree), rows(1, 1))
+    assert lengths.tolist() == [1, 1]
+    np.testing.assert_array_equal(out, rows(1, 1))
+    with pytest.raises(
+        checkify.JaxRuntimeError, match=r"k has fewer rows|counts has an entry outside \[0, 1\]"
+    ):
+        error.throw()
+
+
+@trees
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+@pytest.mark.thorough(but=["explicit-contiguous"])
+def test_each_device_clears_its_own_shard_in_place(tree, kind):
+    mesh = make_mesh(kind)
+    specs = used(tree).partition_specs(heads="y", sequences="x" if tree == "contiguous" else None)
+    with jax.set_mesh(mesh):
+        cache, counts = place(jax.device_get(used(tree)), specs, mesh), np.int32([131, 70])
+        compiled = jax.jit(reuse, donate_argnums=0, out_shardings=specs).lower(cache, counts).compile()
+        shard_bytes = cache.keys.data.addressable_shards[0].data.nbytes
+        cache = jax.device_get(compiled(cache, counts))
+    np.testing.assert_array_equal(cache.read(1)[0], [runs((0, 0)), runs((7, SECRET))])
+    assert all(size <= 2 for _, size in sent(compiled))
+    assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes
+
+
+@trees
+@pytest.mark.thorough(but=["contiguous"])
+def test_each_cache_under_vmap_clears_its_own_rows_in_place(tree):
+    caches, counts = (
+        jax.tree.map(lambda x: jnp.stack([x] * 3), used(tree)),
+        np.int32([[131, 70], [0, 0], [1, 1]]),
+    )
+    compiled = jax.jit(jax.vmap(reuse), donate_argnums=0).lower(caches, counts).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < caches.keys.nbytes
+    caches = compiled(caches, counts)
+    for index in range(3):
+        cache = jax.tree.map(lambda x, index=index: x[index], caches)
+        np.testing.assert_array_equal(cache.read(1)[0], [runs((0, 0)), runs((7, SECRET))])
+
+
+@trees
+@pytest.mark.thorough(but=["contiguous"])
+def test_forgotten_tokens_get_no_gradient(tree):
+    def total(k):
+        cache = CREATE[tree](dtype=F32).extend(9)[0].write(0, k, k)
+        return reuse(cache.extend(151)[0], 3).read(0)[0].sum()
+
+    want = [np.zeros((9, 2, 32)), runs((7, 1))[:9]]
+    np.testing.assert_array_equal(jax.jit(jax.grad(total))(rows(9, 1)), want)
+
+
+@trees
+@pytest.mark.thorough()
+def test_eager_steps_copy_the_storage_once_after_a_free(tree):
+    first = used(tree).free([0, 1]).extend(1)[0]
+    later = first.extend(100)[0]
+    assert later.keys.data is first.keys.data
+    assert not np.any(later.read(1))
+
+
+def test_a_pool_that_append_left_out_cannot_be_read_until_it_is_written():
+    def select(cache):
+        pool, ones = cache.pools["index"], np.ones((2, 1, 1, 1), F32)
+        return jaxops.paged_lightning_indexer(
+            ones, pool, ones[..., 0], cache.page_table, cache.lengths, top_k=2, layer=0
+        )[1]
+
+    index_keys, kv = np.broadcast_to(F32([1, 3, 2])[:, None, None], (2, 3, 1, 1)), np.stack([rows(3, 1)] * 2)
+    cache, _ = CREATE["paged"]().with_pool("index", heads=1, head_dim=1).append(kv, kv)
+    for misuse in (select, jax.jit(select), jax.jit(lambda cache: cache.extend(1))):
+        with pytest.raises(ValueError, match=r"no rows for the tokens that append added.*write_pool"):
+            misuse(cache)
+
+    def write(layer, cache):
+        return cache.write_pool("index", layer, index_keys)
+
+    def scanned(cache):
+        return jax.lax.scan(lambda cache, layer: (write(layer, cache), None), cache, np.arange(2))[0]
+
+    def looped(cache):
+        return jax.lax.while_loop(lambda x: x[0] < 2, lambda x: (x[0] + 1, write(*x)), (0, cache))[1]
+
+    for written in (write(0, cache), scanned(cache), jax.jit(scanned)(cache), jax.jit(looped)(cache)):
+        assert jax.jit(select)(written).tolist() == [[[1, 2]]] * 2
+
+
+def test_append_keeps_the_type_of_a_cache_with_a_pool():
+    def step(cache, kv):
+        return cache.append(kv, kv)[0], None
+
+    cache = CREATE["paged"]().with_pool("index", heads=1, head_dim=1)
+    cache, _ = jax.lax.scan(step, cache, np.stack([[rows(3, 1)] * 2] * 2))
+    assert cache.lengths.tolist() == [6, 6]

@@ -1,0 +1,162 @@
+"""The benchmark's machinery. No test here asserts a speed."""
+
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxops._cli.bench import (
+    attention,
+    attention_peers,
+    caches,
+    catalogue,
+    indexer,
+    run,
+    sparse,
+    table,
+    worker,
+)
+from jaxops._cli.bench.case import Case, Contender, jitted, swept
+from jaxops._cli.command import main
+from jaxops._cli.workers import Worker
+from jaxops._models.errors import CommandError
+
+LATENT = sparse.Latent(4, 32, 8, 2, 16, 8)
+SMALL = {
+    "decode": lambda: attention.attention(2, 1, 64, 128),
+    "decode-fp8": lambda: attention.attention(1, 1, 64, fp8=True),
+    "prefill": lambda: attention.attention(1, 32, 64),
+    "load": lambda: caches.load(2, 64, "BGDS"),
+    "store": lambda: caches.store(2, 3, 128),
+    "update": lambda: caches.update(2, 8),
+    "shift": lambda: caches.shift(2, 8),
+    "write": lambda: caches.tree_write(True, 64),
+    "indexer-train": lambda: indexer.training(indexer.Sizes(64, 2, 8, jnp.float32, 8), (32,)),
+    "indexer-decode": lambda: indexer.decode(2, indexer.Sizes(128, 2, 8)),
+    "sparse-forward": lambda: sparse.forward(LATENT, (2,)),
+    "sparse-backward": lambda: sparse.backward(LATENT, (2,)),
+    "sparse-loss": lambda: sparse.loss(LATENT, (2,)),
+    "sparse-warm-up": lambda: sparse.warm_up(64, 2, 2, 8),
+    "sparse-decode": lambda: sparse.decode(1, 128, 8),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
+
+
+def statuses(case):
+    return {row["name"]: row["status"] for row in worker.measure(case) if "name" in row}
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("name", SMALL)
+def test_we_and_the_baseline_agree_with_the_reference(name):
+    found = statuses(SMALL[name]())
+    ours_and_baselines = [
+        status for name, status in found.items() if name.endswith("*") or name.startswith(("jnp", "dense"))
+    ]
+    assert len(ours_and_baselines) >= 2 and set(ours_and_baselines) == {"ok"}
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_sweep_checks_each_setting_and_names_one_that_can_be_pasted():
+    description, *reports = worker.measure(swept(SMALL["sparse-forward"](), "cpu"))
+    case = {"name": "case", **description, "rows": [row for row in reports if "name" in row]}
+    assert [row["status"] for row in case["rows"]] == ["ok"] * 5
+    case["rows"][2] |= {"seconds": 1e-9, "slowest": 1e-9}
+    case["rows"][3] = {"name": "wrong", "status": "wrong", "note": "error 1"}
+    assert "implementation=jaxops.Tuned('xla', elements=1048576), " in table.verdict(case)
+    assert "spread" not in table.verdict(case) and "wrong: error 1" in table.rows(case, [case])
+    assert not swept(SMALL["update"](), "cpu").contenders
+
+
+def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():
+    contenders = {
+        "wrong": lambda: Contender(lambda: jnp.full(3, 1.1)),
+        "nan": lambda: Contender(lambda: jnp.full(3, jnp.nan)),
+        "absent": lambda: __import__("no_such_peer"),
+        "broken": lambda: Contender(lambda: jnp.ones((3, 1))),
+        "right": lambda: Contender(lambda: jnp.ones(3)),
+    }
+    found = statuses(Case("", lambda: jnp.ones(3), contenders, tolerance=0.01))
+    assert list(found.values()) == ["wrong", "wrong", "absent", "failed", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("end", "note"), [("os._exit(9)", "exit status 9"), ("time.sleep(60)", "no result after")]
+)
+def test_a_crash_or_a_hang_keeps_the_rows_before_it(end, note):
+    reports = [
+        {"sizes": "small"},
+        {"name": "first", "status": "absent", "note": "no peer"},
+        {"running": "second"},
+    ]
+    script = f"import os, time; print({chr(10).join(map(json.dumps, reports))!r}, flush=True); {end}"
+    case = {"name": "case", **run.run_case(Worker(sys.executable, "-c", script), "case", False, timeout=3)}
+    assert [(row["name"], row["status"]) for row in case["rows"]] == [
+        ("first", "absent"),
+        ("second", "failed"),
+    ]
+    assert note in table.rows(case, [case])
+
+
+def test_a_crash_while_contenders_are_built_side_by_side_is_traced_to_one_of_them():
+    script = """
+import json, os, sys
+print(json.dumps({"sizes": "small"}), flush=True)
+if not json.loads(input())[2]:
+    print(json.dumps({"running": "a peer"}), flush=True)
+os._exit(9)
+"""
+    (row,) = run.run_case(Worker(sys.executable, "-c", script), "case", False, timeout=30)["rows"]
+    assert (row["name"], row["status"]) == ("a peer", "failed")
+
+
+def test_a_contender_is_compiled_when_it_is_built_and_not_again(caplog):
+    contender = jitted(lambda x: x * 3, jnp.ones(3))
+    with jax.log_compiles():
+        assert contender.run().tolist() == [3, 3, 3]
+    assert "Finished XLA compilation" not in caplog.text
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_cudnn_gets_shapes_that_it_accepts(queries, monkeypatch):
+    """Only a GPU can run it. This traces its calls as far as jax's own checks go."""
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda x: x == "9.0")
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(attention_peers, "jitted", lambda fn, *args, **_: jax.eval_shape(fn, *args))
+    pages, q = jnp.zeros((2, 8, 64, 128), jnp.bfloat16), jnp.zeros((2, queries, 32, 128), jnp.bfloat16)
+    peers = attention_peers.attention_peers(q, pages, pages, jnp.array([[1], [0]]), jnp.array([64, 64]))
+    results = {name: build() for name, build in peers.items() if name.startswith("cuDNN")}
+    assert "cuDNN, paged" in results and {x.size for x in results.values()} == {q.size}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
+def test_filters_keep_the_ceilings_and_the_default_needs_no_model(platform):
+    names = list(catalogue.cases(platform))
+    assert run.select(names, ["1-prompt"]) == [*catalogue.CEILINGS, "generate/1-prompt"]
+    assert not [name for name in run.select(names, []) if name.startswith("generate")]
+    with pytest.raises(CommandError, match="'atention'"):
+        run.select(names, ["atention"])
+
+
+@pytest.mark.thorough
+def test_the_command_prints_a_table_and_never_overwrites_its_json(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(catalogue, "CEILINGS", ("ceiling/copy",))
+    path = tmp_path / "results.json"
+    assert main(["bench", "update/32K", "--json", str(path)]) == 0
+    assert "GB/s" in capsys.readouterr().out
+    written = path.read_text()
+    cases = json.loads(written)["cases"]
+    assert [case["name"] for case in cases] == [*catalogue.CEILINGS, "update/32K"]
+    assert {row["status"] for case in cases for row in case["rows"]} == {"ok"}
+    assert main(["bench", "update/32K", "--json", str(path)]) == 1
+    assert "File exists" in capsys.readouterr().err
+    assert path.read_text() == written

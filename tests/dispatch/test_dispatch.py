@@ -1,0 +1,148 @@
+import subprocess
+import sys
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+import jaxops
+from jaxops._core.jax_internals import KERNELS_NEED
+from tests.conftest import running
+
+Spec = jax.ShapeDtypeStruct
+H100, A100, V5E = ("NVIDIA H100 80GB HBM3", "gpu"), ("NVIDIA A100-SXM4-80GB", "gpu"), ("TPU v5 lite", "tpu")
+
+
+def on(device, count=1, kind=AxisType.Auto):
+    abstract = AbstractDevice(device[0], None, device[1])
+    return jax.sharding.use_abstract_mesh(AbstractMesh((count,), ("x",), (kind,), abstract_device=abstract))
+
+
+def attention_args(head_dim=128, dtype=jnp.bfloat16):
+    pages = Spec((64, 2, 64, head_dim), dtype)
+    return Spec((2, 1, 8, head_dim), dtype), pages, pages, Spec((2, 8), jnp.int32), Spec((2,), jnp.int32)
+
+
+def update(cache=np.zeros((1, 8, 128), np.float32), **options):  # noqa: B008
+    return jaxops.kv_cache_update(cache, np.ones((1, 1, 128), np.float32), 2, **options)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("device", "count", "args", "implementation", "reason"),
+    [
+        (H100, 1, attention_args(), "gpu", "supports"),
+        (H100, 1, attention_args(20), "xla", "copy the cache"),
+        (H100, 4, attention_args(), "xla", "4 devices"),
+        (A100, 1, attention_args(), "xla", "wgmma"),
+        (V5E, 1, attention_args(), "tpu", "supports"),
+        (V5E, 1, attention_args(64), "xla", "copy the cache"),
+        (V5E, 1, attention_args(dtype=jnp.float16), "xla", "float16"),
+        (("TPU v4", "tpu"), 1, attention_args(), "xla", "v5e and later"),
+    ],
+)
+def test_the_automatic_choice_follows_the_device(device, count, args, implementation, reason):
+    with running("gpu"):  # Skips where jax is too old for kernels.
+        pass
+    with on(device, count):
+        (choice,) = jaxops.explain(jaxops.paged_attention, *args)
+    assert (choice.operator, choice.implementation) == ("paged_attention", implementation)
+    assert reason in choice.reason
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_kernels_limits_hold_for_one_devices_shard(deterministic):
+    def choice(devices):
+        with on(H100, devices, AxisType.Explicit):
+            by_query = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(None, "x"))
+
+            def per_query(*shape, dtype=jnp.bfloat16):
+                return Spec((1, 1 << 20, *shape), dtype, sharding=by_query)
+
+            args = per_query(64, 128), Spec((1, 1 << 20, 128), jnp.bfloat16), per_query(64)
+            args += per_query(2048, dtype=jnp.int32), per_query(2048)
+            return jaxops.explain(jaxops.lightning_indexer_grad, *args, deterministic=deterministic)[0]
+
+    assert choice(8).implementation == "gpu"
+    assert choice(1).implementation == ("xla" if deterministic else "gpu")  # Only integer sums have a limit.
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@pytest.mark.parametrize(("dtype", "backward"), [(jnp.float32, "tpu"), (jnp.bfloat16, "xla")])
+def test_a_tpu_kernel_that_no_compiler_has_seen_is_not_the_default(dtype, backward):
+    def loss(q, k, indices):
+        return jaxops.sparse_attention(q, k, k, indices).sum()
+
+    args = Spec((1, 256, 16, 128), dtype), Spec((1, 1024, 1, 128), dtype), Spec((1, 256, 128), jnp.int32)
+    with on(V5E):
+        assert [x.implementation for x in jaxops.explain(jax.grad(loss), *args)] == ["tpu", backward]
+
+
+def test_a_cpu_gets_xla_even_when_interpreting():
+    cache = jax.device_put(np.zeros((1, 8, 128), np.float32), jax.devices("cpu")[0])
+    with jaxops.interpret():
+        assert [choice.implementation for choice in jaxops.explain(update, cache)] == ["xla"]
+
+
+@pytest.mark.parametrize("name", ["gpu", "tpu"])
+def test_a_named_kernel_never_falls_back(name):
+    with on(("cpu", "cpu")), pytest.raises(jaxops.UnsupportedError, match=r"interpret\(\)|need jax"):
+        update(implementation=name)
+
+
+def test_an_old_jax_is_told_which_version_kernels_need():
+    with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
+        with pytest.raises(jaxops.UnsupportedError, match=r"need jax 0\.11\.2"):
+            update(implementation="gpu")
+        with jaxops.interpret(), pytest.raises(jaxops.UnsupportedError, match=r"need jax 0\.12\.1"):
+            update(implementation="tpu")
+        with on(H100):
+            assert jaxops.explain(jaxops.paged_attention, *attention_args())[0].implementation == "xla"
+
+
+def test_the_argument_outranks_the_context():
+    with jaxops.use_implementation("reference"):
+        assert jaxops.explain(update)[0].implementation == "reference"
+        assert jaxops.explain(update, implementation="xla")[0].implementation == "xla"
+
+
+def test_explain_sees_into_a_function_that_is_already_compiled():
+    model = jax.jit(lambda: jaxops.kv_cache_shift(update(), np.ones((1, 1, 128), np.float32), 1))
+    model()
+    for _ in range(2):
+        assert [choice.operator for choice in jaxops.explain(model)] == ["kv_cache_update", "kv_cache_shift"]
+
+
+def test_the_contexts_are_part_of_jits_cache_key():
+    traces = []
+    model = jax.jit(lambda: traces.append(None) or update())
+    for _ in range(2):
+        model()
+        with jaxops.use_implementation("reference"):
+            model()
+        with jaxops.interpret():
+            model()
+    assert len(traces) == 3
+
+
+def test_a_named_kernel_is_a_pallas_call(kernel):
+    assert any(name in str(jax.make_jaxpr(update)()) for name in ("pallas_call", "mpmd_map"))
+
+
+def test_operators_have_no_effect_that_would_slow_dispatch():
+    assert not jax.make_jaxpr(jaxops.paged_attention)(*attention_args()).effects
+
+
+def test_importing_starts_no_backend_and_loads_no_kernel(subprocess_env):
+    script = """
+import sys, jaxops, jax._src.xla_bridge as bridge
+assert not bridge.backends_are_initialized()
+assert not [name for name in sys.modules if "pallas_kernels" in name]
+"""
+    subprocess.run([sys.executable, "-c", script], env=subprocess_env, check=True)

@@ -1,0 +1,107 @@
+"""The README, the manual and the docstrings: their examples run, and what they point to exists."""
+
+import doctest
+import inspect
+import pathlib
+import re
+import shlex
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops._cli import command as _cli
+
+ROOT = pathlib.Path(__file__).parents[2]
+MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
+PAGES = {name: (ROOT / name).read_text("utf-8") for name in ["README.md", "notebooks/README.md", *MANUAL]}
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (jaxops, jaxops.compat)
+    for name in module.__all__
+    if name != "compat"
+}
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
+
+
+def python_of(text):
+    """A page's Python blocks as one script, in which each line has the number that it has in the page."""
+    script = ""
+    for block in FENCED.finditer(text):
+        if block[1] == "python":
+            script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
+    return script
+
+
+def anchors_of(text):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(text, folder):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", FENCED.sub("", text))):
+        file, _, anchor = link.partition("#")
+        target = folder / file
+        if not target.exists() or (
+            anchor and anchor not in anchors_of(target.read_text("utf-8") if file else text)
+        ):
+            yield link
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if python_of(text)])
+def test_the_examples_run(page, subprocess_env):
+    script = python_of(PAGES[page])
+    if "jax_num_cpu_devices" in script:  # That can be set only before jax's first use.
+        subprocess.run([sys.executable, "-c", script], env=subprocess_env, check=True, timeout=600)
+    else:
+        exec(compile(script, ROOT / page, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("name", [name for name, member in PUBLIC.items() if ">>>" in member.__doc__])
+def test_the_docstrings_examples_give_what_they_show(name):
+    names = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
+    examples = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), names, name, None, None)
+    results = doctest.DocTestRunner(verbose=False, optionflags=doctest.NORMALIZE_WHITESPACE).run(examples)
+    assert results.attempted and not results.failed
+
+
+def test_the_commands_shown_are_accepted():
+    targets = " ".join(re.findall(r"^\.PHONY:(.*)", (ROOT / "Makefile").read_text("utf-8"), re.M)).split()
+    text = "\n".join(PAGES.values())
+    shell = "".join(code for language, code in FENCED.findall(text) if language == "sh").replace("\\\n", "")
+    for target in re.findall(r"`make ([a-z-]+)", text) + re.findall(r"^make ([a-z-]+)", shell, re.M):
+        assert target in targets
+    commands = re.findall(r"^jaxops ([^\[\n]*)$", shell, re.M)  # One with brackets is a synopsis.
+    assert commands
+    for command in commands:
+        _cli._parser().parse_args(shlex.split(command, comments=True))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    assert not list(broken_links(PAGES[page], (ROOT / page).parent))
+
+
+def test_the_readme_lists_every_page():
+    assert not [page for page in MANUAL if f"]({page})" not in PAGES["README.md"]]
+
+
+def test_the_manual_covers_every_public_name():
+    manual = "\n".join(PAGES[page] for page in MANUAL)
+    assert not [name for name in PUBLIC if not re.search(rf"`(with )?(jaxops\.)?{name}\b", manual)]
+
+
+def test_the_signatures_shown_are_the_real_ones():
+    """A signature may leave out the options that the rules for all operators describe."""
+    shown = re.findall(r"`(\w+)\(([^`]*\*,[^`]*)\)`", "\n".join(PAGES.values()))
+    assert shown
+    for name, arguments in shown:
+        if name in PUBLIC:
+            names = re.findall(r"(?:^|,\s+)(\w+)", arguments)
+            real = inspect.signature(PUBLIC[name]).parameters
+            assert names == [
+                word for word in real if word in names or word not in ("layer", "implementation")
+            ]

@@ -1,0 +1,78 @@
+"""`top_k` and the indexer in float64 NumPy, a row at a time, and inputs for their tests."""
+
+import pathlib
+
+import numpy as np
+
+# The first sequence of one DeepSeek-V3.2 attention layer of transformers 5.27.1, with random weights, causal,
+# and top_k 24. Its gradients and its loss are by PyTorch 2.13 in float64.
+DEEPSEEK = dict(np.load(pathlib.Path(__file__).parents[1] / "data" / "deepseek_v32_layer.npz"))
+
+
+def grid(rng, dtype, *shape):
+    """Halves from -2 to 2. Every type holds them, their products add up exactly, and many scores tie."""
+    return (rng.integers(-4, 5, shape) / 2).astype(dtype)
+
+
+def top_k(x, k, in_order=True, visible=None):
+    x = np.asarray(x, np.float64)
+    values, indices = np.full((*x.shape[:-1], k), -np.inf), np.full((*x.shape[:-1], k), -1)
+    for row in np.ndindex(x.shape[:-1]):
+        entries = x[row].tolist()
+        candidates = range(len(entries)) if visible is None else np.flatnonzero(visible[row])
+        best = sorted(candidates, key=lambda i: (1, -entries[i]) if entries[i] == entries[i] else (0, 0))[:k]
+        best = best if in_order else sorted(best)
+        values[row][: len(best)], indices[row][: len(best)] = x[row][best], best
+    return values, indices
+
+
+def visible_keys(shape, causal=True, q_lengths=None, k_lengths=None, key_range=None):
+    batch, queries, keys = shape
+    visible = np.zeros(shape, bool)
+    start, end = (np.broadcast_to(x, shape[:2]) for x in key_range or (0, keys))
+    q_lengths = np.broadcast_to(queries if q_lengths is None else q_lengths, batch).clip(0, queries)
+    k_lengths = np.broadcast_to(keys if k_lengths is None else k_lengths, batch).clip(0, keys)
+    for b, t in np.ndindex(batch, queries):
+        s = np.arange(k_lengths[b] if t < q_lengths[b] else 0)
+        s = s[(start[b, t] <= s) & (s < end[b, t])]
+        visible[b, t, s[s <= t + k_lengths[b] - q_lengths[b]] if causal else s] = True
+    return visible
+
+
+def scores(q, k, weights):
+    q, k, weights = (np.asarray(x, np.float64) for x in (q, k, weights))
+    with np.errstate(invalid="ignore"):
+        return np.einsum("bth,bths->bts", weights, np.maximum(np.einsum("bthd,bsd->bths", q, k), 0))
+
+
+def lightning_indexer(q, k, weights, count, sorted=True, k_scale=1.0, stored=True, **masks):
+    found = scores(q, k, weights) * np.broadcast_to(k_scale, k.shape[:2])[:, None]
+    visible = visible_keys(found.shape, **masks) & np.broadcast_to(stored, k.shape[:2])[:, None]
+    return top_k(found, count, sorted, visible)
+
+
+def lightning_indexer_grad(q, k, weights, indices, dy, q_lengths=None, k_lengths=None):
+    q, k, weights, dy = (np.asarray(x, np.float64) for x in (q, k, weights, dy))
+    dq, dk, dweights = np.zeros_like(q), np.zeros_like(k), np.zeros_like(weights)
+    filled = visible_keys((*q.shape[:2], k.shape[1]), False, q_lengths, k_lengths)
+    for (b, t, j), s in np.ndenumerate(np.asarray(indices)):
+        if 0 <= s < k.shape[1] and filled[b, t, s]:
+            z = q[b, t] @ k[b, s]
+            g = dy[b, t, j] * weights[b, t] * (z > 0)
+            dweights[b, t] += dy[b, t, j] * np.maximum(z, 0)
+            dq[b, t] += np.outer(g, k[b, s])
+            dk[b, s] += g @ q[b, t]
+    return dq, dk, dweights
+
+
+def assert_selects(got, expected):
+    np.testing.assert_array_equal(got[1], expected[1])
+    np.testing.assert_array_equal(np.asarray(got[0], np.float64), expected[0])
+
+
+def assert_near(got, expected, tolerance):
+    """Each array is within `tolerance` of its largest expected magnitude."""
+    for found, wanted in zip(got, expected, strict=True):
+        assert np.isfinite(wanted).all()
+        bound = tolerance * np.abs(wanted).max(initial=0)
+        np.testing.assert_allclose(np.asarray(found, np.float64), wanted, rtol=0, atol=bound)

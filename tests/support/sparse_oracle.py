@@ -1,0 +1,80 @@
+"""Sparse attention and the indexer's losses in float64 NumPy, a head at a time, and their tests' inputs."""
+
+import numpy as np
+
+from tests.support import indexer_oracle
+from tests.support.oracle import F32, f64, normal
+
+
+def operands(batch, queries, keys, slots, heads=(4, 2), dims=(32, 16), dtype=F32, latent=False):
+    """`q`, `k`, `v` and indices with repeats, and with empty slots on both sides of the keys."""
+    q = normal(0, (batch, queries, heads[0], dims[0]), dtype)
+    k, v = (normal(1 + i, (batch, keys, heads[1], dim), dtype) for i, dim in enumerate(dims))
+    indices = np.random.default_rng(3).integers(-1 - keys // 8, keys + 1, (batch, queries, slots))
+    return q, k, dims[1] if latent else v, indices
+
+
+def _heads(q, k, indices, scale, sinks, lse=None):
+    """For each head of each query: its place, its key head, its filled slots, their weights, and its lse."""
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    sinks = np.broadcast_to(-np.inf if sinks is None else f64(sinks), q.shape[2])
+    for b, t, h in np.ndindex(q.shape[:3]):
+        g, slots = h // (q.shape[2] // k.shape[2]), np.flatnonzero(np.isin(indices[b, t], range(k.shape[1])))
+        logits = scale * (k[b, indices[b, t, slots], g] @ q[b, t, h])
+        total = np.logaddexp.reduce([*logits, sinks[h]]) if lse is None else lse[b, t, h]
+        yield (b, t, h), g, slots, np.exp(logits - total), total
+
+
+def sparse_attention(q, k, v, indices, scale=None, sinks=None):
+    q, k, indices = f64(q), f64(k), np.asarray(indices)
+    v = k[..., :v] if isinstance(v, int) else f64(v)
+    out, lse = np.zeros((*q.shape[:3], v.shape[3])), np.zeros(q.shape[:3])
+    for at, g, slots, weights, lse[at] in _heads(q, k, indices, scale, sinks):
+        out[at] = weights @ v[at[0], indices[at[:2]][slots], g]
+    return out, lse
+
+
+def sparse_attention_grad(q, k, v, indices, dout, dlse=0.0, scale=None, sinks=None):
+    """`dq`, `dk`, `dv` unless `v` is an int, and `dsinks` if there are sinks."""
+    q, k, dout, indices, latent = f64(q), f64(k), f64(dout), np.asarray(indices), isinstance(v, int)
+    dq, dk, dsinks, dlse = (
+        np.zeros_like(q),
+        np.zeros_like(k),
+        np.zeros(q.shape[2]),
+        dlse + np.zeros(q.shape[:3]),
+    )
+    v, dv = (k[..., :v], dk[..., :v]) if latent else (f64(v), np.zeros(v.shape))
+    factor = q.shape[3] ** -0.5 if scale is None else scale
+    for at, g, slots, weights, _ in _heads(q, k, indices, scale, sinks):
+        rows = (at[0], indices[at[:2]][slots], g)
+        dweights = v[rows] @ dout[at]
+        common = dlse[at] - weights @ dweights
+        dlogits = factor * weights * (dweights + common)
+        dq[at], dsinks[at[2]] = dlogits @ k[rows], dsinks[at[2]] + (1 - weights.sum()) * common
+        np.add.at(dk, rows, np.outer(dlogits, q[at]))
+        np.add.at(dv, rows, np.outer(weights, dout[at]))
+    return [dq, dk] + [dv] * (not latent) + [dsinks] * (sinks is not None)
+
+
+def indexer_kl_loss(scores, indices, q, k, scale=None, sinks=None, lse=None):
+    """The loss, and its gradient in `scores`."""
+    scores, indices = f64(scores), np.asarray(indices)
+    mass, loss, dscores = np.zeros_like(scores), np.zeros(scores.shape[:2]), np.zeros_like(scores)
+    for at, _, slots, weights, _ in _heads(f64(q), f64(k), indices, scale, sinks, lse):
+        mass[at[:2]][slots] += weights
+    for at in np.ndindex(loss.shape):
+        if len(slots := np.flatnonzero(np.isin(indices[at], range(k.shape[1])))):
+            target = mass[at][slots] / mass[at].sum()
+            predicted = scores[at][slots] - np.logaddexp.reduce(scores[at][slots])
+            loss[at], dscores[at][slots] = target @ (np.log(target) - predicted), np.exp(predicted) - target
+    return loss, dscores
+
+
+def indexer_warmup_loss(index_q, index_k, weights, q, k, dloss, scale=None, sinks=None, lse=None, **masks):
+    """The loss, and the gradient of `Σ dloss * loss` in the first three."""
+    scores = indexer_oracle.scores(index_q, index_k, weights)
+    indices = np.where(indexer_oracle.visible_keys(scores.shape, **masks), np.arange(k.shape[1]), -1)
+    loss, dscores = indexer_kl_loss(scores, indices, q, k, scale, sinks, lse)
+    with np.errstate(invalid="ignore"):
+        dscores *= f64(dloss)[..., None]
+    return loss, *indexer_oracle.lightning_indexer_grad(index_q, index_k, weights, indices, dscores)
