@@ -12,9 +12,11 @@ if not _os.path.isdir(_os.path.join(__path__[0], "reference")):
 from jaxops import compat
 from jaxops._caches.kv_cache import KVCache
 from jaxops._caches.paged_kv_cache import PagedKVCache
+from jaxops._core.args.cache import Layout
 from jaxops._core.errors import UnsupportedError
+from jaxops._core.pool import Pages, Pool
 from jaxops._dispatch.choice import Choice, explain, interpret, use_implementation
-from jaxops._dispatch.tuning import Tuned
+from jaxops._dispatch.tuning import Implementation, Tuned
 from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.cache.contiguous import kv_cache_shift, kv_cache_update
 from jaxops._ops.cache.paged import paged_cache_load, paged_cache_store
@@ -28,8 +30,9 @@ from jaxops._ops.norm import (
     quant_rms_norm,
 )
 from jaxops._ops.sparse.attention import sparse_attention
-from jaxops._ops.sparse.kl_loss import indexer_kl_loss, indexer_warmup_loss
+from jaxops._ops.sparse.kl_loss import indexer_kl_loss
 from jaxops._ops.sparse.paged import paged_sparse_attention
+from jaxops._ops.sparse.warmup_loss import indexer_warmup_loss
 from jaxops._ops.sum import sum
 from jaxops._ops.top_k import top_k
 
@@ -37,8 +40,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Choice",
+    "Implementation",
     "KVCache",
+    "Layout",
     "PagedKVCache",
+    "Pages",
+    "Pool",
     "Tuned",
     "UnsupportedError",
     "add_dynamic_quant_rms_norm",

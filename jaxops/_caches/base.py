@@ -17,8 +17,8 @@ from jaxops._core.ragged import find_runs, starts_of
 from jaxops._core.sizes import round_up
 from jaxops._core.target import find_target
 from jaxops._dispatch import checks
-from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.cache.paged import paged_cache_load, paged_cache_store
 from jaxops._ops.sparse.paged import paged_sparse_attention

@@ -17,9 +17,7 @@ from jax import Array, lax
 
 from jaxops._caches.allocator import for_each
 from jaxops._core.pool import PageLayout, Pool
-from jaxops._core.target import find_target
-from jaxops._dispatch.choice import Plan
-from jaxops._parallel.per_shard import spread
+from jaxops._parallel.per_shard import per_shard
 from jaxops._parallel.sharding import mesh_of
 
 Pools = TypeVar("Pools")
@@ -54,7 +52,7 @@ def prepare_pages(pools: Pools, copies: PageCopies) -> Pools:
 def clear_rows(pool: Pool, ranges: RowRanges) -> Pool:
     """Clears `ranges` in every layer of a contiguous pool, in place."""
     with mesh_of((pool, ranges)):
-        return _with_derivative_of(_clear_rows_by_formula, _clear_rows_in_place)(pool, ranges)
+        return _with_derivative_of(_clear_rows_by_mask, _clear_rows_in_place)(pool, ranges)
 
 
 def _with_derivative_of(formula: Callable[..., Any], in_place: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,10 +108,8 @@ def _prepare_pages_by_formula(pools: Pools, copies: PageCopies) -> Pools:
 def _clear_rows_in_place(pool: Pool, ranges: RowRanges) -> Pool:
     """The buffers may be divided by sequence, so each device loops over the blocks of its own."""
     clear = functools.partial(_clear_blocks, pool.shape[0])
-    plan = Plan("extend", "xla", find_target(pool))
-    return spread(plan, clear, "=cache", cache="lBHs", start="B", end="B", layer="")(
-        pool, *ranges, jnp.int32(0)
-    )
+    labels = {"cache": "lBHs", "start": "B", "end": "B", "layer": ""}
+    return per_shard("extend", clear, labels, "=cache", is_reference=False)(pool, *ranges, jnp.int32(0))
 
 
 def _clear_blocks(num_layers: int, pool: Pool, start: Array, end: Array, first_layer: Array) -> Pool:
@@ -133,7 +129,7 @@ def _clear_blocks(num_layers: int, pool: Pool, start: Array, end: Array, first_l
     return pool.with_data(data)
 
 
-def _clear_rows_by_formula(pool: Pool, ranges: RowRanges) -> Pool:
+def _clear_rows_by_mask(pool: Pool, ranges: RowRanges) -> Pool:
     row = _token_index(pool.layout, pool.data.shape)
     start, end = (x.reshape(1, -1, 1, 1, 1) for x in ranges)
     return pool.with_data(jnp.where((row >= start) & (row < end), jnp.zeros((), pool.data.dtype), pool.data))

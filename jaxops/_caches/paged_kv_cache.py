@@ -15,8 +15,8 @@ from jaxops._caches.clearing import PageCopies, prepare_pages
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import ceil_div
 from jaxops._dispatch import checks
-from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.export import refuses_symbolic_sizes, serializable
+from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import is_concrete
 
 

@@ -14,13 +14,20 @@ import jax
 from jaxops._core.target import Target
 
 Config = TypeVar("Config")
+Settings = dict[str, tuple[int, ...]]
+"""The values that each setting may take."""
 
 _replacements = jax.make_user_context(())  # A user context is part of jit's cache key.
 
 
-def setting(name: str, default: Any) -> Any:
-    """A field of a config that `Tuned` sets under this name."""
-    return dataclasses.field(default=default, metadata={"setting": name})
+def setting(name: str, default: int | None, choices: tuple[int, ...]) -> Any:
+    """A field of a config that `Tuned` sets under this name. `jaxops bench --tune` tries all the choices."""
+    return dataclasses.field(default=default, metadata={"setting": name, "choices": choices})
+
+
+def settings_of(kind: type) -> Settings:
+    fields = [field.metadata for field in dataclasses.fields(kind) if "setting" in field.metadata]
+    return {field["setting"]: field["choices"] for field in fields}
 
 
 def config_for(kind: type[Config], target: Target) -> Config:

@@ -137,7 +137,7 @@ class Pool:
 
     @property
     def labels(self) -> str:
-        """Of `data`, for `spread`."""
+        """What the axes of `data` mean, in the notation of the argument records."""
         return "lBHs" if self.own_pages else "lpHs"
 
     def local_table(self, page_table: Array) -> Array:

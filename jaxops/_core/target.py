@@ -18,9 +18,7 @@ class Target:
     """How many XLA would partition the call over. Explicit and manual mesh axes do not count."""
     interpret: bool = False
     settings: tuple[tuple[str, int], ...] = ()
-
-    def setting(self, name: str, default: int) -> int:
-        return dict(self.settings).get(name, default)
+    """The block settings that the call was given, by name."""
 
 
 class Support(NamedTuple):

@@ -13,29 +13,12 @@ from jax import Array
 
 from jaxops._core import key_offsets
 from jaxops._core.args.indexer import query_gradients
+from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._core.divergence import divergence, rescaled
 
 Term = Literal["mass", "score"]
 CHUNK_PAIRS = 1 << 26
-
-
-class Warmup(NamedTuple):
-    """No array is empty."""
-
-    index_q: Array
-    index_k: Array
-    """`[B, S, D]`."""
-    weights: Array
-    q: Array
-    k: Array
-    """`[B, S, G, D]`."""
-    start: Array
-    """`[B, T]`. A query sees the keys `[start, end)`; `[0, 0)` if it sees none."""
-    end: Array
-    scale: Array
-    sinks: Array
-    lse: Array | None
 
 
 class Pairs(NamedTuple):
@@ -57,7 +40,7 @@ class Steps(Protocol):
     def rounds_factors(self) -> bool:
         """Whether `score_gradients` rounds `dy` to bfloat16 when queries and keys have that type."""
 
-    def chunks(self, problem: Warmup) -> tuple[int, int]:
+    def chunks(self, args: WarmupArgs) -> tuple[int, int]:
         """How many sequences and queries to take at a time."""
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
@@ -70,29 +53,32 @@ class Steps(Protocol):
         """`u = Σ_s dy * (z > 0) * k`, like `q`, and `dk = Σ_t,h dy * (z > 0) * weights * q`, `[B, S, D]`."""
 
 
-def loss(steps: Steps, problem: Warmup) -> tuple[Array, Array]:
+def loss(steps: Steps, args: WarmupArgs) -> tuple[Array, Array]:
     """The loss, and each head's log-sum-exp."""
-    keys = _keys(problem)
+    keys = _keys(args)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        index, weights, attention = _pairs(problem, keys, chunk)
-        mass, lse = _find_target(steps, problem, chunk, attention)
+        index, weights, attention = _pairs(args, keys, chunk)
+        mass, lse = _find_target(steps, args, chunk, attention)
         scores = steps.sum_heads(index, weights, "score")
         return divergence(scores, mass, _visible(index)), lse.swapaxes(1, 2)
 
-    return map_chunks(of_chunk, problem.q.shape, steps.chunks(problem))
+    return map_chunks(of_chunk, args.q.shape, steps.chunks(args))
 
 
-def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array, Array]:
-    """Of `index_q`, `index_k` (in float32) and `weights`."""
-    keys = _keys(problem)
+def gradient(steps: Steps, backward: WarmupGradArgs) -> tuple[Array, Array, Array]:
+    """The gradients of `index_q`, `index_k` (in float32) and `weights`."""
+    args = backward.forward
+    keys = _keys(args)
 
     def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
-        index, weights, attention = _pairs(problem, keys, chunk)
-        assert problem.lse is not None
-        mass = steps.sum_heads(attention, chunk.queries_of(problem.lse).swapaxes(1, 2), "mass")
+        index, weights, attention = _pairs(args, keys, chunk)
+        assert args.lse is not None
+        mass = steps.sum_heads(attention, chunk.queries_of(args.lse).swapaxes(1, 2), "mass")
         finish = functools.partial(divergence, mass=mass, valid=_visible(index))
-        (exact,) = jax.vjp(finish, steps.sum_heads(index, weights, "score"))[1](chunk.queries_of(dloss))
+        (exact,) = jax.vjp(finish, steps.sum_heads(index, weights, "score"))[1](
+            chunk.queries_of(backward.dloss)
+        )
         is_rounded = steps.rounds_factors and index.q.dtype == index.k.dtype == jnp.bfloat16
         dy = key_offsets.rounded(exact) if is_rounded else exact
         u, part = steps.score_gradients(index, jnp.where(chunk.fresh[:, None], weights, 0), dy)
@@ -100,38 +86,38 @@ def gradient(steps: Steps, problem: Warmup, dloss: Array) -> tuple[Array, Array,
             typical = key_offsets.typical_of_range(index.k[:, :, 0], index.start, index.end)
             u = key_offsets.restore_in_scores(u, index.q, (exact - dy).sum(2), typical)
         dk = chunk.add_to_sequences(dk, part)
-        return dk, query_gradients(u, *map(chunk.queries_of, (problem.index_q, problem.weights)))
+        return dk, query_gradients(u, *map(chunk.queries_of, (args.index_q, args.weights)))
 
-    zeros = jnp.zeros(problem.index_k.shape, jnp.float32)
-    dk, (dq, dweights) = scan_chunks(step, zeros, problem.q.shape, steps.chunks(problem))
+    zeros = jnp.zeros(args.index_k.shape, jnp.float32)
+    dk, (dq, dweights) = scan_chunks(step, zeros, args.q.shape, steps.chunks(args))
     return dq, dk, dweights
 
 
-def accelerator_chunks(problem: Warmup, pairs: int) -> tuple[int, int]:
+def accelerator_chunks(args: WarmupArgs, pairs: int) -> tuple[int, int]:
     """Of at most `pairs` queries times keys, and 2^27 elements of the queries and their gradients."""
-    keys, per_query = problem.k.shape[1], problem.q[0, 0].size + 4 * problem.index_q[0, 0].size
-    return chunk_shape(problem.q.shape, min(pairs // keys, (1 << 27) // per_query), 128)
+    keys, per_query = args.k.shape[1], args.q[0, 0].size + 4 * args.index_q[0, 0].size
+    return chunk_shape(args.q.shape, min(pairs // keys, (1 << 27) // per_query), 128)
 
 
-def _keys(problem: Warmup) -> tuple[Array, Array]:
+def _keys(args: WarmupArgs) -> tuple[Array, Array]:
     """The indexer's and the attention's. An indexer's key that nobody sees becomes 0."""
-    batch, keys, _ = problem.index_k.shape
+    batch, keys, _ = args.index_k.shape
     sequence = jnp.arange(batch, dtype=jnp.int32)[:, None]
-    changes = jnp.zeros((batch, keys + 1), jnp.int32).at[sequence, problem.start].add(1)
-    seen = jnp.cumsum(changes.at[sequence, problem.end].add(-1), 1)[:, :keys] > 0
-    return jnp.where(seen[..., None], problem.index_k, 0)[:, :, None], problem.k
+    changes = jnp.zeros((batch, keys + 1), jnp.int32).at[sequence, args.start].add(1)
+    seen = jnp.cumsum(changes.at[sequence, args.end].add(-1), 1)[:, :keys] > 0
+    return jnp.where(seen[..., None], args.index_k, 0)[:, :, None], args.k
 
 
-def _pairs(problem: Warmup, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pairs, Array, Pairs]:
+def _pairs(args: WarmupArgs, keys: tuple[Array, Array], chunk: Chunk) -> tuple[Pairs, Array, Pairs]:
     """The indexer's pairs and weights, 0 for a query that sees nothing, and the attention's pairs."""
     index_q, weights, q, start, end = map(
-        chunk.queries_of, (problem.index_q, problem.weights, problem.q, problem.start, problem.end)
+        chunk.queries_of, (args.index_q, args.weights, args.q, args.start, args.end)
     )
     sees, (index_k, k) = (end > start)[..., None], map(chunk.sequences_of, keys)
     return (
         Pairs(jnp.where(sees[..., None], index_q, 0), index_k, start, end, jnp.float32(1)),
         jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),
-        Pairs(q, k, start, end, problem.scale),
+        Pairs(q, k, start, end, args.scale),
     )
 
 
@@ -140,16 +126,16 @@ def _visible(pairs: Pairs) -> Array:
     return (key >= pairs.start[..., None]) & (key < pairs.end[..., None])
 
 
-def _find_target(steps: Steps, problem: Warmup, chunk: Chunk, attention: Pairs) -> tuple[Array, Array]:
+def _find_target(steps: Steps, args: WarmupArgs, chunk: Chunk, attention: Pairs) -> tuple[Array, Array]:
     """The attention's mass on each key, and the log-sum-exp, `[b, H, t]`, that it is relative to."""
 
     def mass_under(lse: Array) -> tuple[Array, Array]:
         return steps.sum_heads(attention, lse, "mass"), lse
 
-    if problem.lse is None:
+    if args.lse is None:
         own = steps.log_sum_exp(attention)
-        return mass_under(rescaled(own, jnp.logaddexp(own, problem.sinks[None, :, None]), 1))
-    mass, lse = mass_under(chunk.queries_of(problem.lse).swapaxes(1, 2))
+        return mass_under(rescaled(own, jnp.logaddexp(own, args.sinks[None, :, None]), 1))
+    mass, lse = mass_under(chunk.queries_of(args.lse).swapaxes(1, 2))
     return jax.lax.cond(
         is_out_of_range(mass, _visible(attention)),
         lambda: mass_under(rescaled(steps.log_sum_exp(attention), lse, 1)),

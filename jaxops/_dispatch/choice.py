@@ -2,15 +2,11 @@
 
 import contextlib
 import dataclasses
-import functools
-import importlib
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, get_args
 
 import jax
 
-from jaxops._core import config  # noqa
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.jax_internals import (
     INTERPRETERS_NEED,
@@ -19,9 +15,9 @@ from jaxops._core.jax_internals import (
     synchronise_gpu_interpreter,
 )
 from jaxops._core.target import Support, Target, find_mesh, find_target
-from jaxops._dispatch.tuning import Name, Tuned, settings_for
-
-Implementation = Name | Tuned
+from jaxops._dispatch.operator import Args, Name, Operator, Result, Spec
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation, Tuned, settings_for
 
 # User contexts are part of jit's cache key, so a function traced in one is traced again in another.
 _named = jax.make_user_context(None)
@@ -39,26 +35,6 @@ class Choice:
 
     def __str__(self) -> str:
         return f"{self.operator}: {self.implementation} ({self.reason})"
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A choice in the form that runs it: hashable, and independent of any context."""
-
-    operator: str
-    implementation: Name
-    target: Target
-
-    @property
-    def formula(self) -> "Plan":
-        return dataclasses.replace(self, implementation="reference")
-
-    def resolve(self, xla: Callable[..., Any], reference: Callable[..., Any]) -> Callable[..., Any]:
-        """The chosen function. An operator's four implementations share one signature."""
-        if self.implementation in ("xla", "reference"):
-            return xla if self.implementation == "xla" else reference
-        kernel = getattr(_kernel_module(self.implementation, self.operator), self.operator)
-        return functools.partial(kernel, target=self.target)
 
 
 @contextlib.contextmanager
@@ -109,33 +85,42 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice
     return list(dict.fromkeys(recorder.choices))
 
 
-@dataclasses.dataclass(frozen=True)
-class Decision:
-    """A choice that is made now, and may be acted on later or never."""
-
-    plan: Plan
-    reason: str
-    refusal: str | None = None
-
-    def act(self) -> Plan:
-        operator, name = self.plan.operator, self.plan.implementation
-        if self.refusal:
-            raise UnsupportedError(f"{operator} cannot use implementation={name!r}: {self.refusal}")
-        if _recorder.value is not None:
-            _recorder.value.choices.append(Choice(operator, name, self.reason))
-        return self.plan
+def choose(
+    operator: Operator[Spec, Args, Result], implementation: Implementation | None, operands: Any, spec: Spec
+) -> Plan[Args, Result]:
+    """Plans a call that is about to run. `operands` give the device, and a kernel's `support` gets `spec`."""
+    return _confirm(choose_for_later(operator, implementation, operands, spec))
 
 
-def choose(operator: str, implementation: Implementation | None, operands: Any, *facts: Any) -> Plan:
-    """Plans a call. `operands` give the target device, and `facts` go to the kernel's `support`."""
-    return decide(operator, implementation, operands, *facts).act()
+@contextlib.contextmanager
+def resumed(plan: Plan[Args, Result]) -> Iterator[Plan[Args, Result]]:
+    """Takes up a plan from `choose_for_later`, under the matmul precision that it was made with."""
+    with jax.default_matmul_precision(plan.precision):
+        yield _confirm(plan)
 
 
-def decide(operator: str, implementation: Implementation | None, operands: Any, *facts: Any) -> Decision:
+def _confirm(plan: Plan[Args, Result]) -> Plan[Args, Result]:
+    """Raises the plan's refusal, or tells `explain` of it."""
+    operator = plan.operator.name
+    if plan.refusal:
+        raise UnsupportedError(
+            f"{operator} cannot use implementation={plan.implementation!r}: {plan.refusal}"
+        )
+    if _recorder.value is not None:
+        _recorder.value.choices.append(Choice(operator, plan.implementation, plan.reason))
+    return plan
+
+
+def choose_for_later(
+    operator: Operator[Spec, Args, Result], implementation: Implementation | None, operands: Any, spec: Spec
+) -> Plan[Args, Result]:
+    """Plans a backward pass. It may never run, so nothing is raised or recorded until it is `resumed`."""
     _check_name(implementation)
-    target, name, refusal = find_target(operands), implementation or _named.value, None
+    target = find_target(operands)
+    name = implementation or _named.value
+    refusal = None
     if name is None:
-        name, reason = _automatic(operator, target, facts)
+        name, reason = _automatic(operator, target, spec)
     else:
         reason = "named in the call" if implementation else "named by use_implementation"
         if isinstance(name, Tuned):
@@ -145,23 +130,23 @@ def decide(operator: str, implementation: Implementation | None, operands: Any, 
         if name in ("gpu", "tpu"):
             if _interpreting.value:
                 target, reason = dataclasses.replace(target, interpret=True), f"{reason}, interpreted"
-            refusal = _support(name, operator, target, facts).refusal
+            refusal = _support(name, operator, target, spec).refusal
             if name == "gpu" and target.interpret and not refusal and find_mesh(operands).size > 1:
                 synchronise_gpu_interpreter()
-    return Decision(Plan(operator, name, target), reason, refusal)
+    return Plan(operator, name, target, reason, refusal, jax.config.jax_default_matmul_precision)
 
 
-def _automatic(operator: str, target: Target, facts: tuple[Any, ...]) -> tuple[Name, str]:
+def _automatic(operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> tuple[Name, str]:
     if target.platform not in ("gpu", "tpu"):
         return "xla", f"there is no kernel for {target.kind}"
     name: Name = "gpu" if target.platform == "gpu" else "tpu"
-    support = _support(name, operator, target, facts)
+    support = _support(name, operator, target, spec)
     if objection := support.refusal or support.drawback:
         return "xla", objection
     return name, f"the kernel supports this call on {target.kind}"
 
 
-def _support(name: str, operator: str, target: Target, facts: tuple[Any, ...]) -> Support:
+def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> Support:
     what, needed = ("interpreters", INTERPRETERS_NEED) if target.interpret else ("kernels", KERNELS_NEED)
     if jax.__version_info__ < needed:
         version = ".".join(map(str, needed))
@@ -174,19 +159,10 @@ def _support(name: str, operator: str, target: Target, facts: tuple[Any, ...]) -
             "a kernel needs explicit axes, or a call inside jax.shard_map"
         )
     try:
-        kernel = _kernel_module(name, operator)
-    except (ImportError, AttributeError) as error:  # Pallas is experimental, and its names move.
-        return Support(f"the kernel does not load on jax {jax.__version__}: {error}")
-    return kernel.support(target, *facts)
-
-
-def _kernel_module(name: str, operator: str) -> ModuleType:
-    import pathlib
-
-    root = pathlib.Path(importlib.import_module(f"jaxops.pallas_kernels.{name}").__file__).parent
-    (found,) = root.rglob(f"{operator.replace('quant_rms_norm', 'norm')}.py")
-    path = ".".join(found.relative_to(root).with_suffix("").parts)
-    return importlib.import_module(f"jaxops.pallas_kernels.{name}.{path}")
+        kernel = operator.kernel(name)
+    except UnsupportedError as missing:
+        return Support(str(missing))
+    return kernel.support(spec, target)
 
 
 def _check_name(implementation: object) -> None:

@@ -1,4 +1,7 @@
-"""RMSNorm fused with quantisation: a given or a per-row scale, with or without a residual."""
+"""RMSNorm fused with quantisation: a given or a per-row scale, with or without a residual.
+
+The norm is that of Zhang and Sennrich, "Root Mean Square Layer Normalization" (arXiv:1910.07467).
+"""
 
 from typing import Any
 
@@ -8,15 +11,39 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.args.norm import NormArgs, NormResults, NormSpec
+from jaxops._core.norm_steps import SMALLEST_SCALE
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._parallel.axes import anonymous
-from jaxops._parallel.per_shard import spread_rows
+from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import shard_of
 from jaxops._xla import quant_rms_norm as xla
-from jaxops.reference import quant_rms_norm as reference
+from jaxops.reference import _operators as reference
+
+
+def _gpu_kernel() -> Kernel[NormSpec, NormArgs, NormResults]:
+    from jaxops.pallas_kernels.gpu import norm as kernel
+
+    return Kernel(kernel.support, kernel.quant_rms_norm, kernel.Config)
+
+
+def _tpu_kernel() -> Kernel[NormSpec, NormArgs, NormResults]:
+    from jaxops.pallas_kernels.tpu import norm as kernel
+
+    return Kernel(kernel.support, kernel.quant_rms_norm, kernel.Config)
+
+
+QUANT_RMS_NORM = Operator(
+    "quant_rms_norm",
+    reference=reference.quant_rms_norm,
+    xla=xla.quant_rms_norm,
+    gpu=_gpu_kernel,
+    tpu=_tpu_kernel,
+)
 
 
 @refuses_symbolic_sizes
@@ -136,8 +163,8 @@ def _run(
     scale = None if scale_and_offset is None else _as_per_channel("scale", scale, x, or_one=True)
     offset = None if offset is None else _as_per_channel("offset", offset, x, or_one=True)
     eps, dtype = _as_eps(eps), _as_quantized_type(dtype)
-    specs = [shard_of(a) for a in (x, residual) if a is not None]
-    plan = choose("quant_rms_norm", implementation, (x, residual), specs, scale is None)
+    spec = NormSpec([shard_of(term) for term in (x, residual) if term is not None], dynamic=scale is None)
+    plan = choose(QUANT_RMS_NORM, implementation, (x, residual), spec)
     return call(_normalize, plan, dtype, x, residual, gamma, beta, scale, offset, eps)
 
 
@@ -182,7 +209,7 @@ def _with_moderate_scale(gamma: Array, beta: Array | None, scale: Array) -> tupl
 
 
 def _normalize(
-    plan: Plan,
+    plan: Plan[NormArgs, NormResults],
     dtype: np.dtype[Any],
     x: Array,
     residual: Array | None,
@@ -191,20 +218,13 @@ def _normalize(
     scale: Array | None,
     offset: Array | None,
     eps: Array,
-) -> tuple[Array, Array | None, Array | None]:
+) -> NormResults:
     eps = eps.astype(jnp.float32)
     if scale is None:  # With eps 0, a row of zeros would be 0 / 0, and its scale NaN.
-        eps = jnp.maximum(eps, reference.SMALLEST_SCALE)
+        eps = jnp.maximum(eps, SMALLEST_SCALE)
     gamma, beta, scale, offset = jax.tree.map(jnp.ravel, (gamma, beta, scale, offset))
     if scale is not None:
         gamma, beta, scale = _with_moderate_scale(gamma, beta, scale)
-    if not x.size or (plan.implementation == "xla" and xla.is_the_formula(plan.target)):
-        plan = plan.formula
-    normalize = plan.resolve(xla.quant_rms_norm, reference.quant_rms_norm)
-
-    rows = "B" + anonymous(x.ndim - 1)
-    axes = {"x": rows, "residual": rows, "gamma": "*", "beta": "*", "scale": "*", "offset": "*", "eps": ""}
-    count = 1 + (scale is None) + (residual is not None)
-    run = spread_rows(plan, lambda *arrays: normalize(*arrays, dtype), (rows,) * count, **axes)
-    values, *others = run(x, residual, gamma, beta, scale, offset, eps)
-    return values, others[0] if scale is None else None, None if residual is None else others[-1]
+    if not x.size or (plan.implementation == "xla" and xla.is_the_reference(plan.target)):
+        plan = plan.as_reference
+    return plan.run(NormArgs(x, residual, gamma, beta, scale, offset, eps, dtype))

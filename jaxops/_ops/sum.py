@@ -1,4 +1,7 @@
-"""`sum`: a reduction with a wide accumulator and a fixed order."""
+"""`sum`: a reduction with a wide accumulator and a fixed order.
+
+Higham, "The Accuracy of Floating Point Summation" (1993), gives the error of adding in blocks.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +13,36 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.args.sum import SumArgs, SumSpec
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._parallel.axes import anonymous
-from jaxops._parallel.per_shard import spread_rows
+from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import is_concrete, shard_of
-from jaxops.reference import sum as reference
+from jaxops.reference import _operators as reference
+
+
+def _gpu_kernel() -> Kernel[SumSpec, SumArgs, Array]:
+    from jaxops.pallas_kernels.gpu import sum as kernel
+
+    return Kernel(kernel.support, kernel.sum, kernel.Config)
+
+
+def _tpu_kernel() -> Kernel[SumSpec, SumArgs, Array]:
+    from jaxops.pallas_kernels.tpu import sum as kernel
+
+    return Kernel(kernel.support, kernel.sum, kernel.Config)
+
+
+SUM = Operator(
+    "sum",
+    reference=reference.sum,
+    gpu=_gpu_kernel,
+    tpu=_tpu_kernel,
+)
 
 
 class _Options(NamedTuple):
@@ -58,7 +83,7 @@ def sum(
     asks_for_a_width = dtype is not None and dtype is not int
     if asks_for_a_width and options.dtype.kind in "iu" and options.dtype != np.dtype(dtype):
         _check_narrowed(x, axes, np.dtype(dtype), options.dtype)
-    plan = choose("sum", implementation, x, shard_of(x), axes, options.dtype)
+    plan = choose(SUM, implementation, x, SumSpec(shard_of(x), axes, options.dtype))
     return call(_sum, plan, options, x)
 
 
@@ -104,29 +129,21 @@ def _check_narrowed(x: Array, axes: tuple[int, ...], asked: np.dtype[Any], got: 
         )
 
 
-def _sum(plan: Plan, options: _Options, x: Array) -> Array:
-    axes, keepdims, dtype = options
-    if plan.implementation in ("xla", "reference") or x.size == 0 or not axes:
-        total = reference.sum(x, axes, dtype)
-    else:
-        total = _run_kernel(plan, x, axes, dtype)
-    return jnp.expand_dims(total, axes) if keepdims else total
+def _sum(plan: Plan[SumArgs, Array], options: _Options, x: Array) -> Array:
+    args = SumArgs(x, tuple(axis - x.ndim for axis in options.axes), options.dtype)
+    is_kernel = plan.implementation in ("gpu", "tpu")
+    total = _run_kernel(plan, args) if is_kernel and x.size and options.axes else reference.sum(args)
+    return jnp.expand_dims(total, options.axes) if options.keepdims else total
 
 
-def _run_kernel(plan: Plan, x: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    partial_type = dtype
-    if any(shard_of(x).shape[a] < x.shape[a] for a in axes) and dtype in (jnp.bfloat16, jnp.float16):
-        x, partial_type = (
-            x.astype(dtype),
-            np.dtype(jnp.float32),
-        )  # The devices' sums are added before rounding.
+def _run_kernel(plan: Plan[SumArgs, Array], args: SumArgs) -> Array:
+    dtype = args.dtype
+    spans_devices = any(shard_of(args.x).shape[axis] < args.x.shape[axis] for axis in args.summed)
+    if spans_devices and dtype in (jnp.bfloat16, jnp.float16):  # The devices' sums are added before rounding.
+        args = args.replace(x=args.x.astype(dtype), dtype=np.dtype(jnp.float32))
 
-    def add_up(shard: Array) -> Array:
-        summed = tuple(a + shard.ndim - x.ndim for a in axes)
-        trivial = all(shard.shape[a] == 1 for a in summed)
-        kernel = reference.sum if trivial else plan.resolve(reference.sum, reference.sum)
-        return kernel(shard, summed, partial_type)
+    def add_up(shard: SumArgs) -> Array:
+        is_trivial = all(shard.x.shape[axis] == 1 for axis in shard.summed)
+        return reference.sum(shard) if is_trivial else plan.run_on_one_device(shard)
 
-    labels = anonymous(x.ndim)
-    kept = "".join(label for a, label in enumerate(labels) if a not in axes)
-    return spread_rows(plan, add_up, (f"B{kept}",), x=f"B{labels}")(x)[0].astype(dtype)
+    return plan.run(args, add_up).astype(dtype)

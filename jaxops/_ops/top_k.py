@@ -1,4 +1,8 @@
-"""`top_k`: the exact best entries of each row."""
+"""`top_k`: the exact best entries of each row.
+
+The kernels search for the last winner's value, and do not sort the row. Alabi et al. compare such methods in
+"Fast k-selection algorithms for graphics processing units" (2012).
+"""
 
 import functools
 from typing import Any
@@ -8,15 +12,38 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.indexer import Selection
+from jaxops._core.args.top_k import Selection, TopKArgs, TopKSpec
 from jaxops._dispatch import checks
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._parallel.axes import anonymous
-from jaxops._parallel.per_shard import spread_rows
+from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import mesh_of
 from jaxops._xla import top_k as xla
-from jaxops.reference import top_k as reference
+from jaxops.reference import _operators as reference
+
+
+def _gpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
+    from jaxops.pallas_kernels.gpu.top_k import top_k as kernel
+
+    return Kernel(kernel.support, kernel.top_k, kernel.Config)
+
+
+def _tpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
+    from jaxops.pallas_kernels.tpu.top_k import top_k as kernel
+
+    return Kernel(kernel.support, kernel.top_k)
+
+
+TOP_K = Operator(
+    "top_k",
+    reference=reference.top_k,
+    xla=xla.top_k,
+    gpu=_gpu_kernel,
+    tpu=_tpu_kernel,
+)
+_Plan = Plan[TopKArgs, tuple[Array, Array]]
 
 
 @refuses_symbolic_sizes
@@ -46,30 +73,27 @@ def top_k(
     if values.ndim == 0:
         raise ValueError("x has shape (); expected [..., N], with the entries to choose from last")
     selection = Selection(checks.as_static_int("k", k, 0), checks.as_flag("sorted", sorted))
-    plan = choose("top_k", implementation, values, values.dtype, values.shape[-1], selection)
+    plan = choose(TOP_K, implementation, values, TopKSpec(values.dtype, values.shape[-1], selection))
     return _jitted(plan, selection, values)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _select(plan: Plan, selection: Selection, x: Array) -> tuple[Array, Array]:
+def _select(plan: _Plan, selection: Selection, x: Array) -> tuple[Array, Array]:
     shape = (*x.shape[:-1], selection.k)
     if 0 in (x.size, selection.k):
         return jnp.full(shape, -jnp.inf, x.dtype), jnp.full(shape, -1, jnp.int32)
-    select = plan.resolve(
-        functools.partial(xla.top_k, target=plan.target), lambda x, selection: reference.top_k(x, *selection)
-    )
 
-    def of_rows(x: Array) -> list[Array]:
-        return [y.reshape(*x.shape[:-1], selection.k) for y in select(x.reshape(-1, x.shape[-1]), selection)]
+    def select_rows(args: TopKArgs) -> tuple[Array, Array]:
+        values, indices = plan.run_on_one_device(args.replace(x=args.x.reshape(-1, args.x.shape[-1])))
+        shard_shape = (*args.x.shape[:-1], selection.k)
+        return values.reshape(shard_shape), indices.reshape(shard_shape)
 
-    rows = "B" + anonymous(x.ndim - 1)
-    with jax.named_scope(plan.operator), mesh_of(x):
-        values, indices = spread_rows(plan, of_rows, (rows, rows), x=rows)(x)
-    return values, indices
+    with jax.named_scope(plan.operator.name), mesh_of(x):
+        return plan.run(TopKArgs(x, selection), select_rows)
 
 
 @_select.defjvp
-def _derivative(plan: Plan, selection: Selection, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+def _derivative(plan: _Plan, selection: Selection, primals: tuple[Array], tangents: tuple[Array]) -> Any:
     values, indices = _select(plan, selection, *primals)
 
     def selected(x: Array) -> tuple[Array, Array]:

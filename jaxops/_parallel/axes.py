@@ -1,16 +1,4 @@
-"""What an operator's axes mean, from which its `vmap` rule and its sharding both follow.
-
-An array's labels are a string with one character for each axis:
-
-- A capital is an axis along which the call falls into independent parts: `B` sequences, `T` queries, `H`
-  heads. Where one array has size 1 and another more, as with one key head, all parts share that array.
-- A small letter is an axis that each part needs whole, and that is not gathered unasked. `WHOLE` lists them.
-  An array with `l` is a cache, and one with `s` holds keys. Axes past the end of the string are `d`.
-- `*` is an axis that each part needs whole, and that is cheap enough to gather.
-
-A result that lacks one of the call's capitals is the sum of the parts' results along it. A result may be
-given as `=name`: it is then laid out like that operand, and if that is a cache, the call writes it.
-"""
+"""The labels of a call's flattened operands and results. `_core/args/record.py` says what they mean."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -18,24 +6,11 @@ from typing import Self
 
 from jax import Array
 
-WHOLE = {
-    "b": "its sequences",
-    "d": "an inner axis",
-    "h": "its heads",
-    "l": "its layers",
-    "p": "its pages",
-    "s": "its positions",
-    "t": "its queries",
-}
-GATHERED = "*"
+from jaxops._core.args.record import GATHERED, WHOLE
+
 FlatFunction = Callable[..., list[Array]]
 
-_FIRST_ANONYMOUS, _FIRST_MAPPED = 0x100, 0x200
-
-
-def anonymous(count: int) -> str:
-    """Labels for so many independent axes that have no other meaning."""
-    return "".join(chr(_FIRST_ANONYMOUS + i) for i in range(count))
+_FIRST_MAPPED = 0x200  # The labels that `vmap` adds come after the anonymous ones.
 
 
 def is_split(label: str) -> bool:

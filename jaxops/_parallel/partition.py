@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array, lax
 
-from jaxops._parallel.axes import GATHERED, WHOLE, Axes, is_cache, is_large, is_split
+from jaxops._core.args.record import GATHERED, WHOLE
+from jaxops._parallel.axes import Axes, is_cache, is_large, is_split
 
 Names = tuple[Any, ...]
 _SPLIT = {"B": "its sequences", "T": "its queries", "H": "its heads"}

@@ -1,34 +1,52 @@
-"""Makes an implementation, which knows one device and no mapped axis, work under `vmap` and on any mesh."""
+"""Makes a function that knows one device and no mapped axis work under `vmap` and on any mesh.
+
+Use these inside a derivative rule and after the `checked` calls. Neither differentiation nor `checkify` sees
+into them, unless the function `is_reference`: plain jnp, which JAX can transform by itself.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
-from jaxops._dispatch.choice import Plan
+from jaxops._core.args.record import Record, ResultAxes, RowsRecord
+from jaxops._core.pool import Pool
 from jaxops._parallel.axes import Axes, FlatFunction
 from jaxops._parallel.batching import batched
-from jaxops._parallel.sharding import formula_on_shards, on_shards, sharded_like
+from jaxops._parallel.sharding import on_shards, reference_on_shards, sharded_like
+
+Args = TypeVar("Args", bound=Record)
+Result = TypeVar("Result")
 
 
-def spread(
-    plan: Plan, fn: Callable[..., Any], results: str | tuple[str, ...], /, **labels: str
+def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_reference: bool) -> Result:
+    """`fn(args)`, by the labels that the record carries."""
+    labels = args.operand_axes()
+    operands, record = jax.tree.flatten(args, is_leaf=lambda x: x is None or isinstance(x, Pool))
+
+    def on_shard(*operands: Any) -> Result:
+        return fn(record.unflatten(operands).on_one_device())
+
+    wrap = _per_shard_of_rows if isinstance(args, RowsRecord) else per_shard
+    return wrap(operator, on_shard, labels, args.result_axes, is_reference)(*operands)
+
+
+def per_shard(
+    operator: str, fn: Callable[..., Any], labels: dict[str, str], results: ResultAxes, is_reference: bool
 ) -> Callable[..., Any]:
-    """Wraps `fn`, whose arguments have these `labels` in order; `_axes` says what they mean.
+    """Wraps `fn`, whose arguments have these names and `labels` in order.
 
     Each argument is an array, a `Pool` or None, and `fn` must close over no traced value. An operator with
-    a cache names its index `layer`. Use this inside a derivative rule and after the `checked` calls: neither
-    differentiation nor `checkify` sees into it, unless the plan is the reference.
+    a cache names its index `layer`.
     """
-    wanted = (results,) if isinstance(results, str) else results
+    result_labels, result_tree = jax.tree.flatten(results)
 
     def run(*operands: Any) -> Any:
         arrays, tree = jax.tree.flatten(operands)
         given = {name: x for name, x in zip(labels, operands, strict=True) if x is not None}
-        leaves = dict(zip(given, arrays, strict=True))
-        axes = Axes.of(plan.operator, {name: (labels[name], x) for name, x in leaves.items()}, wanted)
+        labelled = {name: (labels[name], x) for name, x in zip(given, arrays, strict=True)}
 
         def flat(*arrays: Array) -> list[Array]:
             # 64-bit mode would widen positions and Python numbers, which no kernel can take.
@@ -40,20 +58,17 @@ def spread(
                 return x
             return jax.tree.map(functools.partial(sharded_like, x), given[result[1:]])
 
-        place = formula_on_shards if plan.implementation == "reference" else _with_vmap_rule
-        out = tuple(map(restore, wanted, place(axes, flat, *arrays)))
-        return out[0] if isinstance(results, str) else out
+        place = reference_on_shards if is_reference else _with_vmap_rule
+        out = place(Axes.of(operator, labelled, result_labels), flat, *arrays)
+        return result_tree.unflatten(map(restore, result_labels, out))
 
     return run
 
 
-def spread_rows(
-    plan: Plan, fn: Callable[..., Any], results: tuple[str, ...], /, **labels: str
-) -> Callable[..., tuple[Array, ...]]:
-    """`spread` for an `fn` that takes an optional leading axis, which `vmap` can then fill.
-
-    That axis is `B` in the labels, and the arguments come without it.
-    """
+def _per_shard_of_rows(
+    operator: str, fn: Callable[..., Any], labels: dict[str, str], results: ResultAxes, is_reference: bool
+) -> Callable[..., Any]:
+    """`per_shard` for arguments that come without the axis `B` that their labels start with."""
 
     def each(change: Callable[[Array], Array], operands: tuple[Any, ...]) -> list[Any]:
         pairs = zip(labels.values(), operands, strict=True)
@@ -65,8 +80,8 @@ def spread_rows(
         # A kernel chooses its tiles by the shape, so it must see the one that its `support` saw.
         return jax.tree.map(lambda y: y[None], fn(*each(lambda x: x[0], operands)))
 
-    run = spread(plan, on_shard, results, **labels)
-    return lambda *operands: tuple(y[0] for y in run(*each(lambda x: x[None], operands)))
+    run = per_shard(operator, on_shard, labels, results, is_reference)
+    return lambda *operands: jax.tree.map(lambda y: y[0], run(*each(lambda x: x[None], operands)))
 
 
 def _with_vmap_rule(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:

@@ -36,7 +36,7 @@ def on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
     return vary(results, varying)
 
 
-def formula_on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
+def reference_on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
     """For plain jnp, which JAX can differentiate, map, and partition over automatic axes by itself."""
     return _on_explicit_shards(axes, fn, arrays, None) if any(map(_is_sharded, arrays)) else fn(*arrays)
 

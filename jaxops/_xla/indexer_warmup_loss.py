@@ -9,19 +9,20 @@ from jax import Array, lax
 
 from jaxops._core import warmup
 from jaxops._core.args.indexer import tile_range
+from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs
 from jaxops._core.chunks import chunk_shape
 from jaxops._core.sizes import ceil_div
 from jaxops._core.target import Target
-from jaxops._core.warmup import Pairs, Term, Warmup
+from jaxops._core.warmup import Pairs, Term
 from jaxops._xla.steps import product
 
 
-def indexer_warmup_loss(problem: Warmup, *, target: Target) -> tuple[Array, Array]:
-    return warmup.loss(_Steps(target), problem)
+def indexer_warmup_loss(args: WarmupArgs, target: Target) -> tuple[Array, Array]:
+    return warmup.loss(_Steps(target), args)
 
 
-def indexer_warmup_loss_grad(problem: Warmup, dloss: Array, *, target: Target) -> tuple[Array, Array, Array]:
-    return warmup.gradient(_Steps(target), problem, dloss)
+def indexer_warmup_loss_grad(args: WarmupGradArgs, target: Target) -> tuple[Array, Array, Array]:
+    return warmup.gradient(_Steps(target), args)
 
 
 @dataclasses.dataclass
@@ -32,10 +33,10 @@ class _Steps:
     def rounds_factors(self) -> bool:
         return self.target.platform != "cpu"
 
-    def chunks(self, problem: Warmup) -> tuple[int, int]:
+    def chunks(self, args: WarmupArgs) -> tuple[int, int]:
         if self.target.platform == "cpu":
-            return chunk_shape(problem.q.shape, max(min((1 << 22) // problem.k.shape[1], 128), 1))
-        return warmup.accelerator_chunks(problem, warmup.CHUNK_PAIRS)
+            return chunk_shape(args.q.shape, max(min((1 << 22) // args.k.shape[1], 128), 1))
+        return warmup.accelerator_chunks(args, warmup.CHUNK_PAIRS)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def add(first: Array, k: Array, z: Array, counts: Array, state: tuple[Array, Array]) -> Any:

@@ -3,10 +3,13 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.args.cache import KVCacheArgs
+from jaxops._core.target import Target
 
-def kv_cache_update(stack: Array, update: Array, step: Array, layer: Array, axis: int) -> Array:
-    write = _scatter_rows if step.ndim else _update_window
-    return write(stack, update, step, layer, axis)
+
+def kv_cache_update(args: KVCacheArgs, target: Target) -> Array:
+    write = _scatter_rows if args.step.ndim else _update_window
+    return write(args.stack, args.update, args.step, args.layer, args.axis)
 
 
 def _update_window(stack: Array, update: Array, step: Array, layer: Array, axis: int) -> Array:

@@ -4,6 +4,7 @@ A CPU takes blocks whose products stay in its cache between the matmul and the s
 accelerator takes larger ones, since each trip costs it kernel launches.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.args.indexer import Scoring, Selection, tile_range
+from jaxops._core.args.indexer import IndexerArgs, tile_range
+from jaxops._core.args.top_k import Selection
 from jaxops._core.chunks import chunk_shape
+from jaxops._core.config import config_for, setting
 from jaxops._core.ranks import HIDDEN, rank, unrank
 from jaxops._core.sizes import ceil_div, round_up
 from jaxops._core.target import Target
@@ -21,29 +24,35 @@ from jaxops._xla.steps import as_operand, gather_pieces, piece_of_page, product
 from jaxops._xla.top_k import select
 
 
-def lightning_indexer(problem: Scoring, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    heads, on_cpu = problem.q.shape[2], target.platform == "cpu"
+@dataclasses.dataclass(frozen=True)
+class Config:
+    block_kv: int | None = setting("keys", None, (512, 2048, 8192))
+    """The keys of one step. By default it depends on the device and the chunk."""
+
+
+def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
+    heads, on_cpu = args.q.shape[2], target.platform == "cpu"
     most_scores, most_rows, most_products = (
         (1 << 22, 4096, 1 << 19) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
     )
-    most_queries = max(min(most_scores // problem.capacity, most_rows // heads), 1)
-    sequences, queries = chunk_shape(problem.q.shape, most_queries)
+    most_queries = max(min(most_scores // args.capacity, most_rows // heads), 1)
+    sequences, queries = chunk_shape(args.q.shape, most_queries)
     sequences = 1 if on_cpu else sequences
     keys = min(max(most_products // (sequences * queries * heads), 64), 8192 if on_cpu else 16384)
-    keys = target.setting("keys", keys)
+    keys = config_for(Config, target).block_kv or keys
 
-    page = problem.k.layout
-    if problem.page_table.shape[1] == 1 and page.page_size > keys and page.rows == page.page_size:
+    page = args.k.layout
+    if args.page_table.shape[1] == 1 and page.page_size > keys and page.rows == page.page_size:
         piece = keys  # In a sequence's only page a piece may end anywhere.
     else:
-        piece = piece_of_page(keys, problem.k)
-    pieces = max(min(keys, problem.capacity) // piece, 1)
-    index = functools.partial(_index_chunk, selection, piece, pieces, target)
-    return problem.in_chunks(index, sequences, queries)
+        piece = piece_of_page(keys, args.k)
+    pieces = max(min(keys, args.capacity) // piece, 1)
+    index = functools.partial(_index_chunk, args.selection, piece, pieces, target)
+    return args.in_chunks(index, sequences, queries)
 
 
 def _index_chunk(
-    selection: Selection, piece: int, pieces: int, target: Target, part: Scoring
+    selection: Selection, piece: int, pieces: int, target: Target, part: IndexerArgs
 ) -> tuple[Array, Array]:
     (sequences, queries), keys, page_size = part.start.shape, piece * pieces, part.k.layout.page_size
     first, stop = tile_range(part.start, part.end, keys)

@@ -2,45 +2,39 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
+from jaxops._core.args.cache import PagedLoadArgs, PagedStoreArgs
 from jaxops._core.pool import Pool
-from jaxops._core.ragged import Writes
 from jaxops._core.scaling import dequantize
 from jaxops._core.sizes import ceil_div
+from jaxops._core.target import Target
 
 
-def paged_cache_load(
-    pool: Pool,
-    page_table: Array,
-    lengths: Array,
-    layer: Array,
-    scale: Array | None,
-    *,
-    max_len: int,
-    layout: str,
-    dtype: DTypeLike,
-) -> Array:
-    page_size = pool.layout.page_size
-    page_table = page_table[:, : ceil_div(max_len, page_size)]
-    pages = pool.layout.decode_pages(pool.data.at[layer, page_table].get(mode="clip"))
+def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
+    page_table = args.page_table
+    page_size = args.pool.layout.page_size
+    page_table = page_table[:, : ceil_div(args.max_len, page_size)]
+    pages = args.pool.layout.decode_pages(args.pool.data.at[args.layer, page_table].get(mode="clip"))
     position = jnp.arange(page_table.shape[1] * page_size, dtype=jnp.int32).reshape(1, -1, page_size)
-    stored = ((page_table >= 0) & (page_table < pool.pages))[..., None] & (position < lengths[:, None, None])
-    pages = dequantize(pages, None if scale is None else scale.reshape(1, 1, -1, 1, 1), dtype)
-    pages = jnp.where(stored[:, :, None, :, None], pages, jnp.zeros((), dtype))
+    stored = ((page_table >= 0) & (page_table < args.pool.pages))[..., None] & (
+        position < args.lengths[:, None, None]
+    )
+    pages = dequantize(pages, None if args.scale is None else args.scale.reshape(1, 1, -1, 1, 1), args.dtype)
+    pages = jnp.where(stored[:, :, None, :, None], pages, jnp.zeros((), args.dtype))
 
     axes = {"B": [0], "S": [1, 3], "G": [2], "D": [4]}
-    where = layout.index("S")
-    tokens = lax.collapse(pages.transpose([a for name in layout for a in axes[name]]), where, where + 2)
-    return lax.slice_in_dim(tokens, 0, max_len, axis=where)
+    where = args.layout.index("S")
+    tokens = lax.collapse(pages.transpose([a for name in args.layout for a in axes[name]]), where, where + 2)
+    return lax.slice_in_dim(tokens, 0, args.max_len, axis=where)
 
 
-def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array) -> Pool:
-    layout = pool.layout
-    page, slot = writes.destinations(len(rows), pool.pages, layout.page_size)
+def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
+    rows, writes = args.rows_and_writes()
+    layout = args.pool.layout
+    page, slot = writes.destinations(len(rows), args.pool.pages, layout.page_size)
     row, phase = jnp.divmod(slot, layout.fold)
-    corners = jnp.stack([jnp.broadcast_to(layer, page.shape), page, row, phase * layout.head_dim], -1)
+    corners = jnp.stack([jnp.broadcast_to(args.layer, page.shape), page, row, phase * layout.head_dim], -1)
     indexed = (0, 1, 3, 4) if layout.fold > 1 else (0, 1, 3)
     numbers = lax.ScatterDimensionNumbers((1, 2), (0, 1, 3), indexed)
-    data = lax.scatter(pool.data, corners[:, : len(indexed)], layout.encode(rows), numbers, mode="drop")
-    return pool.with_data(data)
+    data = lax.scatter(args.pool.data, corners[:, : len(indexed)], layout.encode(rows), numbers, mode="drop")
+    return args.pool.with_data(data)

@@ -4,69 +4,85 @@ A CPU takes chunks whose gathered keys stay in its cache. An accelerator takes l
 costs it kernel launches.
 """
 
+import dataclasses
 import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import key_offsets
-from jaxops._core.args.sparse import Cotangents, Heads, PagedSparse, Sparse
+from jaxops._core.args.losses import AttentionMassArgs
+from jaxops._core.args.sparse import (
+    PagedSparseAttentionArgs,
+    SparseAttentionArgs,
+    SparseAttentionGradArgs,
+    SparseSpec,
+)
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
+from jaxops._core.config import config_for, setting
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import pad_to
 from jaxops._core.target import Target
 from jaxops._xla.steps import add_rows, as_operand, product
 
 
-def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk_elements: int | None = setting("elements", None, (1 << 18, 1 << 20, 1 << 22, 1 << 26))
+    """How many are gathered at a time. By default it depends on the device."""
+
+
+def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, Array]:
     def attend(chunk: Chunk) -> tuple[Array, Array]:
-        rows, filled = _find_rows(problem, chunk)
-        k = _gather(problem.k, rows, filled, target)
-        v = k[..., :value_dim] if problem.v is None else _gather(problem.v, rows, filled, target)
-        out, lse = _attend(chunk.queries_of(problem.q), k, v, filled, problem.scale, problem.sinks, target)
-        return lax.collapse(out, 2, 4).astype(problem.q.dtype), lse
+        rows, filled = _find_rows(args, chunk)
+        k = _gather(args.k, rows, filled, target)
+        v = k[..., : args.value_dim] if args.v is None else _gather(args.v, rows, filled, target)
+        out, lse = _attend(chunk.queries_of(args.q), k, v, filled, args.scale, args.sinks, target)
+        return lax.collapse(out, 2, 4).astype(args.q.dtype), lse
 
-    return map_chunks(attend, problem.q.shape, _chunks(problem.q, problem.heads(value_dim), target))
+    return map_chunks(attend, args.q.shape, _chunks(args.q, args.spec, target))
 
 
-def paged_sparse_attention(problem: PagedSparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
+def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
+    pages, offsets = args.locate_slots()
+
     def attend(chunk: Chunk) -> tuple[Array, Array]:
-        q, page, offset = map(chunk.queries_of, (problem.q, problem.page, problem.offset))
-        gather = functools.partial(_gather_from_pages, problem.layer, page, offset, target)
-        k, filled = gather(problem.k), (page >= 0)[:, :, None]
-        v = k[..., :value_dim] if problem.v is None else gather(problem.v)
-        out, lse = _attend(q, k, v, filled, problem.logit_scale, problem.sinks, target)
-        return lax.collapse(out * problem.v_scale.reshape(1, 1, -1, 1, 1), 2, 4).astype(q.dtype), lse
+        q, page, offset = map(chunk.queries_of, (args.q, pages, offsets))
+        gather = functools.partial(_gather_from_pages, args.layer, page, offset, target)
+        k, filled = gather(args.k), (page >= 0)[:, :, None]
+        v = k[..., : args.value_dim] if args.v is None else gather(args.v)
+        out, lse = _attend(q, k, v, filled, args.logit_scale, args.sinks, target)
+        return lax.collapse(out * args.v_scale.reshape(1, 1, -1, 1, 1), 2, 4).astype(q.dtype), lse
 
-    return map_chunks(attend, problem.q.shape, _chunks(problem.q, problem.heads(value_dim), target))
+    return map_chunks(attend, args.q.shape, _chunks(args.q, args.spec, target))
 
 
-def attention_mass(problem: Sparse, lse: Array | None, *, target: Target) -> Array:
+def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
     """Each slot's attention weight, summed over heads. It is undefined in an empty slot."""
+    attention = args.attention
 
     def mass(chunk: Chunk) -> Array:
-        rows, filled = _find_rows(problem, chunk)
-        k = _gather(problem.k, rows, filled, target)
-        logits = _logits(chunk.queries_of(problem.q), k, filled, problem.scale, target)
-        if lse is None:
-            return _softmax(logits, problem.sinks)[0].sum((2, 3))
-        return jnp.exp(logits - chunk.queries_of(lse).reshape(*logits.shape[:4], 1)).sum((2, 3))
+        rows, filled = _find_rows(attention, chunk)
+        k = _gather(attention.k, rows, filled, target)
+        logits = _logits(chunk.queries_of(attention.q), k, filled, attention.scale, target)
+        if args.lse is None:
+            return _softmax(logits, attention.sinks)[0].sum((2, 3))
+        return jnp.exp(logits - chunk.queries_of(args.lse).reshape(*logits.shape[:4], 1)).sum((2, 3))
 
-    return map_chunks(mass, problem.q.shape, _chunks(problem.q, problem.heads(0), target))
+    return map_chunks(mass, attention.q.shape, _chunks(attention.q, attention.spec, target))
 
 
-def sparse_attention_grad(
-    problem: Sparse, cotangents: Cotangents, deterministic: bool, *, target: Target
-) -> tuple[Array, Array, Array | None]:
-    heads = problem.heads(cotangents.dout.shape[3])
-    stored = [x for x in (problem.k, problem.v) if x is not None]
+def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
+    forward = args.forward
+    heads = forward.spec
+    stored = [x for x in (forward.k, forward.v) if x is not None]
 
     def step(sums: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
-        (rows, filled), q = _find_rows(problem, chunk), chunk.queries_of(problem.q)
-        k = _gather(problem.k, rows, filled, target)
-        v = k[..., : heads.value_dim] if problem.v is None else _gather(problem.v, rows, filled, target)
-        logits = _logits(q, k, filled, problem.scale, target)
-        known = cotangents.part(chunk)
+        (rows, filled), q = _find_rows(forward, chunk), chunk.queries_of(forward.q)
+        k = _gather(forward.k, rows, filled, target)
+        v = k[..., : heads.value_dim] if forward.v is None else _gather(forward.v, rows, filled, target)
+        logits = _logits(q, k, filled, forward.scale, target)
+        known = args.cotangents.part(chunk)
 
         def by_group(x: Array) -> Array:
             return x.reshape(*logits.shape[:4], -1)
@@ -75,7 +91,7 @@ def sparse_attention_grad(
         dweights = product("btgrd,btgjd->btgrj", dout, v, target)
         excess = (weights * (dweights - by_group(known.delta))).sum(4).reshape(known.delta.shape)
         dlogits = (
-            weights * (dweights - by_group(known.corrected(excess, problem.sinks).delta)) * problem.scale
+            weights * (dweights - by_group(known.corrected(excess, forward.sinks).delta)) * forward.scale
         )
         weights, exact = (jnp.where(filled[..., None, :], x, 0) for x in (weights, dlogits))
         # A gradient can be too small for float16.
@@ -85,32 +101,34 @@ def sparse_attention_grad(
             (key_offsets.rounded(exact) if dtype == jnp.bfloat16 else exact).astype(dtype),
         )
         terms = [product("btgrj,btgrd->btgjd", *pair, target) for pair in ((dlogits, q), (weights, dout))]
-        if problem.v is None:
+        if forward.v is None:
             terms = [terms[0] + pad_to(terms[1], {-1: heads.dim})]
         rows = jnp.where(filled & chunk.fresh[..., None, None], rows, heads.rows)
-        sums = [add_rows(total, rows, x, deterministic, target) for total, x in zip(sums, terms, strict=True)]
+        sums = [
+            add_rows(total, rows, x, args.deterministic, target) for total, x in zip(sums, terms, strict=True)
+        ]
         dq = product("btgrj,btgjd->btgrd", dlogits, k, target)
         if dtype == jnp.bfloat16:
             missed = (exact - key_offsets.rounded(exact)).sum(4, keepdims=True)
-            slots = chunk.queries_of(problem.indices), filled[:, :, 0]
-            dq += missed * key_offsets.typical_of_slots(chunk.sequences_of(problem.k), *slots)[:, :, :, None]
+            slots = chunk.queries_of(forward.indices), filled[:, :, 0]
+            dq += missed * key_offsets.typical_of_slots(chunk.sequences_of(forward.k), *slots)[:, :, :, None]
         return sums, lax.collapse(dq, 2, 4).astype(q.dtype)
 
     zeros = [jnp.zeros((heads.rows, x.shape[3]), jnp.float32) for x in stored]
-    sums, dq = scan_chunks(step, zeros, problem.q.shape, _chunks(problem.q, heads, target, 2))
+    sums, dq = scan_chunks(step, zeros, forward.q.shape, _chunks(forward.q, heads, target, 2))
     dk, *dv = (total.reshape(x.shape) for total, x in zip(sums, stored, strict=True))
     return dq, dk, dv[0] if dv else None
 
 
-def _chunks(q: Array, heads: Heads, target: Target, passes: int = 1) -> tuple[int, int]:
+def _chunks(q: Array, heads: SparseSpec, target: Target, passes: int = 1) -> tuple[int, int]:
     per_query = passes * heads.slots * heads.groups * (heads.dim + heads.value_dim + heads.ratio)
-    elements = target.setting("elements", 1 << (20 if target.platform == "cpu" else 26))
+    elements = config_for(Config, target).chunk_elements or 1 << (20 if target.platform == "cpu" else 26)
     return chunk_shape(q.shape, max(elements // per_query, 1))
 
 
-def _find_rows(problem: Sparse, chunk: Chunk) -> tuple[Array, Array]:
+def _find_rows(args: SparseAttentionArgs, chunk: Chunk) -> tuple[Array, Array]:
     """Each slot's row of the `B * S * G` keys, `[b, t, G, K]`, and whether it is filled, `[b, t, 1, K]`."""
-    (_, keys, groups, _), indices = problem.k.shape, chunk.queries_of(problem.indices)[:, :, None]
+    (_, keys, groups, _), indices = args.k.shape, chunk.queries_of(args.indices)[:, :, None]
     sequence = chunk.corner[0] + jnp.arange(chunk.shape[0], dtype=jnp.int32).reshape(-1, 1, 1, 1)
     group = jnp.arange(groups, dtype=jnp.int32).reshape(1, 1, -1, 1)
     return (sequence * keys + indices) * groups + group, (indices >= 0) & (indices < keys)

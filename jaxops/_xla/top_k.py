@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.args.indexer import Selection
+from jaxops._core.args.top_k import Selection, TopKArgs
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.ranks import HIDDEN, rank, unrank
 from jaxops._core.sizes import pad_to, round_up
@@ -21,9 +21,9 @@ _WORTH_COMPILING = 1 << 14  # Winners.
 _CACHED = 1 << 17  # Ranks that stay in a CPU's cache through all the passes.
 
 
-def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    _, indices = select(x, selection, target)
-    return jnp.where(indices >= 0, jnp.take_along_axis(x, indices, -1), -jnp.inf), indices
+def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
+    _, indices = select(args.x, args.selection, target)
+    return jnp.where(indices >= 0, jnp.take_along_axis(args.x, indices, -1), -jnp.inf), indices
 
 
 def select(x: Array, selection: Selection, target: Target) -> tuple[Array, Array]:

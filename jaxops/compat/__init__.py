@@ -17,12 +17,13 @@ from jaxops._core.jax_internals import checked
 from jaxops._core.scaling import dequantize, is_fp8, quantize
 from jaxops._core.sizes import ceil_div
 from jaxops._dispatch import checks
-from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._ops import sum
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.cache.contiguous import kv_cache_shift
 from jaxops._ops.cache.paged import paged_cache_load
 from jaxops._ops.norm import quant_rms_norm
+from jaxops._ops.sum import as_axes
+from jaxops._ops.sum import sum as sum_axes
 from jaxops._parallel.sharding import is_concrete, mesh_of
 from jaxops.compat._indexer import npu_lightning_indexer, npu_lightning_indexer_grad
 
@@ -86,7 +87,7 @@ def graphcore_kv_cache(
     fp8 = checks.as_flag("fp8", fp8)
     block = checks.as_floats("input", input) if fp8 else checks.as_array("input", input)
     axis = checks.as_static_int("sequence_axis", sequence_axis)
-    (axis,) = sum.as_axes("sequence_axis", axis, "input", block.shape)
+    (axis,) = as_axes("sequence_axis", axis, "input", block.shape)
     if checks.as_static_int("step_len", step_len, 1) != block.shape[axis]:
         raise ValueError(
             f"step_len is {step_len} but input has shape {block.shape} and sequence_axis is {axis}"
@@ -146,11 +147,11 @@ def sum_dim(
     `jit`, only `checkify` reports it.
     """
     x = checks.as_array("inp", inp)
-    axes = sum.as_axes("dim", dim, "inp", x.shape or (1,))  # A scalar answers to the axes 0 and -1.
+    axes = as_axes("dim", dim, "inp", x.shape or (1,))  # A scalar answers to the axes 0 and -1.
     widens = dtype is None and not jnp.issubdtype(x.dtype, jnp.inexact)
     keep = checks.as_flag("keepdim", keepdim)
     axis = axes if axes and x.ndim else None
-    total = sum.sum(x, axis, keepdims=keep, dtype=int if widens else dtype, implementation=implementation)
+    total = sum_axes(x, axis, keepdims=keep, dtype=int if widens else dtype, implementation=implementation)
     if not widens or total.dtype != jnp.int32:
         return total
     total, fits = _check_not_wrapped(x, total, axis, keep)

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxops._core.jax_internals import checked
 from jaxops._core.ragged import find_runs
 from jaxops._dispatch import checks
-from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.indexer.lightning import lightning_indexer, lightning_indexer_grad
 from jaxops._ops.indexer.paged import paged_lightning_indexer
 from jaxops._parallel.sharding import gathered

@@ -12,7 +12,7 @@ are left out of the squares, and its repeated results are written twice by one b
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._core.args.norm import NormArgs, NormResults, NormSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.norm_steps import add, row_scale, sum_type
 from jaxops._core.rounding import fp8_bits, round_to, saturate
@@ -41,17 +42,17 @@ _PARAMETER_TYPES = ("float32", "bfloat16", "float16", "int8", "int32")
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_elements: int = setting("elements", 32 * 128)
+    block_elements: int = setting("elements", 32 * 128, (4096, 8192))
 
 
-def support(target: Target, terms: Sequence[jax.ShapeDtypeStruct], dynamic: bool) -> Support:
-    rows, width = math.prod(terms[0].shape[:-1]), terms[0].shape[-1]
+def support(spec: NormSpec, target: Target) -> Support:
+    rows, width = math.prod(spec.terms[0].shape[:-1]), spec.terms[0].shape[-1]
     if width > _WIDEST:
         return Support(f"a row of {width} channels does not stay on the chip; the limit is {_WIDEST}")
     if rows >= 2**31:
         return Support(f"x has {rows} rows, and the kernel's indices are 32-bit")
-    refusal = tiles_lib.move_support(target, terms[0].dtype).refusal
-    if len(terms) == 1 and not dynamic and rows > 1 and width <= _WIDEST_IN_ONE_XLA_FUSION:
+    refusal = tiles_lib.move_support(target, spec.terms[0].dtype).refusal
+    if len(spec.terms) == 1 and not spec.dynamic and rows > 1 and width <= _WIDEST_IN_ONE_XLA_FUSION:
         return Support(refusal, "XLA also reads x once here, and no measurement shows the kernel ahead")
     return Support(refusal)
 
@@ -195,20 +196,11 @@ class _Rows:
         return plgpu.layout_cast(tile, self.blocking.layout)
 
 
-def quant_rms_norm(
-    x: Array,
-    residual: Array | None,
-    gamma: Array,
-    beta: Array | None,
-    scale: Array | None,
-    offset: Array | None,
-    eps: Array,
-    dtype: DTypeLike,
-    *,
-    target: Target,
-) -> tuple[Array, Array | None, Array | None]:
+def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
+    x = args.x
+    scale = args.scale
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    held_type = x.dtype if residual is None else sum_type(x.dtype, residual.dtype)
+    held_type = x.dtype if args.residual is None else sum_type(x.dtype, args.residual.dtype)
     blocking = _choose_blocking(rows, width, x.dtype, config_for(Config, target).block_elements)
     blocks = rows // blocking.rows
     converts_to_fp8 = generation(target) != 8 and blocking.vector > 1
@@ -218,7 +210,7 @@ def quant_rms_norm(
         block = lax.axis_index("block")
 
         def normalize(first: Index) -> None:
-            _Rows(blocking, named, pl.ds(first, blocking.rows), dtype).run()
+            _Rows(blocking, named, pl.ds(first, blocking.rows), args.dtype).run()
 
         if rows % blocking.rows:
             end = jnp.where(block == blocks - 1, blocks + 1, block + 1)
@@ -226,18 +218,18 @@ def quant_rms_norm(
         else:
             normalize(block * blocking.rows)
 
-    flat = jax.tree.map(lambda a: a.reshape(rows, width), (x, residual))
+    flat = jax.tree.map(lambda a: a.reshape(rows, width), (x, args.residual))
     if scale is not None and scale.size > 1:
         scale = 1 / scale.astype(jnp.float32)
     parameters = [
         p if p is None or p.dtype.name in _PARAMETER_TYPES else p.astype(jnp.float32)
-        for p in (gamma, beta, scale, offset)
+        for p in (args.gamma, args.beta, scale, args.offset)
     ]
-    inputs = (*flat, *parameters, eps[None])
+    inputs = (*flat, *parameters, args.eps[None])
     outputs = (
-        jax.ShapeDtypeStruct((rows, width), dtype if converts_to_fp8 else jnp.int8),
+        jax.ShapeDtypeStruct((rows, width), args.dtype if converts_to_fp8 else jnp.int8),
         jax.ShapeDtypeStruct((rows,), jnp.float32) if scale is None else None,
-        None if residual is None else jax.ShapeDtypeStruct((rows, width), held_type),
+        None if args.residual is None else jax.ShapeDtypeStruct((rows, width), held_type),
     )
     scratch = [plgpu.SMEM((1, blocking.chunks * _CHUNK), held_type)] * (blocking.chunks > 0)
     tree = jax.tree.structure((*inputs, *outputs, *[0] * len(scratch)))
@@ -252,5 +244,5 @@ def quant_rms_norm(
         reduction_bytes=512,
     )
     values, scales, total = jax.tree.unflatten(jax.tree.structure(outputs), kernel(*jax.tree.leaves(inputs)))
-    values = lax.bitcast_convert_type(values, dtype)
+    values = lax.bitcast_convert_type(values, args.dtype)
     return jax.tree.map(lambda a: a.reshape(*x.shape[:-1], -1), (values, scales, total))

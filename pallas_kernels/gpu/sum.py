@@ -21,6 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._core.args.sum import SumArgs, SumSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._core.target import Support, Target
@@ -34,18 +35,18 @@ from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    waves: int = setting("waves", 32)
+    waves: int = setting("waves", 32, (8, 16, 32, 64))
     """Blocks for each SM: several times what it holds at once, so that the last wave is a small share."""
     least_per_partial: int = 256
     """Inputs for each partial sum, which keeps their traffic under 2% at 16 bits."""
     steps_worth_a_launch: int = 8
 
 
-def support(target: Target, x: jax.ShapeDtypeStruct, axes: tuple[int, ...], dtype: DTypeLike) -> Support:
-    longest = max(axis.size for axis in _view(x.shape, axes))
+def support(spec: SumSpec, target: Target) -> Support:
+    longest = max(axis.size for axis in _view(spec.x.shape, spec.summed))
     if longest > LONGEST_AXIS:
         return Support(f"indices are 32-bit, and an axis of {longest} elements has no factors to split into")
-    refusal = tiles_lib.move_support(target, dtype).refusal or summing.type_refusal(dtype)
+    refusal = tiles_lib.move_support(target, spec.dtype).refusal or summing.type_refusal(spec.dtype)
     return Support(refusal, "XLA also reads x once, and no measurement shows the kernel ahead")
 
 
@@ -139,14 +140,16 @@ def _choose_splits(blocking: _Blocking, target: Target) -> int:
     return ceil_div(blocking.steps, max(ceil_div(blocking.steps, max(wanted, 1)), least_steps))
 
 
-def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) -> Array:
+def sum(args: SumArgs, target: Target) -> Array:
+    x = args.x
+    axes = args.summed
     shape = [n for a, n in enumerate(x.shape) if a not in axes]
-    x, cast = x.astype(summing.streamed_type(x.dtype, dtype)), dtype
+    x, cast = x.astype(summing.streamed_type(x.dtype, args.dtype)), args.dtype
     while True:
         view = _view(x.shape, axes)
         blocking = _choose_blocking(view, x.dtype)
         splits = _choose_splits(blocking, target)
-        written = dtype if splits == 1 else summing.accumulator(dtype)
+        written = args.dtype if splits == 1 else summing.accumulator(args.dtype)
         x = _add_up(x.reshape([axis.size for axis in view]), blocking, splits, cast, written, target)
         if splits == 1:
             return x.reshape(shape)

@@ -9,7 +9,7 @@ vector unit keeps up.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jaxops._core.args.norm import NormArgs, NormResults, NormSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.norm_steps import add, row_scale, sum_type
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
@@ -34,43 +35,35 @@ _STRIDE_ELEMENTS = 8 * TPU_SUBLANES * TPU_LANES
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    step_elements: int = setting("elements", 1 << 19)
+    step_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
 
 
-def support(target: Target, terms: Sequence[jax.ShapeDtypeStruct], dynamic: bool) -> Support:
-    x = terms[0]
+def support(spec: NormSpec, target: Target) -> Support:
+    x = spec.terms[0]
     if x.shape[-1] > _WIDEST:
         return Support(f"rows of {x.shape[-1]} channels do not stay on the chip; the limit is {_WIDEST}")
     *outer, last = stored_order(x.shape, x.dtype)
     *above, rows = [x.shape[axis] for axis in outer] or [1]
     in_rows = last == x.ndim - 1 and (rows % TPU_SUBLANES == 0 or math.prod(above) == 1)
     drawback = None if in_rows else f"XLA would copy x, since it does not store {x.shape} as a list of rows"
-    return Support(refusal(target, *(term.dtype for term in terms)), drawback)
+    return Support(refusal(target, *(term.dtype for term in spec.terms)), drawback)
 
 
-def quant_rms_norm(
-    x: Array,
-    residual: Array | None,
-    gamma: Array,
-    beta: Array | None,
-    scale: Array | None,
-    offset: Array | None,
-    eps: Array,
-    dtype: DTypeLike,
-    *,
-    target: Target,
-) -> tuple[Array, Array | None, Array | None]:
+def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
+    x = args.x
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     order = [*(axis for axis in stored_order(x.shape, x.dtype) if axis != x.ndim - 1), x.ndim - 1]
-    terms = [term.transpose(order).reshape(rows, width) for term in (x, residual) if term is not None]
-    affine = _fold(gamma, beta, scale, offset)
-    if scale is None:
+    terms = [term.transpose(order).reshape(rows, width) for term in (x, args.residual) if term is not None]
+    affine = _fold(args.gamma, args.beta, args.scale, args.offset)
+    if args.scale is None:
         # The kernel forms `x * gain` first, which can overflow where the result does not.
         shrink = jnp.where(jnp.abs(affine[0]).max() > 2.0**60, jnp.float32(2.0**-66), 1)
-        values, scales, total = _normalize(terms, [p * shrink for p in affine], eps, True, dtype, target)
+        values, scales, total = _normalize(
+            terms, [p * shrink for p in affine], args.eps, True, args.dtype, target
+        )
         results = values, jax.tree.map(lambda scales: scales / shrink, scales), total
     else:
-        results = _normalize(terms, affine, eps, False, dtype, target)
+        results = _normalize(terms, affine, args.eps, False, args.dtype, target)
 
     def restore(flat: Array) -> Array:
         stored = flat.reshape(*(x.shape[axis] for axis in order[:-1]), -1)

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from jaxops._core.args.sum import SumArgs, SumSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
 from jaxops._core.sizes import ceil_div, floor_pow2, round_up
@@ -30,15 +31,15 @@ _FLAT_TILE = TPU_SUBLANES * TPU_LANES
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    step_elements: int = setting("elements", 1 << 19)
+    step_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
 
 
-def support(target: Target, x: jax.ShapeDtypeStruct, axes: tuple[int, ...], dtype: DTypeLike) -> Support:
-    streamed = summing.streamed_type(x.dtype, dtype)
-    longest = max(axis.size for axis in _view(x.shape, streamed, axes)[1])
+def support(spec: SumSpec, target: Target) -> Support:
+    streamed = summing.streamed_type(spec.x.dtype, spec.dtype)
+    longest = max(axis.size for axis in _view(spec.x.shape, streamed, spec.summed)[1])
     if longest > LONGEST_AXIS:
         return Support(f"indices are 32-bit, and x is stored with an axis of {longest} elements")
-    objection = refusal(target, streamed, dtype) or summing.type_refusal(dtype)
+    objection = refusal(target, streamed, spec.dtype) or summing.type_refusal(spec.dtype)
     return Support(objection, "XLA also reads x once, and no measurement shows the kernel ahead")
 
 
@@ -69,12 +70,13 @@ def _choose_block(axes: list[Axis], elements: int) -> list[int]:
     return block
 
 
-def sum(x: Array, axes: tuple[int, ...], dtype: DTypeLike, *, target: Target) -> Array:
-    x = x.astype(summing.streamed_type(x.dtype, dtype))
-    order, view = _view(x.shape, x.dtype, axes)
-    total = _add_up(x.transpose(order).reshape([axis.size for axis in view]), view, dtype, target)
-    kept = [a for a in order if a not in axes]
-    total = total.reshape([x.shape[a] for a in kept]).astype(dtype)
+def sum(args: SumArgs, target: Target) -> Array:
+    x = args.x
+    x = x.astype(summing.streamed_type(x.dtype, args.dtype))
+    order, view = _view(x.shape, x.dtype, args.summed)
+    total = _add_up(x.transpose(order).reshape([axis.size for axis in view]), view, args.dtype, target)
+    kept = [a for a in order if a not in args.summed]
+    total = total.reshape([x.shape[a] for a in kept]).astype(args.dtype)
     return total.transpose([kept.index(a) for a in sorted(kept)])
 
 

@@ -159,7 +159,8 @@ def training(sizes: Sizes, chunk_sizes: tuple[int, ...]) -> Case:
 
 def scoring(sizes: Sizes) -> Case:
     """The first of the forward pass's two kernels alone, which no public function runs."""
-    from jaxops._core.args.indexer import Scoring
+    from jaxops._core.args.indexer import IndexerArgs
+    from jaxops._core.args.top_k import Selection
     from jaxops._core.pool import as_pool
     from jaxops._core.ranks import unrank
     from jaxops._core.target import find_target
@@ -173,12 +174,13 @@ def scoring(sizes: Sizes) -> Case:
 
         def scores(q: Array, k: Array, weights: Array) -> Array:
             start, table = jnp.zeros(q.shape[:2], jnp.int32), jnp.zeros((1, 1), jnp.int32)
-            problem = Scoring(
-                q, weights, start, start + sizes.length, as_pool(k[:, None]), table, table[0, 0], None
+            keys, selection = as_pool(k[:, None]), Selection(sizes.top_k, sorted=True)
+            call = IndexerArgs(
+                q, weights, start, start + sizes.length, keys, table, table[0, 0], None, selection
             )
             target = find_target(q)
-            tiling = module.Tiling.choose(q, problem.k.layout, target)
-            return module.index_scores(problem, tiling, target)
+            tiling = module.Tiling.choose(q, keys.layout, target)
+            return module.index_scores(call, tiling, target)
 
         return jitted(scores, *args, as_result=lambda ranks: unrank(ranks[:, -8:]))
 

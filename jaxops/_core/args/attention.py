@@ -1,35 +1,69 @@
-"""The normalised form of a `paged_attention` call, which every implementation takes."""
+"""The arguments of `paged_attention`."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.pool import Pool
-
-
-class Problem(NamedTuple):
-    """No array is empty, and lengths and the layer are in range. Page ids are as the caller gave them."""
-
-    q: Array
-    """`[B, T, H, D]`."""
-    k: Pool
-    v: Pool
-    page_table: Array
-    lengths: Array
-    q_lengths: Array
-    layer: Array
-    logit_scale: Array
-    """`[G]`: the softmax scale times the keys' fp8 scale."""
-    v_scale: Array
-    """`[G]`."""
-    sinks: Array
-    """`[H]`, -inf where there is none."""
+from jaxops._core.args.record import GATHERED, Record, ResultAxes, axes, static
+from jaxops._core.pool import PageLayout, Pool
 
 
 class Masking(NamedTuple):
     causal: bool
     window: int | None
     soft_cap: float | None
+
+
+class PagedAttentionSpec(NamedTuple):
+    """What a kernel is told of a call, to say if it supports it."""
+
+    q_dtype: jnp.dtype
+    k: PageLayout
+    v: PageLayout
+    max_pages: int
+
+
+# Packed queries cannot be divided by sequence, so then nothing else is.
+def _by_row(args: "PagedAttentionArgs") -> str:
+    return "BtH" if args.starts is None else "tH"
+
+
+def _by_sequence(args: "PagedAttentionArgs") -> str:
+    return "B" if args.starts is None else GATHERED
+
+
+def _by_page(args: "PagedAttentionArgs") -> str:
+    return args.k.labels if args.starts is None else args.k.labels.replace("B", "b")
+
+
+class PagedAttentionArgs(Record):
+    """No array is empty, and the lengths and the layer are in range. Pages may be missing."""
+
+    q: Array = axes(_by_row)
+    """`[B, T, H, D]`."""
+    k: Pool = axes(_by_page, name="k_pages")
+    v: Pool = axes(_by_page, name="v_pages")
+    page_table: Array = axes(lambda self: f"{_by_sequence(self)}*")
+    lengths: Array = axes(_by_sequence)
+    q_lengths: Array = axes(_by_sequence)
+    layer: Array = axes("")
+    logit_scale: Array = axes("H", name="k_scale")
+    """`[G]`: the softmax scale times the keys' fp8 scale."""
+    v_scale: Array = axes("H")
+    """`[G]`."""
+    sinks: Array = axes("H")
+    """`[H]`, -inf where there is none."""
+    starts: Array | None = axes(_by_sequence, name="q_offsets")
+    """Each sequence's first row if `q` is packed. It is unpacked before an implementation sees it."""
+    masking: Masking = static()
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return _by_row(self), _by_row(self)
+
+    def on_one_device(self) -> Self:
+        return self.replace(page_table=self.k.local_table(self.page_table))
 
 
 def group_queries(q: Array, groups: int) -> Array:

@@ -1,65 +1,108 @@
-"""The normalised forms of the indexer's calls, which every implementation takes."""
+"""The arguments of the lightning indexer and of its gradient."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.args.record import Record, ResultAxes, axes, static
+from jaxops._core.args.top_k import Selection
 from jaxops._core.chunks import Chunk, map_chunks
-from jaxops._core.pool import Pool
+from jaxops._core.pool import PageLayout, Pool
 
 
-class Selection(NamedTuple):
-    k: int
-    sorted: bool
+class IndexerSpec(NamedTuple):
+    """What a kernel is told of a forward call, to say if it supports it."""
+
+    q: jax.ShapeDtypeStruct
+    k: PageLayout
+    max_pages: int
+    selection: Selection
 
 
-class Scoring(NamedTuple):
-    """No array is empty. Keys that are not paged are one page per sequence."""
+class IndexerArgs(Record):
+    """No array is empty. Keys that are not paged are one page for each sequence.
 
-    q: Array
+    A score needs every head before it can be ranked, so sharded heads are gathered.
+    """
+
+    q: Array = axes("BT*")
     """`[B, T, H, D]`."""
-    weights: Array
-    start: Array
-    """`[B, T]`. A query sees the keys `[start, end)`, within the table; `[0, 0)` if it sees none."""
-    end: Array
-    k: Pool
-    page_table: Array
-    """Page ids are as the caller gave them."""
-    layer: Array
-    k_scale: Array | None
+    weights: Array = axes("BT*")
+    start: Array = axes("BT", name="key_range")
+    """A query sees the keys `[start, end)`, within the table; `[0, 0)` if it sees none."""
+    end: Array = axes("BT", name="key_range's end")
+    k: Pool = axes(
+        lambda self: "*B*s" if self.k.own_pages else "lp*s",
+        name=lambda self: "k" if self.k.own_pages else "k_pages",
+    )
+    page_table: Array = axes("B*")
+    """Pages may be missing."""
+    layer: Array = axes("")
+    k_scale: Array | None = axes("B*")
     """float32 `[B, capacity]`."""
+    selection: Selection = static()
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "BT", "BT"
+
+    def on_one_device(self) -> Self:
+        return self.replace(page_table=self.k.local_table(self.page_table))
 
     @property
     def capacity(self) -> int:
         return self.page_table.shape[1] * self.k.layout.page_size
 
-    def part(self, chunk: Chunk) -> "Scoring":
-        q, weights, start, end = map(chunk.queries_of, (self.q, self.weights, self.start, self.end))
-        k_scale = None if self.k_scale is None else chunk.sequences_of(self.k_scale)
-        return Scoring(
-            q, weights, start, end, self.k, chunk.sequences_of(self.page_table), self.layer, k_scale
+    def part(self, chunk: Chunk) -> Self:
+        return self.replace(
+            q=chunk.queries_of(self.q),
+            weights=chunk.queries_of(self.weights),
+            start=chunk.queries_of(self.start),
+            end=chunk.queries_of(self.end),
+            k_scale=None if self.k_scale is None else chunk.sequences_of(self.k_scale),
+            page_table=chunk.sequences_of(self.page_table),
         )
 
     def in_chunks(
-        self, select: Callable[["Scoring"], tuple[Array, Array]], sequences: int, queries: int
+        self, select: Callable[[Self], tuple[Array, Array]], sequences: int, queries: int
     ) -> tuple[Array, Array]:
         return map_chunks(lambda chunk: select(self.part(chunk)), self.start.shape, (sequences, queries))
 
 
-class Gradient(NamedTuple):
+class IndexerGradSpec(NamedTuple):
+    """What a kernel is told of one device's part of a backward call, to say if it supports it."""
+
+    q: jax.ShapeDtypeStruct
+    k: jax.ShapeDtypeStruct
+    slots: int
+    deterministic: bool
+
+
+class IndexerGradArgs(Record):
     """No array is empty, and the lengths are in range. Indices are as the caller gave them."""
 
-    q: Array
-    k: Array
+    q: Array = axes("BTH")
+    k: Array = axes("Bs")
     """`[B, S, D]`."""
-    weights: Array
-    indices: Array
-    dy: Array
+    weights: Array = axes("BTH")
+    indices: Array = axes("BT")
+    dy: Array = axes("BT")
     """float32 `[B, T, K]`."""
-    q_lengths: Array
-    k_lengths: Array
+    q_lengths: Array = axes("B")
+    k_lengths: Array = axes("B")
+    query: Array = axes("T")
+    """The queries' numbers, which tell a device where its own begin."""
+    deterministic: bool = static()
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "=q", "=k", "=weights"
+
+    def on_one_device(self) -> Self:
+        return self.replace(q_lengths=jnp.clip(self.q_lengths - self.query[0], 0, len(self.query)))
 
     @property
     def key_limits(self) -> Array:

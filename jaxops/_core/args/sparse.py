@@ -1,17 +1,19 @@
-"""The normalised forms of sparse attention's calls, which every implementation takes. No array is empty."""
+"""The arguments of sparse attention, from arrays and from pages, and of its gradient. No array is empty."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.args.record import Record, ResultAxes, axes, nested, static
 from jaxops._core.chunks import Chunk
-from jaxops._core.pool import Pool
+from jaxops._core.pool import PageLayout, Pages, Pool
 
 
-class Heads(NamedTuple):
-    """What a kernel needs to know to say whether it supports a call."""
+class SparseSpec(NamedTuple):
+    """What a kernel is told of a call, to say if it supports it and to choose its tiles."""
 
     q_dtype: jnp.dtype
     k_dtype: jnp.dtype
@@ -26,56 +28,63 @@ class Heads(NamedTuple):
     """How many vectors of `dim` channels the keys hold in all."""
 
     @classmethod
-    def of(cls, q: Any, k: Any, v: Any, value_dim: int, slots: int, groups: int) -> "Heads":
-        dtypes, (heads, dim) = (q.dtype, k.dtype, None if v is None else v.dtype), q.shape[2:]
+    def of(cls, q: Array, k: Pages, v: Pages | None, value_dim: int, slots: int, groups: int) -> Self:
+        heads, dim = q.shape[2:]
+        dtypes = (q.dtype, k.dtype, None if v is None else v.dtype)
         return cls(*dtypes, groups, heads // groups, dim, value_dim, slots, math.prod(k.shape[:-1]))
 
 
-class Sparse(NamedTuple):
-    q: Array
+class SparseAttentionArgs(Record):
+    q: Array = axes("BTH")
     """`[B, T, H, D]`."""
-    k: Array
+    k: Array = axes("BsH")
     """`[B, S, G, D]`."""
-    v: Array | None
+    v: Array | None = axes("BsH")
     """None if the values are the keys' first channels, or if there are none."""
-    indices: Array
+    indices: Array = axes("BT")
     """`[B, T, K]`, as the caller gave them."""
-    scale: Array
-    sinks: Array
+    scale: Array = axes("")
+    sinks: Array = axes("H")
     """`[H]`, -inf where there is none."""
+    value_dim: int = static()
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "BTH", "BTH"
 
     @property
     def filled(self) -> Array:
         return (self.indices >= 0) & (self.indices < self.k.shape[1])
 
-    def heads(self, value_dim: int) -> Heads:
-        return Heads.of(self.q, self.k, self.v, value_dim, self.indices.shape[2], self.k.shape[2])
+    @property
+    def spec(self) -> SparseSpec:
+        return SparseSpec.of(self.q, self.k, self.v, self.value_dim, self.indices.shape[2], self.k.shape[2])
 
 
-class Cotangents(NamedTuple):
+class Cotangents(Record):
     """With `dweights = dout · v`, a slot's logit has the gradient `weight * (dweights - delta)`."""
 
-    dout: Array
-    dlse: Array
-    out: Array
-    lse: Array
-    delta: Array
+    dout: Array = axes("BTH")
+    dlse: Array = axes("BTH")
+    out: Array = axes("BTH")
+    lse: Array = axes("BTH")
+    delta: Array = axes("BTH")
     """float32 `[B, T, H]`: `dout · out - dlse`. A 16-bit `out` makes this only an estimate."""
 
-    def part(self, chunk: Chunk) -> "Cotangents":
-        return Cotangents(*map(chunk.queries_of, self))
+    def part(self, chunk: Chunk) -> Self:
+        return jax.tree.map(chunk.queries_of, self)
 
     def logits_total(self, sinks: Array) -> Array:
         """What the gradients of a head's logits add up to. With no sink and no `dlse`, it is 0."""
         return self.dlse + sink_weights(sinks, self.lse) * self.delta
 
-    def corrected(self, excess: Array, sinks: Array) -> "Cotangents":
+    def corrected(self, excess: Array, sinks: Array) -> Self:
         """With the `delta` that makes them add up to that. `excess` is their sum under this `delta`.
 
         Where one key has nearly all the weight, or all share an offset, `dweights - delta` is a small
         difference of large numbers, which the rounding of `out` would swamp.
         """
-        return self._replace(delta=self.delta + (excess - self.logits_total(sinks)))
+        return self.replace(delta=self.delta + (excess - self.logits_total(sinks)))
 
 
 def sink_weights(sinks: Array, lse: Array) -> Array:
@@ -85,22 +94,58 @@ def sink_weights(sinks: Array, lse: Array) -> Array:
     return jnp.exp(jnp.where(exponent > 0, 0, exponent))  # Rounding can put `lse` below a huge sink.
 
 
-class PagedSparse(NamedTuple):
-    q: Array
-    k: Pool
-    v: Pool | None
-    layer: Array
-    page: Array
-    """`[B, T, K]`: each slot's page, or -1 if it is empty."""
-    offset: Array
-    """Each slot's token within its page."""
-    logit_scale: Array
-    """`[G]`: the softmax scale times the keys' fp8 scale."""
-    v_scale: Array
-    sinks: Array
+class SparseAttentionGradArgs(Record):
+    cotangents: Cotangents = nested()
+    forward: SparseAttentionArgs = nested()
+    deterministic: bool = static()
 
-    def heads(self, value_dim: int) -> Heads:
-        return Heads.of(self.q, self.k, self.v, value_dim, self.page.shape[2], self.k.heads)
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "=q", "=k", None if self.forward.v is None else "=v"
+
+
+class PagedSparseSpec(NamedTuple):
+    """What a kernel is told of a `paged_sparse_attention` call, to say if it supports it."""
+
+    sparse: SparseSpec
+    layouts: list[PageLayout]
+    """Those of the keys, and of the values if they have pages of their own."""
+
+
+class PagedSparseAttentionArgs(Record):
+    """The lengths and the layer are in range. Pages may be missing."""
+
+    q: Array = axes("BTH")
+    k: Pool = axes(lambda self: self.k.labels, name="k_pages")
+    v: Pool | None = axes(lambda self: self.k.labels, name="v_pages")
+    """None if the values are the keys' first channels."""
+    layer: Array = axes("")
+    page_table: Array = axes("B*")
+    lengths: Array = axes("B")
+    indices: Array = axes("BT")
+    logit_scale: Array = axes("H", name="k_scale")
+    """`[G]`: the softmax scale times the keys' fp8 scale."""
+    v_scale: Array = axes("H")
+    sinks: Array = axes("H")
+    value_dim: int = static()
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "BTH", "BTH"
+
+    def on_one_device(self) -> Self:
+        return self.replace(page_table=self.k.local_table(self.page_table))
+
+    @property
+    def spec(self) -> SparseSpec:
+        return SparseSpec.of(self.q, self.k, self.v, self.value_dim, self.indices.shape[2], self.k.heads)
+
+    def locate_slots(self) -> tuple[Array, Array]:
+        """Each slot's page, or -1 if it is empty, and its token within that page. Both are `[B, T, K]`."""
+        entry, offset = jnp.divmod(jnp.maximum(self.indices, 0), self.k.layout.page_size)
+        page = jnp.take_along_axis(self.page_table[:, None], entry, 2, mode="clip")
+        is_stored = (self.indices >= 0) & (self.indices < self.lengths[:, None, None])
+        return jnp.where(is_stored & (page >= 0) & (page < self.k.pages), page, -1), offset
 
 
 def filled_tiles(filled: Array, tile: int) -> Array:

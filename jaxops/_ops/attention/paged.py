@@ -2,32 +2,80 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.attention import Masking, Problem
+from jaxops._core.args.attention import Masking, PagedAttentionArgs, PagedAttentionSpec
 from jaxops._core.pool import Pages, as_pool, layout_of
 from jaxops._core.ragged import find_runs, starts_of
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.attention.operators import PAGED_ATTENTION
 from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._parallel.per_shard import spread
-from jaxops._xla import paged_attention as xla
-from jaxops.reference import paged_attention as reference
 
 # A packed batch is cut into chunks of about its mean sequence's queries, within these many rows per key
 # head. Fewer would reread a long prompt's keys too often; more would be mostly padding beside decodes.
 _PACKED_ROWS = (64, 512)
 
 
+class _Keywords(TypedDict, total=False):
+    """The keywords of `paged_attention` that do not change the type of its result."""
+
+    q_lengths: ArrayLike | None
+    q_offsets: ArrayLike | None
+    causal: bool
+    scale: ArrayLike | None
+    window: int | None
+    soft_cap: float | None
+    sinks: ArrayLike | None
+    k_scale: ArrayLike | None
+    v_scale: ArrayLike | None
+    layer: ArrayLike | None
+    implementation: Implementation | None
+
+
+@overload
+def paged_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def paged_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
+@overload
+def paged_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    return_lse: bool,
+    **options: Unpack[_Keywords],
+) -> Array | tuple[Array, Array]: ...
 @refuses_symbolic_sizes
 def paged_attention(
     q: ArrayLike,
@@ -48,12 +96,12 @@ def paged_attention(
     return_lse: bool = False,
     layer: ArrayLike | None = None,
     implementation: Implementation | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`softmax(scale * q @ k.T) @ v` over each sequence's pages, for decode, prefill or a mix of both.
 
     Query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. Tokens on a missing page
-    are not attended, and a row with nothing to attend gives 0. Time follows the live tokens. This is for
-    inference: it has no derivative.
+    are not attended, and a row with nothing to attend gives 0. The cost is proportional to the tokens
+    stored, not to the table's width. This is for inference: it has no derivative.
 
     Args:
         q: `[B, T, H, D]`, or `[tokens, H, D]` with `q_offsets`.
@@ -100,8 +148,8 @@ def paged_attention(
     masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    facts = (queries.dtype, layout_of(k_pages), layout_of(v_pages), table.shape[1])
-    plan = choose("paged_attention", implementation, (queries, k_pages), *facts)
+    spec = PagedAttentionSpec(queries.dtype, layout_of(k_pages), layout_of(v_pages), table.shape[1])
+    plan = choose(PAGED_ATTENTION, implementation, (queries, k_pages), spec)
     arrays = (queries, k_pages, v_pages, table, lengths, *rows, index, factors)
     out, lse = call(_attend, plan, masking, *arrays, differentiable=False)
     return (out, lse) if return_lse else out
@@ -143,7 +191,7 @@ def _check_masking(causal: Any, window: Any, soft_cap: Any, capacity: int) -> Ma
 
 
 def _attend(
-    plan: Plan,
+    plan: Plan[PagedAttentionArgs, tuple[Array, Array]],
     masking: Masking,
     q: Array,
     k_pages: Pages,
@@ -173,75 +221,45 @@ def _attend(
         starts, q_lengths = checks.clamp_offsets("q_offsets", q_offsets, len(q))
     page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
-    problem = Problem(q, k, v, page_table, lengths, q_lengths, layer, logit_scale, v_scale, sinks)
-
-    rows, b, pages = ("BtH", "B", k.labels) if starts is None else ("tH", "*", k.labels.replace("B", "b"))
-    axes = {
-        "q_offsets": b,
-        "q": rows,
-        "k_pages": pages,
-        "v_pages": pages,
-        "page_table": f"{b}*",
-        "lengths": b,
-    }
-    axes |= {"q_lengths": b, "layer": "", "k_scale": "H", "v_scale": "H", "sinks": "H"}
-    run = spread(plan, functools.partial(_attend_shard, plan, masking), (rows, rows), **axes)
+    args = PagedAttentionArgs(
+        q, k, v, page_table, lengths, q_lengths, layer, logit_scale, v_scale, sinks, starts, masking
+    )
+    on_shard = None if starts is None else functools.partial(_attend_packed, plan)
     if given_sinks is None:
-        return run(starts, *problem)
-    return with_finite_sinks(lambda sinks: run(starts, *problem._replace(sinks=sinks)), sinks)
-
-
-def _attend_shard(plan: Plan, masking: Masking, starts: Array | None, *fields: Any) -> tuple[Array, Array]:
-    problem = Problem(*fields)
-    problem = problem._replace(page_table=problem.k.local_table(problem.page_table))
-    attend = plan.resolve(lambda *args: xla.paged_attention(*args, target=plan.target), _attend_by_formula)
-    return attend(problem, masking) if starts is None else _attend_packed(attend, problem, masking, starts)
+        return plan.run(args, on_shard)
+    return with_finite_sinks(lambda sinks: plan.run(args.replace(sinks=sinks), on_shard), sinks)
 
 
 def _attend_packed(
-    attend: Callable[[Problem, Masking], tuple[Array, Array]],
-    problem: Problem,
-    masking: Masking,
-    starts: Array,
+    plan: Plan[PagedAttentionArgs, tuple[Array, Array]], args: PagedAttentionArgs
 ) -> tuple[Array, Array]:
     """Cuts each sequence's queries into chunks of one size, and attends each as a sequence of its own."""
-    (tokens, heads, _), sequences = problem.q.shape, len(starts)
-    ratio = heads // problem.k.heads
+    starts = args.starts
+    assert starts is not None
+    tokens, heads, _ = args.q.shape
+    sequences = len(starts)
+    ratio = heads // args.k.heads
     rows = np.clip(floor_pow2(tokens * ratio // sequences), *_PACKED_ROWS)
     size = min(max(int(rows) // ratio, 1), tokens)
-    chunk_counts = ceil_div(problem.q_lengths, size)
+    chunk_counts = ceil_div(args.q_lengths, size)
     first_chunk = starts_of(chunk_counts)
     chunks = min((tokens + sequences * (size - 1)) // size, tokens)
 
     sequence, index, live = find_runs(first_chunk, chunk_counts, chunks)
-    remaining = jnp.where(live, problem.q_lengths[sequence] - index * size, 0)
+    remaining = jnp.where(live, args.q_lengths[sequence] - index * size, 0)
     q_lengths = jnp.minimum(remaining, size)
-    later = remaining - q_lengths if masking.causal else 0
+    later = remaining - q_lengths if args.masking.causal else 0
     source = (starts[sequence] + index * size)[:, None] + jnp.arange(size, dtype=jnp.int32)[None]
-    chunked = problem._replace(
-        q=problem.q.at[source].get(mode="clip"),
-        page_table=problem.page_table[sequence],
-        lengths=jnp.maximum(problem.lengths[sequence] - later, 0),
+    chunked = args.replace(
+        q=args.q.at[source].get(mode="clip"),
+        page_table=args.page_table[sequence],
+        lengths=jnp.maximum(args.lengths[sequence] - later, 0),
         q_lengths=q_lengths,
+        starts=None,
     )
-    out, lse = attend(chunked, masking)
+    out, lse = plan.run_on_one_device(chunked)
 
-    sequence, index, live = find_runs(starts, problem.q_lengths, tokens)
+    sequence, index, live = find_runs(starts, args.q_lengths, tokens)
     place = (first_chunk[sequence] + index // size, index % size)
     out = jnp.where(live[:, None, None], out.at[place].get(mode="clip"), 0)
-    return out, jnp.where(live[:, None], lse.at[place].get(mode="clip"), problem.sinks[None])
-
-
-def _attend_by_formula(problem: Problem, masking: Masking) -> tuple[Array, Array]:
-    return reference.paged_attention(
-        problem.q,
-        problem.k.read_layer(problem.layer),
-        problem.v.read_layer(problem.layer),
-        problem.page_table,
-        problem.lengths,
-        problem.q_lengths,
-        logit_scale=problem.logit_scale,
-        v_scale=problem.v_scale,
-        sinks=problem.sinks,
-        **masking._asdict(),
-    )
+    return out, jnp.where(live[:, None], lse.at[place].get(mode="clip"), args.sinks[None])

@@ -7,18 +7,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._core.args.cache import KVCacheArgs, KVCacheSpec
+from jaxops._core.args.record import anonymous
 from jaxops._core.jax_internals import checked
 from jaxops._core.pool import Pages, Pool
 from jaxops._core.scaling import cast, quantize
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._parallel.axes import GATHERED, anonymous
-from jaxops._parallel.per_shard import spread
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.cache.operators import KV_CACHE_SHIFT, KV_CACHE_UPDATE
 from jaxops._parallel.sharding import shard_of
-from jaxops._xla import kv_cache as xla
-from jaxops.reference import kv_cache as reference
 
 Cache = TypeVar("Cache", Array, Pool)
 
@@ -26,6 +27,9 @@ Cache = TypeVar("Cache", Array, Pool)
 class _Options(NamedTuple):
     axis: int
     head_axis: int | None = None
+
+
+_Plan = Plan[KVCacheArgs, Array]
 
 
 @refuses_symbolic_sizes
@@ -62,7 +66,7 @@ def kv_cache_update(
     scale = checks.as_per_head("scale", scale, 1 if head_axis is None else rows.shape[head_axis], "update")
     if scale is not None and not jnp.issubdtype(buffer.dtype, jnp.floating):
         raise TypeError(f"scale was given but cache is {buffer.dtype}; a scale needs a floating-point cache")
-    plan = choose("kv_cache_update", implementation, (buffer, rows), *_as_stored(buffer, layer, axis))
+    plan = choose(KV_CACHE_UPDATE, implementation, (buffer, rows), _spec(buffer, layer, axis))
     return call(_update, plan, _Options(axis, head_axis), buffer, rows, step, scale, layer)
 
 
@@ -87,7 +91,7 @@ def kv_cache_shift(
         [[4.0, 3.0, 2.0]]
     """
     buffer, rows, step, layer, axis = _check(cache, update, step, layer, axis)
-    plan = choose("kv_cache_shift", implementation, (buffer, rows), *_as_stored(buffer, layer, axis))
+    plan = choose(KV_CACHE_SHIFT, implementation, (buffer, rows), _spec(buffer, layer, axis))
     return call(_shift, plan, _Options(axis), buffer, rows, step, layer)
 
 
@@ -118,14 +122,19 @@ def _check(cache: Any, update: Any, step: Any, layer: Any, axis: Any) -> tuple[P
     return cache, update, step, layer, axis
 
 
-def _as_stored(cache: Pages, layer: Any, axis: int) -> tuple[jax.ShapeDtypeStruct, int]:
-    """One layer's buffer and its sequence axis, as an implementation sees them."""
+def _spec(cache: Pages, layer: Array | None, axis: int) -> KVCacheSpec:
     shard, axis = (shard_of(cache.data), 2) if isinstance(cache, Pool) else (shard_of(cache), axis)
-    return jax.ShapeDtypeStruct(shard.shape[layer is not None :], shard.dtype), axis
+    return KVCacheSpec(jax.ShapeDtypeStruct(shard.shape[layer is not None :], shard.dtype), axis)
 
 
 def _update(
-    plan: Plan, options: _Options, cache: Pages, update: Array, step: Array, scale: Array | None, layer: Any
+    plan: _Plan,
+    options: _Options,
+    cache: Pages,
+    update: Array,
+    step: Array,
+    scale: Array | None,
+    layer: Array | None,
 ) -> Pages:
     if update.size == 0:
         return cache
@@ -133,26 +142,18 @@ def _update(
         scale = scale.reshape([-1 if a == options.head_axis else 1 for a in range(update.ndim)])
     length = cache.shape[options.axis + (layer is not None)]
     step = checks.clamp_step(step, update.shape[options.axis], length)
-    write = plan.resolve(xla.kv_cache_update, _on_layer(reference.kv_cache_update))
-    return _apply(plan, write, cache, quantize(update, scale, cache.dtype), step, layer, options.axis)
+    return _write(plan, cache, quantize(update, scale, cache.dtype), step, layer, options.axis)
 
 
-def _shift(plan: Plan, options: _Options, cache: Pages, update: Array, step: Array, layer: Any) -> Pages:
+def _shift(
+    plan: _Plan, options: _Options, cache: Pages, update: Array, step: Array, layer: Array | None
+) -> Pages:
     step = checked(step, step >= -1, "step is below -1")
-    formula = _on_layer(reference.kv_cache_shift)
-    write = plan.resolve(formula, formula)
-    return _apply(plan, write, cache, cast(update, cache.dtype), step, layer, options.axis)
+    return _write(plan, cache, cast(update, cache.dtype), step, layer, options.axis)
 
 
-def _on_layer(formula: Any) -> Any:
-    def run(stack: Array, update: Array, step: Array, layer: Array, axis: int) -> Array:
-        return stack.at[layer].set(formula(stack[layer], update, step, axis))
-
-    return run
-
-
-def _apply(plan: Plan, write: Any, cache: Pages, update: Array, step: Array, layer: Any, axis: int) -> Pages:
-    """Calls `write(stack, update, step, layer, axis)` on the cache as it is stored."""
+def _write(plan: _Plan, cache: Pages, update: Array, step: Array, layer: Array | None, axis: int) -> Pages:
+    """Runs the implementation on the cache as it is stored."""
     length = cache.shape[axis + (layer is not None)]
     update = jax.lax.slice_in_dim(update, 0, min(length, update.shape[axis]), axis=axis)
     if not length or not all(n for a, n in enumerate(update.shape) if a != axis):
@@ -161,9 +162,7 @@ def _apply(plan: Plan, write: Any, cache: Pages, update: Array, step: Array, lay
     step = jnp.where(exists, step, -1)
 
     def on_stack(stack: Array, update: Array, labels: str) -> Array:
-        axes = {"cache": f"l{labels}", "update": labels.replace("s", GATHERED), "step": "B", "layer": ""}
-        run = spread(plan, lambda *arrays: write(*arrays, labels.index("s")), "=cache", **axes)
-        return run(stack, update, step, index)
+        return plan.run(KVCacheArgs(stack, update, step, index, labels))
 
     if isinstance(cache, Pool):
         return cache.with_data(on_stack(cache.data, cache.layout.encode(update).swapaxes(1, 2), "BHs"))

@@ -1,27 +1,25 @@
 """Moving tokens out of pages and into them: `paged_cache_load` and `paged_cache_store`."""
 
-import functools
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.args.cache import Layout, PagedLoadArgs, PagedLoadSpec, PagedStoreArgs, PagedStoreSpec
 from jaxops._core.pool import Pages, Pool, as_pool, layout_of
-from jaxops._core.ragged import Writes, find_runs
-from jaxops._core.scaling import dequantize, quantize
+from jaxops._core.scaling import quantize
 from jaxops._core.sizes import ceil_div
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._parallel.per_shard import spread
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.cache.operators import PAGED_CACHE_LOAD, PAGED_CACHE_STORE
 from jaxops._parallel.sharding import gathered
-from jaxops._xla import paged_cache as xla
-from jaxops.reference import paged_cache as reference
 
-Layout = Literal["BSGD", "BGSD", "BGDS"]
 Stored = TypeVar("Stored", Array, Pool)
 
 
@@ -89,13 +87,13 @@ def paged_cache_load(
     if dtype is None:
         dtype = pages.dtype if scale is None else jnp.float32
     options = _LoadOptions(max_len, layout, checks.as_float_dtype("dtype", dtype))
-    facts = (layout_of(pages), options.dtype, scale is not None, max_len)
-    plan = choose("paged_cache_load", implementation, pages, *facts)
+    spec = PagedLoadSpec(layout_of(pages), options.dtype, scale is not None, max_len)
+    plan = choose(PAGED_CACHE_LOAD, implementation, pages, spec)
     return call(_load, plan, options, pages, table, lengths, offsets, scale, layer)
 
 
 def _load(
-    plan: Plan,
+    plan: Plan[PagedLoadArgs, Array],
     options: _LoadOptions,
     pages: Pages,
     page_table: Array,
@@ -122,30 +120,7 @@ def _load(
     page_table = checks.check_page_ids(page_table, pool.pages, page_size, 0, lengths)
     if scale is not None:
         scale = jnp.broadcast_to(scale, (pool.heads,))
-
-    def load(pool: Pool, page_table: Array, *others: Any) -> Array:
-        chosen = plan.resolve(xla.paged_cache_load, _load_by_formula)
-        return chosen(pool, pool.local_table(page_table), *others, **options._asdict())
-
-    result = options.layout.translate(str.maketrans("SGD", "sHd"))
-    load = spread(plan, load, result, pages=pool.labels, page_table="B*", lengths="B", layer="", scale="H")
-    return load(pool, page_table, lengths, layer, scale)
-
-
-def _load_by_formula(
-    pool: Pool,
-    page_table: Array,
-    lengths: Array,
-    layer: Array,
-    scale: Array | None,
-    *,
-    max_len: int,
-    layout: str,
-    dtype: DTypeLike,
-) -> Array:
-    tokens, _ = reference.paged_cache_load(pool.read_layer(layer), page_table, lengths, max_len)
-    tokens = dequantize(tokens, None if scale is None else scale.reshape(1, 1, -1, 1), dtype)
-    return tokens.transpose(["BSGD".index(axis) for axis in layout])
+    return plan.run(PagedLoadArgs(pool, page_table, lengths, layer, scale, *options))
 
 
 @refuses_symbolic_sizes
@@ -193,13 +168,13 @@ def paged_cache_store(
         raise ValueError(f"update has shape {rows.shape} but pages hold {heads} heads of size {head_dim}")
     step = checks.as_per_sequence("step", step, len(table), source)
     scale = checks.as_per_head("scale", scale, heads, "pages")
-    plan = choose("paged_cache_store", implementation, (buffer, rows), layout_of(buffer))
+    plan = choose(PAGED_CACHE_STORE, implementation, (buffer, rows), PagedStoreSpec(layout_of(buffer)))
     stored = call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
     return stored.with_marker(written.marker) if isinstance(written, Pool) else stored
 
 
 def _store(
-    plan: Plan,
+    plan: Plan[PagedStoreArgs, Pool],
     _: None,
     pages: Pages,
     page_table: Array,
@@ -228,36 +203,5 @@ def _store(
 
     scale = None if scale is None else scale.reshape(*[1] * (update.ndim - 2), -1, 1)
     rows = quantize(update, scale, pool.dtype)
-
-    # Each copy of a pool that sequences share must get the rows of all of them.
-    b = "B" if pool.own_pages else "*"
-    axes = {"pages": pool.labels, "update": f"{b}*H" if starts is None else "*H", "page_table": f"{b}*"}
-    axes |= {"q_offsets": b, "counts": b, "step": b, "layer": ""}
-    write = spread(plan, functools.partial(_write, plan), "=pages", **axes)
-    pool = write(pool, rows, page_table, starts, counts, jnp.maximum(step, 0), layer)
+    pool = plan.run(PagedStoreArgs(pool, rows, page_table, starts, counts, jnp.maximum(step, 0), layer))
     return pool if isinstance(pages, Pool) else pool.data.reshape(pages.shape)
-
-
-def _write(
-    plan: Plan,
-    pool: Pool,
-    rows: Array,
-    page_table: Array,
-    starts: Array | None,
-    counts: Array,
-    step: Array,
-    layer: Array,
-) -> Pool:
-    if starts is None:
-        starts = jnp.arange(len(rows), dtype=jnp.int32) * rows.shape[1]
-    writes = Writes(pool.local_table(page_table), starts, counts, step)
-    store = plan.resolve(xla.paged_cache_store, _store_by_formula)
-    return store(pool, rows.reshape(-1, *rows.shape[-2:]), writes, layer)
-
-
-def _store_by_formula(pool: Pool, rows: Array, writes: Writes, layer: Array) -> Pool:
-    """Hands each row to the formula as a sequence of its own."""
-    sequence, index, live = find_runs(writes.starts, writes.counts, len(rows))
-    table, step = writes.page_table[sequence], writes.steps[sequence] + index
-    pages = reference.paged_cache_store(pool.read_layer(layer), table, rows[:, None], step, jnp.int32(live))
-    return pool.write_layer(layer, pages)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.args.indexer import Selection
+from jaxops._core.args.top_k import Selection
 from jaxops._dispatch import checks
 
 

@@ -9,23 +9,25 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.indexer import Gradient, Scoring, Selection
+from jaxops._core.args.indexer import IndexerArgs, IndexerGradArgs, IndexerGradSpec, IndexerSpec
+from jaxops._core.args.top_k import Selection
 from jaxops._core.jax_internals import checked
 from jaxops._core.pool import PageLayout, Pool
 from jaxops._core.scaling import is_fp8
 from jaxops._dispatch import checks
-from jaxops._dispatch.call import Backward, call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.call import call
+from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.indexer import indexer_checks
 from jaxops._ops.indexer.indexer_checks import clamp_lengths
 from jaxops._ops.indexer.key_range import as_key_range, visible_keys
-from jaxops._parallel.per_shard import spread
+from jaxops._ops.indexer.operators import LIGHTNING_INDEXER, LIGHTNING_INDEXER_GRAD
 from jaxops._parallel.sharding import as_cotangent, mesh_of, shard_of
-from jaxops._xla import lightning_indexer as xla
-from jaxops._xla import lightning_indexer_grad as xla_grad
-from jaxops.reference import lightning_indexer as reference
-from jaxops.reference.paged_cache import paged_cache_load
+
+ForwardPlan = Plan[IndexerArgs, tuple[Array, Array]]
+_BackwardPlan = Plan[IndexerGradArgs, tuple[Array, Array, Array]]
 
 
 @refuses_symbolic_sizes
@@ -89,13 +91,15 @@ def lightning_indexer(
     selection = indexer_checks.as_selection(top_k, sorted)
 
     layout = PageLayout.plain(keys.dtype, *keys.shape[1:])
-    facts = (jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout, 1, selection)
-    plan = choose("lightning_indexer", implementation, (queries, keys), *facts)
-    flags = (checks.as_flag("causal", causal), checks.as_flag("deterministic", deterministic))
-    grad_facts = _grad_facts(queries, keys, selection.k, flags[1])
-    backward = Backward.choose("lightning_indexer_grad", implementation, (queries, keys), *grad_facts)
+    spec = IndexerSpec(jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout, 1, selection)
+    plan = choose(LIGHTNING_INDEXER, implementation, (queries, keys), spec)
+    causal = checks.as_flag("causal", causal)
+    deterministic = checks.as_flag("deterministic", deterministic)
+    grad_spec = _grad_spec(queries, keys, selection.k, deterministic)
+    backward = choose_for_later(LIGHTNING_INDEXER_GRAD, implementation, (queries, keys), grad_spec)
+    options = _Options(plan, backward, selection, causal, deterministic)
     scale = None if scale is None else scale.astype(jnp.float32)
-    return _jitted(_Options(plan, backward, selection, *flags), queries, keys, weights, scale, masks)
+    return _jitted(options, queries, keys, weights, scale, masks)
 
 
 @refuses_symbolic_sizes
@@ -111,7 +115,7 @@ def lightning_indexer_grad(
     deterministic: bool = True,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array, Array]:
-    """The gradient of `Σ dy * scores` for the scores of the keys at `indices`. Work follows `T * K`.
+    """The gradient of `Σ dy * scores` for the scores of the keys at `indices`. Its cost grows as `T * K`.
 
     With `z = q[t, h] · k[indices[t, j]]` and `g = dy[t, j] * weights[t, h] * (z > 0)`:
 
@@ -143,51 +147,32 @@ def lightning_indexer_grad(
         indexer_checks.as_lengths("k_lengths", k_lengths, len(queries)),
     )
     deterministic = checks.as_flag("deterministic", deterministic)
-    facts = _grad_facts(queries, keys, slots.shape[2], deterministic)
-    plan = choose("lightning_indexer_grad", implementation, (queries, keys), *facts)
+    spec = _grad_spec(queries, keys, slots.shape[2], deterministic)
+    plan = choose(LIGHTNING_INDEXER_GRAD, implementation, (queries, keys), spec)
     dq, dk, dweights = call(
         _gradient, plan, deterministic, queries, keys, weights, slots, cotangent, *lengths
     )
     return dq, dk.astype(keys.dtype), dweights
 
 
-def select_keys(plan: Plan, problem: Scoring, selection: Selection) -> tuple[Array, Array]:
+def select_keys(plan: ForwardPlan, args: IndexerArgs) -> tuple[Array, Array]:
     """The forward pass, for keys that are paged or not."""
-    shape = (*problem.start.shape, selection.k)
-    if 0 in (*shape, problem.page_table.size, problem.k.data.size):
+    shape = (*args.start.shape, args.selection.k)
+    if 0 in (*shape, args.page_table.size, args.k.data.size):
         return jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
-    select = plan.resolve(functools.partial(xla.lightning_indexer, target=plan.target), _select_by_formula)
-
-    def on_shard(*fields: Any) -> tuple[Array, Array]:
-        part = Scoring(*fields)
-        return select(part._replace(page_table=part.k.local_table(part.page_table)), selection)
-
-    # A score needs every head before it can be ranked, so sharded heads of `q` are gathered.
-    keys = {"k": "*B*s"} if problem.k.own_pages else {"k_pages": "lp*s"}
-    axes = {"q": "BT*", "weights": "BT*", "key_range": "BT", "key_range's end": "BT", **keys}
-    return spread(plan, on_shard, ("BT", "BT"), **axes, page_table="B*", layer="", k_scale="B*")(*problem)
+    return plan.run(args)
 
 
-def _select_by_formula(problem: Scoring, selection: Selection) -> tuple[Array, Array]:
-    pages = problem.k.read_layer(problem.layer)
-    k, stored = paged_cache_load(pages, problem.page_table, problem.end.max(1), problem.capacity)
-    key = jnp.arange(problem.capacity, dtype=jnp.int32)[None, None]
-    visible = stored[:, None] & (key >= problem.start[..., None]) & (key < problem.end[..., None])
-    return reference.lightning_indexer(
-        problem.q, k[:, :, 0], problem.weights, visible, problem.k_scale, *selection
-    )
-
-
-def _grad_facts(q: Array, k: Array, slots: int, deterministic: bool) -> tuple[Any, ...]:
+def _grad_spec(q: Array, k: Array, slots: int, deterministic: bool) -> IndexerGradSpec:
     """A kernel's limits are on one device's part of the call."""
-    q_part, k_part = shard_of(q), shard_of(k)
-    batch = min(q_part.shape[0], k_part.shape[0])
-    specs = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in (q_part, k_part))
-    return *specs, slots, deterministic
+    shards = shard_of(q), shard_of(k)
+    batch = min(shard.shape[0] for shard in shards)
+    q_part, k_part = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in shards)
+    return IndexerGradSpec(q_part, k_part, slots, deterministic)
 
 
 def _gradient(
-    plan: Plan,
+    plan: _BackwardPlan,
     deterministic: bool,
     q: Array,
     k: Array,
@@ -203,20 +188,9 @@ def _gradient(
     lengths = (clamp_lengths("q_lengths", q_lengths, q), clamp_lengths("k_lengths", k_lengths, k))
     in_range = (indices >= -1) & (indices < k.shape[1])
     indices = checked(indices, in_range, f"indices has an entry outside [0, {k.shape[1]}) that is not -1")
-    gradient = plan.resolve(
-        functools.partial(xla_grad.lightning_indexer_grad, target=plan.target),
-        lambda problem, _: reference.lightning_indexer_grad(*problem),
-    )
-
-    def on_shard(query: Array, *fields: Array) -> tuple[Array, Array, Array]:
-        part = Gradient(*fields)
-        q_lengths = jnp.clip(part.q_lengths - query[0], 0, len(query))
-        return gradient(part._replace(q_lengths=q_lengths), deterministic)
-
-    axes = {"q": "BTH", "k": "Bs", "weights": "BTH", "indices": "BT", "dy": "BT"}
-    run = spread(plan, on_shard, ("=q", "=k", "=weights"), query="T", **axes, q_lengths="B", k_lengths="B")
     query = jnp.arange(q.shape[1], dtype=jnp.int32)
-    dq, dk, dweights = run(query, q, k, weights, indices, dy.astype(jnp.float32), *lengths)
+    args = IndexerGradArgs(q, k, weights, indices, dy.astype(jnp.float32), *lengths, query, deterministic)
+    dq, dk, dweights = plan.run(args)
     return dq.astype(q.dtype), dk, dweights.astype(weights.dtype)
 
 
@@ -228,8 +202,8 @@ class _Masks(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
-    plan: Plan
-    backward: Backward
+    plan: ForwardPlan
+    backward: _BackwardPlan
     selection: Selection
     causal: bool
     deterministic: bool
@@ -239,7 +213,7 @@ class _Options:
 def _index(
     options: _Options, q: Array, k: Array, weights: Array, k_scale: Array | None, masks: _Masks
 ) -> tuple[Array, Array]:
-    with jax.named_scope(options.plan.operator), mesh_of((q, k, weights, masks)):
+    with jax.named_scope(options.plan.operator.name), mesh_of((q, k, weights, masks)):
         lengths = (
             clamp_lengths("q_lengths", masks.q_lengths, q),
             clamp_lengths("k_lengths", masks.k_lengths, k),
@@ -248,8 +222,8 @@ def _index(
         pool = Pool(k[None, :, None], PageLayout.plain(k.dtype, *k.shape[1:]), own_pages=True)
         own_page = jnp.arange(len(k), dtype=jnp.int32)[:, None]
         k_scale = None if k_scale is None else jnp.broadcast_to(k_scale, k.shape[:2])
-        problem = Scoring(q, weights, start, end, pool, own_page, jnp.int32(0), k_scale)
-        return select_keys(options.plan, problem, options.selection)
+        args = IndexerArgs(q, weights, start, end, pool, own_page, jnp.int32(0), k_scale, options.selection)
+        return select_keys(options.plan, args)
 
 
 def _forward(
@@ -263,10 +237,12 @@ def _forward(
 
 
 def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array, Any]) -> tuple[Any, ...]:
-    (q, k, weights, k_scale, indices), dy = saved, cotangents[0]
-    with options.backward.resumed() as plan, mesh_of(saved):
+    q, k, weights, k_scale, indices = saved
+    dy, _ = cotangents
+    with resumed(options.backward) as plan, mesh_of(saved):
         gradient = functools.partial(call, _gradient, plan, options.deterministic, q, k, weights, indices)
-        (dq, dk, dweights), dscale = gradient(dy), jax.tree.map(jnp.zeros_like, k_scale)
+        dq, dk, dweights = gradient(dy)
+        dscale = jax.tree.map(jnp.zeros_like, k_scale)
         if k_scale is not None and k.size:
             # A score is homogeneous in its key, so Σ dy * score is dk · k. An unselected key may be NaN.
             dscale = jnp.where(dk == 0, 0, dk * k.astype(jnp.float32)).sum(-1 if k_scale.ndim else None)
@@ -274,9 +250,9 @@ def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array
         return *map(as_cotangent, (dq, dk, dweights, dscale), saved), None
 
 
-def _at_slots(plan: Plan, k_scale: Array, indices: Array) -> Array:
+def _at_slots(plan: _BackwardPlan, k_scale: Array, indices: Array) -> Array:
     take = jax.vmap(lambda scale, index: scale[index])
-    return spread(plan.formula, take, "BT", k_scale="B*", indices="BT")(k_scale, indices)
+    return plan.as_reference.per_shard(take, "BT", k_scale="B*", indices="BT")(k_scale, indices)
 
 
 _index.defvjp(_forward, _backward)

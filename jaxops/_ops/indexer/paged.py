@@ -8,16 +8,18 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.indexer import Scoring, Selection
+from jaxops._core.args.indexer import IndexerArgs, IndexerSpec
+from jaxops._core.args.top_k import Selection
 from jaxops._core.pool import Pages, Pool, as_pool, layout_of
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.indexer import indexer_checks
 from jaxops._ops.indexer.key_range import as_key_range, visible_keys
-from jaxops._ops.indexer.lightning import select_keys
-from jaxops._parallel.per_shard import spread
+from jaxops._ops.indexer.lightning import ForwardPlan, select_keys
+from jaxops._ops.indexer.operators import PAGED_LIGHTNING_INDEXER
 
 
 @refuses_symbolic_sizes
@@ -73,13 +75,10 @@ def paged_lightning_indexer(
     scale = _as_key_scale(k_scale, k_pages)
     options = (indexer_checks.as_selection(top_k, sorted), checks.as_flag("causal", causal))
 
-    facts = (
-        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
-        layout_of(k_pages),
-        table.shape[1],
-        options[0],
+    spec = IndexerSpec(
+        jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout_of(k_pages), table.shape[1], options[0]
     )
-    plan = choose("paged_lightning_indexer", implementation, (queries, k_pages), *facts)
+    plan = choose(PAGED_LIGHTNING_INDEXER, implementation, (queries, k_pages), spec)
     return call(_index, plan, options, queries, k_pages, weights, table, index, scale, *masks)
 
 
@@ -99,7 +98,7 @@ def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
 
 
 def _index(
-    plan: Plan,
+    plan: ForwardPlan,
     options: tuple[Selection, bool],
     q: Array,
     k_pages: Pages,
@@ -111,22 +110,21 @@ def _index(
     q_lengths: Array | None,
     key_range: tuple[Array, Array] | None,
 ) -> tuple[Array, Array]:
-    (selection, causal), k = options, as_pool(k_pages)
+    selection, causal = options
+    k = as_pool(k_pages)
     page_size = k.layout.page_size
     layer, exists = checks.clamp_layer(layer, k.shape[0])
     lengths = checks.clamp_counts("lengths", lengths, len(q), page_table.shape[1] * page_size)
-    lengths, q_lengths = (
-        jnp.where(exists, lengths, 0),
-        indexer_checks.clamp_lengths("q_lengths", q_lengths, q),
-    )
+    lengths = jnp.where(exists, lengths, 0)
+    q_lengths = indexer_checks.clamp_lengths("q_lengths", q_lengths, q)
     page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     start, end = visible_keys(q.shape[1], q_lengths, lengths, causal, key_range)
     if plan.target.platform == "tpu" and isinstance(k_scale, Array) and k_scale.ndim == 3:
         k_scale = k_scale[layer]  # XLA copies an array of short rows to gather from it, so give it the least.
     gather = functools.partial(_scale_by_position, page_size)
-    by_position = spread(plan.formula, gather, "B", k_scale="***", page_table="B*", layer="")
+    by_position = plan.as_reference.per_shard(gather, "B", k_scale="***", page_table="B*", layer="")
     scale = None if k_scale is None or not k.pages else by_position(k_scale, page_table, layer)
-    return select_keys(plan, Scoring(q, weights, start, end, k, page_table, layer, scale), selection)
+    return select_keys(plan, IndexerArgs(q, weights, start, end, k, page_table, layer, scale, selection))
 
 
 def _scale_by_position(page_size: int, k_scale: Pages, page_table: Array, layer: Array) -> Array:

@@ -2,30 +2,69 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.sparse import Cotangents, Sparse, sink_weights
+from jaxops._core.args.sparse import Cotangents, SparseAttentionArgs, SparseAttentionGradArgs, sink_weights
 from jaxops._core.chunks import chunk_shape, map_chunks
 from jaxops._dispatch import checks
-from jaxops._dispatch.call import Backward, call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.call import call
+from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.sinks import with_finite_sinks
 from jaxops._ops.sparse import sparse_checks
-from jaxops._parallel.per_shard import spread
+from jaxops._ops.sparse.operators import SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD
 from jaxops._parallel.sharding import as_cotangent, mesh_of
-from jaxops._xla import sparse_attention as xla
-from jaxops.reference import sparse_attention as reference
 
-SPARSE_AXES = {"q": "BTH", "k": "BsH", "v": "BsH", "indices": "BT", "scale": "", "sinks": "H"}
+_BackwardPlan = Plan[SparseAttentionGradArgs, tuple[Array, Array, Array | None]]
 _CPU_CHUNK = 1 << 18  # There XLA stores the terms of a sum before it adds them.
 
 
+class _Keywords(TypedDict, total=False):
+    """The keywords of `sparse_attention` that do not change the type of its result."""
+
+    scale: ArrayLike | None
+    sinks: ArrayLike | None
+    deterministic: bool
+    implementation: Implementation | None
+
+
+@overload
+def sparse_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike | int,
+    indices: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def sparse_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike | int,
+    indices: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
+@overload
+def sparse_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike | int,
+    indices: ArrayLike,
+    *,
+    return_lse: bool,
+    **options: Unpack[_Keywords],
+) -> Array | tuple[Array, Array]: ...
 @refuses_symbolic_sizes
 def sparse_attention(
     q: ArrayLike,
@@ -38,8 +77,8 @@ def sparse_attention(
     return_lse: bool = False,
     deterministic: bool = True,
     implementation: Implementation | None = None,
-) -> Any:
-    """`softmax(scale * q @ k[indices].T) @ v[indices]`, with work and memory that follow `T * K`.
+) -> Array | tuple[Array, Array]:
+    """`softmax(scale * q @ k[indices].T) @ v[indices]`, at a cost in time and memory of `T * K`.
 
     No mask is applied: the indices are the mask. The reverse derivative covers `q`, `k`, `v`, `scale` and
     `sinks`, from the output and from the log-sum-exp.
@@ -73,60 +112,70 @@ def sparse_attention(
         sparse_checks.check_values("v", values, "k", keys)
         value_dim = values.shape[3]
     slots = checks.as_slots("indices", indices, queries)
-    problem = Sparse(queries, keys, values, slots, *sparse_checks.as_softmax(scale, sinks, queries))
+    args = SparseAttentionArgs(
+        queries, keys, values, slots, *sparse_checks.as_softmax(scale, sinks, queries), value_dim
+    )
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    heads = sparse_checks.on_one_device(problem.heads(value_dim), queries)
-    plan = choose("sparse_attention", implementation, (queries, keys), heads)
-    backward = Backward.choose("sparse_attention_grad", implementation, (queries, keys), heads)
-    options = _Options(plan, backward, value_dim, checks.as_flag("deterministic", deterministic))
-    out, lse = (_jitted if sinks is None else _jitted_with_sinks)(options, problem)
+    spec = sparse_checks.on_one_device(args.spec, queries)
+    plan = choose(SPARSE_ATTENTION, implementation, (queries, keys), spec)
+    backward = choose_for_later(SPARSE_ATTENTION_GRAD, implementation, (queries, keys), spec)
+    options = _Options(plan, backward, checks.as_flag("deterministic", deterministic))
+    out, lse = (_jitted if sinks is None else _jitted_with_sinks)(options, args)
     return (out, lse) if return_lse else out
 
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
-    plan: Plan
-    backward: Backward
-    value_dim: int
+    plan: Plan[SparseAttentionArgs, tuple[Array, Array]]
+    backward: _BackwardPlan
     deterministic: bool
 
 
+_Saved = tuple[SparseAttentionArgs, Array, Array]
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, problem: Sparse) -> tuple[Array, Array]:
-    q, plan = problem.q, options.plan
-    if 0 in (problem.indices.size, problem.k.size):
-        out = jnp.zeros((*q.shape[:3], options.value_dim), q.dtype)
-        return out, jnp.broadcast_to(problem.sinks, q.shape[:3])
-    problem = problem._replace(indices=sparse_checks.check_indices(problem.indices, problem.k.shape[1]))
-    attend = plan.resolve(functools.partial(xla.sparse_attention, target=plan.target), _attend_by_formula)
-    run = spread(
-        plan, lambda *fields: attend(Sparse(*fields), options.value_dim), ("BTH", "BTH"), **SPARSE_AXES
-    )
-    with jax.named_scope(plan.operator):
-        return run(*problem)
+def _attend(options: _Options, args: SparseAttentionArgs) -> tuple[Array, Array]:
+    if 0 in (args.indices.size, args.k.size):
+        rows = args.q.shape[:3]
+        return jnp.zeros((*rows, args.value_dim), args.q.dtype), jnp.broadcast_to(args.sinks, rows)
+    args = args.replace(indices=sparse_checks.check_indices(args.indices, args.k.shape[1]))
+    with jax.named_scope(options.plan.operator.name):
+        return options.plan.run(args)
 
 
-def _forward(options: _Options, problem: Sparse) -> Any:
-    results = _attend(options, problem)
-    return results, (problem, *results)
+def _forward(options: _Options, args: SparseAttentionArgs) -> tuple[tuple[Array, Array], _Saved]:
+    out, lse = _attend(options, args)
+    return (out, lse), (args, out, lse)
 
 
-def _backward(options: _Options, saved: tuple[Any, ...], cotangents: tuple[Array, Array]) -> tuple[Sparse]:
-    (problem, out, lse), (dout, dlse) = saved, cotangents
-    with options.backward.resumed() as plan, mesh_of(saved):
+def _backward(
+    options: _Options, saved: _Saved, cotangents: tuple[Array, Array]
+) -> tuple[SparseAttentionArgs]:
+    args, out, lse = saved
+    dout, dlse = cotangents
+    with resumed(options.backward) as plan, mesh_of(saved):
         delta = call(_dot, plan, None, out, dout) - dlse
-        known = Cotangents(dout, dlse, out, lse, delta)
-        dq, dk, dv = call(_gradient, plan, options.deterministic, problem, known)
-        dsinks = -jnp.where(
-            problem.sinks[None, None] == -jnp.inf, 0, sink_weights(problem.sinks, lse) * delta
+        backward = SparseAttentionGradArgs(
+            Cotangents(dout, dlse, out, lse, delta), args, options.deterministic
         )
+        dq, dk, dv = call(_gradient, plan, None, backward)
+        dsinks = -jnp.where(args.sinks[None, None] == -jnp.inf, 0, sink_weights(args.sinks, lse) * delta)
         # The logits are linear in both, so the scale's gradient follows from the queries'.
-        dscale = call(_dot, plan, None, dq, problem.q).sum() / problem.scale
-        return (Sparse._make(map(as_cotangent, (dq, dk, dv, None, dscale, dsinks.sum((0, 1))), problem)),)
+        dscale = call(_dot, plan, None, dq, args.q).sum() / args.scale
+        gradients = args.replace(
+            q=as_cotangent(dq, args.q),
+            k=as_cotangent(dk, args.k),
+            v=as_cotangent(dv, args.v),
+            indices=None,
+            scale=as_cotangent(dscale, args.scale),
+            sinks=as_cotangent(dsinks.sum((0, 1)), args.sinks),
+        )
+        return (gradients,)
 
 
-def _dot(plan: Plan, _: None, result: Array, given: Array) -> Array:
+def _dot(plan: _BackwardPlan, _: None, result: Array, given: Array) -> Array:
     """Over the last axis. Where a row has no key, `result` is 0 and `given` may be NaN."""
 
     def whole(result: Array, given: Array) -> Array:
@@ -139,52 +188,24 @@ def _dot(plan: Plan, _: None, result: Array, given: Array) -> Array:
 
     if plan.target.platform != "cpu" or plan.implementation != "xla" or result.size <= _CPU_CHUNK:
         return whole(result, given)
-    return spread(plan, in_chunks, "BTH", result="BTH", given="BTH")(result, given)
+    return plan.per_shard(in_chunks, "BTH", result="BTH", given="BTH")(result, given)
 
 
 def _gradient(
-    plan: Plan, deterministic: bool, problem: Sparse, cotangents: Cotangents
+    plan: _BackwardPlan, _: None, args: SparseAttentionGradArgs
 ) -> tuple[Array, Array, Array | None]:
     """`dk` and `dv` keep the implementation's type, so that devices add them up before they are rounded."""
-    if 0 in (problem.indices.size, problem.k.size):
-        return jax.tree.map(jnp.zeros_like, (problem.q, problem.k, problem.v))
-    gradient = plan.resolve(
-        functools.partial(xla.sparse_attention_grad, target=plan.target), _gradient_by_formula
-    )
-
-    def on_shard(*fields: Any) -> Any:
-        count = len(cotangents)
-        return gradient(Sparse(*fields[count:]), Cotangents(*fields[:count]), deterministic)
-
-    results = ("=q", "=k") if problem.v is None else ("=q", "=k", "=v")
-    run = spread(plan, on_shard, results, **dict.fromkeys(Cotangents._fields, "BTH"), **SPARSE_AXES)
-    dq, dk, *dv = run(*cotangents, *problem)
-    return dq.astype(problem.q.dtype), dk, dv[0] if dv else None
-
-
-def _operands(problem: Sparse, value_dim: int) -> tuple[Array, Array, Array, Array, Array, Array]:
-    v = problem.k[..., :value_dim] if problem.v is None else problem.v
-    return problem.q, problem.k, v, problem.indices, problem.filled, problem.scale
-
-
-def _attend_by_formula(problem: Sparse, value_dim: int) -> tuple[Array, Array]:
-    return reference.sparse_attention(*_operands(problem, value_dim), problem.sinks)
-
-
-def _gradient_by_formula(
-    problem: Sparse, cotangents: Cotangents, _: bool
-) -> tuple[Array, Array, Array | None]:
-    value_dim = cotangents.dout.shape[3]
-    dq, dk, dv = reference.sparse_attention_grad(
-        *_operands(problem, value_dim), problem.sinks, *cotangents[:2]
-    )
-    return (dq, dk.at[..., :value_dim].add(dv), None) if problem.v is None else (dq, dk, dv)
+    forward = args.forward
+    if 0 in (forward.indices.size, forward.k.size):
+        return jax.tree.map(jnp.zeros_like, (forward.q, forward.k, forward.v))
+    dq, dk, dv = plan.run(args)
+    return dq.astype(forward.q.dtype), dk, dv
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _jitted_with_sinks(options: _Options, problem: Sparse) -> tuple[Array, Array]:
-    with mesh_of(problem):
-        return with_finite_sinks(lambda sinks: _attend(options, problem._replace(sinks=sinks)), problem.sinks)
+def _jitted_with_sinks(options: _Options, args: SparseAttentionArgs) -> tuple[Array, Array]:
+    with mesh_of(args):
+        return with_finite_sinks(lambda sinks: _attend(options, args.replace(sinks=sinks)), args.sinks)
 
 
 _attend.defvjp(_forward, _backward)

@@ -1,25 +1,71 @@
 """`paged_sparse_attention`: sparse attention over a paged KV cache."""
 
-import functools
-from typing import Any
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.sparse import Heads, PagedSparse
-from jaxops._core.pool import Pages, Pool, as_pool, layout_of
+from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec, SparseSpec
+from jaxops._core.pool import Pages, as_pool, layout_of
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import Implementation, Plan, choose
+from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.sinks import with_finite_sinks
 from jaxops._ops.sparse import sparse_checks
-from jaxops._parallel.per_shard import spread
-from jaxops._xla import sparse_attention as xla
-from jaxops.reference import sparse_attention as reference
+from jaxops._ops.sparse.operators import PAGED_SPARSE_ATTENTION
 
 
+class _Keywords(TypedDict, total=False):
+    """The keywords of `paged_sparse_attention` that do not change the type of its result."""
+
+    scale: ArrayLike | None
+    sinks: ArrayLike | None
+    k_scale: ArrayLike | None
+    v_scale: ArrayLike | None
+    layer: ArrayLike | None
+    implementation: Implementation | None
+
+
+@overload
+def paged_sparse_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages | int,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    indices: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Keywords],
+) -> Array: ...
+@overload
+def paged_sparse_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages | int,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    indices: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[_Keywords],
+) -> tuple[Array, Array]: ...
+@overload
+def paged_sparse_attention(
+    q: ArrayLike,
+    k_pages: Pages,
+    v_pages: Pages | int,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    indices: ArrayLike,
+    *,
+    return_lse: bool,
+    **options: Unpack[_Keywords],
+) -> Array | tuple[Array, Array]: ...
 @refuses_symbolic_sizes
 def paged_sparse_attention(
     q: ArrayLike,
@@ -36,10 +82,10 @@ def paged_sparse_attention(
     return_lse: bool = False,
     layer: ArrayLike | None = None,
     implementation: Implementation | None = None,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """`sparse_attention` with its keys and values in pages, for decode and chunked prefill.
 
-    Only the selected tokens are read, so time follows `T * K` and not the lengths.
+    Only the selected tokens are read, so the cost is proportional to `T * K`, whatever the lengths.
 
     Args:
         q: `[B, T, H, D]`.
@@ -94,29 +140,17 @@ def paged_sparse_attention(
     )
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    heads = sparse_checks.on_one_device(
-        Heads.of(queries, keys, values, value_dim, slots.shape[2], groups), queries
-    )
+    sizes = SparseSpec.of(queries, keys, values, value_dim, slots.shape[2], groups)
     layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
-    plan = choose("paged_sparse_attention", implementation, (queries, keys), heads, layouts)
-    out, lse = call(
-        _attend,
-        plan,
-        (value_dim, sinks is not None),
-        queries,
-        keys,
-        values,
-        table,
-        lengths,
-        slots,
-        index,
-        factors,
-    )
+    spec = PagedSparseSpec(sparse_checks.on_one_device(sizes, queries), layouts)
+    plan = choose(PAGED_SPARSE_ATTENTION, implementation, (queries, keys), spec)
+    options = (value_dim, sinks is not None)
+    out, lse = call(_attend, plan, options, queries, keys, values, table, lengths, slots, index, factors)
     return (out, lse) if return_lse else out
 
 
 def _attend(
-    plan: Plan,
+    plan: Plan[PagedSparseAttentionArgs, tuple[Array, Array]],
     options: tuple[int, bool],
     q: Array,
     k_pages: Pages,
@@ -139,42 +173,10 @@ def _attend(
     lengths = jnp.where(exists, checks.clamp_counts("lengths", lengths, len(q), capacity), 0)
     page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     indices = sparse_checks.check_indices(indices, capacity)
-    scales = [jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale)]
-    axes = {"q": "BTH", "k_pages": k.labels, "v_pages": k.labels, "layer": "", "page_table": "B*"}
-    axes |= {"lengths": "B", "indices": "BT", "k_scale": "H", "v_scale": "H", "sinks": "H"}
-    run = spread(plan, functools.partial(_attend_shard, plan, value_dim), ("BTH", "BTH"), **axes)
-    attend = functools.partial(run, q, k, v, layer, page_table, lengths, indices, *scales)
-    return with_finite_sinks(attend, sinks) if has_sinks else attend(sinks)
-
-
-def _attend_shard(
-    plan: Plan,
-    value_dim: int,
-    q: Array,
-    k: Pool,
-    v: Pool | None,
-    layer: Array,
-    page_table: Array,
-    lengths: Array,
-    indices: Array,
-    *factors: Array,
-) -> tuple[Array, Array]:
-    entry, offset = jnp.divmod(jnp.maximum(indices, 0), k.layout.page_size)
-    page = jnp.take_along_axis(k.local_table(page_table)[:, None], entry, 2, mode="clip")
-    filled = (indices >= 0) & (indices < lengths[:, None, None]) & (page >= 0) & (page < k.pages)
-    problem = PagedSparse(q, k, v, layer, jnp.where(filled, page, -1), offset, *factors)
-    attend = plan.resolve(
-        functools.partial(xla.paged_sparse_attention, target=plan.target), _attend_by_formula
+    logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    args = PagedSparseAttentionArgs(
+        q, k, v, layer, page_table, lengths, indices, logit_scale, v_scale, sinks, value_dim
     )
-    return attend(problem, value_dim)
-
-
-def _attend_by_formula(problem: PagedSparse, value_dim: int) -> tuple[Array, Array]:
-    """The whole layer counts as one sequence, which all the queries share."""
-    pools = (problem.k, problem.k if problem.v is None else problem.v)
-    k, v = (pool.read_layer(problem.layer).swapaxes(1, 2).astype(jnp.float32) for pool in pools)
-    k, v = (x.reshape(1, -1, *x.shape[2:]) for x in (k, v[..., :value_dim]))
-    token = (problem.page * problem.k.layout.page_size + problem.offset).reshape(1, -1, problem.page.shape[2])
-    q, v = problem.q.reshape(1, -1, *problem.q.shape[2:]), v * problem.v_scale.reshape(1, 1, -1, 1)
-    out, lse = reference.sparse_attention(q, k, v, token, token >= 0, problem.logit_scale, problem.sinks)
-    return out.reshape(*problem.q.shape[:3], -1), lse.reshape(problem.q.shape[:3])
+    if has_sinks:
+        return with_finite_sinks(lambda sinks: plan.run(args.replace(sinks=sinks)), sinks)
+    return plan.run(args)

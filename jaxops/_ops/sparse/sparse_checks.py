@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxops._core.args.sparse import Heads
+from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.jax_internals import checked
 from jaxops._dispatch import checks
 from jaxops._parallel.sharding import shard_of
@@ -32,13 +32,13 @@ def check_heads(q: Array, groups: int, source: str) -> None:
         raise ValueError(f"q has {q.shape[2]} heads, which is not a multiple of the {groups} in {source}")
 
 
-def on_one_device(heads: Heads, q: Any) -> Heads:
-    """The heads that a kernel gets when those of `q` are sharded."""
+def on_one_device(spec: SparseSpec, q: Array) -> SparseSpec:
+    """What a kernel gets when the heads of `q` are sharded."""
     parts = q.shape[2] // shard_of(q).shape[2]
-    if heads.groups == 1:
-        return heads._replace(ratio=heads.ratio // parts)
-    groups = max(heads.groups // parts, 1)
-    return heads._replace(groups=groups, rows=heads.rows // heads.groups * groups)
+    if spec.groups == 1:
+        return spec._replace(ratio=spec.ratio // parts)
+    groups = max(spec.groups // parts, 1)
+    return spec._replace(groups=groups, rows=spec.rows // spec.groups * groups)
 
 
 def as_channels(name: str, v: Any, dim: int) -> int | None:

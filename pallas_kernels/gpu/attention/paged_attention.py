@@ -13,14 +13,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops._core.args.attention import Masking, Problem, group_queries, ungroup_queries
+from jaxops._core.args.attention import (
+    PagedAttentionArgs,
+    PagedAttentionSpec,
+    group_queries,
+    ungroup_queries,
+)
 from jaxops._core.config import config_for
-from jaxops._core.pool import PageLayout, copy_drawback
+from jaxops._core.pool import copy_drawback
 from jaxops._core.sizes import ceil_div, pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.attention import plan
@@ -32,18 +36,23 @@ from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, generation, launch, m
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, block_index, div, move_support, rem, swizzled
 
 
-def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, max_pages: int) -> Support:
+def support(spec: PagedAttentionSpec, target: Target) -> Support:
+    k = spec.k
     if generation(target) != 9:
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
-    if refusal := move_support(target, k.dtype).refusal or move_support(target, v.dtype).refusal:
+    if refusal := move_support(target, k.dtype).refusal or move_support(target, spec.v.dtype).refusal:
         return Support(refusal)
-    if v.head_dim > 256:
-        return Support(f"values of size {v.head_dim} do not fit in a warpgroup's registers; the limit is 256")
+    if spec.v.head_dim > 256:
+        return Support(
+            f"values of size {spec.v.head_dim} do not fit in a warpgroup's registers; the limit is 256"
+        )
     if k.dtype == jnp.float32 and k.head_dim > plan.WIDEST_COPY:  # Mosaic cannot convert them once swizzled.
         return Support(f"float32 keys of size {k.head_dim} are too wide; the limit is {plan.WIDEST_COPY}")
-    if plan.choose_tiling(q_dtype, k, v, ROWS, config_for(plan.Config, target)) is None:
+    if plan.choose_tiling(spec.q_dtype, k, spec.v, ROWS, config_for(plan.Config, target)) is None:
         return Support(f"tiles of {k.dtype} keys of size {k.head_dim} do not fit in shared memory")
-    return Support(drawback=copy_drawback(k, plan.readable(k)) or copy_drawback(v, plan.readable(v)))
+    return Support(
+        drawback=copy_drawback(k, plan.readable(k)) or copy_drawback(spec.v, plan.readable(spec.v))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +101,10 @@ class _Shared(NamedTuple):
     turn: Ref
 
 
-def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
-    (batch, queries, heads, _), groups = problem.q.shape, problem.k.heads
+def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
+    (batch, queries, heads, _), groups = args.q.shape, args.k.heads
     config = config_for(plan.Config, target)
-    tiling = plan.choose_tiling(
-        problem.q.dtype, problem.k.layout, problem.v.layout, queries * heads // groups, config
-    )
+    tiling = plan.choose_tiling(args.q.dtype, args.k.layout, args.v.layout, queries * heads // groups, config)
     assert tiling is not None
     cores, tile_rows = multiprocessors(target), tiling.consumers * tiling.rows
     fills_the_gpu = batch * heads * queries >= cores * tile_rows
@@ -106,27 +113,27 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
     row_tiles = ceil_div(queries * ratio, tile_rows)
     units, parts = batch * row_tiles, 0
     if queries * ratio <= ROWS or units * grid_heads < cores:
-        most_tiles = ceil_div(problem.page_table.shape[1] * tiling.k.rows, tiling.keys)
+        most_tiles = ceil_div(args.page_table.shape[1] * tiling.k.rows, tiling.keys)
         parts = plan.spare_items(units, grid_heads, most_tiles, cores, config)
-    grid = _Grid(Geometry(tiling, masking, ratio), grid_heads, row_tiles, parts > 1, in_place)
+    grid = _Grid(Geometry(tiling, args.masking, ratio), grid_heads, row_tiles, parts > 1, in_place)
 
-    q = pad_to(problem.q, {-1: tiling.k.lanes})
+    q = pad_to(args.q, {-1: tiling.k.lanes})
     if not in_place:
         q = pad_to(group_queries(q, groups), {2: row_tiles * tile_rows})
-    sinks = jnp.tile(problem.sinks.reshape(grid_heads, ratio), (1, queries))
+    sinks = jnp.tile(args.sinks.reshape(grid_heads, ratio), (1, queries))
     inputs = _Inputs(
         jnp.stack(tiling.operands.split_outside_kernel(q)),
-        problem.k.converted(tiling.k).data,
-        problem.v.converted(tiling.v).data,
-        *(problem.page_table, problem.lengths, problem.q_lengths, problem.layer[None]),
-        *(problem.logit_scale, problem.v_scale),
+        args.k.converted(tiling.k).data,
+        args.v.converted(tiling.v).data,
+        *(args.page_table, args.lengths, args.q_lengths, args.layer[None]),
+        *(args.logit_scale, args.v_scale),
         sinks=pad_to(sinks, {1: round_up(row_tiles * tile_rows, ROWS)}),
         items=None,
     )
 
     if grid.split:
         sequence, row_tile = jnp.divmod(jnp.arange(units, dtype=jnp.int32), row_tiles)
-        lengths = (problem.lengths[sequence], problem.q_lengths[sequence])
+        lengths = (args.lengths[sequence], args.q_lengths[sequence])
         splits = plan.split_work(*grid.geometry.tile_range(row_tile * tile_rows, *lengths), parts)
         shape = (len(splits.items), grid_heads, tile_rows, tiling.v.lanes)
         partials = _run(grid, inputs._replace(items=splits.items), shape, jnp.float32, target)
@@ -135,7 +142,7 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
     else:
         out, lse = _run(grid, inputs, (*q.shape[:-1], tiling.v.lanes), q.dtype, target)
     out = out if in_place else ungroup_queries(out, queries, heads)
-    return out[..., : problem.v.layout.head_dim], ungroup_queries(lse, queries, heads)
+    return out[..., : args.v.layout.head_dim], ungroup_queries(lse, queries, heads)
 
 
 def _run(

@@ -23,9 +23,9 @@ _SHORTEST_SPLIT = 2  # Tiles. Below this a block is all prologue.
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_kv: int = setting("keys", 128)
-    stages: int = setting("stages", 4)
-    waves: int | None = setting("waves", None)
+    block_kv: int = setting("keys", 128, (64, 128))
+    stages: int = setting("stages", 4, (2, 3, 4))
+    waves: int | None = setting("waves", None, (1, 2, 4))
     """Of blocks, when keys are split. By default one, or two if the parts' sizes can differ."""
     regrouped_queries: int = 1024
     """From this many on, queries are read where they lie, since regrouping them takes a pass."""

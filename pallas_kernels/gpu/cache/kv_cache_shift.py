@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from jaxops._core.args.cache import KVCacheArgs, KVCacheSpec
 from jaxops._core.config import config_for
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._core.target import Support, Target
@@ -27,18 +28,21 @@ class Config:
     block_vectors: int = tiles.BLOCK_VECTORS
 
 
-def support(target: Target, cache: jax.ShapeDtypeStruct, axis: int) -> Support:
-    if math.prod(cache.shape[axis:]) >= 2**31:
-        return Support(f"one sequence of {cache.shape} has 2^31 elements or more, and its indices are 32-bit")
-    refusal = tiles.move_support(target, cache.dtype).refusal
+def support(spec: KVCacheSpec, target: Target) -> Support:
+    if math.prod(spec.cache.shape[spec.axis :]) >= 2**31:
+        return Support(
+            f"one sequence of {spec.cache.shape} has 2^31 elements or more, and its indices are 32-bit"
+        )
+    refusal = tiles.move_support(target, spec.cache.dtype).refusal
     return Support(refusal, "XLA also shifts in one pass, and no measurement shows the kernel ahead")
 
 
-def kv_cache_shift(
-    stack: Array, update: Array, step: Array, layer: Array, axis: int, *, target: Target
-) -> Array:
-    rows, width = math.prod(update.shape[:axis]), math.prod(stack.shape[1 + axis :])
-    new = math.prod(update.shape[axis:])
+def kv_cache_shift(args: KVCacheArgs, target: Target) -> Array:
+    stack = args.stack
+    step = args.step
+    layer = args.layer
+    rows, width = math.prod(args.update.shape[: args.axis]), math.prod(stack.shape[1 + args.axis :])
+    new = math.prod(args.update.shape[args.axis :])
     rows_per_step = rows // step.size
 
     vector = tiles.vector_length(stack.dtype, width, new)
@@ -83,6 +87,6 @@ def kv_cache_shift(
         auto_barriers=False,
     )
     flat_stack = stack.reshape(len(stack), rows, width)
-    flat_update = update.reshape(rows, new) if new else jnp.zeros((1, 1), update.dtype)
+    flat_update = args.update.reshape(rows, new) if new else jnp.zeros((1, 1), args.update.dtype)
     shifted = kernel(flat_stack, flat_update, step.reshape(-1), layer[None])
     return stack.at[layer].set(shifted.reshape(stack.shape[1:]))

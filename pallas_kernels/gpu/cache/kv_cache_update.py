@@ -6,22 +6,20 @@ that view. The reshapes are free on a GPU.
 
 import math
 
-import jax
 from jax import Array
 
+from jaxops._core.args.cache import KVCacheArgs, KVCacheSpec
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.one_page import store_as_pages
 from jaxops.pallas_kernels.gpu.cache.paged_cache_store import paged_cache_store
 from jaxops.pallas_kernels.gpu.lib import tiles
 
 
-def support(target: Target, cache: jax.ShapeDtypeStruct, axis: int) -> Support:
-    refusal = tiles.move_support(target, cache.dtype).refusal
+def support(spec: KVCacheSpec, target: Target) -> Support:
+    refusal = tiles.move_support(target, spec.cache.dtype).refusal
     return Support(refusal, "XLA writes these rows in place too, and fuses the write with what computes them")
 
 
-def kv_cache_update(
-    stack: Array, update: Array, step: Array, layer: Array, axis: int, *, target: Target
-) -> Array:
-    width = math.prod(update.shape[axis + 1 :])
-    return store_as_pages(paged_cache_store, stack, update, step, layer, axis, width, target)
+def kv_cache_update(args: KVCacheArgs, target: Target) -> Array:
+    width = math.prod(args.update.shape[args.axis + 1 :])
+    return store_as_pages(paged_cache_store, args, width, target)

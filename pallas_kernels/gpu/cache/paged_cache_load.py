@@ -7,18 +7,18 @@ is read once and written once, so memory bandwidth bounds it; several blocks per
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._core.args.cache import PagedLoadArgs, PagedLoadSpec
 from jaxops._core.config import config_for, setting
-from jaxops._core.pool import PageLayout, Pool, copy_drawback
+from jaxops._core.pool import PageLayout, copy_drawback
 from jaxops._core.scaling import cast, dequantize, is_fp8
 from jaxops._core.sizes import ceil_div, floor_pow2, round_up
 from jaxops._core.target import Support, Target
@@ -29,7 +29,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_tokens: int = setting("keys", 64)
+    block_tokens: int = setting("keys", 64, (16, 32, 64))
 
 
 def _readable(layout: PageLayout) -> PageLayout:
@@ -41,15 +41,20 @@ def _rounds_to_fp8(stored: DTypeLike, dtype: DTypeLike, scaled: bool) -> bool:
     return is_fp8(dtype) and (scaled or dtype != stored)
 
 
-def support(target: Target, layout: PageLayout, dtype: np.dtype[Any], scaled: bool, max_len: int) -> Support:
+def support(spec: PagedLoadSpec, target: Target) -> Support:
     refusal = (
-        tiles_lib.move_support(target, layout.dtype).refusal or tiles_lib.move_support(target, dtype).refusal
+        tiles_lib.move_support(target, spec.layout.dtype).refusal
+        or tiles_lib.move_support(target, spec.dtype).refusal
     )
-    if generation(target) == 8 and is_fp8(layout.dtype) and (scaled or dtype != layout.dtype):
+    if (
+        generation(target) == 8
+        and is_fp8(spec.layout.dtype)
+        and (spec.scaled or spec.dtype != spec.layout.dtype)
+    ):
         refusal = f"{target.kind} has no instruction that converts fp8"
-    if _rounds_to_fp8(layout.dtype, dtype, scaled):
+    if _rounds_to_fp8(spec.layout.dtype, spec.dtype, spec.scaled):
         return Support(refusal, "the kernel would take a second pass to round to fp8")
-    return Support(refusal, copy_drawback(layout, _readable(layout)))
+    return Support(refusal, copy_drawback(spec.layout, _readable(spec.layout)))
 
 
 class _Blocking(NamedTuple):
@@ -139,49 +144,45 @@ class _Block:
         return out.transpose((1, 0)) if blocking.layout == "BGDS" else out
 
 
-def paged_cache_load(
-    pool: Pool,
-    page_table: Array,
-    lengths: Array,
-    layer: Array,
-    scale: Array | None,
-    *,
-    max_len: int,
-    layout: str,
-    dtype: DTypeLike,
-    target: Target,
-) -> Array:
+def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
+    pool = args.pool
     pool = pool.converted(_readable(pool.layout))
     # Mosaic rounds to fp8 only in pairs, and a tile's vectors may be single elements.
-    written = jnp.float32 if _rounds_to_fp8(pool.dtype, dtype, scale is not None) else dtype
+    written = jnp.float32 if _rounds_to_fp8(pool.dtype, args.dtype, args.scale is not None) else args.dtype
     blocking = _choose_blocking(
-        pool.layout, max_len, layout, written, config_for(Config, target).block_tokens
+        pool.layout, args.max_len, args.layout, written, config_for(Config, target).block_tokens
     )
-    spans, (whole, rest) = ceil_div(max_len, blocking.span), divmod(max_len, blocking.span)
+    spans, (whole, rest) = ceil_div(args.max_len, blocking.span), divmod(args.max_len, blocking.span)
 
     def body(*refs: Ref) -> None:
         pool_ref, table_ref, lengths_ref, layer_ref, scale_ref, out_ref, *smem = refs
         sequence, span, head = tiles_lib.block_index(spans, pool.heads)
         place = (layer_ref[0], sequence, head, span * blocking.span, lengths_ref[sequence])
-        factor = None if scale is None else scale_ref[head]
+        factor = None if args.scale is None else scale_ref[head]
         block = _Block(pool.layout.page_size, *place, factor, pool_ref, table_ref, out_ref, tuple(smem))
         if whole:
             pl.when(span < whole)(lambda: block.move(blocking.span, blocking))
         if rest:
             pl.when(span == whole)(lambda: block.move(rest, blocking.direct()))
 
-    sizes = {"B": len(lengths), "S": max_len, "G": pool.heads, "D": blocking.width}
+    sizes = {"B": len(args.lengths), "S": args.max_len, "G": pool.heads, "D": blocking.width}
     kernel = launch(
         body,
         name="paged_cache_load",
         target=target,
-        blocks=len(lengths) * spans * pool.heads,
-        out_type=jax.ShapeDtypeStruct([sizes[axis] for axis in layout], written),
+        blocks=len(args.lengths) * spans * pool.heads,
+        out_type=jax.ShapeDtypeStruct([sizes[axis] for axis in args.layout], written),
         scratch_types=[tiles_lib.swizzled((64, 64), written)] * 2 if blocking.through_smem else [],
         auto_barriers=blocking.through_smem,
     )
-    out = kernel(pool.data, page_table, lengths, layer[None], jnp.ones(1) if scale is None else scale)
-    return cast(lax.slice_in_dim(out, 0, pool.layout.head_dim, axis=layout.index("D")), dtype)
+    out = kernel(
+        pool.data,
+        args.page_table,
+        args.lengths,
+        args.layer[None],
+        jnp.ones(1) if args.scale is None else args.scale,
+    )
+    return cast(lax.slice_in_dim(out, 0, pool.layout.head_dim, axis=args.layout.index("D")), args.dtype)
 
 
 def _transpose(tile: Ref, turned: Ref, out_ref: Ref) -> None:

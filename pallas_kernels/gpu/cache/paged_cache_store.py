@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import PageLayout, Pool, copy_drawback
-from jaxops._core.ragged import Writes
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib import tiles as tiles_lib
@@ -31,14 +31,16 @@ def _unfolded(layout: PageLayout) -> PageLayout:
     return layout if layout.fold == 1 else layout.padded(layout.page_size, layout.head_dim)
 
 
-def support(target: Target, layout: PageLayout) -> Support:
-    refusal = tiles_lib.move_support(target, layout.stored_dtype).refusal
-    return Support(refusal, copy_drawback(layout, _unfolded(layout)))
+def support(spec: PagedStoreSpec, target: Target) -> Support:
+    refusal = tiles_lib.move_support(target, spec.layout.stored_dtype).refusal
+    return Support(refusal, copy_drawback(spec.layout, _unfolded(spec.layout)))
 
 
-def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, target: Target) -> Pool:
-    stored = pool.converted(_unfolded(pool.layout))
-    page, slot = writes.destinations(len(rows), pool.pages, pool.layout.page_size)
+def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
+    layer = args.layer
+    rows, writes = args.rows_and_writes()
+    stored = args.pool.converted(_unfolded(args.pool.layout))
+    page, slot = writes.destinations(len(rows), args.pool.pages, args.pool.layout.page_size)
     rows = stored.layout.encode(rows)
     count, heads, width = rows.shape
 
@@ -61,7 +63,7 @@ def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, 
             tiles = [tiles_lib.load_tile(rows_ref.at[i, head_range, columns], vector) for i in safe_ids]
             for i, (page, slot), tile in zip(ids, places, tiles, strict=True):
 
-                @pl.when((i < count) & (page < pool.pages))
+                @pl.when((i < count) & (page < args.pool.pages))
                 def _(page: Array = page, slot: Array = slot, tile: Array = tile) -> None:
                     store(pool_ref.at[layer, page, head_range, slot, columns], tile)
 
@@ -75,4 +77,4 @@ def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, 
         body, name="paged_cache_store", target=target, blocks=blocks, auto_barriers=False
     )
     data, _ = kernel(rows, page, slot, layer[None], stored.data)
-    return stored.with_data(data).converted(pool.layout)
+    return stored.with_data(data).converted(args.pool.layout)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import fixed_point
-from jaxops._core.args.indexer import Gradient
+from jaxops._core.args.indexer import IndexerGradArgs, IndexerGradSpec
 from jaxops._core.config import config_for
 from jaxops._core.sizes import ceil_div, pad_to, round_up
 from jaxops._core.target import Support, Target
@@ -33,17 +33,18 @@ class Config:
     """For all the groups."""
 
 
-def support(
-    target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int, deterministic: bool
-) -> Support:
+def support(spec: IndexerGradSpec, target: Target) -> Support:
+    q = spec.q
     if generation(target) != 9:
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
     if q.shape[3] > 256:
         return Support(f"heads of size {q.shape[3]} do not fit in a warpgroup's registers; the limit is 256")
-    if Tiling.choose(q, k, jnp.float32) is None:
-        return Support(f"tiles of {k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
-    if deterministic and _terms(q, slots, _group_size(q, k, target)) > fixed_point.MOST_TERMS:
-        return Support(f"{q.shape[1]} queries of {slots} slots are too many to add up in 32-bit integers")
+    if Tiling.choose(q, spec.k, jnp.float32) is None:
+        return Support(f"tiles of {spec.k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
+    if spec.deterministic and _terms(q, spec.slots, _group_size(q, spec.k, target)) > fixed_point.MOST_TERMS:
+        return Support(
+            f"{q.shape[1]} queries of {spec.slots} slots are too many to add up in 32-bit integers"
+        )
     return Support()
 
 
@@ -73,27 +74,23 @@ class _Inputs(NamedTuple):
     """`[groups, B, S]`: 1 over each key's unit, or None for float sums."""
 
 
-def lightning_indexer_grad(
-    problem: Gradient, deterministic: bool, *, target: Target
-) -> tuple[Array, Array, Array]:
-    q, (batch, keys, dim) = problem.q, problem.k.shape
-    tiling = Tiling.choose(q, problem.k, problem.weights.dtype)
+def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
+    q, (batch, keys, dim) = args.q, args.k.shape
+    tiling = Tiling.choose(q, args.k, args.weights.dtype)
     assert tiling is not None
     k = jnp.stack(
-        tiling.operands.split_outside_kernel(pad_to(problem.k, {2: tiling.lanes}), tiling.operands.kv_terms)
+        tiling.operands.split_outside_kernel(pad_to(args.k, {2: tiling.lanes}), tiling.operands.kv_terms)
     )
-    inputs = _Inputs(
-        q, k, problem.weights.astype(jnp.float32), problem.indices, problem.dy, problem.key_limits, None
-    )
-    if not deterministic:
+    inputs = _Inputs(q, k, args.weights.astype(jnp.float32), args.indices, args.dy, args.key_limits, None)
+    if not args.deterministic:
         dq, dk, dweights = _run(
             inputs, jnp.zeros((1, batch, keys, tiling.lanes), jnp.float32), q.shape[1], tiling, target
         )
         return dq, dk[0, ..., :dim], dweights
 
-    group_size, limbs = _group_size(q, problem.k, target), _limbs(problem.k)
-    terms = _terms(q, problem.indices.shape[2], group_size)
-    unit = _units(problem, _measure(inputs, tiling, target), group_size, terms)
+    group_size, limbs = _group_size(q, args.k, target), _limbs(args.k)
+    terms = _terms(q, args.indices.shape[2], group_size)
+    unit = _units(args, _measure(inputs, tiling, target), group_size, terms)
     zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
     dq, sums, dweights = _run(inputs._replace(per_unit=1 / unit), zeros, group_size, tiling, target)
     bands = sums.reshape(*unit.shape, -1, limbs, BAND)
@@ -101,15 +98,15 @@ def lightning_indexer_grad(
     return dq, fixed_point.decode(sums_by_limb, unit, terms).sum(0), dweights
 
 
-def _units(problem: Gradient, sizes: Array, group_size: int, terms: int) -> Array:
+def _units(args: IndexerGradArgs, sizes: Array, group_size: int, terms: int) -> Array:
     """`[groups, B, S]`. A bound that held whichever heads are active could swamp a key's other terms."""
-    (batch, keys, _), (_, queries, slots) = problem.k.shape, problem.dy.shape
+    (batch, keys, _), (_, queries, slots) = args.k.shape, args.dy.shape
     group, groups = jnp.arange(queries, dtype=jnp.int32)[None] // group_size, ceil_div(queries, group_size)
     rows = groups * batch * keys
     first_row = (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys
-    filled = (problem.indices >= 0) & (problem.indices < problem.key_limits[..., None])
-    row = jnp.where(filled, first_row[..., None] + problem.indices, rows)
-    magnitude = problem.dy * sizes[..., :slots].astype(jnp.float32).sum(2)
+    filled = (args.indices >= 0) & (args.indices < args.key_limits[..., None])
+    row = jnp.where(filled, first_row[..., None] + args.indices, rows)
+    magnitude = args.dy * sizes[..., :slots].astype(jnp.float32).sum(2)
     return fixed_point.units(row, magnitude, rows, terms).reshape(groups, batch, keys)
 
 

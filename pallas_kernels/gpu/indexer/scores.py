@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops._core.args.indexer import Scoring
+from jaxops._core.args.indexer import IndexerArgs
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import PageLayout
 from jaxops._core.ranks import HIDDEN, rank
@@ -45,8 +45,8 @@ MOST_HEADS = 256  # Its largest N.
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    stages: int = setting("stages", 4)
-    waves: int = setting("waves", 8)
+    stages: int = setting("stages", 4, (2, 3, 4))
+    waves: int = setting("waves", 8, (4, 8, 16))
     """Of blocks. Many even out their lengths."""
     least_tiles: int = 4
     least_tiles_per_query: int = 4
@@ -129,20 +129,20 @@ class _Shared(NamedTuple):
     turn: Ref
 
 
-def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
+def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
     """`[B, >= T, >= capacity]`, defined where a query sees a key. The pool has the layout `tiling.k`."""
-    (batch, queries, heads, _), operands = problem.q.shape, tiling.operands
+    (batch, queries, heads, _), operands = args.q.shape, tiling.operands
     padded = round_up(queries, tiling.block_queries)
-    width = round_up(problem.page_table.shape[1] * tiling.k.rows, KEYS)
-    q = pad_to(problem.q, {1: padded, 2: tiling.heads, 3: tiling.k.lanes}).reshape(batch, -1, tiling.k.lanes)
+    width = round_up(args.page_table.shape[1] * tiling.k.rows, KEYS)
+    q = pad_to(args.q, {1: padded, 2: tiling.heads, 3: tiling.k.lanes}).reshape(batch, -1, tiling.k.lanes)
     inputs = _Inputs(
         jnp.stack(operands.split_outside_kernel(q)),
-        pad_to(problem.weights.astype(jnp.float32), {1: padded, 2: tiling.heads}).reshape(batch, -1),
-        problem.k.data,
-        stored_keys.scales(problem, width),
-        problem.page_table,
-        problem.layer[None],
-        stored_keys.tile_ranges(problem, tiling.block_queries, KEYS),
+        pad_to(args.weights.astype(jnp.float32), {1: padded, 2: tiling.heads}).reshape(batch, -1),
+        args.k.data,
+        stored_keys.scales(args, width),
+        args.page_table,
+        args.layer[None],
+        stored_keys.tile_ranges(args, tiling.block_queries, KEYS),
     )
     config, units = config_for(Config, target), batch * padded // tiling.block_queries
     shortest = config.least_tiles + config.least_tiles_per_query * tiling.block_queries
@@ -176,7 +176,7 @@ def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
         thread_name="warpgroup",
         auto_barriers=False,
     )(inputs)
-    return stored_keys.by_position(ranks, problem)
+    return stored_keys.by_position(ranks, args)
 
 
 @dataclasses.dataclass(frozen=True)

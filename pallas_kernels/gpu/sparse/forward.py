@@ -28,7 +28,7 @@ _REGISTERS = {"gatherer": 56, "scorer": 104, "helper": 176}
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    waves: int = setting("waves", 1)
+    waves: int = setting("waves", 1, (1, 2, 4))
     """Of blocks, up to which the slots of few queries are cut into parts."""
 
 

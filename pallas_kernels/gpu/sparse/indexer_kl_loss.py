@@ -16,7 +16,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.args.losses import AttentionMassArgs
+from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.config import config_for
 from jaxops._core.target import Support, Target
@@ -53,24 +54,26 @@ def choose_tiling(geometry: Geometry) -> Tiling | None:
     return None
 
 
-def support(target: Target, heads: Heads) -> Support:
-    return Support(
-        refusal(target, heads) or (None if choose_tiling(Geometry.of(heads)) else too_large(heads))
-    )
+def support(spec: SparseSpec, target: Target) -> Support:
+    return Support(refusal(target, spec) or (None if choose_tiling(Geometry.of(spec)) else too_large(spec)))
 
 
-def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Array:
-    heads = problem.heads(0)
+def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
+    heads = args.attention.spec
     geometry = Geometry.of(heads)
-    tables = Tables.of(geometry, problem)
+    tables = Tables.of(geometry, args.attention)
 
     def of_chunk(chunk: Chunk) -> Array:
-        per_head = geometry.by_unit(problem.sinks[None, None] if lse is None else chunk.queries_of(lse))
-        mass = _unit_mass(geometry, tables, Lists.of_chunk(problem, chunk), per_head, target, lse is None)
+        per_head = geometry.by_unit(
+            args.attention.sinks[None, None] if args.lse is None else chunk.queries_of(args.lse)
+        )
+        mass = _unit_mass(
+            geometry, tables, Lists.of_chunk(args.attention, chunk), per_head, target, args.lse is None
+        )
         return mass.sum(1).reshape(*chunk.shape, -1)[..., : heads.slots]
 
     most = max(config_for(Config, target).chunk_slots // (geometry.units * max(heads.slots, TILE)), 1)
-    return map_chunks(of_chunk, problem.q.shape, chunk_shape(problem.q.shape, most))
+    return map_chunks(of_chunk, args.attention.q.shape, chunk_shape(args.attention.q.shape, most))
 
 
 def _unit_mass(

@@ -19,10 +19,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core import warmup
+from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs, WarmupSpec
 from jaxops._core.config import config_for
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
-from jaxops._core.warmup import Pairs, Term, Warmup
+from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu.lib.launch import generation, multiprocessors, store
 from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
@@ -40,23 +41,29 @@ class Config:
     """Blocks for each SM, up to which the queries of `dk` are split."""
 
 
-def support(target: Target, index_q: Any, index_k: Any, q: Any, k: Any) -> Support:
+def support(spec: WarmupSpec, target: Target) -> Support:
     if generation(target) != 9:
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
-    if index_q.shape[3] > 256:
-        return Support(f"indexer heads of size {index_q.shape[3]} do not fit in registers; the limit is 256")
-    if k.shape[1] > _MOST_KEYS:
+    if spec.index_q.shape[3] > 256:
         return Support(
-            f"{k.shape[1]} keys are too many for a tile's 32-bit offsets; the limit is {_MOST_KEYS}"
+            f"indexer heads of size {spec.index_q.shape[3]} do not fit in registers; the limit is 256"
         )
-    for queries, keys in ((index_q, index_k), (q, k)):
+    if spec.k.shape[1] > _MOST_KEYS:
+        return Support(
+            f"{spec.k.shape[1]} keys are too many for a tile's 32-bit offsets; the limit is {_MOST_KEYS}"
+        )
+    for queries, keys in ((spec.index_q, spec.index_k), (spec.q, spec.k)):
         if not fits(queries, keys):
             return Support(f"tiles of {keys.dtype} keys of size {keys.shape[-1]} do not fit in shared memory")
     return Support()
 
 
-def indexer_warmup_loss(problem: Warmup, *, target: Target) -> tuple[Array, Array]:
-    return warmup.loss(Steps(target), problem)
+def indexer_warmup_loss(args: WarmupArgs, target: Target) -> tuple[Array, Array]:
+    return warmup.loss(Steps(target), args)
+
+
+def indexer_warmup_loss_grad(args: WarmupGradArgs, target: Target) -> tuple[Array, Array, Array]:
+    return warmup.gradient(Steps(target), args)
 
 
 def _tile(index: Array) -> Any:
@@ -84,8 +91,8 @@ class Steps:
     target: Target
     rounds_factors = True
 
-    def chunks(self, problem: Warmup) -> tuple[int, int]:
-        return warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)
+    def chunks(self, args: WarmupArgs) -> tuple[int, int]:
+        return warmup.accelerator_chunks(args, config_for(Config, self.target).chunk_pairs)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def kernel(stream: Stream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:

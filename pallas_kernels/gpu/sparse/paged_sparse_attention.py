@@ -7,7 +7,7 @@ Decode is bound by reading the selected tokens, and at a small batch by latency.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.args.sparse import Heads, PagedSparse
+from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
 from jaxops._core.pool import PageLayout, copy_drawback
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
@@ -19,25 +19,24 @@ def _readable(layout: PageLayout) -> PageLayout:
     return layout.padded(layout.page_size, round_up(layout.head_dim, TILE))
 
 
-def support(target: Target, heads: Heads, layouts: list[PageLayout]) -> Support:
-    fits = forward.stages(Geometry.of(heads, layouts[0].page_size))
-    drawback = next(filter(None, (copy_drawback(x, _readable(x)) for x in layouts)), None)
-    return Support(refusal(target, heads) or (None if fits else too_large(heads)), drawback)
+def support(spec: PagedSparseSpec, target: Target) -> Support:
+    fits = forward.stages(Geometry.of(spec.sparse, spec.layouts[0].page_size))
+    drawback = next(filter(None, (copy_drawback(x, _readable(x)) for x in spec.layouts)), None)
+    return Support(refusal(target, spec.sparse) or (None if fits else too_large(spec.sparse)), drawback)
 
 
-def paged_sparse_attention(problem: PagedSparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
-    (_, pages, groups, page_size, _), shape = problem.k.shape, problem.q.shape
-    geometry = Geometry.of(problem.heads(value_dim), page_size)
-    stored = [
-        pool.converted(_readable(pool.layout)).data for pool in (problem.k, problem.v) if pool is not None
-    ]
+def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
+    pages_of_slots, offsets = args.locate_slots()
+    (_, pages, groups, page_size, _), shape = args.k.shape, args.q.shape
+    geometry = Geometry.of(args.spec, page_size)
+    stored = [pool.converted(_readable(pool.layout)).data for pool in (args.k, args.v) if pool is not None]
     tables = Tables(
-        geometry.table(geometry.by_unit(problem.q), geometry.operands.q_terms),
+        geometry.table(geometry.by_unit(args.q), geometry.operands.q_terms),
         [x.reshape(1, -1, x.shape[-1]) for x in stored],
-        problem.logit_scale,
+        args.logit_scale,
     )
-    rows = (problem.layer * pages + problem.page) * (groups * page_size) + problem.offset
+    rows = (args.layer * pages + pages_of_slots) * (groups * page_size) + offsets
     parts = forward.choose_parts(geometry, shape[0] * shape[1], target)
-    lists = Lists.of(jnp.where(problem.page >= 0, rows, -1), parts)
-    out, lse = forward.attend(geometry, tables, lists, problem.v_scale, problem.sinks, target)
-    return geometry.by_head(out, shape)[..., :value_dim], geometry.by_head(lse, shape)
+    lists = Lists.of(jnp.where(pages_of_slots >= 0, rows, -1), parts)
+    out, lse = forward.attend(geometry, tables, lists, args.v_scale, args.sinks, target)
+    return geometry.by_head(out, shape)[..., : args.value_dim], geometry.by_head(lse, shape)

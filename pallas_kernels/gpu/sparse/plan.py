@@ -11,7 +11,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops._core.args.sparse import Heads, Sparse, filled_tiles
+from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec, filled_tiles
 from jaxops._core.chunks import Chunk
 from jaxops._core.sizes import ceil_div, pad_to, round_up
 from jaxops._core.target import Target
@@ -22,7 +22,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div, move_s
 TILE = 64  # Of slots and of heads, either of which may be wgmma's M, and of channels in a swizzle's span.
 
 
-def refusal(target: Target, heads: Heads) -> str | None:
+def refusal(target: Target, heads: SparseSpec) -> str | None:
     if generation(target) != 9:
         return f"the kernel needs Hopper's wgmma, which {target.kind} lacks"
     if heads.rows >= 1 << 31:
@@ -33,21 +33,21 @@ def refusal(target: Target, heads: Heads) -> str | None:
     )
 
 
-def too_large(heads: Heads) -> str:
+def too_large(heads: SparseSpec) -> str:
     sizes = f"keys of size {heads.dim}" + f" and values of size {heads.value_dim}" * (heads.value_dim > 0)
     return f"tiles of {heads.k_dtype} {sizes} do not fit in shared memory and registers"
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    heads: Heads
+    heads: SparseSpec
     operands: Operands
     """It is `staged` only for pages, since other keys are converted beforehand."""
     group_stride: int = 1
     """The rows from a token's key in one head to its key in the next."""
 
     @classmethod
-    def of(cls, heads: Heads, page_rows: int | None = None, allow_float16: bool = True) -> "Geometry":
+    def of(cls, heads: SparseSpec, page_rows: int | None = None, allow_float16: bool = True) -> "Geometry":
         operands = Operands.of(heads.q_dtype, heads.k_dtype, heads.v_dtype or heads.k_dtype, allow_float16)
         return cls(
             heads, dataclasses.replace(operands, staged=operands.staged and bool(page_rows)), page_rows or 1
@@ -108,12 +108,12 @@ class Tables(NamedTuple):
     """`[G]`."""
 
     @classmethod
-    def of(cls, geometry: Geometry, problem: Sparse) -> "Tables":
+    def of(cls, geometry: Geometry, args: SparseAttentionArgs) -> "Tables":
         operands = geometry.operands
         return cls(
-            geometry.table(geometry.by_unit(problem.q), operands.q_terms),
-            [geometry.table(x, operands.kv_terms) for x in (problem.k, problem.v) if x is not None],
-            jnp.broadcast_to(problem.scale, geometry.heads.groups),
+            geometry.table(geometry.by_unit(args.q), operands.q_terms),
+            [geometry.table(x, operands.kv_terms) for x in (args.k, args.v) if x is not None],
+            jnp.broadcast_to(args.scale, geometry.heads.groups),
         )
 
 
@@ -134,13 +134,13 @@ class Lists(NamedTuple):
         return cls(rows, filled_tiles(rows >= 0, TILE), jnp.array(origin, jnp.int32))
 
     @classmethod
-    def of_chunk(cls, problem: Sparse, chunk: Chunk, parts: int = 1) -> "Lists":
-        (_, keys, groups, _), indices = problem.k.shape, chunk.queries_of(problem.indices)
+    def of_chunk(cls, args: SparseAttentionArgs, chunk: Chunk, parts: int = 1) -> "Lists":
+        (_, keys, groups, _), indices = args.k.shape, chunk.queries_of(args.indices)
         sequence = jnp.arange(len(indices), dtype=jnp.int32)[:, None, None]
         rows = jnp.where((indices >= 0) & (indices < keys), (sequence * keys + indices) * groups, -1)
         first_sequence, first_query = chunk.corner
         return cls.of(
-            rows, parts, (first_sequence * problem.q.shape[1] + first_query, first_sequence * keys * groups)
+            rows, parts, (first_sequence * args.q.shape[1] + first_query, first_sequence * keys * groups)
         )
 
 

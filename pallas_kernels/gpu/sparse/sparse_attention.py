@@ -12,25 +12,23 @@ the tensor cores are about as busy.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec
 from jaxops._core.chunks import Chunk
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.sparse import forward
 from jaxops.pallas_kernels.gpu.sparse.plan import Geometry, Lists, Tables, refusal, too_large
 
 
-def support(target: Target, heads: Heads) -> Support:
-    return Support(
-        refusal(target, heads) or (None if forward.stages(Geometry.of(heads)) else too_large(heads))
-    )
+def support(spec: SparseSpec, target: Target) -> Support:
+    return Support(refusal(target, spec) or (None if forward.stages(Geometry.of(spec)) else too_large(spec)))
 
 
-def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
-    geometry, shape = Geometry.of(problem.heads(value_dim)), problem.q.shape
+def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, Array]:
+    geometry, shape = Geometry.of(args.spec), args.q.shape
     parts = forward.choose_parts(geometry, shape[0] * shape[1], target)
     lists, v_scale = (
-        Lists.of_chunk(problem, Chunk.whole(shape), parts),
+        Lists.of_chunk(args, Chunk.whole(shape), parts),
         jnp.ones(geometry.heads.groups, jnp.float32),
     )
-    out, lse = forward.attend(geometry, Tables.of(geometry, problem), lists, v_scale, problem.sinks, target)
-    return geometry.by_head(out, shape)[..., :value_dim], geometry.by_head(lse, shape)
+    out, lse = forward.attend(geometry, Tables.of(geometry, args), lists, v_scale, args.sinks, target)
+    return geometry.by_head(out, shape)[..., : args.value_dim], geometry.by_head(lse, shape)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops._core import fixed_point, key_offsets
-from jaxops._core.args.sparse import Cotangents, Heads, Sparse
+from jaxops._core.args.sparse import Cotangents, SparseAttentionArgs, SparseAttentionGradArgs, SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, scan_chunks
 from jaxops._core.config import config_for, setting
 from jaxops._core.target import Support, Target
@@ -35,50 +35,49 @@ from jaxops.pallas_kernels.gpu.sparse.survey import PerHead, survey
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    chunk_queries: int = setting("queries", 1024)
+    chunk_queries: int = setting("queries", 1024, (256, 1024, 4096))
     """A key's rounding error grows with its number of terms, so each chunk has sums of its own."""
     chunk_slots: int = 1 << 25
     """Counted once for each unit."""
 
 
-def _geometry(heads: Heads) -> Geometry:
+def _geometry(heads: SparseSpec) -> Geometry:
     return Geometry.of(heads, allow_float16=False)  # A gradient can be too small for float16.
 
 
-def support(target: Target, heads: Heads) -> Support:
-    return Support(refusal(target, heads) or (None if fits(_geometry(heads)) else too_large(heads)))
+def support(spec: SparseSpec, target: Target) -> Support:
+    return Support(refusal(target, spec) or (None if fits(_geometry(spec)) else too_large(spec)))
 
 
-def sparse_attention_grad(
-    problem: Sparse, cotangents: Cotangents, deterministic: bool, *, target: Target
-) -> tuple[Array, Array, Array | None]:
+def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
+    forward = args.forward
     heads, stored = (
-        problem.heads(cotangents.dout.shape[3]),
-        [x for x in (problem.k, problem.v) if x is not None],
+        forward.spec,
+        [x for x in (forward.k, forward.v) if x is not None],
     )
     geometry = _geometry(heads)
-    tables = Tables.of(geometry, problem)
-    dout = geometry.table(geometry.by_unit(cotangents.dout), geometry.operands.q_terms)
+    tables = Tables.of(geometry, forward)
+    dout = geometry.table(geometry.by_unit(args.cotangents.dout), geometry.operands.q_terms)
     config = config_for(Config, target)
     most = min(config.chunk_queries, config.chunk_slots // (geometry.units * max(heads.slots, TILE)))
-    shape = chunk_shape(problem.q.shape, max(most, 1))
-    rows, terms = shape[0] * heads.rows // len(problem.k), shape[1] * heads.slots * geometry.head_tiles
-    limbs = 1 if not deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2
-    needs_survey = deterministic or heads.q_dtype != jnp.float32
+    shape = chunk_shape(forward.q.shape, max(most, 1))
+    rows, terms = shape[0] * heads.rows // len(forward.k), shape[1] * heads.slots * geometry.head_tiles
+    limbs = 1 if not args.deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2
+    needs_survey = args.deterministic or heads.q_dtype != jnp.float32
 
     def step(totals: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
-        lists, known, units = Lists.of_chunk(problem, chunk), cotangents.part(chunk), []
+        lists, known, units = Lists.of_chunk(forward, chunk), args.cotangents.part(chunk), []
         if needs_survey:
-            known, bounds = _surveyed(geometry, tables, lists, dout, problem, known, chunk, target)
-        if deterministic:
+            known, bounds = _surveyed(geometry, tables, lists, dout, forward, known, chunk, target)
+        if args.deterministic:
             units = _units(geometry, lists, bounds, rows, terms)
         skip, per_unit = chunk.fresh.ravel().astype(jnp.int32) - 1, [1 / unit for unit in units] or None
         inputs = Inputs(dout, geometry.by_unit(known.lse), geometry.by_unit(known.delta), skip, per_unit)
-        dtype = jnp.int32 if deterministic else jnp.float32
+        dtype = jnp.int32 if args.deterministic else jnp.float32
         zeros = [jnp.zeros((limbs, rows + TILE, lanes), dtype) for lanes in geometry.stored_lanes]
         dq, dlogits_total, sums = _run(geometry, tables, lists, inputs, zeros, terms, target)
         sums = [x[:, :rows] for x in sums]
-        if deterministic:
+        if args.deterministic:
             integers = (list(threads_for(target).separate_pairs(x)) for x in sums)
             sums = [fixed_point.decode(x, unit, terms)[None] for x, unit in zip(integers, units, strict=True)]
         totals = [
@@ -87,14 +86,14 @@ def sparse_attention_grad(
         ]
         dq = geometry.by_head(dq, shape)[..., : heads.dim]
         if factor_terms(geometry) == 1:
-            missed = known.logits_total(problem.sinks) * problem.scale - geometry.by_head(
+            missed = known.logits_total(forward.sinks) * forward.scale - geometry.by_head(
                 dlogits_total, shape
             )
-            dq = _with_offset_restored(dq, missed, problem, chunk)
+            dq = _with_offset_restored(dq, missed, forward, chunk)
         return totals, dq
 
     (dk, *dv), dq = scan_chunks(
-        step, [jnp.zeros(x.shape, jnp.float32) for x in stored], problem.q.shape, shape
+        step, [jnp.zeros(x.shape, jnp.float32) for x in stored], forward.q.shape, shape
     )
     return dq, dk, dv[0] if dv else None
 
@@ -104,19 +103,19 @@ def _surveyed(
     tables: Tables,
     lists: Lists,
     dout: Array,
-    problem: Sparse,
+    forward: SparseAttentionArgs,
     known: Cotangents,
     chunk: Chunk,
     target: Target,
 ) -> tuple[Cotangents, Array]:
     """A chunk's cotangents with the correct `delta`, and the bounds on its slots' rows."""
-    sizes = [jnp.abs(x).astype(jnp.float32) for x in (chunk.queries_of(problem.q), known.dout, known.out)]
+    sizes = [jnp.abs(x).astype(jnp.float32) for x in (chunk.queries_of(forward.q), known.dout, known.out)]
     # Several times what rounding `out` can do to `delta`. The bounds allow for a correction of this size.
     slack = (sizes[1] * sizes[2]).sum(3) * 2.0**-6
-    per_head = (known.lse, known.delta, slack, sizes[0].max(3) * abs(problem.scale), sizes[1].max(3))
+    per_head = (known.lse, known.delta, slack, sizes[0].max(3) * abs(forward.scale), sizes[1].max(3))
     excess, bounds = survey(geometry, tables, lists, dout, PerHead(*map(geometry.by_unit, per_head)), target)
-    delta = known.corrected(geometry.by_head(excess, chunk.shape), problem.sinks).delta
-    return known._replace(delta=jnp.clip(delta, known.delta - slack, known.delta + slack)), bounds
+    delta = known.corrected(geometry.by_head(excess, chunk.shape), forward.sinks).delta
+    return known.replace(delta=jnp.clip(delta, known.delta - slack, known.delta + slack)), bounds
 
 
 def _units(geometry: Geometry, lists: Lists, bounds: Array, rows: int, terms: int) -> list[Array]:
@@ -127,10 +126,10 @@ def _units(geometry: Geometry, lists: Lists, bounds: Array, rows: int, terms: in
     return [fixed_point.units(row, x, rows, terms) for x in jnp.unstack(magnitudes, axis=2)]
 
 
-def _with_offset_restored(dq: Array, missed: Array, problem: Sparse, chunk: Chunk) -> Array:
+def _with_offset_restored(dq: Array, missed: Array, forward: SparseAttentionArgs, chunk: Chunk) -> Array:
     """`missed`, `[b, t, H]`, is what the logits' gradients lost of their sum when they were rounded."""
-    indices, filled = chunk.queries_of(problem.indices), chunk.queries_of(problem.filled)
-    typical = key_offsets.typical_of_slots(chunk.sequences_of(problem.k), indices, filled)
+    indices, filled = chunk.queries_of(forward.indices), chunk.queries_of(forward.filled)
+    typical = key_offsets.typical_of_slots(chunk.sequences_of(forward.k), indices, filled)
     typical = jnp.repeat(typical, dq.shape[2] // typical.shape[2], 2)
     return (dq.astype(jnp.float32) + jnp.where(typical == 0, 0, missed[..., None] * typical)).astype(dq.dtype)
 

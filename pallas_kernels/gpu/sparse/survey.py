@@ -64,7 +64,7 @@ def survey(
             return spread(work.load_per_head(ref.at[query, unit], PER_COLUMN, padding), _SQUARE, 1)
 
         @pl.when(tiles > 0)
-        def _() -> None:
+        def start() -> None:
             work.fetch_heads(tables.q, q)
             work.fetch_heads(dout_table, dout)
             work.fetch_slots(work.load_slots(0), stored)

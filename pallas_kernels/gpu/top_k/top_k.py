@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxops._core.args.indexer import Selection
+from jaxops._core.args.top_k import Selection, TopKArgs, TopKSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.ranks import unrank
 from jaxops._core.sizes import pad_to, round_up
@@ -29,7 +28,7 @@ _LONGEST_ROW = 1 << 30
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    waves: int = setting("waves", 4)
+    waves: int = setting("waves", 4, (1, 2, 4, 8))
     """Blocks for each SM, up to which few rows are cut into parts."""
 
 
@@ -41,13 +40,13 @@ def refusal(target: Target, width: int, selection: Selection) -> str | None:
     return move_support(target, jnp.int32).refusal
 
 
-def support(target: Target, dtype: np.dtype[Any], width: int, selection: Selection) -> Support:
-    short = f"a row of {width} entries would be padded to {TILE}" if width <= TILE // 2 else None
-    return Support(refusal(target, width, selection), short)
+def support(spec: TopKSpec, target: Target) -> Support:
+    short = f"a row of {spec.width} entries would be padded to {TILE}" if spec.width <= TILE // 2 else None
+    return Support(refusal(target, spec.width, spec.selection), short)
 
 
-def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    return select(x, None, selection, target)
+def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
+    return select(args.x, None, args.selection, target)
 
 
 class _Inputs(NamedTuple):

@@ -21,7 +21,13 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxops._core.args.attention import Masking, Problem, group_queries, ungroup_queries
+from jaxops._core.args.attention import (
+    Masking,
+    PagedAttentionArgs,
+    PagedAttentionSpec,
+    group_queries,
+    ungroup_queries,
+)
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
 from jaxops._core.sizes import ceil_div, largest_divisor, pad_to, round_up
@@ -39,7 +45,7 @@ _NEVER = 1 << 30  # A position that no query sees.
 class Config:
     block_rows: int = 512
     """Queries times heads."""
-    block_elements: int = setting("elements", 1 << 19)
+    block_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
     """Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip."""
 
 
@@ -50,28 +56,30 @@ def _readable(k: PageLayout, v: PageLayout) -> tuple[PageLayout, PageLayout]:
     return k.for_tpu(may_fold=False), v.for_tpu(may_fold=False)
 
 
-def support(target: Target, q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, max_pages: int) -> Support:
-    k_need, v_need = _readable(k, v)
-    if max_pages > _MOST_PAGES:
-        return Support(f"page_table has {max_pages} columns; at most {_MOST_PAGES} fit in scalar memory")
-    if max(k.head_dim, v.head_dim) > 1024:
+def support(spec: PagedAttentionSpec, target: Target) -> Support:
+    k = spec.k
+    k_need, v_need = _readable(k, spec.v)
+    if spec.max_pages > _MOST_PAGES:
+        return Support(f"page_table has {spec.max_pages} columns; at most {_MOST_PAGES} fit in scalar memory")
+    if max(k.head_dim, spec.v.head_dim) > 1024:
         return Support("heads larger than 1024 do not fit in vector memory")
     if k.page_size % TPU_SUBLANES and k.page_size > 2048:
         return Support(f"a page of {k.page_size} tokens is not whole tiles, and too large to fetch whole")
     return Support(
-        refusal(target, q_dtype, k.dtype, v.dtype), copy_drawback(k, k_need) or copy_drawback(v, v_need)
+        refusal(target, spec.q_dtype, k.dtype, spec.v.dtype),
+        copy_drawback(k, k_need) or copy_drawback(spec.v, v_need),
     )
 
 
-def _choose_blocking(problem: Problem, config: Config) -> Blocking:
-    k, v = _readable(problem.k.layout, problem.v.layout)
-    _, queries, heads, _ = problem.q.shape
-    ratio, lanes = heads // problem.k.heads, max(k.lanes, v.lanes)
+def _choose_blocking(args: PagedAttentionArgs, config: Config) -> Blocking:
+    k, v = _readable(args.k.layout, args.v.layout)
+    _, queries, heads, _ = args.q.shape
+    ratio, lanes = heads // args.k.heads, max(k.lanes, v.lanes)
     queries = ceil_div(queries, ceil_div(queries, max(config.block_rows // k.fold // ratio, 1)))
-    heads = largest_divisor(problem.k.heads, min(config.block_rows // (k.fold * queries * ratio), 8))
+    heads = largest_divisor(args.k.heads, min(config.block_rows // (k.fold * queries * ratio), 8))
     rows = int(np.clip(config.block_elements // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
     piece = rows_within_a_page(k, rows) if k.rows * k.fold == k.page_size else k.rows
-    pieces = min(max(rows // piece, 1), 16, problem.page_table.shape[1] * k.rows // piece)
+    pieces = min(max(rows // piece, 1), 16, args.page_table.shape[1] * k.rows // piece)
     return Blocking(k, v, heads, piece, pieces, queries)
 
 
@@ -103,16 +111,16 @@ class _Refs(NamedTuple):
     weighted: Ref
 
 
-def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tuple[Array, Array]:
-    blocking = _choose_blocking(problem, config_for(Config, target))
-    (batch, queries, heads, head_dim), groups, k, v = problem.q.shape, problem.k.heads, blocking.k, blocking.v
+def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
+    blocking = _choose_blocking(args, config_for(Config, target))
+    (batch, queries, heads, head_dim), groups, k, v = args.q.shape, args.k.heads, blocking.k, blocking.v
     ratio, tiles = heads // groups, ceil_div(queries, blocking.queries)
     rows, head_groups = round_up(blocking.queries * ratio, TPU_SUBLANES), groups // blocking.heads
 
-    q = pad_to(problem.q, {1: tiles * blocking.queries}).reshape(batch * tiles, -1, heads, head_dim)
+    q = pad_to(args.q, {1: tiles * blocking.queries}).reshape(batch * tiles, -1, heads, head_dim)
     q = pad_to(group_queries(q, groups), {2: rows, 3: k.lanes})
     q = jnp.concatenate([jnp.roll(q, phase * head_dim, 3) for phase in range(k.fold)], 2)
-    sinks = pad_to(jnp.tile(problem.sinks.reshape(groups, ratio), (1, blocking.queries)), {1: rows})
+    sinks = pad_to(jnp.tile(args.sinks.reshape(groups, ratio), (1, blocking.queries)), {1: rows})
     row_query = np.where(np.arange(rows) < blocking.queries * ratio, np.arange(rows) // ratio, _NEVER)
     piece, row = np.divmod(np.arange(blocking.pieces * blocking.piece), blocking.piece)
     columns = [
@@ -124,7 +132,7 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
         def index(step: Array, *_: Ref) -> tuple[Array | int, ...]:
             return jnp.minimum(div(step + ahead, tiles * head_groups), batch - 1), 0, 0
 
-        return pl.BlockSpec((None, 1, problem.page_table.shape[1]), index, memory_space=pltpu.SMEM)
+        return pl.BlockSpec((None, 1, args.page_table.shape[1]), index, memory_space=pltpu.SMEM)
 
     def tile(*shape: int) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -135,7 +143,7 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
         return pltpu.VMEM((blocking.heads, rows, lanes), jnp.float32)
 
     out, lse = launch(
-        lambda *refs: _kernel(_Refs(*refs), blocking, masking, tiles, head_groups),
+        lambda *refs: _kernel(_Refs(*refs), blocking, args.masking, tiles, head_groups),
         name="paged_attention",
         target=target,
         out_shape=(
@@ -165,10 +173,10 @@ def paged_attention(problem: Problem, masking: Masking, *, target: Target) -> tu
             *map(per_head, (TPU_LANES, TPU_LANES, v.lanes)),
         ],
     )(
-        *(problem.lengths, problem.q_lengths, problem.layer[None], problem.logit_scale, problem.v_scale),
-        *[problem.page_table[:, None]] * 2,
+        *(args.lengths, args.q_lengths, args.layer[None], args.logit_scale, args.v_scale),
+        *[args.page_table[:, None]] * 2,
         *(np.array(row_query[:, None], np.int32), np.array(columns, np.int32), sinks[..., None], q),
-        *(problem.k.converted(k).data, problem.v.converted(v).data),
+        *(args.k.converted(k).data, args.v.converted(v).data),
     )
     out, lse = (ungroup_queries(x, blocking.queries, heads) for x in (out[..., : v.head_dim], lse[:, :, 0]))
     return out.reshape(batch, -1, heads, v.head_dim)[:, :queries], lse.reshape(batch, -1, heads)[:, :queries]

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops._core.args.cache import KVCacheArgs, KVCacheSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import ceil_div, round_up
@@ -27,17 +28,21 @@ class Config:
     block_elements: int = 1 << 18
 
 
-def support(target: Target, cache: jax.ShapeDtypeStruct, axis: int) -> Support:
+def support(spec: KVCacheSpec, target: Target) -> Support:
     return Support(
-        refusal(target, cache.dtype), "XLA also shifts in one pass, and no measurement shows the kernel ahead"
+        refusal(target, spec.cache.dtype),
+        "XLA also shifts in one pass, and no measurement shows the kernel ahead",
     )
 
 
-def kv_cache_shift(
-    stack: Array, update: Array, step: Array, layer: Array, axis: int, *, target: Target
-) -> Array:
-    sequences, lanes = math.prod(update.shape[:axis]), math.prod(update.shape[axis + 1 :][-1:])
-    rows, new = (math.prod(shape[axis:]) // lanes for shape in (stack.shape[1:], update.shape))
+def kv_cache_shift(args: KVCacheArgs, target: Target) -> Array:
+    stack = args.stack
+    step = args.step
+    sequences, lanes = (
+        math.prod(args.update.shape[: args.axis]),
+        math.prod(args.update.shape[args.axis + 1 :][-1:]),
+    )
+    rows, new = (math.prod(shape[args.axis :]) // lanes for shape in (stack.shape[1:], args.update.shape))
     block_lanes = min(round_up(lanes, TPU_LANES), 1024)
     block_rows = min(round_up(rows, 32), config_for(Config, target).block_elements // block_lanes // 32 * 32)
     skipped, rotation = divmod(new, block_rows)
@@ -72,7 +77,7 @@ def kv_cache_shift(
     block = (None, block_rows, block_lanes)
     last_new = max(new - 1, 0) // block_rows  # Later steps name this block again, so it is not fetched again.
     flat_update = (
-        update.reshape(sequences, new, lanes) if new else jnp.zeros((sequences, 1, lanes), stack.dtype)
+        args.update.reshape(sequences, new, lanes) if new else jnp.zeros((sequences, 1, lanes), stack.dtype)
     )
     shifted = launch(
         body,
@@ -88,5 +93,5 @@ def kv_cache_shift(
         ],
         out_specs=pl.BlockSpec(block, lambda sequence, column, i, *_: (sequence, i, column)),
         scratch_shapes=[pltpu.VMEM(block[1:], jax.eval_shape(widen, stack).dtype)],
-    )(step.reshape(-1), layer[None], stack.reshape(len(stack), sequences, rows, lanes), flat_update)
-    return stack.at[layer].set(shifted.reshape(stack.shape[1:]))
+    )(step.reshape(-1), args.layer[None], stack.reshape(len(stack), sequences, rows, lanes), flat_update)
+    return stack.at[args.layer].set(shifted.reshape(stack.shape[1:]))

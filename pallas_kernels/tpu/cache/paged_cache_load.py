@@ -17,8 +17,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from jaxops._core.args.cache import PagedLoadArgs, PagedLoadSpec
 from jaxops._core.config import config_for, setting
-from jaxops._core.pool import TPU_LANES, PageLayout, Pool, copy_drawback
+from jaxops._core.pool import TPU_LANES, Pool, copy_drawback
 from jaxops._core.scaling import cast
 from jaxops._core.sizes import ceil_div, largest_divisor
 from jaxops._core.target import Support, Target
@@ -31,31 +32,24 @@ _MOST_ENTRIES = 1 << 17  # Of the page table, per launch: half of scalar memory.
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    step_elements: int = setting("elements", 1 << 19)
+    step_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
 
 
-def support(target: Target, layout: PageLayout, dtype: np.dtype[Any], scaled: bool, max_len: int) -> Support:
-    if max_len > _MOST_ENTRIES * layout.page_size:
+def support(spec: PagedLoadSpec, target: Target) -> Support:
+    if spec.max_len > _MOST_ENTRIES * spec.layout.page_size:
         return Support(
             f"one sequence has more than {_MOST_ENTRIES} pages, whose ids must fit in scalar memory"
         )
-    return Support(refusal(target, layout.dtype, dtype), copy_drawback(layout, layout.tiled_for_tpu()))
+    return Support(
+        refusal(target, spec.layout.dtype, spec.dtype),
+        copy_drawback(spec.layout, spec.layout.tiled_for_tpu()),
+    )
 
 
-def paged_cache_load(
-    pool: Pool,
-    page_table: Array,
-    lengths: Array,
-    layer: Array,
-    scale: Array | None,
-    *,
-    max_len: int,
-    layout: str,
-    dtype: DTypeLike,
-    target: Target,
-) -> Array:
+def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
+    pool = args.pool
     pool = pool.converted(pool.layout.tiled_for_tpu())
-    page, entries = pool.layout, ceil_div(max_len, pool.layout.page_size)
+    page, entries = pool.layout, ceil_div(args.max_len, pool.layout.page_size)
     elements = config_for(Config, target).step_elements
     piece = tiles_lib.rows_within_a_page(page, elements // (min(pool.heads, 8) * page.lanes))
     heads = largest_divisor(pool.heads, max(elements // (piece * page.lanes), 8))
@@ -64,22 +58,22 @@ def paged_cache_load(
         "BSGD": heads == pool.heads or heads % 8 == 0,
         "BGSD": True,
         "BGDS": pieces * piece % TPU_LANES == 0,
-    }[layout]
-    rows, order = (max_len, layout) if direct else (entries * page.rows, "BGSD")
+    }[args.layout]
+    rows, order = (args.max_len, args.layout) if direct else (entries * page.rows, "BGSD")
 
     gather = functools.partial(
-        _gather, pool, layer, scale, (heads, pieces, piece), rows, order, dtype, target
+        _gather, pool, args.layer, args.scale, (heads, pieces, piece), rows, order, args.dtype, target
     )
-    table, per_launch = page_table[:, :entries], _MOST_ENTRIES // entries
+    table, per_launch = args.page_table[:, :entries], _MOST_ENTRIES // entries
     parts = [
-        gather(table[b : b + per_launch], lengths[b : b + per_launch])
+        gather(table[b : b + per_launch], args.lengths[b : b + per_launch])
         for b in range(0, len(table), per_launch)
     ]
     out = jnp.concatenate(parts)
     if direct:
         return out
     out = lax.collapse(page.decode_pages(out.reshape(*out.shape[:2], entries, page.rows, page.lanes)), 2, 4)
-    return out[:, :, :max_len].transpose(["BGSD".index(axis) for axis in layout])
+    return out[:, :, : args.max_len].transpose(["BGSD".index(axis) for axis in args.layout])
 
 
 def _gather(

@@ -14,6 +14,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import PageLayout, Pool, copy_drawback
 from jaxops._core.ragged import Writes, find_runs, starts_of
@@ -42,34 +43,39 @@ class _Window(NamedTuple):
     partial: Array
 
 
-def support(target: Target, layout: PageLayout) -> Support:
-    if layout.lanes > _WIDEST:
-        return Support(f"rows of {layout.lanes} elements do not fit in vector memory; the limit is {_WIDEST}")
-    return Support(refusal(target, layout.dtype), copy_drawback(layout, layout.tiled_for_tpu()))
+def support(spec: PagedStoreSpec, target: Target) -> Support:
+    if spec.layout.lanes > _WIDEST:
+        return Support(
+            f"rows of {spec.layout.lanes} elements do not fit in vector memory; the limit is {_WIDEST}"
+        )
+    return Support(
+        refusal(target, spec.layout.dtype), copy_drawback(spec.layout, spec.layout.tiled_for_tpu())
+    )
 
 
-def paged_cache_store(pool: Pool, rows: Array, writes: Writes, layer: Array, *, target: Target) -> Pool:
-    stored = pool.converted(pool.layout.tiled_for_tpu())
+def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
+    rows, writes = args.rows_and_writes()
+    stored = args.pool.converted(args.pool.layout.tiled_for_tpu())
     layout, sequences = stored.layout, len(writes.starts)
     config, row_bytes = config_for(Config, target), layout.lanes * layout.dtype.itemsize
     mean_rows = len(rows) // sequences // layout.fold
     window = tiles.rows_within_a_page(
         layout, min(mean_rows // 2, config.window_rows, config.step_bytes // row_bytes)
     )
-    heads = largest_divisor(pool.heads, config.step_bytes // (window * row_bytes))
+    heads = largest_divisor(args.pool.heads, config.step_bytes // (window * row_bytes))
     most = min(len(rows), len(rows) // min(window * layout.fold, layout.page_size) + 2 * sequences)
     if layout.rows * layout.fold != layout.page_size:  # Each page then ends in a short window.
         most = min(len(rows), most + len(rows) // layout.page_size)
     batch = min(max(config.step_bytes // (heads * window * row_bytes), 1), config.step_windows, most)
     places, source = _find_windows(stored, writes, window * layout.fold, round_up(most, batch))
     new = layout.encode(rows).at[source].get(mode="clip").swapaxes(1, 2)
-    new = new.reshape(len(places), pool.heads, window, layout.lanes)
+    new = new.reshape(len(places), args.pool.heads, window, layout.lanes)
 
     data, per_launch = stored.data, _MOST_WINDOWS // batch * batch
     for first in range(0, len(places), per_launch):
         part = slice(first, first + per_launch)
-        data = _write_windows(data, layout, new[part], places[part], layer, batch, heads, target)
-    return stored.with_data(data).converted(pool.layout)
+        data = _write_windows(data, layout, new[part], places[part], args.layer, batch, heads, target)
+    return stored.with_data(data).converted(args.pool.layout)
 
 
 def _find_windows(pool: Pool, writes: Writes, tokens: int, size: int) -> tuple[Array, Array]:

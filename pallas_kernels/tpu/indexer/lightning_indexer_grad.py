@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core import key_offsets
-from jaxops._core.args.indexer import Gradient, query_gradients
+from jaxops._core.args.indexer import IndexerGradArgs, IndexerGradSpec, query_gradients
 from jaxops._core.chunks import Chunk, chunk_shape, scan_chunks
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
@@ -42,37 +42,33 @@ class Config:
     """Rows that one loop trip moves."""
 
 
-def support(
-    target: Target, q: jax.ShapeDtypeStruct, k: jax.ShapeDtypeStruct, slots: int, deterministic: bool
-) -> Support:
-    if slots > _MOST_SLOTS:
-        return Support(f"{slots} slots do not fit in scalar memory; the limit is {_MOST_SLOTS}")
-    if q.shape[3] > 1024 or q.shape[2] * round_up(q.shape[3], TPU_LANES) > 1 << 18:
-        return Support(f"{q.shape[2]} heads of size {q.shape[3]} do not fit in vector memory")
-    return Support(refusal(target, q.dtype, k.dtype))
+def support(spec: IndexerGradSpec, target: Target) -> Support:
+    if spec.slots > _MOST_SLOTS:
+        return Support(f"{spec.slots} slots do not fit in scalar memory; the limit is {_MOST_SLOTS}")
+    if spec.q.shape[3] > 1024 or spec.q.shape[2] * round_up(spec.q.shape[3], TPU_LANES) > 1 << 18:
+        return Support(f"{spec.q.shape[2]} heads of size {spec.q.shape[3]} do not fit in vector memory")
+    return Support(refusal(target, spec.q.dtype, spec.k.dtype))
 
 
-def lightning_indexer_grad(
-    problem: Gradient, deterministic: bool, *, target: Target
-) -> tuple[Array, Array, Array]:
-    (batch, keys, dim), (heads, slots) = problem.k.shape, (problem.q.shape[2], problem.indices.shape[2])
-    lanes, limits = round_up(dim, TPU_LANES), problem.key_limits
+def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
+    (batch, keys, dim), (heads, slots) = args.k.shape, (args.q.shape[2], args.indices.shape[2])
+    lanes, limits = round_up(dim, TPU_LANES), args.key_limits
     config = config_for(Config, target)
     window = min(round_up(keys, TPU_SUBLANES), config.window_elements // lanes)
     windows = ceil_div(keys, window)
     # Each window ends in rows of zeros, which stand for the slots that are not in it.
-    k = pad_to(problem.k.astype(jnp.float32), {1: windows * window, 2: lanes}).reshape(
+    k = pad_to(args.k.astype(jnp.float32), {1: windows * window, 2: lanes}).reshape(
         batch, windows, window, lanes
     )
     k = pad_to(k, {2: window + TPU_SUBLANES})
-    narrow = problem.q.dtype == problem.k.dtype == jnp.bfloat16
+    narrow = args.q.dtype == args.k.dtype == jnp.bfloat16
 
     def step(dk: Array, chunk: Chunk) -> tuple[Array, tuple[Array, Array]]:
         q, weights, indices, dy, limit = map(
-            chunk.queries_of, (problem.q, problem.weights, problem.indices, problem.dy, limits)
+            chunk.queries_of, (args.q, args.weights, args.indices, args.dy, limits)
         )
         filled = (indices >= 0) & (indices < limit[..., None])
-        typical = key_offsets.typical_of_slots(chunk.sequences_of(problem.k), indices, filled)
+        typical = key_offsets.typical_of_slots(chunk.sequences_of(args.k), indices, filled)
         indices, dy = merge_repeats(jnp.where(filled, indices, windows * window), dy)
         weighted = weights.astype(jnp.float32)[..., None] * q.astype(jnp.float32)
         weighted = jnp.where(chunk.fresh[..., None, None], weighted, 0)
@@ -92,8 +88,8 @@ def lightning_indexer_grad(
         return dk, query_gradients(u, q, weights)
 
     per_query = (windows + 2) * (round_up(heads, TPU_SUBLANES) * lanes + 2 * slots)
-    shape = chunk_shape(problem.q.shape, config.chunk_elements // per_query, TPU_SUBLANES)
-    dk, (dq, dweights) = scan_chunks(step, jnp.zeros_like(k), problem.q.shape, shape)
+    shape = chunk_shape(args.q.shape, config.chunk_elements // per_query, TPU_SUBLANES)
+    dk, (dq, dweights) = scan_chunks(step, jnp.zeros_like(k), args.q.shape, shape)
     return dq, dk[:, :, :window].reshape(batch, -1, lanes)[:, :keys, :dim], dweights
 
 

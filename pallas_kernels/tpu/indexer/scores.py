@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxops._core.args.indexer import Scoring
+from jaxops._core.args.indexer import IndexerArgs
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout
 from jaxops._core.ranks import HIDDEN, rank
@@ -94,22 +94,22 @@ class _Refs(NamedTuple):
     dma: Ref
 
 
-def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
+def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
     """`[B, >= T, >= capacity]`, defined where a query sees a key. The pool has the layout `tiling.k`."""
-    (batch, queries, heads, _), k = problem.q.shape, tiling.k
+    (batch, queries, heads, _), k = args.q.shape, tiling.k
     padded, rows = round_up(queries, tiling.queries), tiling.queries * tiling.heads
     tiles, width = (
         padded // tiling.queries,
-        round_up(problem.page_table.shape[1] * k.rows * k.fold, tiling.keys),
+        round_up(args.page_table.shape[1] * k.rows * k.fold, tiling.keys),
     )
     sizes = {1: padded, 2: tiling.heads}
-    q = pad_to(jnp.tile(problem.q, k.fold), sizes | {3: k.lanes}).reshape(batch, tiles, rows, k.lanes)
-    weights = pad_to(problem.weights.astype(jnp.float32), sizes).reshape(batch, tiles, 1, rows)
+    q = pad_to(jnp.tile(args.q, k.fold), sizes | {3: k.lanes}).reshape(batch, tiles, rows, k.lanes)
+    weights = pad_to(args.weights.astype(jnp.float32), sizes).reshape(batch, tiles, 1, rows)
     weights = pad_to(weights, {3: round_up(rows, TPU_LANES)})
-    exists = (problem.page_table >= 0) & (problem.page_table < problem.k.pages)
-    table = jnp.where(exists, problem.page_table, 0)[:, None]
+    exists = (args.page_table >= 0) & (args.page_table < args.k.pages)
+    table = jnp.where(exists, args.page_table, 0)[:, None]
     exists = pad_to(jnp.repeat(exists.astype(jnp.float32), k.rows * k.fold, 1), {1: width})
-    scale = stored_keys.scales(problem, width)
+    scale = stored_keys.scales(args, width)
     per_key = jnp.stack([exists if scale is None else scale, exists], 1)
 
     def of_tile(x: Array) -> pl.BlockSpec:
@@ -139,10 +139,10 @@ def index_scores(problem: Scoring, tiling: Tiling, target: Target) -> Array:
             pltpu.SemaphoreType.DMA((2, 2)),
         ],
     )(
-        stored_keys.tile_ranges(problem, tiling.queries, tiling.keys).reshape(-1),
-        *(problem.layer[None], table, q, weights, problem.k.data, per_key),
+        stored_keys.tile_ranges(args, tiling.queries, tiling.keys).reshape(-1),
+        *(args.layer[None], table, q, weights, args.k.data, per_key),
     )
-    return stored_keys.by_position(ranks.reshape(batch, padded, width), problem)
+    return stored_keys.by_position(ranks.reshape(batch, padded, width), args)
 
 
 def _kernel(refs: _Refs, tiling: Tiling, heads: int) -> None:

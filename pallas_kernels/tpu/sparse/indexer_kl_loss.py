@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.args.losses import AttentionMassArgs
+from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.chunks import Chunk, map_chunks
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
@@ -24,15 +25,17 @@ from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of,
 _MOST_LOGITS = 1 << 22
 
 
-def support(target: Target, heads: Heads) -> Support:
-    if heads.groups * round_up(heads.ratio, 16) * heads.slots > _MOST_LOGITS:
-        return Support(f"one query's logits for {heads.slots} slots do not fit in vector memory")
-    return Support(sparse_refusal(target, heads))
+def support(spec: SparseSpec, target: Target) -> Support:
+    if spec.groups * round_up(spec.ratio, 16) * spec.slots > _MOST_LOGITS:
+        return Support(f"one query's logits for {spec.slots} slots do not fit in vector memory")
+    return Support(sparse_refusal(target, spec))
 
 
-def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Array:
-    geometry, pool = one_pool(problem, 0, target)
-    constants = per_head(geometry, problem.scale, problem.sinks[None, None])[0]
+def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
+    attention = args.attention
+    lse = args.lse
+    geometry, pool = one_pool(attention, target)
+    constants = per_head(geometry, attention.scale, attention.sinks[None, None])[0]
 
     def kernel(gather: AnyGather, q_ref: Ref, *refs: Ref) -> None:
         *given_lse, constants_ref, mass_ref, logits_ref = refs
@@ -57,8 +60,8 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
             mass_ref[pl.ds(tile, 1)] = jnp.exp(logits_ref[tile] - lse).sum(0).sum(0, keepdims=True)
 
     def of_chunk(chunk: Chunk) -> Array:
-        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(problem.indices))
-        q = geometry.by_group(chunk.queries_of(problem.q), geometry.layouts[0].lanes)
+        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(attention.indices))
+        q = geometry.by_group(chunk.queries_of(attention.q), geometry.layouts[0].lanes)
         (mass,) = for_each_query(
             kernel,
             "attention_mass",
@@ -74,4 +77,4 @@ def indexer_kl_loss(problem: Sparse, lse: Array | None, *, target: Target) -> Ar
         )
         return mass.reshape(*chunk.shape, -1)[..., : geometry.heads.slots]
 
-    return map_chunks(of_chunk, problem.q.shape, chunks(geometry, problem.q))
+    return map_chunks(of_chunk, attention.q.shape, chunks(geometry, attention.q))

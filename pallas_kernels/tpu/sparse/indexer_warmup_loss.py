@@ -16,11 +16,12 @@ from jax.experimental import pallas as pl
 
 from jaxops._core import warmup
 from jaxops._core.args.indexer import tile_range
+from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs, WarmupSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import ceil_div, pad_to, round_up
 from jaxops._core.target import Support, Target
-from jaxops._core.warmup import Pairs, Term, Warmup
+from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, laid_out_as_whole, launch, refusal
 from jaxops.pallas_kernels.tpu.lib.tiles import div
@@ -35,14 +36,18 @@ class Config:
     chunk_pairs: int = warmup.CHUNK_PAIRS
 
 
-def support(target: Target, *operands: jax.ShapeDtypeStruct) -> Support:
-    if (dim := max(x.shape[-1] for x in operands)) > _WIDEST:
+def support(spec: WarmupSpec, target: Target) -> Support:
+    if (dim := max(x.shape[-1] for x in spec)) > _WIDEST:
         return Support(f"heads of size {dim} do not fit in vector memory; the limit is {_WIDEST}")
-    return Support(refusal(target, *(x.dtype for x in operands)))
+    return Support(refusal(target, *(x.dtype for x in spec)))
 
 
-def indexer_warmup_loss(problem: Warmup, *, target: Target) -> tuple[Array, Array]:
-    return warmup.loss(Steps(target), problem)
+def indexer_warmup_loss(args: WarmupArgs, target: Target) -> tuple[Array, Array]:
+    return warmup.loss(Steps(target), args)
+
+
+def indexer_warmup_loss_grad(args: WarmupGradArgs, target: Target) -> tuple[Array, Array, Array]:
+    return warmup.gradient(Steps(target), args)
 
 
 def _multiply(a: Array, b: Array, axes: tuple[int, int]) -> Array:
@@ -57,8 +62,8 @@ class Steps:
     target: Target
     rounds_factors = True
 
-    def chunks(self, problem: Warmup) -> tuple[int, int]:
-        return warmup.accelerator_chunks(problem, config_for(Config, self.target).chunk_pairs)
+    def chunks(self, args: WarmupArgs) -> tuple[int, int]:
+        return warmup.accelerator_chunks(args, config_for(Config, self.target).chunk_pairs)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def add(z: Array, at: _At, ranges_ref: Ref, lse_ref: Ref) -> None:

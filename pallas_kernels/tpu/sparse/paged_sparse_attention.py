@@ -6,30 +6,31 @@ A slot's DMA brings the two 16-bit or four 8-bit tokens that share its words. Th
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.args.sparse import Heads, PagedSparse
+from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
 from jaxops._core.chunks import Chunk, map_chunks
-from jaxops._core.pool import TPU_LANES, PageLayout, copy_drawback
+from jaxops._core.pool import TPU_LANES, copy_drawback
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists, sparse_refusal
 from jaxops.pallas_kernels.tpu.sparse.sparse_attention import attend, chunks
 
 
-def support(target: Target, heads: Heads, layouts: list[PageLayout]) -> Support:
-    drawback = next(filter(None, (copy_drawback(x, x.tiled_for_tpu()) for x in layouts)), None)
-    return Support(sparse_refusal(target, heads), drawback)
+def support(spec: PagedSparseSpec, target: Target) -> Support:
+    drawback = next(filter(None, (copy_drawback(x, x.tiled_for_tpu()) for x in spec.layouts)), None)
+    return Support(sparse_refusal(target, spec.sparse), drawback)
 
 
-def paged_sparse_attention(problem: PagedSparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
-    pools = [x.converted(x.layout.tiled_for_tpu()) for x in (problem.k, problem.v) if x is not None]
-    value_lanes = slice(0, round_up(value_dim, TPU_LANES))
-    geometry = Geometry.of(problem.heads(value_dim), [x.layout for x in pools], value_lanes, target)
+def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
+    pages_of_slots, offsets = args.locate_slots()
+    pools = [x.converted(x.layout.tiled_for_tpu()) for x in (args.k, args.v) if x is not None]
+    value_lanes = slice(0, round_up(args.value_dim, TPU_LANES))
+    geometry = Geometry.of(args.spec, [x.layout for x in pools], value_lanes, target)
     stored = [lax.collapse(x.data, 0, 2) for x in pools]
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        q, page, offset = map(chunk.queries_of, (problem.q, problem.page, problem.offset))
-        lists = Lists.of(geometry, problem.layer * problem.k.pages + jnp.maximum(page, 0), offset, page >= 0)
-        factors = (problem.logit_scale, problem.v_scale, problem.sinks)
+        q, page, offset = map(chunk.queries_of, (args.q, pages_of_slots, offsets))
+        lists = Lists.of(geometry, args.layer * args.k.pages + jnp.maximum(page, 0), offset, page >= 0)
+        factors = (args.logit_scale, args.v_scale, args.sinks)
         return attend(geometry, q, stored, lists, factors, target, paged=True)
 
-    return map_chunks(of_chunk, problem.q.shape, chunks(geometry, problem.q))
+    return map_chunks(of_chunk, args.q.shape, chunks(geometry, args.q))

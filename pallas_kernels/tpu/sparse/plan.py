@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.args.sparse import Heads, Sparse, filled_tiles
+from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec, filled_tiles
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout
 from jaxops._core.sizes import ceil_div, ceil_pow2, floor_pow2, pad_to, round_up
@@ -26,7 +26,7 @@ class Config:
     """Of a tile of slots: 1 MiB of words."""
     chunk_elements: int = 1 << 26
     """Queries and results are padded to whole tiles a chunk at a time."""
-    resident: int | None = setting("resident", None)
+    resident: int | None = setting("resident", None, (0, 1))
     """Whether keys stay in vector memory if they fit. By default they do if slots outnumber keys."""
     resident_keys: int | None = None
     """How many fit. By default it follows from the chip's vector memory."""
@@ -40,7 +40,7 @@ def _lanes(channels: int) -> int:
     return round_up(channels, TPU_LANES)
 
 
-def sparse_refusal(target: Target, heads: Heads) -> str | None:
+def sparse_refusal(target: Target, heads: SparseSpec) -> str | None:
     if heads.slots > _MOST_SLOTS:
         return f"{heads.slots} slots do not fit in scalar memory; the limit is {_MOST_SLOTS}"
     width = _lanes(heads.dim) + _lanes(heads.value_dim)
@@ -51,7 +51,7 @@ def sparse_refusal(target: Target, heads: Heads) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    heads: Heads
+    heads: SparseSpec
     layouts: Sequence[PageLayout]
     """Of the pools that are read: one, or the keys' and the values'."""
     value_lanes: slice
@@ -65,7 +65,7 @@ class Geometry:
 
     @classmethod
     def of(
-        cls, heads: Heads, layouts: Sequence[PageLayout], value_lanes: slice, target: Target
+        cls, heads: SparseSpec, layouts: Sequence[PageLayout], value_lanes: slice, target: Target
     ) -> "Geometry":
         config = config_for(Config, target)
         most = floor_pow2(config.block_elements // (heads.groups * sum(x.lanes for x in layouts)))
@@ -113,30 +113,24 @@ class Geometry:
         return jnp.einsum(equation, *operands, precision=precision, preferred_element_type=jnp.float32)
 
 
-def one_pool(
-    problem: Sparse, value_dim: int, target: Target, backward: bool = False
-) -> tuple[Geometry, Array]:
+def one_pool(args: SparseAttentionArgs, target: Target, backward: bool = False) -> tuple[Geometry, Array]:
     """Keys that are not paged, in float32 and with their values beside them, so that one move takes both.
 
     A page is a sequence, or a window of one, and ends in a tile of zeros: one for each empty slot of a tile.
     The pool is `[pages, G, tokens, lanes]` for DMAs, or `[pages, rows, 128]` if a page is to be resident.
     """
     parts = [
-        pad_to(x.astype(jnp.float32), {3: _lanes(x.shape[3])})
-        for x in (problem.k, problem.v)
-        if x is not None
+        pad_to(x.astype(jnp.float32), {3: _lanes(x.shape[3])}) for x in (args.k, args.v) if x is not None
     ]
     pool, first = jnp.concatenate(parts, 3), parts[0].shape[3] * (len(parts) - 1)
-    (_, keys, groups, lanes), values = pool.shape, slice(first, first + _lanes(value_dim))
-    geometry = Geometry.of(
-        problem.heads(value_dim), [PageLayout.plain(jnp.float32, keys, lanes)], values, target
-    )
+    (_, keys, groups, lanes), values = pool.shape, slice(first, first + _lanes(args.value_dim))
+    geometry = Geometry.of(args.spec, [PageLayout.plain(jnp.float32, keys, lanes)], values, target)
 
     # The backward pass holds the sums too. Being a sum over slots, it can take the keys a window at a time.
     room = resident_room(target) // (4 * groups * lanes * (1 + backward)) - geometry.tile - TPU_SUBLANES
     config = geometry.config
     windows = ceil_div(keys, config.resident_keys // (1 + backward) if config.resident_keys else max(room, 1))
-    wanted = problem.indices[0].size >= keys if config.resident is None else config.resident
+    wanted = args.indices[0].size >= keys if config.resident is None else config.resident
     if not (wanted and windows <= (_MOST_WINDOWS if backward else 1)):
         return geometry, pad_to(pool, {1: geometry.spare + geometry.tile}).swapaxes(1, 2)
     window = ceil_div(keys, windows)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.args.sparse import Heads, Sparse
+from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import round_up
@@ -23,19 +23,19 @@ from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
 from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists, one_pool, sparse_refusal
 
 
-def support(target: Target, heads: Heads) -> Support:
-    return Support(sparse_refusal(target, heads))
+def support(spec: SparseSpec, target: Target) -> Support:
+    return Support(sparse_refusal(target, spec))
 
 
-def sparse_attention(problem: Sparse, value_dim: int, *, target: Target) -> tuple[Array, Array]:
-    geometry, pool = one_pool(problem, value_dim, target)
+def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, Array]:
+    geometry, pool = one_pool(args, target)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(problem.indices))
-        factors = (problem.scale, jnp.float32(1), problem.sinks)
-        return attend(geometry, chunk.queries_of(problem.q), [pool], lists, factors, target, paged=False)
+        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(args.indices))
+        factors = (args.scale, jnp.float32(1), args.sinks)
+        return attend(geometry, chunk.queries_of(args.q), [pool], lists, factors, target, paged=False)
 
-    return map_chunks(of_chunk, problem.q.shape, chunks(geometry, problem.q))
+    return map_chunks(of_chunk, args.q.shape, chunks(geometry, args.q))
 
 
 def chunks(geometry: Geometry, q: Array) -> tuple[int, int]:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jaxops._core.args.sparse import Cotangents, Heads, Sparse
+from jaxops._core.args.sparse import SparseAttentionGradArgs, SparseSpec
 from jaxops._core.chunks import Chunk, scan_chunks
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import round_up
@@ -28,24 +28,23 @@ from jaxops.pallas_kernels.tpu.sparse.plan import Lists, from_one_pool, one_pool
 from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
 
 
-def support(target: Target, heads: Heads) -> Support:
+def support(spec: SparseSpec, target: Target) -> Support:
     untried = (
         "for 16-bit queries the kernel has two steps that have not been through the TPU compiler; "
         "name implementation='tpu' to run it"
     )
-    return Support(sparse_refusal(target, heads), None if heads.q_dtype == jnp.float32 else untried)
+    return Support(sparse_refusal(target, spec), None if spec.q_dtype == jnp.float32 else untried)
 
 
-def sparse_attention_grad(
-    problem: Sparse, cotangents: Cotangents, deterministic: bool, *, target: Target
-) -> tuple[Array, Array, Array | None]:
-    (_, keys, _, dim), value_dim = problem.k.shape, cotangents.dout.shape[3]
-    geometry, pool = one_pool(problem, value_dim, target, backward=True)
+def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
+    forward = args.forward
+    (_, keys, _, dim), value_dim = forward.k.shape, args.cotangents.dout.shape[3]
+    geometry, pool = one_pool(forward, target, backward=True)
     size, windows = geometry.layouts[0].page_size, geometry.windows
 
     def step(sums: Array, chunk: Chunk) -> tuple[Array, Array]:
-        known, indices = cotangents.part(chunk), chunk.queries_of(problem.indices)
-        q = geometry.by_group(chunk.queries_of(problem.q), round_up(dim, TPU_LANES))
+        known, indices = args.cotangents.part(chunk), chunk.queries_of(forward.indices)
+        q = geometry.by_group(chunk.queries_of(forward.q), round_up(dim, TPU_LANES))
         dout = geometry.by_group(known.dout, round_up(value_dim, TPU_LANES))
         fresh = chunk.fresh[..., None].astype(jnp.float32)
 
@@ -54,7 +53,7 @@ def sparse_attention_grad(
             slots = jnp.where((indices >= first) & (indices < keys), indices - first, size)
             slots, counts = merge_repeats(slots, jnp.ones(slots.shape, jnp.float32))
             slots = jnp.where(jnp.diff(slots, axis=2, prepend=jnp.int32(-1)) > 0, slots, -1)
-            factors = per_head(geometry, problem.scale, known.lse, delta, fresh)
+            factors = per_head(geometry, forward.scale, known.lse, delta, fresh)
             return for_each_query(
                 kernel,
                 name,
@@ -75,10 +74,10 @@ def sparse_attention_grad(
             )
 
         delta = known.delta
-        if problem.q.dtype != jnp.float32:
+        if forward.q.dtype != jnp.float32:
             zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
             excess = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_excess, zeros)
-            delta = known.corrected(geometry.by_head(excess, chunk.shape, 1)[..., 0], problem.sinks).delta
+            delta = known.corrected(geometry.by_head(excess, chunk.shape, 1)[..., 0], forward.sinks).delta
 
         def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
             result = jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)
@@ -92,12 +91,12 @@ def sparse_attention_grad(
             sums, dq = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_window, (sums, zeros))
         return sums, laid_out_as_whole(geometry.by_head(dq, chunk.shape, dim).astype(q.dtype), target)
 
-    sums, dq = scan_chunks(step, jnp.zeros_like(pool), problem.q.shape, chunks(geometry, problem.q))
-    sums = from_one_pool(geometry, sums, problem.k)
+    sums, dq = scan_chunks(step, jnp.zeros_like(pool), forward.q.shape, chunks(geometry, forward.q))
+    sums = from_one_pool(geometry, sums, forward.k)
     return (
         dq,
         sums[..., :dim],
-        None if problem.v is None else sums[..., geometry.value_lanes][..., :value_dim],
+        None if forward.v is None else sums[..., geometry.value_lanes][..., :value_dim],
     )
 
 

@@ -6,16 +6,15 @@ a further launch. The vector and cross-lane units bound it.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxops._core.args.indexer import Selection, tile_range
+from jaxops._core.args.indexer import tile_range
+from jaxops._core.args.top_k import Selection, TopKArgs, TopKSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES as LANES
 from jaxops._core.pool import TPU_SUBLANES as ROWS
@@ -46,14 +45,14 @@ def refusal(target: Target, width: int, selection: Selection) -> str | None:
     return launch_lib.refusal(target)
 
 
-def support(target: Target, dtype: np.dtype[Any], width: int, selection: Selection) -> Support:
-    return Support(launch_lib.refusal(target, dtype) or refusal(target, width, selection))
+def support(spec: TopKSpec, target: Target) -> Support:
+    return Support(launch_lib.refusal(target, spec.dtype) or refusal(target, spec.width, spec.selection))
 
 
-def top_k(x: Array, selection: Selection, *, target: Target) -> tuple[Array, Array]:
-    whole = jnp.broadcast_to(jnp.array([[0], [x.shape[1]]], jnp.int32), (2, len(x)))
-    values, indices = select(x, whole, selection, target)
-    return values.astype(x.dtype), indices
+def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
+    whole = jnp.broadcast_to(jnp.array([[0], [args.x.shape[1]]], jnp.int32), (2, len(args.x)))
+    values, indices = select(args.x, whole, args.selection, target)
+    return values.astype(args.x.dtype), indices
 
 
 def select(x: Array, ranges: Array, selection: Selection, target: Target) -> tuple[Array, Array]:

@@ -1,0 +1,64 @@
+"""The arguments of the indexer's two losses. No array is empty."""
+
+from typing import NamedTuple
+
+import jax
+from jax import Array
+
+from jaxops._core.args.record import Record, ResultAxes, axes, nested
+from jaxops._core.args.sparse import SparseAttentionArgs
+
+
+class AttentionMassArgs(Record):
+    """The step of `indexer_kl_loss` that has kernels: each slot's attention weight, summed over heads."""
+
+    lse: Array | None = axes("BTH")
+    """Each head's denominator, if it is not the log-sum-exp of these slots and its sink."""
+    attention: SparseAttentionArgs = nested()
+    """It has no values."""
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "BT"
+
+
+class WarmupSpec(NamedTuple):
+    """What a kernel is told of an `indexer_warmup_loss` call, to say if it supports it."""
+
+    index_q: jax.ShapeDtypeStruct
+    index_k: jax.ShapeDtypeStruct
+    q: jax.ShapeDtypeStruct
+    k: jax.ShapeDtypeStruct
+
+
+class WarmupArgs(Record):
+    """The target and the scores need every head for each key, so sharded heads are gathered."""
+
+    index_q: Array = axes("BT*")
+    index_k: Array = axes("Bs")
+    """`[B, S, D]`."""
+    weights: Array = axes("BT*")
+    q: Array = axes("BT*")
+    k: Array = axes("Bs*")
+    """`[B, S, G, D]`."""
+    start: Array = axes("BT", name="key_range")
+    """A query sees the keys `[start, end)`; `[0, 0)` if it sees none."""
+    end: Array = axes("BT", name="key_range's end")
+    scale: Array = axes("")
+    sinks: Array = axes("*")
+    lse: Array | None = axes("BT*")
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        """The results are the loss and the log-sum-exp that it used."""
+        return "BT", "BT"
+
+
+class WarmupGradArgs(Record):
+    dloss: Array = axes("BT")
+    forward: WarmupArgs = nested()
+    """It has the log-sum-exp that the forward pass used."""
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return "=index_q", "=index_k", "=weights"

@@ -1,0 +1,68 @@
+"""The record that describes an operator: its name, and the functions that implement it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, Literal, TypeVar
+
+import jax
+
+from jaxops._core.args.record import Record
+from jaxops._core.config import Settings, settings_of
+from jaxops._core.errors import UnsupportedError
+from jaxops._core.target import Support, Target
+
+Name = Literal["gpu", "tpu", "xla", "reference"]
+
+Spec = TypeVar("Spec")
+"""The shapes, types and options of a call, which are known before its arguments are normalised."""
+Args = TypeVar("Args", bound=Record)
+Result = TypeVar("Result")
+
+OPERATORS: dict[str, "Operator[Any, Any, Any]"] = {}
+"""Every operator that has been defined, by name."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(Generic[Spec, Args, Result]):
+    support: Callable[[Spec, Target], Support]
+    run: Callable[[Args, Target], Result]
+    config: type | None = None
+    """The config whose settings `Tuned` may change in a call of this operator."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operator(Generic[Spec, Args, Result]):
+    """Every implementation takes the same record, which holds one device's arrays and no mapped axis."""
+
+    name: str
+    reference: Callable[[Args], Result]
+    xla: Callable[[Args, Target], Result] | None = None
+    """None if XLA does best with the reference."""
+    xla_config: type | None = None
+    gpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
+    """A function that imports the kernel, since Pallas is slow to import. None if there is no kernel."""
+    tpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
+    forward: "Operator[Any, Any, Any] | None" = None
+    """The operator whose backward pass this is. It takes that one's settings."""
+
+    def __post_init__(self) -> None:
+        OPERATORS[self.name] = self
+
+    def kernel(self, name: Name) -> Kernel[Spec, Args, Result]:
+        """Loads the GPU or the TPU kernel, or raises `UnsupportedError`."""
+        load = self.gpu if name == "gpu" else self.tpu
+        if load is None:
+            raise UnsupportedError(f"{self.name} has no {name.upper()} kernel")
+        try:
+            return load()
+        except (ImportError, AttributeError) as error:  # Pallas is experimental, and its names move.
+            raise UnsupportedError(f"the kernel does not load on jax {jax.__version__}: {error}") from error
+
+    def settings(self, name: Name) -> Settings:
+        """The block settings of one implementation."""
+        if self.forward:
+            return self.forward.settings(name)
+        config = self.xla_config if name == "xla" else None
+        if (name == "gpu" and self.gpu) or (name == "tpu" and self.tpu):
+            config = self.kernel(name).config
+        return settings_of(config) if config else {}

@@ -1,0 +1,149 @@
+"""`indexer_warmup_loss`: teaches the indexer to predict the attention over every visible key."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs, WarmupSpec
+from jaxops._dispatch import checks
+from jaxops._dispatch.call import call
+from jaxops._dispatch.choice import choose, choose_for_later, resumed
+from jaxops._dispatch.export import refuses_symbolic_sizes
+from jaxops._dispatch.operator import Args, Result
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.attention.sinks import finite_sinks
+from jaxops._ops.indexer import indexer_checks
+from jaxops._ops.indexer.indexer_checks import clamp_lengths
+from jaxops._ops.indexer.key_range import as_key_range, visible_keys
+from jaxops._ops.sparse import sparse_checks
+from jaxops._ops.sparse.operators import INDEXER_WARMUP_LOSS, INDEXER_WARMUP_LOSS_GRAD
+from jaxops._parallel.sharding import as_cotangent, mesh_of
+
+
+@refuses_symbolic_sizes
+def indexer_warmup_loss(
+    index_q: ArrayLike,
+    index_k: ArrayLike,
+    weights: ArrayLike,
+    q: ArrayLike,
+    k: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    lse: ArrayLike | None = None,
+    causal: bool = True,
+    q_lengths: ArrayLike | None = None,
+    k_lengths: ArrayLike | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`indexer_kl_loss` over every key that a query sees: the loss of the dense warm-up stage.
+
+    The scores are `lightning_indexer`'s, of `index_q`, `index_k` and `weights`, and only those three have a
+    gradient. The cost is proportional to the visible pairs, and no `T * S` array is stored.
+
+    Args:
+        index_q: The indexer's queries, `[B, T, Hi, Di]`.
+        index_k: The indexer's keys, `[B, S, Di]`.
+        weights: `[B, T, Hi]`.
+        q: The attention's queries, `[B, T, H, D]`.
+        k: The attention's keys, `[B, S, G, D]`.
+        scale: The attention's, by default `D ** -0.5`.
+        sinks: The attention's, `[H]`. Each head's softmax includes its sink.
+        lse: `[B, T, H]`, the attention's own log-sum-exp, as in `indexer_kl_loss`.
+        causal: Whether query `t` sees only the keys `s <= t + k_length - q_length`.
+        q_lengths: `[B]`; the queries past a length see nothing. By default `T`.
+        k_lengths: `[B]`; the keys past a length are not seen. By default `S`.
+        key_range: `(start, end)`, each `[B, T]`: a query sees only `start <= s < end`, besides the rest.
+        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+
+    Returns:
+        float32 `[B, T]`, 0 for a query that sees no key.
+    """
+    queries, keys = sparse_checks.as_queries_and_keys(q, k)
+    indexer = _as_indexer(index_q, index_k, weights, queries, keys)
+    attention = (
+        queries,
+        keys,
+        *sparse_checks.as_softmax(scale, sinks, queries),
+        sparse_checks.as_lse(lse, queries),
+    )
+    masks = (
+        indexer_checks.as_lengths("q_lengths", q_lengths, len(queries)),
+        indexer_checks.as_lengths("k_lengths", k_lengths, len(queries)),
+        as_key_range(key_range, queries.shape[:2]),
+    )
+    spec = WarmupSpec._make(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*indexer[:2], queries, keys))
+    plan = choose(INDEXER_WARMUP_LOSS, implementation, (queries, keys), spec)
+    backward = choose_for_later(INDEXER_WARMUP_LOSS_GRAD, implementation, (queries, keys), spec)
+    return _dense_loss(_Options(plan, backward, checks.as_flag("causal", causal)), indexer, attention, masks)
+
+
+def _as_indexer(index_q: Any, index_k: Any, weights: Any, q: Array, k: Array) -> tuple[Any, Any, Any]:
+    index_q, index_k = checks.as_floats("index_q", index_q), checks.as_floats("index_k", index_k)
+    weights = checks.as_floats("weights", weights)
+    if index_q.ndim != 4 or index_q.shape[:2] != q.shape[:2] or 0 in index_q.shape[2:]:
+        expected = f"[B, T, heads, size], here [{len(q)}, {q.shape[1]}, above 0, above 0]"
+        raise ValueError(f"index_q has shape {index_q.shape} but q has {q.shape}; expected {expected}")
+    for name, x, axes, shape in (
+        ("index_k", index_k, "B, S, size", (*k.shape[:2], index_q.shape[3])),
+        ("weights", weights, "B, T, heads", index_q.shape[:3]),
+    ):
+        if x.shape != shape:
+            raise ValueError(
+                f"{name} has shape {x.shape}; expected [{axes}], here {list(shape)}, as in index_q and k"
+            )
+    return index_q, index_k, weights
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    plan: Plan[WarmupArgs, tuple[Array, Array]]
+    backward: Plan[WarmupGradArgs, tuple[Array, Array, Array]]
+    causal: bool
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _dense_loss(options: _Options, indexer: tuple[Array, Array, Array], attention: Any, masks: Any) -> Array:
+    q, k, scale, sinks, lse = lax.stop_gradient(attention)
+    q_lengths, k_lengths, key_range = masks
+    if 0 in (q.size, k.size):
+        return jnp.zeros(q.shape[:2], jnp.float32)
+    with mesh_of((q, masks)):
+        lengths = (clamp_lengths("q_lengths", q_lengths, q), clamp_lengths("k_lengths", k_lengths, k))
+        start, end = visible_keys(q.shape[1], *lengths, options.causal, key_range)
+    return _warm_up(options, WarmupArgs(*indexer, q, k, start, end, scale, finite_sinks(sinks), lse))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _warm_up(options: _Options, args: WarmupArgs) -> Array:
+    return _forward(options, args)[0]
+
+
+def _forward(options: _Options, args: WarmupArgs) -> tuple[Array, WarmupArgs]:
+    loss, lse = call(_run, options.plan, None, args)
+    return loss, args.replace(lse=lse)
+
+
+def _backward(options: _Options, args: WarmupArgs, dloss: Array) -> tuple[WarmupArgs]:
+    with resumed(options.backward) as plan:
+        dq, dk, dweights = call(_run, plan, None, WarmupGradArgs(dloss, args))
+    gradients = jax.tree.map(lambda _: None, args).replace(
+        index_q=as_cotangent(dq, args.index_q),
+        index_k=as_cotangent(dk, args.index_k),
+        weights=as_cotangent(dweights, args.weights),
+    )
+    return (gradients,)
+
+
+def _run(plan: Plan[Args, Result], _: None, args: Args) -> Result:
+    return plan.run(args)
+
+
+_warm_up.defvjp(_forward, _backward)

@@ -1,0 +1,163 @@
+"""Each operator's reference: its formula, applied to its argument record.
+
+The formulas take plain arrays, as they were released. Here pools become arrays, and limits become masks.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.args.attention import PagedAttentionArgs
+from jaxops._core.args.cache import KVCacheArgs, PagedLoadArgs, PagedStoreArgs
+from jaxops._core.args.indexer import IndexerArgs, IndexerGradArgs
+from jaxops._core.args.losses import AttentionMassArgs, WarmupArgs, WarmupGradArgs
+from jaxops._core.args.norm import NormArgs, NormResults
+from jaxops._core.args.sparse import PagedSparseAttentionArgs, SparseAttentionArgs, SparseAttentionGradArgs
+from jaxops._core.args.sum import SumArgs
+from jaxops._core.args.top_k import TopKArgs
+from jaxops._core.pool import Pool
+from jaxops._core.ragged import find_runs
+from jaxops._core.scaling import dequantize
+from jaxops.reference import indexer_loss, kv_cache, paged_cache
+from jaxops.reference import lightning_indexer as indexer
+from jaxops.reference import paged_attention as attention
+from jaxops.reference import quant_rms_norm as norm
+from jaxops.reference import sparse_attention as sparse
+from jaxops.reference import sum as summation
+from jaxops.reference import top_k as selection
+
+
+def kv_cache_update(args: KVCacheArgs) -> Array:
+    cache = kv_cache.kv_cache_update(args.stack[args.layer], args.update, args.step, args.axis)
+    return args.stack.at[args.layer].set(cache)
+
+
+def kv_cache_shift(args: KVCacheArgs) -> Array:
+    cache = kv_cache.kv_cache_shift(args.stack[args.layer], args.update, args.step, args.axis)
+    return args.stack.at[args.layer].set(cache)
+
+
+def paged_cache_load(args: PagedLoadArgs) -> Array:
+    pages = args.pool.read_layer(args.layer)
+    tokens, _ = paged_cache.paged_cache_load(pages, args.page_table, args.lengths, args.max_len)
+    tokens = dequantize(tokens, None if args.scale is None else args.scale.reshape(1, 1, -1, 1), args.dtype)
+    return tokens.transpose(["BSGD".index(axis) for axis in args.layout])
+
+
+def paged_cache_store(args: PagedStoreArgs) -> Pool:
+    """Each row goes to the formula as a sequence of its own."""
+    rows, writes = args.rows_and_writes()
+    sequence, index, live = find_runs(writes.starts, writes.counts, len(rows))
+    pages = paged_cache.paged_cache_store(
+        args.pool.read_layer(args.layer),
+        writes.page_table[sequence],
+        rows[:, None],
+        writes.steps[sequence] + index,
+        jnp.int32(live),
+    )
+    return args.pool.write_layer(args.layer, pages)
+
+
+def paged_attention(args: PagedAttentionArgs) -> tuple[Array, Array]:
+    return attention.paged_attention(
+        args.q,
+        args.k.read_layer(args.layer),
+        args.v.read_layer(args.layer),
+        args.page_table,
+        args.lengths,
+        args.q_lengths,
+        logit_scale=args.logit_scale,
+        v_scale=args.v_scale,
+        sinks=args.sinks,
+        **args.masking._asdict(),
+    )
+
+
+def top_k(args: TopKArgs) -> tuple[Array, Array]:
+    return selection.top_k(args.x, *args.selection)
+
+
+def _in_range(start: Array, end: Array, keys: int) -> Array:
+    key = jnp.arange(keys, dtype=jnp.int32)[None, None]
+    return (key >= start[..., None]) & (key < end[..., None])
+
+
+def lightning_indexer(args: IndexerArgs) -> tuple[Array, Array]:
+    pages = args.k.read_layer(args.layer)
+    k, stored = paged_cache.paged_cache_load(pages, args.page_table, args.end.max(1), args.capacity)
+    visible = stored[:, None] & _in_range(args.start, args.end, args.capacity)
+    return indexer.lightning_indexer(args.q, k[:, :, 0], args.weights, visible, args.k_scale, *args.selection)
+
+
+def lightning_indexer_grad(args: IndexerGradArgs) -> tuple[Array, Array, Array]:
+    return indexer.lightning_indexer_grad(
+        args.q, args.k, args.weights, args.indices, args.dy, args.q_lengths, args.k_lengths
+    )
+
+
+def _sparse_operands(args: SparseAttentionArgs) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+    v = args.k[..., : args.value_dim] if args.v is None else args.v
+    return args.q, args.k, v, args.indices, args.filled, args.scale, args.sinks
+
+
+def sparse_attention(args: SparseAttentionArgs) -> tuple[Array, Array]:
+    return sparse.sparse_attention(*_sparse_operands(args))
+
+
+def sparse_attention_grad(args: SparseAttentionGradArgs) -> tuple[Array, Array, Array | None]:
+    operands = _sparse_operands(args.forward)
+    dq, dk, dv = sparse.sparse_attention_grad(*operands, args.cotangents.dout, args.cotangents.dlse)
+    if args.forward.v is None:
+        return dq, dk.at[..., : args.forward.value_dim].add(dv), None
+    return dq, dk, dv
+
+
+def paged_sparse_attention(args: PagedSparseAttentionArgs) -> tuple[Array, Array]:
+    """The whole layer counts as one sequence, which all the queries share."""
+
+    def as_sequence(pool: Pool) -> Array:
+        tokens = pool.read_layer(args.layer).swapaxes(1, 2).astype(jnp.float32)
+        return tokens.reshape(1, -1, *tokens.shape[2:])
+
+    page, offset = args.locate_slots()
+    token = (page * args.k.layout.page_size + offset).reshape(1, -1, page.shape[2])
+    q = args.q.reshape(1, -1, *args.q.shape[2:])
+    v = as_sequence(args.k if args.v is None else args.v)[..., : args.value_dim]
+    v *= args.v_scale.reshape(1, 1, -1, 1)
+    k = as_sequence(args.k)
+    out, lse = sparse.sparse_attention(q, k, v, token, token >= 0, args.logit_scale, args.sinks)
+    return out.reshape(*args.q.shape[:3], -1), lse.reshape(args.q.shape[:3])
+
+
+def slot_logits(args: SparseAttentionArgs) -> Array:
+    return sparse.slot_logits(args.q, args.k, args.indices, args.filled, args.scale)
+
+
+def attention_mass(args: AttentionMassArgs) -> Array:
+    logits = slot_logits(args.attention)
+    return indexer_loss.attention_mass(logits, args.attention.filled, args.attention.sinks, args.lse)
+
+
+def indexer_warmup_loss(args: WarmupArgs) -> tuple[Array, Array]:
+    visible = _in_range(args.start, args.end, args.k.shape[1])
+    return indexer_loss.indexer_warmup_loss(
+        args.index_q, args.index_k, args.weights, args.q, args.k, visible, args.scale, args.sinks, args.lse
+    )
+
+
+def indexer_warmup_loss_grad(args: WarmupGradArgs) -> tuple[Array, Array, Array]:
+    def loss(index_q: Array, index_k: Array, weights: Array) -> Array:
+        return indexer_warmup_loss(args.forward.replace(index_q=index_q, index_k=index_k, weights=weights))[0]
+
+    _, backward = jax.vjp(loss, args.forward.index_q, args.forward.index_k, args.forward.weights)
+    return backward(args.dloss)
+
+
+def quant_rms_norm(args: NormArgs) -> NormResults:
+    return norm.quant_rms_norm(
+        args.x, args.residual, args.gamma, args.beta, args.scale, args.offset, args.eps, args.dtype
+    )
+
+
+def sum(args: SumArgs) -> Array:
+    return summation.sum(args.x, args.summed, args.dtype)
