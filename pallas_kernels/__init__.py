@@ -1,5 +1,5 @@
-"""Pallas kernels, one operator a file, loaded on first use.
+"""The Pallas kernels, by back end and by family. Each is imported when a call first considers it.
 
-Each file has the operator's function, which takes the arguments of its `jaxops.xla` twin and `target`,
-and `support(target, ...)`, which says whether the kernel can run a call and whether it should.
+An operator's file has two functions. One takes the operator's argument record and runs the kernel. `support`
+takes its spec, and says whether the kernel can run the call and whether it should.
 """

@@ -27,7 +27,7 @@ def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_re
     operands, record = jax.tree.flatten(args, is_leaf=lambda x: x is None or isinstance(x, Pool))
 
     def on_shard(*operands: Any) -> Result:
-        return fn(record.unflatten(operands).on_one_device())
+        return fn(jax.tree.unflatten(record, operands).on_one_device())
 
     wrap = _per_shard_of_rows if isinstance(args, RowsRecord) else per_shard
     return wrap(operator, on_shard, labels, args.result_axes, is_reference)(*operands)
@@ -60,7 +60,7 @@ def per_shard(
 
         place = reference_on_shards if is_reference else _with_vmap_rule
         out = place(Axes.of(operator, labelled, result_labels), flat, *arrays)
-        return result_tree.unflatten(map(restore, result_labels, out))
+        return jax.tree.unflatten(result_tree, map(restore, result_labels, out))
 
     return run
 

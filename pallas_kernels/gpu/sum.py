@@ -144,7 +144,8 @@ def sum(args: SumArgs, target: Target) -> Array:
     x = args.x
     axes = args.summed
     shape = [n for a, n in enumerate(x.shape) if a not in axes]
-    x, cast = x.astype(summing.streamed_type(x.dtype, args.dtype)), args.dtype
+    x = x.astype(summing.streamed_type(x.dtype, args.dtype))
+    cast: DTypeLike = args.dtype
     while True:
         view = _view(x.shape, axes)
         blocking = _choose_blocking(view, x.dtype)

@@ -119,9 +119,11 @@ def _place(refs: _Inputs, item: Array) -> tuple[Array, Array, Array]:
 
 def _block(refs: _Inputs, item: Array, tiling: Tiling, threads: Any, shared: Shared, **adding: Any) -> Block:
     sequence, query, head_tile = _place(refs, item)
-    per_query = (ref.at[sequence, query] for ref in (refs.q, refs.weights, refs.indices, refs.dy))
+    q, weights, indices, dy = (
+        ref.at[sequence, query] for ref in (refs.q, refs.weights, refs.indices, refs.dy)
+    )
     keys, limit = refs.k.at[:, sequence], refs.limits[sequence, query]
-    return Block(tiling, threads, shared, *per_query, keys, limit, head_tile * HEADS, **adding)
+    return Block(tiling, threads, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS, **adding)
 
 
 def _measure(inputs: _Inputs, tiling: Tiling, target: Target) -> Array:
