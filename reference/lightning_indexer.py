@@ -9,7 +9,8 @@ from jaxops.reference.top_k import top_k as select
 
 def index_scores(q: Array, k: Array, weights: Array, visible: Array) -> Array:
     """`[B, T, S]`, like `visible`. A query or key that is in no visible pair counts as 0."""
-    live_queries, live_keys = visible.any(2)[..., None], visible.any(1)[..., None]
+    live_queries = visible.any(2)[..., None]
+    live_keys = visible.any(1)[..., None]
     q = jnp.where(live_queries[..., None], q.astype(jnp.float32), 0)
     weights = jnp.where(live_queries, weights.astype(jnp.float32), 0)
     k = jnp.where(live_keys, k.astype(jnp.float32), 0)

@@ -24,11 +24,13 @@ def paged_attention(
 ) -> tuple[Array, Array]:
     """The output and the log-sum-exp. The scales are `[G]`; a head with no sink has -inf in `sinks`."""
     batch, queries, heads, _ = q.shape
-    groups, capacity = k_pages.shape[1], page_table.shape[1] * k_pages.shape[2]
+    groups = k_pages.shape[1]
+    capacity = page_table.shape[1] * k_pages.shape[2]
     k, stored = paged_cache_load(k_pages, page_table, lengths, capacity)
     v, _ = paged_cache_load(v_pages, page_table, lengths, capacity)
 
-    query, key = jnp.arange(queries)[None, :, None], jnp.arange(capacity)[None, None, :]
+    query = jnp.arange(queries)[None, :, None]
+    key = jnp.arange(capacity)[None, None, :]
     position = (lengths - q_lengths)[:, None, None] + query
     visible = stored[:, None, :] & (query < q_lengths[:, None, None])
     if causal:

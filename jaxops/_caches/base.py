@@ -1,8 +1,7 @@
 """What `KVCache` and `PagedKVCache` share: the protocol of a step, and every method built on it."""
 
-import abc
 import dataclasses
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches import bookkeeping
+from jaxops._caches.state import CacheState
 from jaxops._core.jax_internals import checked
 from jaxops._core.pool import PageLayout, Pool
 from jaxops._core.ragged import find_runs, starts_of
@@ -50,54 +50,12 @@ def check_sizes(**sizes: Any) -> None:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class CacheTree(abc.ABC):
+class BaseCache(CacheState):
     """A step is one `extend`, then a `write` and an `attend` for each layer.
 
     Every method returns a new cache. Under `jit` with the cache donated, that happens in place. Whatever the
     order of calls, each of a sequence's rows holds what was written for it, or zeros.
     """
-
-    keys: Pool
-    values: Pool
-    k_scale: Array | None
-    """`[layers, G]`; real keys are `stored * k_scale`."""
-    v_scale: Array | None
-    lengths: Array
-    """`[B]`, the tokens of each sequence, this step's included."""
-    _requested: Array
-    """`[B]`, the rows that each sequence brings to this step. They fix the offsets of a packed batch."""
-    _granted: Array
-    """`[B]`, the same, but 0 for a sequence that was refused, or whose step has ended."""
-    _blank_until: Array
-    """`[B]`: the rows that a sequence has from its length up to this position are known to be zero."""
-    max_len: int = dataclasses.field(metadata={"static": True})
-
-    @abc.abstractmethod
-    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, Any]:
-        """Makes room for the tokens of each sequence that `fits`. Says which got it, and what work is left.
-
-        With `clear_all`, a step that has to clear some rows also clears those that later steps would.
-        """
-
-    @abc.abstractmethod
-    def _prepare_rows(self, work: Any) -> Self:
-        """Does what `_reserve` left: makes the reserved rows zero, and no other sequence's."""
-
-    @abc.abstractmethod
-    def _release(self, cleared: Array) -> Self:
-        """Gives back the room past `lengths`. `cleared` marks the sequences that were freed."""
-
-    @abc.abstractmethod
-    def _take(self, sources: Array) -> Self:
-        """Makes the storage of sequence `b` that of `sources[b]`. `lengths` is reordered already."""
-
-    @abc.abstractmethod
-    def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
-        """`pool` as the paged operators take it, and its page table."""
-
-    @property
-    def sequences(self) -> int:
-        return self.lengths.shape[-1]
 
     @property
     def nbytes(self) -> int:
@@ -159,7 +117,8 @@ class CacheTree(abc.ABC):
                 f"shape is {shape!r}; expected ({self.sequences}, T), or (tokens,) for packed rows"
             )
         rows = checks.as_static_int("shape", shape[-1], 0)
-        first, granted = self.lengths - self._granted, self._granted
+        first = self.lengths - self._granted
+        granted = self._granted
         if len(shape) == 2:
             index = jnp.arange(rows, dtype=jnp.int32)[None]
             return jnp.where(index < granted[:, None], first[:, None] + index, -1)
@@ -182,17 +141,30 @@ class CacheTree(abc.ABC):
         cache = dataclasses.replace(self, keys=keys, values=values)
         return cache._drop_tokens_without_rows(k=k, v=v)
 
+    @overload
+    def attend(
+        self, layer: ArrayLike, q: ArrayLike, *, return_lse: Literal[False] = False, **options: Any
+    ) -> Array: ...
+    @overload
+    def attend(
+        self, layer: ArrayLike, q: ArrayLike, *, return_lse: Literal[True], **options: Any
+    ) -> tuple[Array, Array]: ...
+    @overload
+    def attend(
+        self, layer: ArrayLike, q: ArrayLike, *, return_lse: bool, **options: Any
+    ) -> Array | tuple[Array, Array]: ...
     @refuses_symbolic_sizes
     def attend(
         self, layer: ArrayLike, q: ArrayLike, *, indices: ArrayLike | None = None, **options: Any
-    ) -> Any:
+    ) -> Array | tuple[Array, Array]:
         """Attends this step's queries, padded or packed like the rows of `write`, to one layer.
 
         `options` are `paged_attention`'s: `causal`, `scale`, `window`, `soft_cap`, `sinks`, `return_lse`
         and `implementation`. With `indices`, `[B, T, K]`, each of the padded queries attends only to those
         positions, and `options` are `paged_sparse_attention`'s.
         """
-        (keys, table), (values, _) = self._as_pages(self.keys), self._as_pages(self.values)
+        keys, table = self._as_pages(self.keys)
+        values, _ = self._as_pages(self.values)
         layer = checks.as_layer(layer, "the cache", keys)
         lengths = jnp.where(self._granted > 0, self.lengths, 0)
         scales: dict[str, Any] = {
@@ -269,7 +241,8 @@ class CacheTree(abc.ABC):
 
         Each is an index or an array of them; one source may have many targets. A pair with -1 is skipped.
         """
-        sources, targets = checks.as_indices("source", source), checks.as_indices("target", target)
+        sources = checks.as_indices("source", source)
+        targets = checks.as_indices("target", target)
         if sources.shape not in ((), targets.shape):
             raise ValueError(f"source has shape {sources.shape} but target has {targets.shape}; they pair up")
         return bookkeeping.fork(self, sources, targets)[0]
@@ -334,7 +307,7 @@ class CacheTree(abc.ABC):
 
 
 @jax.jit
-def _write_layers(cache: CacheTree, k: Array, v: Array) -> tuple[Pool, Pool]:
+def _write_layers(cache: BaseCache, k: Array, v: Array) -> tuple[Pool, Pool]:
     """The keys and values after a `write` of each layer. It is jitted so that eager calls share the loop."""
 
     def write_layer(

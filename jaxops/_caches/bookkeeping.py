@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._caches.state import CacheState
 from jaxops._core.jax_internals import checked
 from jaxops._core.pool import Pool
 from jaxops._parallel.sharding import gathered, mesh_of, sharded_like
 
-Cache = Any  # A `CacheTree`, which imports this module.
+Cache = TypeVar("Cache", bound=CacheState)
 
 
 def _step(fn: Callable[..., tuple[Cache, Any]]) -> Callable[..., tuple[Cache, Any]]:

@@ -45,7 +45,7 @@ class RowRanges(NamedTuple):
 @jax.jit
 def prepare_pages(pools: Pools, copies: PageCopies) -> Pools:
     """Carries out `copies` in every layer of a pytree of pools, in place."""
-    return _with_derivative_of(_prepare_pages_by_formula, _prepare_pages_in_place)(pools, copies)
+    return _with_derivative_of(_prepare_pages_by_mask, _prepare_pages_in_place)(pools, copies)
 
 
 @jax.jit
@@ -55,10 +55,10 @@ def clear_rows(pool: Pool, ranges: RowRanges) -> Pool:
         return _with_derivative_of(_clear_rows_by_mask, _clear_rows_in_place)(pool, ranges)
 
 
-def _with_derivative_of(formula: Callable[..., Any], in_place: Callable[..., Any]) -> Callable[..., Any]:
-    """A loop whose trip count is traced has no reverse derivative, so it takes its formula's."""
+def _with_derivative_of(by_mask: Callable[..., Any], in_place: Callable[..., Any]) -> Callable[..., Any]:
+    """A loop whose trip count is traced has no reverse derivative, so it takes that of `by_mask`."""
     wrapped = jax.custom_jvp(in_place)
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), jax.jvp(formula, primals, tangents)[1]))
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), jax.jvp(by_mask, primals, tangents)[1]))
     return wrapped
 
 
@@ -95,7 +95,7 @@ def _prepare_pages_in_place(pools: Pools, copies: PageCopies) -> Pools:
     return for_each(copies.selected, prepare, pools)
 
 
-def _prepare_pages_by_formula(pools: Pools, copies: PageCopies) -> Pools:
+def _prepare_pages_by_mask(pools: Pools, copies: PageCopies) -> Pools:
     def prepare(pool: Pool) -> Array:
         target = jnp.where(copies.selected, copies.target, pool.pages)
         source = jnp.arange(pool.pages, dtype=jnp.int32).at[target].set(copies.source, mode="drop")

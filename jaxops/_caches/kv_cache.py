@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._caches.base import CacheTree, as_layer_scales, check_sizes, device_layout
+from jaxops._caches.base import BaseCache, as_layer_scales, check_sizes, device_layout
 from jaxops._caches.clearing import BLOCK_ROWS, RowRanges, clear_rows
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import ceil_div
@@ -24,7 +24,7 @@ _TILE = 128
 @serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class KVCache(CacheTree):
+class KVCache(BaseCache):
     """Keys and values of `B` sequences in contiguous buffers. Its methods are `PagedKVCache`'s.
 
     `keys` and `values` stand for `[layers, B, max_len, G, D]` arrays, and go to `kv_cache_update` and

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches import allocator
-from jaxops._caches.base import CacheTree, as_layer_scales, check_sizes, device_layout
+from jaxops._caches.base import BaseCache, as_layer_scales, check_sizes, device_layout
 from jaxops._caches.clearing import PageCopies, prepare_pages
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import ceil_div
@@ -23,7 +23,7 @@ from jaxops._parallel.sharding import is_concrete
 @serializable
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class PagedKVCache(CacheTree):
+class PagedKVCache(BaseCache):
     """Keys and values of `B` sequences in one pool of pages, with an allocator that runs under `jit`.
 
     Forked sequences share pages, and a shared page is copied when one of them writes into it. `keys`,

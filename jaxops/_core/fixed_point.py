@@ -51,7 +51,8 @@ def decode(sums: list[Array], unit: Array, terms: int) -> Array:
 
 def scatter_add(index: Array, values: Array, rows: int) -> Array:
     """`zeros((rows, D)).at[index].add(values, mode="drop")`, for `[n]` and float32 `[n, D]`."""
-    unit, terms = units(index, jnp.abs(values).max(1), rows, len(index)), len(index)
+    unit = units(index, jnp.abs(values).max(1), rows, len(index))
+    terms = len(index)
     limbs = encode(values / unit.at[index].get(mode="clip")[:, None], 2, terms)
     zeros = jnp.zeros((rows, values.shape[1]), jnp.int32)
     return decode([zeros.at[index].add(limb, mode="drop") for limb in limbs], unit, terms)

@@ -177,6 +177,7 @@ class Pool:
 
 
 Pages = Array | Pool
+"""An array of pages, or the storage of a cache."""
 
 
 def layout_of(pages: Pages) -> PageLayout:

@@ -95,7 +95,8 @@ def gradient(steps: Steps, backward: WarmupGradArgs) -> tuple[Array, Array, Arra
 
 def accelerator_chunks(args: WarmupArgs, pairs: int) -> tuple[int, int]:
     """Of at most `pairs` queries times keys, and 2^27 elements of the queries and their gradients."""
-    keys, per_query = args.k.shape[1], args.q[0, 0].size + 4 * args.index_q[0, 0].size
+    keys = args.k.shape[1]
+    per_query = args.q[0, 0].size + 4 * args.index_q[0, 0].size
     return chunk_shape(args.q.shape, min(pairs // keys, (1 << 27) // per_query), 128)
 
 
@@ -113,7 +114,8 @@ def _pairs(args: WarmupArgs, keys: tuple[Array, Array], chunk: Chunk) -> tuple[P
     index_q, weights, q, start, end = map(
         chunk.queries_of, (args.index_q, args.weights, args.q, args.start, args.end)
     )
-    sees, (index_k, k) = (end > start)[..., None], map(chunk.sequences_of, keys)
+    sees = (end > start)[..., None]
+    index_k, k = map(chunk.sequences_of, keys)
     return (
         Pairs(jnp.where(sees[..., None], index_q, 0), index_k, start, end, jnp.float32(1)),
         jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),

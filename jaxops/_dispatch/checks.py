@@ -243,7 +243,8 @@ def clamp_step(step: Array, counts: Array | int, capacity: int) -> Array:
 def check_page_ids(page_table: Array, pages: int, page_size: int, start: Array | int, end: Array) -> Array:
     """Reports bad page ids among the entries that cover positions `[start, end)` of each sequence."""
     first = jnp.arange(page_table.shape[1], dtype=jnp.int32)[None] * page_size
-    start, end = jnp.broadcast_to(start, end.shape)[:, None], end[:, None]
+    start = jnp.broadcast_to(start, end.shape)[:, None]
+    end = end[:, None]
     used = (first + page_size > start) & (first < end) & (start < end)
     ok = ~used | ((page_table >= -1) & (page_table < pages))
     return checked(page_table, ok, f"page_table has a page id outside [0, {pages}) that is not -1")

@@ -125,11 +125,13 @@ def choose_for_later(
         reason = "named in the call" if implementation else "named by use_implementation"
         if isinstance(name, Tuned):
             settings = settings_for(name, operator, strict=implementation is not None)
-            target, name = dataclasses.replace(target, settings=settings), name._name
+            target = dataclasses.replace(target, settings=settings)
+            name = name._name
             reason += "".join(f", {setting}={value}" for setting, value in settings)
         if name in ("gpu", "tpu"):
             if _interpreting.value:
-                target, reason = dataclasses.replace(target, interpret=True), f"{reason}, interpreted"
+                target = dataclasses.replace(target, interpret=True)
+                reason = f"{reason}, interpreted"
             refusal = _support(name, operator, target, spec).refusal
             if name == "gpu" and target.interpret and not refusal and find_mesh(operands).size > 1:
                 synchronise_gpu_interpreter()

@@ -110,4 +110,5 @@ class Display:
             if running[b]:
                 self._printed = len(text)
                 return
-            self._current, self._printed = b + 1, 0
+            self._current = b + 1
+            self._printed = 0

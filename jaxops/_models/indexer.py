@@ -36,7 +36,8 @@ class Indexer:
 
 def shapes(config: llama.Config, heads: int = HEADS) -> dict[str, tuple[int, ...]]:
     """Of each field of `Weights`."""
-    rows, dim = (heads + 1) * config.head_dim + heads, config.head_dim
+    rows = (heads + 1) * config.head_dim + heads
+    dim = config.head_dim
     return {"projection": (rows, config.width), "bias": (rows,), "key_gain": (dim,), "key_bias": (dim,)}
 
 
@@ -55,7 +56,8 @@ def untrained(config: llama.Config, seed: int) -> Weights:
 
 def project(weights: Weights, normal: Array, rotation: tuple[Array, Array]) -> tuple[Array, Array, Array]:
     """Queries `[..., H, D]`, keys `[..., D]` and weights `[..., H]`, from the attention's own input."""
-    heads, dim = count_heads(weights), len(weights.key_gain)
+    heads = count_heads(weights)
+    dim = len(weights.key_gain)
     y = llama.linear(normal.astype(jnp.float32), weights.projection)
     q, k, w = jnp.split(y + jnp.broadcast_to(weights.bias, y.shape), [heads * dim, (heads + 1) * dim], -1)
     k = llama.rms_norm(k - k.mean(-1, keepdims=True), weights.key_gain, _NORM_EPS)

@@ -100,8 +100,11 @@ class Batch:
         chunk: int = PREFILL_CHUNK,
         indexer: Indexer | None = None,
     ) -> None:
-        self._model, self._indexer, self._prompts = model, indexer, prompts
-        self._max_new_tokens, self._stop_ids = max_new_tokens, stop_ids
+        self._model = model
+        self._indexer = indexer
+        self._prompts = prompts
+        self._max_new_tokens = max_new_tokens
+        self._stop_ids = stop_ids
         self.prefill_seconds = self.decode_seconds = 0.0
         self.peak_pages = 0
 
@@ -123,7 +126,8 @@ class Batch:
         self._chunks = _pack(prompts, chunk)
 
         # Steps that feed nothing compile everything, so that the times reported later are of the work alone.
-        zeros, nobody = np.zeros(len(prompts), np.int32), np.zeros(len(prompts), bool)
+        zeros = np.zeros(len(prompts), np.int32)
+        nobody = np.zeros(len(prompts), bool)
         self._step(prefill_step, *self._chunks[0][:2], zeros)
         self._step(decode_step, zeros, nobody)
         self.cache = _free(self.cache, nobody)
@@ -133,11 +137,14 @@ class Batch:
         """Raises `FloatingPointError` if a running sequence's logits are not finite."""
         self.prefill_seconds = self.decode_seconds = 0.0
         ids: list[list[int]] = [[] for _ in self._prompts]
-        running, tokens, fed = np.ones(len(ids), bool), np.zeros(len(ids), np.int32), 0
+        running = np.ones(len(ids), bool)
+        tokens = np.zeros(len(ids), np.int32)
+        fed = 0
         for *chunk, counts in self._chunks:
             predicted, seconds = self._step(prefill_step, *chunk, counts)
             self.prefill_seconds += seconds
-            tokens, fed = np.where(counts > 0, predicted, tokens), fed + int(counts.sum())
+            tokens = np.where(counts > 0, predicted, tokens)
+            fed = fed + int(counts.sum())
             yield Progress(fed, ids, running.tolist())
 
         while True:
@@ -150,7 +157,8 @@ class Batch:
             finished = running & [len(x) == self._max_new_tokens or x[-1] in self._stop_ids for x in ids]
             if finished.any():
                 self.peak_pages = max(self.peak_pages, int(self.cache.pages_used))
-                self.cache, running = _free(self.cache, finished), running & ~finished
+                self.cache = _free(self.cache, finished)
+                running = running & ~finished
             yield Progress(fed, ids, running.tolist())
             if not running.any():
                 return

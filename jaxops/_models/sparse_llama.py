@@ -54,7 +54,8 @@ def decoder_layer(
 
     # Each token stands as a sequence of its own that ends with it, so packed prefill is a wide decode step.
     owners, positions = owners.ravel(), positions.ravel()
-    table, lengths = cache.page_table[owners], jnp.where(owners >= 0, positions + 1, 0)
+    table = cache.page_table[owners]
+    lengths = jnp.where(owners >= 0, positions + 1, 0)
     _, indices = jaxops.paged_lightning_indexer(
         index_q.reshape(len(owners), 1, *index_q.shape[-2:]).astype(x.dtype),
         cache.pools[_POOL],

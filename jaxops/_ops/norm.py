@@ -176,7 +176,8 @@ def _as_real(name: str, x: Any) -> Any:
 
 
 def _as_per_channel(name: str, parameter: Any, x: Any, *, or_one: bool = False) -> Any:
-    parameter, width = _as_real(name, parameter), x.shape[-1]
+    parameter = _as_real(name, parameter)
+    width = x.shape[-1]
     if parameter.shape not in ((width,), (1, width)) and not (or_one and parameter.size == 1):
         expected = f"{'one element, ' * or_one}[{width}] or [1, {width}]"
         raise ValueError(f"{name} has shape {parameter.shape} but x has {x.shape}; expected {expected}")

@@ -64,7 +64,8 @@ def _on_explicit_shards(
 
 def _on_automatic_shards(axes: Axes, fn: FlatFunction, arrays: Sequence[Array]) -> list[Array]:
     """Left to itself, XLA would gather every array that a loop takes slices of, caches included."""
-    precision, x64 = jax.config.jax_default_matmul_precision, jax.config.jax_enable_x64
+    precision = jax.config.jax_default_matmul_precision
+    x64 = jax.config.jax_enable_x64
 
     def divide(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
         parts = partition(axes, operands, mesh.shape, explicit=False)

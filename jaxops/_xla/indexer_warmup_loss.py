@@ -41,14 +41,16 @@ class _Steps:
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def add(first: Array, k: Array, z: Array, counts: Array, state: tuple[Array, Array]) -> Any:
             logits = jnp.where(counts[:, None], z * pairs.scale, -jnp.inf)
-            top = jnp.maximum(state[0], logits.max(3))
-            return top, state[1] * jnp.exp(state[0] - top) + jnp.exp(logits - top[..., None]).sum(3)
+            running_max, denominator = state
+            new_max = jnp.maximum(running_max, logits.max(3))
+            rescaled = denominator * jnp.exp(running_max - new_max)
+            return new_max, rescaled + jnp.exp(logits - new_max[..., None]).sum(3)
 
         # A finite floor keeps the differences defined while a row has seen nothing.
         batch, queries, heads, _ = pairs.q.shape
         floor = jnp.full((batch, heads, queries), jnp.finfo(jnp.float32).min, jnp.float32)
-        top, total = self._fold(pairs, add, (floor, jnp.zeros_like(floor)))
-        return top + jnp.log(total)
+        running_max, denominator = self._fold(pairs, add, (floor, jnp.zeros_like(floor)))
+        return running_max + jnp.log(denominator)
 
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
         def put(first: Array, k: Array, z: Array, counts: Array, sums: Array) -> Array:
@@ -64,7 +66,8 @@ class _Steps:
         weighted = (weights[..., None] * pairs.q.swapaxes(1, 2).astype(jnp.float32)).astype(dtype)
 
         def add(first: Array, k: Array, z: Array, counts: Array, sums: tuple[Array, Array]) -> Any:
-            (u, dk), keys = sums, k.shape[2]
+            u, dk = sums
+            keys = k.shape[2]
             part = jnp.where(counts, lax.dynamic_slice_in_dim(dy, first, keys, 2), 0)
             active = jnp.where(z <= 0, 0, part[:, None]).astype(dtype)  # A NaN is active, so that it shows.
             rows = product("bhts,bhtd->bsd", active, weighted, self.target)
@@ -83,7 +86,8 @@ class _Steps:
 
         The last block moves back to fit. `counts` marks the visible pairs that no earlier block had.
         """
-        (batch, queries, heads, dim), (_, total, groups, _) = pairs.q.shape, pairs.k.shape
+        batch, queries, heads, dim = pairs.q.shape
+        _, total, groups, _ = pairs.k.shape
         most = max((1 << (17 if self.target.platform == "cpu" else 26)) // (batch * heads * queries), 128)
         keys = ceil_div(total, ceil_div(total, most))
         grouped = pairs.q.swapaxes(1, 2).reshape(batch, groups, -1, dim)

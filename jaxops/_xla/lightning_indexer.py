@@ -31,7 +31,8 @@ class Config:
 
 
 def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
-    heads, on_cpu = args.q.shape[2], target.platform == "cpu"
+    heads = args.q.shape[2]
+    on_cpu = target.platform == "cpu"
     most_scores, most_rows, most_products = (
         (1 << 22, 4096, 1 << 19) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
     )
@@ -54,7 +55,9 @@ def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
 def _index_chunk(
     selection: Selection, piece: int, pieces: int, target: Target, part: IndexerArgs
 ) -> tuple[Array, Array]:
-    (sequences, queries), keys, page_size = part.start.shape, piece * pieces, part.k.layout.page_size
+    sequences, queries = part.start.shape
+    keys = piece * pieces
+    page_size = part.k.layout.page_size
     first, stop = tile_range(part.start, part.end, keys)
     q = as_operand(part.q, target)
 
@@ -79,7 +82,8 @@ def _index_chunk(
         return lax.dynamic_update_slice_in_dim(ranks, scored, block * keys, 2, allow_negative_indices=False)
 
     # Column 0 is the first key of each sequence's first block.
-    blocks, width = (stop - first).max(), round_up(part.capacity, keys)
+    blocks = (stop - first).max()
+    width = round_up(part.capacity, keys)
     ranks = lax.fori_loop(0, blocks, score_block, lax.empty((sequences, queries, width), jnp.int32))
     origin = (first * keys)[:, None, None]
 

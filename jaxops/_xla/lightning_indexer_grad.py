@@ -11,10 +11,12 @@ from jaxops._xla.steps import add_rows, product
 
 
 def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
-    (batch, keys, dim), on_cpu = args.k.shape, target.platform == "cpu"
+    batch, keys, dim = args.k.shape
+    on_cpu = target.platform == "cpu"
     per_query = args.indices.shape[2] * max(dim, args.q.shape[2])
     shape = chunk_shape(args.q.shape, max((1 << (19 if on_cpu else 25)) // per_query, 1))
-    all_keys, limits = args.k.reshape(batch * keys, dim), args.key_limits
+    all_keys = args.k.reshape(batch * keys, dim)
+    limits = args.key_limits
     # An accelerator rounds float32 operands too, unless its matmul precision is raised.
     is_rounded = not on_cpu and args.q.dtype == args.k.dtype == jnp.bfloat16
     narrow = is_rounded and args.weights.dtype == jnp.bfloat16

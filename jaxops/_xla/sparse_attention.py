@@ -49,7 +49,8 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tu
     def attend(chunk: Chunk) -> tuple[Array, Array]:
         q, page, offset = map(chunk.queries_of, (args.q, pages, offsets))
         gather = functools.partial(_gather_from_pages, args.layer, page, offset, target)
-        k, filled = gather(args.k), (page >= 0)[:, :, None]
+        k = gather(args.k)
+        filled = (page >= 0)[:, :, None]
         v = k[..., : args.value_dim] if args.v is None else gather(args.v)
         out, lse = _attend(q, k, v, filled, args.logit_scale, args.sinks, target)
         return lax.collapse(out * args.v_scale.reshape(1, 1, -1, 1, 1), 2, 4).astype(q.dtype), lse
@@ -74,20 +75,23 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
 
 def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
     forward = args.forward
-    heads = forward.spec
+    spec = forward.spec
     stored = [x for x in (forward.k, forward.v) if x is not None]
 
     def step(sums: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
-        (rows, filled), q = _find_rows(forward, chunk), chunk.queries_of(forward.q)
+        rows, filled = _find_rows(forward, chunk)
+        q = chunk.queries_of(forward.q)
         k = _gather(forward.k, rows, filled, target)
-        v = k[..., : heads.value_dim] if forward.v is None else _gather(forward.v, rows, filled, target)
+        v = k[..., : spec.value_dim] if forward.v is None else _gather(forward.v, rows, filled, target)
         logits = _logits(q, k, filled, forward.scale, target)
         known = args.cotangents.part(chunk)
 
         def by_group(x: Array) -> Array:
             return x.reshape(*logits.shape[:4], -1)
 
-        q, dout, weights = by_group(q), by_group(known.dout), jnp.exp(logits - by_group(known.lse))
+        q = by_group(q)
+        dout = by_group(known.dout)
+        weights = jnp.exp(logits - by_group(known.lse))
         dweights = product("btgrd,btgjd->btgrj", dout, v, target)
         excess = (weights * (dweights - by_group(known.delta))).sum(4).reshape(known.delta.shape)
         dlogits = (
@@ -96,14 +100,12 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
         weights, exact = (jnp.where(filled[..., None, :], x, 0) for x in (weights, dlogits))
         # A gradient can be too small for float16.
         dtype = jnp.bfloat16 if k.dtype == q.dtype == jnp.bfloat16 else jnp.float32
-        weights, dlogits = (
-            weights.astype(dtype),
-            (key_offsets.rounded(exact) if dtype == jnp.bfloat16 else exact).astype(dtype),
-        )
+        weights = weights.astype(dtype)
+        dlogits = (key_offsets.rounded(exact) if dtype == jnp.bfloat16 else exact).astype(dtype)
         terms = [product("btgrj,btgrd->btgjd", *pair, target) for pair in ((dlogits, q), (weights, dout))]
         if forward.v is None:
-            terms = [terms[0] + pad_to(terms[1], {-1: heads.dim})]
-        rows = jnp.where(filled & chunk.fresh[..., None, None], rows, heads.rows)
+            terms = [terms[0] + pad_to(terms[1], {-1: spec.dim})]
+        rows = jnp.where(filled & chunk.fresh[..., None, None], rows, spec.rows)
         sums = [
             add_rows(total, rows, x, args.deterministic, target) for total, x in zip(sums, terms, strict=True)
         ]
@@ -114,21 +116,22 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
             dq += missed * key_offsets.typical_of_slots(chunk.sequences_of(forward.k), *slots)[:, :, :, None]
         return sums, lax.collapse(dq, 2, 4).astype(q.dtype)
 
-    zeros = [jnp.zeros((heads.rows, x.shape[3]), jnp.float32) for x in stored]
-    sums, dq = scan_chunks(step, zeros, forward.q.shape, _chunks(forward.q, heads, target, 2))
+    zeros = [jnp.zeros((spec.rows, x.shape[3]), jnp.float32) for x in stored]
+    sums, dq = scan_chunks(step, zeros, forward.q.shape, _chunks(forward.q, spec, target, 2))
     dk, *dv = (total.reshape(x.shape) for total, x in zip(sums, stored, strict=True))
     return dq, dk, dv[0] if dv else None
 
 
-def _chunks(q: Array, heads: SparseSpec, target: Target, passes: int = 1) -> tuple[int, int]:
-    per_query = passes * heads.slots * heads.groups * (heads.dim + heads.value_dim + heads.ratio)
+def _chunks(q: Array, spec: SparseSpec, target: Target, passes: int = 1) -> tuple[int, int]:
+    per_query = passes * spec.slots * spec.groups * (spec.dim + spec.value_dim + spec.ratio)
     elements = config_for(Config, target).chunk_elements or 1 << (20 if target.platform == "cpu" else 26)
     return chunk_shape(q.shape, max(elements // per_query, 1))
 
 
 def _find_rows(args: SparseAttentionArgs, chunk: Chunk) -> tuple[Array, Array]:
     """Each slot's row of the `B * S * G` keys, `[b, t, G, K]`, and whether it is filled, `[b, t, 1, K]`."""
-    (_, keys, groups, _), indices = args.k.shape, chunk.queries_of(args.indices)[:, :, None]
+    _, keys, groups, _ = args.k.shape
+    indices = chunk.queries_of(args.indices)[:, :, None]
     sequence = chunk.corner[0] + jnp.arange(chunk.shape[0], dtype=jnp.int32).reshape(-1, 1, 1, 1)
     group = jnp.arange(groups, dtype=jnp.int32).reshape(1, 1, -1, 1)
     return (sequence * keys + indices) * groups + group, (indices >= 0) & (indices < keys)
@@ -139,7 +142,9 @@ def _gather(x: Array, rows: Array, filled: Array, target: Target) -> Array:
 
 
 def _gather_from_pages(layer: Array, page: Array, offset: Array, target: Target, pool: Pool) -> Array:
-    layout, page, offset = pool.layout, page[:, :, None], offset[:, :, None]
+    layout = pool.layout
+    page = page[:, :, None]
+    offset = offset[:, :, None]
     group = jnp.arange(pool.heads, dtype=jnp.int32).reshape(1, 1, -1, 1)
     rows = pool.data.at[layer, page, group, offset // layout.fold].get(mode="clip")
     tokens = layout.decode(rows[..., None, :])
@@ -170,8 +175,8 @@ def _attend(
 
 def _softmax(logits: Array, sinks: Array) -> tuple[Array, Array]:
     sinks = sinks.reshape(1, 1, *logits.shape[2:4], 1)
-    # A finite floor keeps `logits - top` defined in a row that has nothing.
-    top = jnp.maximum(jnp.maximum(logits.max(4, keepdims=True), sinks), jnp.finfo(jnp.float32).min)
-    weights = jnp.exp(logits - top)
-    total = weights.sum(4, keepdims=True) + jnp.exp(sinks - top)
-    return weights * jnp.where(total == 0, 0, 1 / total), (top + jnp.log(total))[..., 0]
+    # A finite floor keeps `logits - row_max` defined in a row that has nothing.
+    row_max = jnp.maximum(jnp.maximum(logits.max(4, keepdims=True), sinks), jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(logits - row_max)
+    denominator = weights.sum(4, keepdims=True) + jnp.exp(sinks - row_max)
+    return weights * jnp.where(denominator == 0, 0, 1 / denominator), (row_max + jnp.log(denominator))[..., 0]

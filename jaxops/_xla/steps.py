@@ -46,7 +46,8 @@ def gather_pieces(pool: Pool, layer: Array, page: Array, slot: Array, piece: int
 
 def add_rows(total: Array, index: Array, rows: Array, deterministic: bool, target: Target) -> Array:
     """`total.at[index].add(rows)`, for float32 `[n, D]` and `[..., D]`. An index of `n` is dropped."""
-    index, rows = index.reshape(-1), rows.reshape(-1, total.shape[1])
+    index = index.reshape(-1)
+    rows = rows.reshape(-1, total.shape[1])
     if deterministic and target.platform == "gpu":  # Elsewhere XLA adds in a fixed order.
         return total + fixed_point.scatter_add(index, rows, len(total))
     # This is the form that XLA rewrites a scatter to. Left to do that itself, it copies the rows on a CPU.

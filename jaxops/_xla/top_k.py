@@ -28,7 +28,9 @@ def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
 
 def select(x: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
     """The ranks and indices of the best of `[rows, N]` floats or ranks, padded with `(HIDDEN, -1)`."""
-    (rows, width), k, on_cpu = x.shape, min(selection.k, x.shape[1]), target.platform == "cpu"
+    rows, width = x.shape
+    k = min(selection.k, x.shape[1])
+    on_cpu = target.platform == "cpu"
     bisect = on_cpu and k >= width // 64 and rows * k >= _WORTH_COMPILING
 
     def select_rows(chunk: Chunk) -> tuple[Array, Array]:

@@ -198,17 +198,20 @@ def cudnn_paged_cache_load(
     pages = checks.as_floats("container", checks.as_array("container", container), fp8=True)
     checks.check_rank("container", pages, "P, G, page_size, D")
     pages, _ = checks.as_pages("container", pages, None)
-    lengths, table = checks.as_indices("seq_len", seq_len), checks.as_indices("page_table", page_table)
+    lengths = checks.as_indices("seq_len", seq_len)
+    table = checks.as_indices("page_table", page_table)
     if lengths.shape[1:] != (1, 1, 1):
         raise ValueError(f"seq_len has shape {lengths.shape}; expected [B, 1, 1, 1]")
-    sequences, page_size = len(lengths), pages.shape[2]
+    sequences = len(lengths)
+    page_size = pages.shape[2]
     s_kv = None if s_kv is None else checks.as_static_int("s_kv", s_kv, 0)
     if ragged_offset is None:
         if table.ndim != 4 or table.shape != (sequences, 1, table.shape[2], 1):
             raise ValueError(
                 f"page_table has shape {table.shape}; expected [{sequences}, 1, n, 1], like seq_len"
             )
-        offsets, table = None, table[:, 0, :, 0]
+        offsets = None
+        table = table[:, 0, :, 0]
         if s_kv is not None and table.shape[1] != ceil_div(s_kv, page_size):
             needed = f"{ceil_div(s_kv, page_size)} pages of {page_size}"
             raise ValueError(f"s_kv is {s_kv}, which takes {needed}, but page_table has {table.shape[1]}")

@@ -202,7 +202,8 @@ def _find_visible(
 ) -> _Visible:
     mode = checks.as_static_int("sparse_mode", sparse_mode)
     _check_choice("sparse_mode", mode, 0, 3)
-    before, after = _as_bound("pre_tokens", pre_tokens), _as_bound("next_tokens", next_tokens)
+    before = _as_bound("pre_tokens", pre_tokens)
+    after = _as_bound("next_tokens", next_tokens)
     q_lengths = _as_lengths("actual_seq_lengths_query", lengths[0], layouts[0], q)
     k_lengths = _as_lengths("actual_seq_lengths_key", lengths[1], layouts[1], k)
     source = "query" if layouts[0] == "BSND" else "actual_seq_lengths_query"
@@ -254,9 +255,11 @@ def _locate(
         sequence, index, _ = (x[None] for x in find_runs(q_starts, q_counts, sizes[0]))
     else:
         sequence, index = jnp.indices((len(q_counts), sizes[0]), jnp.int32)
-    later, length = q_counts[sequence] - 1 - index, k_counts[sequence]
+    later = q_counts[sequence] - 1 - index
+    length = k_counts[sequence]
     position = length - 1 - later
-    start, end = jnp.maximum(position - before, 0), jnp.minimum(position + after + 1, length)
+    start = jnp.maximum(position - before, 0)
+    end = jnp.minimum(position + after + 1, length)
     sees = (later >= 0) & (start < end)
     return _Visible(sequence, k_starts[sequence], jnp.where(sees, start, 0), jnp.where(sees, end, 0))
 

@@ -105,7 +105,8 @@ class _Reader:
 
 def _assemble(reader: _Reader, config: Config) -> Model:
     width, hidden = config.width, config.hidden
-    q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    q_width = config.heads * config.head_dim
+    kv_width = config.kv_heads * config.head_dim
 
     def read(name: str, *shape: int) -> HostArray:
         return reader.read(f"{name}.weight", *shape)

@@ -57,7 +57,8 @@ def read_stop_ids(folder: pathlib.Path) -> frozenset[int]:
 
     stated = settings.get("eos_token_id")
     if stated is None:
-        name, stated = "config.json", config.get("eos_token_id")
+        name = "config.json"
+        stated = config.get("eos_token_id")
     entries = [] if stated is None else stated if isinstance(stated, list) else [stated]
     stop_ids = [entry for entry in entries if type(entry) is int and entry >= 0]
     if len(stop_ids) < len(entries):

@@ -55,7 +55,8 @@ def read_config(folder: pathlib.Path) -> Config:
     settings = config_class(**stated | {"hidden_size": width - width % heads})
     settings.standardize_rope_params()  # As transformers' models do once more, when they are built.
 
-    head_dim, kv_heads = settings.head_dim, settings.num_key_value_heads
+    head_dim = settings.head_dim
+    kv_heads = settings.num_key_value_heads
     if "num_key_value_heads" not in stated and kv_heads != heads and _key_rows(folder) == heads * head_dim:
         kv_heads = heads  # Mistral's default is 8, which these weights rule out.
     if heads % kv_heads or head_dim % 2 or not 0 < head_dim <= _LARGEST_HEAD:

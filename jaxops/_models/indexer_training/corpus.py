@@ -79,7 +79,8 @@ def split(text: str, source: str, tokenizer: Text, config: Config, length: int) 
     """Holds out the end of the text, and trains on sequences spread evenly over the rest."""
     sequences = _sequences(_without_repeats(text), source, tokenizer, config, length)
     count = max(min(len(sequences) // 5, _HELD_OUT_TOKENS // length), _FEWEST_HELD_OUT)
-    held_out, seen = sequences[-count:], {run for row in sequences[-count:] for run in _runs(row)}
+    held_out = sequences[-count:]
+    seen = {run for row in sequences[-count:] for run in _runs(row)}
     # A passage can recur inside different paragraphs, or in a text that has none.
     unseen = [row for row in sequences[:-count] if seen.isdisjoint(_runs(row))]
     if len(unseen) < _FEWEST_TRAINING:
@@ -105,7 +106,8 @@ def _sequences(text: str, source: str, tokenizer: Text, config: Config, length: 
         raise CommandError(f"{source} has the token {max(ids)}, but the model knows {config.vocabulary}")
     # If the tokenizer opens every text with a token, the model expects it at the start of each sequence.
     opening = ids[:1] if ids[:1] == tokenizer.encode("", raw=True)[:1] else []
-    body, size = np.array(ids[len(opening) :], np.int32), length - len(opening)
+    body = np.array(ids[len(opening) :], np.int32)
+    size = length - len(opening)
     if len(body) < (needed := (_FEWEST_TRAINING + _FEWEST_HELD_OUT) * size):
         raise CommandError(
             f"{source} is too short: it has {len(body)} tokens once repeated paragraphs are dropped, "
@@ -123,7 +125,8 @@ def _runs(row: Tokens) -> Iterator[bytes]:
 
 def _positions(count: int, length: int, most: int) -> Tokens:
     """Every other sequence jumps ahead a few times, which shows the indexer distances beyond `length`."""
-    strides, random = np.ones((count, length), np.int32), np.random.default_rng(0)
+    strides = np.ones((count, length), np.int32)
+    random = np.random.default_rng(0)
     if (longest := (most - length) // _JUMPS) > 0:
         shortest = min(length / 4, longest)
         for row in strides[1::2]:

@@ -32,7 +32,8 @@ def evaluate(model: llama.Model, indexer: Indexer, tokens: Tokens, advance: Call
     """Calls `advance` after each layer of each sequence. Raises `FloatingPointError` on overflow."""
     config, top_k = model.config, indexer.top_k
     fresh = [untrained(config, index) for index in range(config.layers)]
-    mass, surprise = np.zeros((config.layers, len(CHOICES))), np.zeros(len(ATTENTIONS))
+    mass = np.zeros((config.layers, len(CHOICES)))
+    surprise = np.zeros(len(ATTENTIONS))
     positions = np.broadcast_to(np.arange(tokens.shape[1], dtype=np.int32), tokens.shape)
     for row, dense in zip(tokens, frozen.embed(model, tokens, positions), strict=True):
         indexed = windowed = dense
@@ -68,7 +69,8 @@ def _pick(
     """The indexer's keys, or without one the window's."""
     if weights is None:
         return window(config, top_k, normal.shape[1])
-    operands, visible = project(weights, normal, rotation), _visible(config, normal.shape[1])
+    operands = project(weights, normal, rotation)
+    visible = _visible(config, normal.shape[1])
     return jaxops.lightning_indexer(*operands, top_k=top_k, key_range=visible, sorted=False)[1]
 
 
@@ -86,7 +88,8 @@ def _mass(
     config: llama.Config, top_k: int, trained: Weights, fresh: Weights, seen: frozen.Activations
 ) -> Array:
     """`[CHOICES]`, averaged over heads and over the queries past the first `top_k`, which keep every key."""
-    q, k = seen.q[0].astype(jnp.float32), seen.k[0].astype(jnp.float32)
+    q = seen.q[0].astype(jnp.float32)
+    k = seen.k[0].astype(jnp.float32)
     picks = [_pick(config, top_k, x, seen.normal, seen.rotation)[0] for x in (trained, fresh, None)]
     keys = jnp.arange(len(k), dtype=jnp.int32)
 

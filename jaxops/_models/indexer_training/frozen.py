@@ -37,7 +37,8 @@ def embed(model: llama.Model, tokens: Tokens, positions: Tokens) -> Iterator[Str
 def dense_layer(config: llama.Config, layer: llama.Layer, stream: Stream) -> tuple[Stream, Activations]:
     normal, q, k, v = llama.before_attention(config, layer, *stream)
     pages = (jnp.swapaxes(k, 1, 2), jnp.swapaxes(v, 1, 2))  # The whole sequence is one page.
-    table, lengths = jnp.zeros((1, 1), jnp.int32), jnp.full(1, q.shape[1], jnp.int32)
+    table = jnp.zeros((1, 1), jnp.int32)
+    lengths = jnp.full(1, q.shape[1], jnp.int32)
     attended, lse = jaxops.paged_attention(q, *pages, table, lengths, window=config.window, return_lse=True)
     x = llama.after_attention(config, layer, stream.x, attended)
     return Stream(x, stream.rotation), Activations(normal, stream.rotation, q, k, lse)

@@ -75,7 +75,9 @@ def train_layer(
     steps: int,
     advance: Callable[[], None],
 ) -> Trained:
-    weights, spread, random = untrained(config, index), _measure(examples), np.random.default_rng(index)
+    weights = untrained(config, index)
+    spread = _measure(examples)
+    random = np.random.default_rng(index)
     order = itertools.chain.from_iterable(random.permutation(len(examples)) for _ in itertools.count())
 
     def probe() -> float:
@@ -84,7 +86,9 @@ def train_layer(
             raise FloatingPointError(f"the loss of layer {index} is {value}")
         return value
 
-    state, losses, warmup = _ADAM.init(weights), [probe()], warmup_steps(steps)
+    state = _ADAM.init(weights)
+    losses = [probe()]
+    warmup = warmup_steps(steps)
     for selected, stage in ((None, range(warmup)), (top_k, range(warmup, steps))):
         for step in stage:
             # The rate climbs for a twentieth of the steps, holds, and falls towards 0 over the last 60%.

@@ -138,7 +138,8 @@ def paged_attention(
     lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
     rows = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, q_offsets, len(table), source)
     _check_heads(queries, k_pages, v_pages)
-    (heads, head_dim), groups = queries.shape[-2:], k_pages.shape[-3]
+    heads, head_dim = queries.shape[-2:]
+    groups = k_pages.shape[-3]
     factors = (
         checks.as_per_head("scale", max(head_dim, 1) ** -0.5 if scale is None else scale),
         checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
@@ -156,7 +157,8 @@ def paged_attention(
 
 
 def _check_heads(q: Array, k_pages: Pages, v_pages: Pages) -> None:
-    (heads, head_dim), groups = q.shape[-2:], k_pages.shape[-3]
+    heads, head_dim = q.shape[-2:]
+    groups = k_pages.shape[-3]
     if k_pages.shape[:-1] != v_pages.shape[:-1]:
         raise ValueError(
             f"k_pages has shape {k_pages.shape} but v_pages has {v_pages.shape}; "
@@ -210,12 +212,14 @@ def _attend(
     if 0 in (q.size, page_table.size, v.data.size):
         return jnp.zeros(out_shape, q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
 
-    sequences, page_size = len(page_table), k.layout.page_size
+    sequences = len(page_table)
+    page_size = k.layout.page_size
     layer, exists = checks.clamp_layer(layer, k.shape[0])
     lengths = checks.clamp_counts("lengths", lengths, sequences, page_table.shape[1] * page_size)
     lengths = jnp.where(exists, lengths, 0)
     if q_offsets is None:
-        starts, q_lengths = None, jnp.int32(q.shape[1]) if q_lengths is None else q_lengths
+        starts = None
+        q_lengths = jnp.int32(q.shape[1]) if q_lengths is None else q_lengths
         q_lengths = checks.clamp_counts("q_lengths", q_lengths, sequences, q.shape[1])
     else:
         starts, q_lengths = checks.clamp_offsets("q_offsets", q_offsets, len(q))

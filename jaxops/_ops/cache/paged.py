@@ -69,7 +69,9 @@ def paged_cache_load(
         max_len = checks.as_static_int("max_len", max_len, 0)
     if table_offsets is None:
         table, source = checks.as_page_table(page_table)
-        offsets, sequences, capacity = None, len(table), table.shape[1] * page_size
+        offsets = None
+        sequences = len(table)
+        capacity = table.shape[1] * page_size
         max_len = capacity if max_len is None else max_len
         if max_len > capacity:
             raise ValueError(f"max_len is {max_len} but a row of page_table holds only {capacity} tokens")
@@ -77,7 +79,8 @@ def paged_cache_load(
         table = checks.as_indices("page_table", page_table)
         checks.check_rank("page_table, with table_offsets,", table, "entries")
         offsets = checks.as_offsets("table_offsets", table_offsets)
-        sequences, source = len(offsets) - 1, f"table_offsets describes {len(offsets) - 1} sequences"
+        sequences = len(offsets) - 1
+        source = f"table_offsets describes {len(offsets) - 1} sequences"
         if max_len is None:
             raise ValueError("max_len is required with table_offsets, because a packed table has no width")
     lengths = checks.as_per_sequence("lengths", lengths, sequences, source)
@@ -188,10 +191,12 @@ def _store(
     pool = as_pool(pages)
     if 0 in (update.size, page_table.size, pool.pages):
         return pages
-    sequences, page_size = len(page_table), pool.layout.page_size
+    sequences = len(page_table)
+    page_size = pool.layout.page_size
     capacity = page_table.shape[1] * page_size
     if q_offsets is None:
-        longest, starts = update.shape[1], None
+        longest = update.shape[1]
+        starts = None
         counts = jnp.int32(longest) if counts is None else counts
         counts = checks.clamp_counts("counts", counts, sequences, longest)
     else:

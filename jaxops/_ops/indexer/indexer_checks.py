@@ -10,10 +10,8 @@ from jaxops._dispatch import checks
 
 
 def as_queries(q: Any, weights: Any, *, fp8: bool) -> tuple[Any, Any]:
-    q, weights = (
-        checks.as_floats("q", checks.as_array("q", q), fp8=fp8),
-        checks.as_floats("weights", weights),
-    )
+    q = checks.as_floats("q", checks.as_array("q", q), fp8=fp8)
+    weights = checks.as_floats("weights", weights)
     checks.check_rank("q", q, "B, T, H, D")
     if weights.shape != q.shape[:3]:
         expected = f"[B, T, H], here {list(q.shape[:3])}"

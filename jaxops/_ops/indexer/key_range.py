@@ -75,8 +75,10 @@ def key_range_from_offsets(
         q_bounds = checks.clamp_rising("q_offsets", q_bounds, len(query))
         k_bounds = checks.clamp_rising("k_offsets", k_bounds, jnp.iinfo(jnp.int32).max)
         after = count_up_to(q_bounds, query)
-        owned, after = (after > 0) & (after < len(q_bounds)), jnp.minimum(after, len(q_bounds) - 1)
-        start, end = k_bounds[after - 1], k_bounds[after]
+        owned = (after > 0) & (after < len(q_bounds))
+        after = jnp.minimum(after, len(q_bounds) - 1)
+        start = k_bounds[after - 1]
+        end = k_bounds[after]
         end = jnp.maximum(end - (q_bounds[after] - 1 - query), start) if causal else end
         return jnp.where(owned, start, 0), jnp.where(owned, end, 0)
 
@@ -103,8 +105,10 @@ def visible_keys(
 ) -> tuple[Array, Array]:
     """The keys `[start, end)` that each of `[B, queries]` sees, or `[0, 0)`. The lengths are in range."""
     later = q_lengths[:, None] - 1 - jnp.arange(queries, dtype=jnp.int32)[None]
-    start, end = jnp.zeros_like(later), k_lengths[:, None] - later * int(causal)
+    start = jnp.zeros_like(later)
+    end = k_lengths[:, None] - later * int(causal)
     if key_range is not None:
-        start, end = jnp.maximum(start, key_range[0]), jnp.minimum(end, key_range[1])
+        start = jnp.maximum(start, key_range[0])
+        end = jnp.minimum(end, key_range[1])
     sees = (later >= 0) & (end > start)
     return jnp.where(sees, start, 0), jnp.where(sees, end, 0)

@@ -139,7 +139,8 @@ def lightning_indexer_grad(
     """
     queries, weights = indexer_checks.as_queries(q, weights, fp8=False)
     keys = indexer_checks.as_keys(k, queries, fp8=False)
-    slots, cotangent = checks.as_slots("indices", indices, queries), checks.as_floats("dy", dy)
+    slots = checks.as_slots("indices", indices, queries)
+    cotangent = checks.as_floats("dy", dy)
     if cotangent.shape != slots.shape:
         raise ValueError(f"dy has shape {cotangent.shape}; expected {slots.shape}, like indices")
     lengths = (

@@ -106,7 +106,8 @@ def sparse_attention(
         3.0
     """
     queries, keys = sparse_checks.as_queries_and_keys(q, k)
-    values, value_dim = None, sparse_checks.as_channels("v", v, keys.shape[3])
+    values = None
+    value_dim = sparse_checks.as_channels("v", v, keys.shape[3])
     if value_dim is None:
         values = checks.as_floats("v", v)
         sparse_checks.check_values("v", values, "k", keys)

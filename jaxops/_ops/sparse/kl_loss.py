@@ -67,7 +67,8 @@ def indexer_kl_loss(
         0.223
     """
     queries, keys = sparse_checks.as_queries_and_keys(q, k)
-    slots, predicted = checks.as_slots("indices", indices, queries), checks.as_floats("scores", scores)
+    slots = checks.as_slots("indices", indices, queries)
+    predicted = checks.as_floats("scores", scores)
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")
     softmax = sparse_checks.as_softmax(scale, sinks, queries)

@@ -121,7 +121,8 @@ def paged_sparse_attention(
             f"q has heads of size {queries.shape[3]} and k_pages of size {dim}; expected one size"
         )
     sparse_checks.check_heads(queries, groups, "k_pages ([P, G, page_size, D])")
-    values, value_dim = None, sparse_checks.as_channels("v_pages", v_pages, dim)
+    values = None
+    value_dim = sparse_checks.as_channels("v_pages", v_pages, dim)
     if value_dim is None:
         values, _ = checks.as_pages("v_pages", v_pages, layer)
         sparse_checks.check_values("v_pages", values, "k_pages", keys)
@@ -162,7 +163,8 @@ def _attend(
     factors: tuple[Array, Array, Array, Array],
 ) -> tuple[Array, Array]:
     value_dim, has_sinks = options
-    k, v = as_pool(k_pages), None if v_pages is None else as_pool(v_pages)
+    k = as_pool(k_pages)
+    v = None if v_pages is None else as_pool(v_pages)
     scale, sinks, k_scale, v_scale = factors
     if 0 in (indices.size, page_table.size, k.data.size):
         return jnp.zeros((*q.shape[:3], value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:3])

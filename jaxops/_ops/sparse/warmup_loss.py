@@ -86,7 +86,8 @@ def indexer_warmup_loss(
 
 
 def _as_indexer(index_q: Any, index_k: Any, weights: Any, q: Array, k: Array) -> tuple[Any, Any, Any]:
-    index_q, index_k = checks.as_floats("index_q", index_q), checks.as_floats("index_k", index_k)
+    index_q = checks.as_floats("index_q", index_q)
+    index_k = checks.as_floats("index_k", index_k)
     weights = checks.as_floats("weights", weights)
     if index_q.ndim != 4 or index_q.shape[:2] != q.shape[:2] or 0 in index_q.shape[2:]:
         expected = f"[B, T, heads, size], here [{len(q)}, {q.shape[1]}, above 0, above 0]"
