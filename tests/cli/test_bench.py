@@ -7,45 +7,50 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxops._cli.bench import (
-    attention,
-    attention_peers,
-    caches,
-    catalogue,
-    indexer,
-    run,
-    sparse,
-    table,
-    worker,
-)
+from jaxops._cli.bench import attention_peers, catalogue, run, table, worker
 from jaxops._cli.bench.case import Case, Contender, jitted, swept
+from jaxops._cli.cases import cache as cache_calls
+from jaxops._cli.cases import indexer as indexer_calls
+from jaxops._cli.cases import sparse as sparse_calls
+from jaxops._cli.cases.attention import attention
+from jaxops._cli.cases.inputs import BF16, F32, FP8, given
+from jaxops._cli.cases.norm import norm
+from jaxops._cli.cases.sum import total
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from jaxops._models.errors import CommandError
 
-LATENT = sparse.Latent(4, 32, 8, 2, 16, 8)
+LATENT = (1, 8, 32, 8, sparse_calls.Heads(2, 1, 16, 8, latent=True))
+# A small call for each kind of row, named so that the catalogue gives it that kind's baselines.
 SMALL = {
-    "decode": lambda: attention.attention(2, 1, 64, 128),
-    "decode-fp8": lambda: attention.attention(1, 1, 64, fp8=True),
-    "prefill": lambda: attention.attention(1, 32, 64),
-    "load": lambda: caches.load(2, 64, "BGDS"),
-    "store": lambda: caches.store(2, 3, 128),
-    "update": lambda: caches.update(2, 8),
-    "shift": lambda: caches.shift(2, 8),
-    "write": lambda: caches.tree_write(True, 64),
-    "indexer-train": lambda: indexer.training(indexer.Sizes(64, 2, 8, jnp.float32, 8), (32,)),
-    "indexer-decode": lambda: indexer.decode(2, indexer.Sizes(128, 2, 8)),
-    "sparse-forward": lambda: sparse.forward(LATENT, (2,)),
-    "sparse-backward": lambda: sparse.backward(LATENT, (2,)),
-    "sparse-loss": lambda: sparse.loss(LATENT, (2,)),
-    "sparse-warm-up": lambda: sparse.warm_up(64, 2, 2, 8),
-    "sparse-decode": lambda: sparse.decode(1, 128, 8),
+    "attention/decode": attention([64, 64], 1, capacity=128),
+    "attention/decode-fp8": attention([64], 1, stored=FP8),
+    "attention/prefill": attention([64], 32),
+    "load/transposed": cache_calls.load([63, 63], layout="BGDS"),
+    "store/prefill": cache_calls.store(2, 3, capacity=128),
+    "update/8": cache_calls.update((2, 8, 8, 128), 1).passing(step=given(2)),
+    "shift/8": cache_calls.shift((2, 8, 8, 128), 1).passing(step=given(5)),
+    "write/paged": cache_calls.write(64, pages=2),
+    "indexer/train": indexer_calls.forward(1, 64, 64, 2, 8, F32, top_k=8),
+    "indexer/decode": indexer_calls.paged([128, 128], 1, 2, top_k=8),
+    "sparse/forward": sparse_calls.attention(*LATENT, sinks=False),
+    "sparse/backward": sparse_calls.attention(*LATENT, sinks=False),
+    "sparse/loss": sparse_calls.kl_loss(*LATENT),
+    "sparse/warm-up": sparse_calls.warm_up(1, 64, 64, (2, 8), sparse_calls.Heads(2, 1, 8)),
+    "sparse/decode": sparse_calls.decode_step([128], 8),
+    "norm/given-scale": norm((4, 128)),
+    "norm/add-dynamic-fp8": norm((4, 128), result=FP8, dynamic=True, residual=BF16),
+    "sum/several": total((3, 4, 5), (0, 2)),
 }
 
 
 @pytest.fixture(autouse=True)
 def short_rounds(monkeypatch):
     monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
+
+
+def small_case(name):
+    return catalogue.with_baselines(name, SMALL[name], "cpu")
 
 
 def statuses(case):
@@ -55,7 +60,7 @@ def statuses(case):
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("name", SMALL)
 def test_we_and_the_baseline_agree_with_the_reference(name):
-    found = statuses(SMALL[name]())
+    found = statuses(small_case(name))
     ours_and_baselines = [
         status for name, status in found.items() if name.endswith("*") or name.startswith(("jnp", "dense"))
     ]
@@ -64,14 +69,14 @@ def test_we_and_the_baseline_agree_with_the_reference(name):
 
 @pytest.mark.usefixtures("quick_compiles")
 def test_a_sweep_checks_each_setting_and_names_one_that_can_be_pasted():
-    description, *reports = worker.measure(swept(SMALL["sparse-forward"](), "cpu"))
+    description, *reports = worker.measure(swept(small_case("sparse/forward"), "cpu"))
     case = {"name": "case", **description, "rows": [row for row in reports if "name" in row]}
     assert [row["status"] for row in case["rows"]] == ["ok"] * 5
     case["rows"][2] |= {"seconds": 1e-9, "slowest": 1e-9}
     case["rows"][3] = {"name": "wrong", "status": "wrong", "note": "error 1"}
     assert "implementation=jaxops.Tuned('xla', elements=1048576), " in table.verdict(case)
     assert "spread" not in table.verdict(case) and "wrong: error 1" in table.rows(case, [case])
-    assert not swept(SMALL["update"](), "cpu").contenders
+    assert not swept(small_case("update/8"), "cpu").contenders
 
 
 def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._cli.cases.inputs import normal
 from jaxops._cli.check import decoder, run, worker
 from jaxops._cli.check.callers import inside_callers
-from jaxops._cli.check.case import Case, normal
+from jaxops._cli.check.case import Case
 from jaxops._cli.check.catalogue import CASES, OPERATORS
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker

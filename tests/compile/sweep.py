@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from tests.compile.cases import BF16, F16, F32, FP8, Case, Spec, ints
+from jaxops._cli.cases.inputs import BF16, F16, F32, FP8
+from tests.compile.cases import Case, Spec, ints
 
 WIDE = (BF16, BF16, F32, F16)
 STORED = (BF16, F32, F16, FP8, FP8, jnp.float8_e5m2)

@@ -8,20 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import jaxops
-from tests.compile.cases import (
-    BF16,
-    CASES,
-    F16,
-    FP8,
-    Case,
-    Spec,
-    assert_no_cache_is_copied,
-    attention,
-    ints,
-    load,
-)
+from jaxops._cli.cases.inputs import BF16, F16, FP8
+from tests.compile.cases import PAST_32_BITS, Case, Spec, assert_no_cache_is_copied, cases_of, ints
 from tests.compile.gpu_compiler import compile_on
 
+CASES = cases_of("serving", "gpu")
 MOVES = [
     "load-64x8K",
     "load-transposed",
@@ -70,14 +61,13 @@ def test_kernels_without_matmuls_compile_for_other_gpus(gpu):
 
 
 def test_a_page_past_2_to_the_31_elements_gets_a_64_bit_offset():
-    case = load(64, 32768)
-    _, (report,) = compile_on("h100", case)
+    _, (report,) = compile_on("h100", PAST_32_BITS["load"])
     page_bytes = 8 * 64 * 128 * 2
     assert re.search(rf"(mul|mad)\.wide\.[su]32[^;]*\b{page_bytes}\b|shl\.b64[^;]*, 17;", report.ptx)
 
 
 def test_attention_compiles_past_2_to_the_31_elements():
-    compiled, _ = compile_on("h100", attention(128, 1, 32768))
+    compiled, _ = compile_on("h100", PAST_32_BITS["attention"])
     assert compiled.memory_analysis().argument_size_in_bytes > 2 * 2 * 2 * 2**31
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxops._cli.check.callers import inside_callers
 from jaxops._cli.check.catalogue import OPERATORS
-from tests.compile.cases import Case, Spec
+from tests.compile.cases import Case
 from tests.compile.gpu_compiler import compile_on
 
 IN_CALLERS = {
@@ -18,7 +18,7 @@ IN_CALLERS = {
 
 
 def for_the_compiler(case):
-    specs = [Spec(x.shape, x.dtype) for x in case.inputs]
+    specs = [x.spec("gpu") for x in case.inputs]
     return Case(case, lambda _: specs, len(specs) * case.donated, highest=case.precision == "highest")
 
 

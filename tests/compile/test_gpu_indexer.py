@@ -5,10 +5,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from tests.compile.cases import assert_no_cache_is_copied
+from tests.compile.cases import assert_no_cache_is_copied, cases_of
 from tests.compile.gpu_compiler import compile_on
-from tests.compile.indexer_cases import CASES, GPU_ONLY
 
+CASES = cases_of("indexer", "gpu")
 NEEDED = {
     "top_k": [r"LDG?\.E\.128", "ATOMS"],
     "index_scores": ["[HQ]GMMA", "UTMALDG"],
@@ -17,9 +17,9 @@ NEEDED = {
 }
 
 
-@pytest.mark.parametrize("name", CASES | GPU_ONLY)
+@pytest.mark.parametrize("name", CASES)
 def test_h100(name):
-    case = (CASES | GPU_ONLY)[name]
+    case = CASES[name]
     compiled, reports = compile_on("h100", case, None if case.tuned else "gpu")
     assert_no_cache_is_copied(compiled, case)
     assert reports

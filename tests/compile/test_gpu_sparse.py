@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.compile.cases import assert_no_cache_is_copied
+from tests.compile.cases import assert_no_cache_is_copied, cases_of
 from tests.compile.gpu_compiler import compile_on
-from tests.compile.sparse_cases import CASES
+
+CASES = cases_of("sparse", "gpu")
 
 
 @pytest.mark.parametrize("name", CASES)

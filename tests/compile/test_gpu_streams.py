@@ -6,11 +6,13 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from jaxops._cli.cases.inputs import BF16
 from jaxops.pallas_kernels.gpu import sum as gpu_sum
-from tests.compile.cases import BF16
+from tests.compile.cases import cases_of
 from tests.compile.gpu_compiler import compile_on
-from tests.compile.stream_cases import CASES, PAST_32_BITS, assert_one_pass, norm, passes, total
+from tests.compile.stream_cases import PAST_32_BITS, assert_one_pass, norm, passes, total
 
+CASES = cases_of("streams", "gpu")
 ELSEWHERE = ["norm-7168-dynamic-fp8", "sum-many-short-rows"]
 
 

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
-from tests.compile.cases import CASES, assert_no_cache_is_copied, attention, compile_for, load
+from tests.compile.cases import PAST_32_BITS, assert_no_cache_is_copied, cases_of, compile_for
 from tests.compile.tpu_compiler import TPUS, device, require_isolation
+
+CASES = cases_of("serving", "tpu")
 
 
 @pytest.mark.parametrize(
@@ -19,7 +21,7 @@ def test_compiles_and_copies_no_cache(tpu, name):
     assert_no_cache_is_copied(compiled, CASES[name])
 
 
-@pytest.mark.parametrize("case", [attention(128, 1, 32768), load(64, 32768)], ids=["attention", "load"])
+@pytest.mark.parametrize("case", PAST_32_BITS.values(), ids=list(PAST_32_BITS))
 def test_compiles_past_2_to_the_31_elements(case):
     compiled = compile_for(device("7x"), case, "tpu")
     assert compiled.memory_analysis().argument_size_in_bytes > 2 * 2 * 2**31

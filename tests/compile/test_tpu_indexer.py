@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.compile.cases import assert_no_cache_is_copied, compile_for
-from tests.compile.indexer_cases import CASES
+from tests.compile.cases import assert_no_cache_is_copied, cases_of, compile_for
 from tests.compile.tpu_compiler import device
 
+CASES = cases_of("indexer", "tpu")
 PUBLISHED = ("forward-128K", "backward-128K", "top_k-64x64K", "paged-decode-fp8-keys")
 
 

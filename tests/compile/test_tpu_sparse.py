@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.compile.cases import assert_no_cache_is_copied, compile_for
-from tests.compile.sparse_cases import CASES
+from tests.compile.cases import assert_no_cache_is_copied, cases_of, compile_for
 from tests.compile.tpu_compiler import device
 
+CASES = cases_of("sparse", "tpu")
 PUBLISHED = ("training-latent-32K", "paged-latent-fp8", "loss-latent-32K", "warmup-latent-32K")
 # A v5e's 16 GiB cannot hold the arguments and results of training at 32K tokens.
 ON_V5E = [name for name in CASES if name != "training-latent-32K"]

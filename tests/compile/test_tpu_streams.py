@@ -5,11 +5,13 @@ import re
 import jax.numpy as jnp
 import pytest
 
+from jaxops._cli.cases.inputs import BF16, F32
 from jaxops.pallas_kernels.tpu.lib.stored_order import stored_order
-from tests.compile.cases import BF16, F32, Case, Spec, compile_for
-from tests.compile.stream_cases import CASES, PAST_32_BITS, assert_one_pass, norm, passes
+from tests.compile.cases import Case, Spec, cases_of, compile_for
+from tests.compile.stream_cases import PAST_32_BITS, assert_one_pass, norm, passes
 from tests.compile.tpu_compiler import device
 
+CASES = cases_of("streams", "tpu")
 ON_7X = ["norm-7168-dynamic-fp8", "norm-32768-add-float32", "norm-odd-83", "sum-several", "sum-ragged-rows"]
 
 

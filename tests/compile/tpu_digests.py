@@ -17,14 +17,13 @@ from jax.experimental.mosaic.dialects import tpu as tpu_dialect
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
+from tests.compile.cases import GROUPS, cases_of, lower_for
 
 RECORD = pathlib.Path(__file__).with_name("tpu_digests.json")
-FAMILIES = {"serving": cases, "indexer": indexer_cases, "sparse": sparse_cases, "streams": stream_cases}
-CASES = {f"v5e/{family}/{name}": x for family, module in FAMILIES.items() for name, x in module.CASES.items()}
+CASES = {f"v5e/{group}/{name}": case for group in GROUPS for name, case in cases_of(group, "tpu").items()}
 # Only the sparse kernels are sized by the generation, whose vector memory decides what stays resident.
 CASES |= {
-    f"7x/sparse/{name}": sparse_cases.CASES[name] for name in ("training-latent-32K", "loss-latent-32K")
+    f"7x/sparse/{name}": CASES[f"v5e/sparse/{name}"] for name in ("training-latent-32K", "loss-latent-32K")
 }
 
 NAMES = {"sym_name", "kernel_name", "callee", "message", "mhlo.frontend_attributes"}
@@ -103,7 +102,7 @@ def digests(lowered):
 
 
 def of_case(name):
-    return digests(cases.lower_for(name.partition("/")[0], CASES[name]))
+    return digests(lower_for(name.partition("/")[0], CASES[name]))
 
 
 def main(filters):

@@ -5,21 +5,23 @@ its accesses are counted. The others' work is counted from their tile sizes, for
 gap is an estimate: the time that the issued work would take at the rates below, over the least's.
 """
 
-import dataclasses
 import re
 from typing import NamedTuple
 
 import numpy as np
 
 import jaxops
-from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
-from tests.compile.cases import Case, Spec
+from jaxops._cli.cases import cache, sparse
+from jaxops._cli.cases.call import with_gradient
+from jaxops._cli.cases.indexer import backward, forward
+from jaxops._cli.cases.inputs import K
+from tests.compile.cases import GROUPS, cases_of, for_compiler
 from tests.compile.gpu_compiler import GPUS, compile_on
 from tests.gaps.traffic import issued_bytes
 from tests.support.oracle import BF16, normal
 
 FLOPS, HBM, L2 = 990e12, 3.35e12, 5.5e12  # The first two are NVIDIA's for an H100 SXM; the last is a guess.
-K = 1024
+CASES = {name: case for group in GROUPS for name, case in cases_of(group, "gpu").items()}
 
 
 class Work(NamedTuple):
@@ -34,63 +36,63 @@ def streams():
     q, gamma, norm = normal(3, (1, 1, 32, 128), BF16), x[0], jaxops.quant_rms_norm
     return {
         "attention/decode": (
-            cases.CASES["attention-decode-64x8K"],
+            CASES["attention-decode-64x8K"],
             2 * pages.nbytes,
             lambda: jaxops.paged_attention(q, pages, pages, table, K),
         ),
         "load/tokens-first": (
-            cases.CASES["load-64x8K"],
+            CASES["load-64x8K"],
             2 * rows.nbytes,
             lambda: jaxops.paged_cache_load(pages, table[:, :2], 128),
         ),
         "store/prefill": (
-            cases.store(16, 4 * K),
+            for_compiler(cache.store(16, 4 * K, pooled=True)),
             2 * rows.nbytes,
             lambda: jaxops.paged_cache_store(pages, table, rows, 0),
         ),
         "shift/32K": (
-            cases.CASES["shift-32K"],
+            CASES["shift-32K"],
             2 * rows.nbytes,
             lambda: jaxops.kv_cache_shift(rows, rows[:, :1], 5),
         ),
-        "norm/4096": (stream_cases.CASES["norm-4096"], 3 * x.size, lambda: norm(x, gamma, gamma, 0.05, 3)),
-        "sum/whole": (stream_cases.CASES["sum-whole"], x.nbytes, lambda: jaxops.sum(x)),
+        "norm/4096": (CASES["norm-4096"], 3 * x.size, lambda: norm(x, gamma, gamma, 0.05, 3)),
+        "sum/whole": (CASES["sum-whole"], x.nbytes, lambda: jaxops.sum(x)),
     }
 
 
 def prefill(length=8 * K):
     tiles, own = 32 * (length // 128) * (length // 128 + 1) // 2, length * 32 * 512
     least = Work(own + length * 8 * 512, 32 * length * (length + 1) * 256)
-    return cases.CASES["attention-prefill-8K"], least, Work(own + tiles * 128 * 512, tiles * 128**2 * 512)
+    return CASES["attention-prefill-8K"], least, Work(own + tiles * 128 * 512, tiles * 128**2 * 512)
 
 
 def top_k(rows=64, width=64 * K):
     """Up to four passes over the row, and over the winners of its eight parts."""
     issued = rows * (4 * 4 * width + 8 * 2 * K * (8 + 4 * 4))
-    return indexer_cases.CASES["top_k-64x64K"], Work(rows * 4 * width), Work(issued)
+    return CASES["top_k-64x64K"], Work(rows * 4 * width), Work(issued)
 
 
 def indexer(length=32 * K):
     """Eight queries share a key. Each score is written, and then read up to four times."""
     pairs, own = length * (length + 1) // 2, length * (64 * 256 + 2 * K * 8)
     issued = Work(own + pairs * (256 / 8 + 5 * 4), (pairs + 32 * length) * 64 * 256)
-    return indexer_cases.forward(1, length, length), Work(own, pairs * 64 * 256), issued
+    return for_compiler(forward(1, length, length, ragged=True)), Work(own, pairs * 64 * 256), issued
 
 
 def indexer_backward(length=32 * K):
     """A slot is gathered twice and added to. With float32 weights it meets 3 products first, and then 5."""
     slots, own = length * 2 * K, length * (2 * 64 * 256 + 2 * K * 8)
     issued = Work(own + slots * (2 * 256 + 512), 8 * slots * 64 * 256)
-    return indexer_cases.backward(1, length), Work(own, 3 * slots * 64 * 256), issued
+    return for_compiler(backward(1, length, length)), Work(own, 3 * slots * 64 * 256), issued
 
 
-def latent(case, key_products, value_products, bytes_per_slot, more_channels, own, queries=4 * K):
+def latent(call, key_products, value_products, bytes_per_slot, more_channels, own, queries=4 * K):
     def flops(more_channels):
         return 2 * queries * 2 * K * 128 * (576 * key_products + 512 * value_products + more_channels)
 
     own *= queries * 128 * 2
     issued = Work(own + queries * 2 * K * bytes_per_slot, flops(more_channels))
-    return case, Work(own + 32 * K * 1152, flops(0)), issued
+    return for_compiler(call), Work(own + 32 * K * 1152, flops(0)), issued
 
 
 def warm_up(length=4 * K):
@@ -99,20 +101,13 @@ def warm_up(length=4 * K):
     shared, alone = 3 * 128 + 3 * 64, 64  # Passes in which a streamed tile meets two tiles, and one.
     issued = Work(own + pairs * 256 * (shared / 128 + alone / 64), pairs * 256 * (3 * 128 + 6 * 64))
     least = Work(own, length * (length + 1) * 128 * (128 + 3 * 64))
-    return sparse_cases.warmup(1, length, (64, 128), (128, 1), (128, 128)), least, issued
+    call = sparse.warm_up(1, length, length, (64, 128), sparse.Heads(128, 1, 128))
+    return for_compiler(with_gradient(call)), least, issued
 
 
-def with_32k_keys(case, index):
-    args = list(case.args(None))
-    args[index] = Spec((1, 32 * K, *args[index].shape[2:]), args[index].dtype)
-    return dataclasses.replace(case, args=lambda _: args)
-
-
-def latent_attention(**options) -> Case:
-    return with_32k_keys(sparse_cases.attention(1, 4 * K, 2 * K, **sparse_cases.LATENT, **options), 1)
-
-
-LATENT_LOSS = with_32k_keys(sparse_cases.kl_loss(1, 4 * K, 2 * K, **sparse_cases.LATENT), 3)
+LATENT_ATTENTION = sparse.attention(1, 4 * K, 32 * K, 2 * K, sparse.LATENT)
+LATENT_LOSS = with_gradient(sparse.kl_loss(1, 4 * K, 32 * K, 2 * K, sparse.LATENT))
+LATENT_TRAINING = sparse.with_backward(LATENT_ATTENTION)
 ROWS = {
     "attention/prefill": prefill(),
     "top_k/64x64K": top_k(),
@@ -120,8 +115,8 @@ ROWS = {
     "indexer/backward-32K": indexer_backward(),
     # Each 64 heads gather a key, of 1152 bytes, and backward they gather it twice and add 2304 to it. The
     # loss's kernel gathers it once a sweep for all 128.
-    "sparse/forward": latent(latent_attention(), 1, 1, 2 * 1152, 0, 576 + 512),
-    "sparse/backward": latent(latent_attention(backward=True), 3, 2, 2 * 4608, 576 + 512, 2 * 576 + 2 * 512),
+    "sparse/forward": latent(LATENT_ATTENTION, 1, 1, 2 * 1152, 0, 576 + 512),
+    "sparse/backward": latent(LATENT_TRAINING, 3, 2, 2 * 4608, 576 + 512, 2 * 576 + 2 * 512),
     "sparse/loss": latent(LATENT_LOSS, 1, 0, 2 * 1152, 576, 576),
     "sparse/warm-up": warm_up(),
 }

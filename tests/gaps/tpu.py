@@ -17,11 +17,13 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as masks
 
 import jaxops
-from tests.compile import cases, indexer_cases, sparse_cases, stream_cases
-from tests.compile.cases import BF16, Case, Spec, compile_for, ints
+from jaxops._cli.cases import indexer, sparse
+from jaxops._cli.cases.call import with_gradient
+from jaxops._cli.cases.inputs import BF16, K
+from tests.compile.cases import GROUPS, Case, Spec, cases_of, compile_for, for_compiler, ints
 from tests.compile.tpu_compiler import device, loop_depths
 
-K = 1024
+CASES = {name: case for group in GROUPS for name, case in cases_of(group, "tpu").items()}
 
 
 def jax_decode():
@@ -39,30 +41,30 @@ def jax_prefill():
     )
 
 
-TRAINING = sparse_cases.attention(1, 8 * K, 2 * K, **sparse_cases.LATENT, backward=True)
-LOSS = sparse_cases.kl_loss(1, 8 * K, 2 * K, **sparse_cases.LATENT)
+FORWARD = for_compiler(indexer.forward(1, 32 * K, 32 * K, ragged=True))
+BACKWARD = for_compiler(indexer.backward(1, 32 * K, 32 * K))
+TRAINING = for_compiler(sparse.with_backward(sparse.attention(1, 8 * K, 8 * K, 2 * K, sparse.LATENT)))
+LOSS = for_compiler(with_gradient(sparse.kl_loss(1, 8 * K, 8 * K, 2 * K, sparse.LATENT)))
+WARM_UP = for_compiler(with_gradient(sparse.warm_up(1, 4 * K, 4 * K, (64, 128), sparse.Heads(128, 1, 128))))
 BY_DMA = jaxops.Tuned("tpu", resident=0)
 # Each case, and what one trip of its longest loop does.
 ROWS = {
-    "attention/decode": (cases.CASES["attention-decode-64x8K"], "512 keys of 8 heads"),
+    "attention/decode": (CASES["attention-decode-64x8K"], "512 keys of 8 heads"),
     "JAX's paged_attention": (jax_decode(), "2048 keys of one head"),
-    "attention/prefill": (cases.CASES["attention-prefill-8K"], "512 rows by 512 keys"),
+    "attention/prefill": (CASES["attention-prefill-8K"], "512 rows by 512 keys"),
     "JAX's splash attention": (jax_prefill(), "512 rows by 512 keys"),
-    "load/tokens-first": (cases.CASES["load-64x8K"], "1 MiB"),
-    "store/prefill": (cases.CASES["store-prefill"], "a step's windows"),
-    "shift/32K": (cases.CASES["shift-32K"], "512 KiB"),
-    "norm/4096": (stream_cases.CASES["norm-4096"], "64 rows"),
-    "sum/whole": (stream_cases.CASES["sum-whole"], "1 MiB"),
-    "indexer, forward": (indexer_cases.forward(1, 32 * K, 32 * K), "32 queries by 512 keys; 8 rows of 4096"),
-    "indexer/backward": (indexer_cases.backward(1, 32 * K), "512 slots, moved 16 at a time"),
+    "load/tokens-first": (CASES["load-64x8K"], "1 MiB"),
+    "store/prefill": (CASES["store-prefill"], "a step's windows"),
+    "shift/32K": (CASES["shift-32K"], "512 KiB"),
+    "norm/4096": (CASES["norm-4096"], "64 rows"),
+    "sum/whole": (CASES["sum-whole"], "1 MiB"),
+    "indexer, forward": (FORWARD, "32 queries by 512 keys; 8 rows of 4096"),
+    "indexer/backward": (BACKWARD, "512 slots, moved 16 at a time"),
     "sparse, resident": (TRAINING, "256 slots, moved 32 at a time"),
     "sparse, by DMA": (TRAINING, "256 slots, moved 16 at a time", BY_DMA),
     "sparse/loss, resident": (LOSS, "256 slots, moved 32 at a time"),
     "sparse/loss, by DMA": (LOSS, "256 slots, moved 16 at a time", BY_DMA),
-    "sparse/warm-up": (
-        sparse_cases.warmup(1, 4 * K, (64, 128), (128, 1), (128, 128)),
-        "512 queries by 512 keys",
-    ),
+    "sparse/warm-up": (WARM_UP, "512 queries by 512 keys"),
 }
 
 

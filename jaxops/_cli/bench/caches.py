@@ -1,97 +1,86 @@
 """The cases of the operators that move a cache's tokens, each with its plain baseline."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-import jaxops
-from jaxops._cli.bench.attention import HEAD_DIM, KV_HEADS, PAGE_SIZE
-from jaxops._cli.bench.case import Case, jitted, normal, ours, reference, shuffled_table
-
-_TOKEN_BYTES = KV_HEADS * HEAD_DIM * 2
+from jaxops._cli.bench.case import Case, Contender, jitted, ours, reference
+from jaxops._cli.cases.call import Call
 
 
-def _case(sizes: str, fn: Any, baseline: Any, args: tuple[Any, ...], moved: int, donate: bool) -> Case:
-    contenders = ours(fn, *args, donate=donate) | {
-        "jnp": functools.partial(jitted, baseline, *args, donate=donate)
-    }
+def _case(sizes: str, call: Call, baseline: Callable[..., Array], tokens: int, donate: bool) -> Case:
+    """The job reads and writes this many `tokens`."""
+    cache, *_ = args = call.on_device()
+    heads = cache.shape[1 if "pages" in call.arguments else 2]
+    dim = cache.shape[3]
+    contenders = ours(call, *args, donate=donate)
+    contenders["jnp"] = functools.partial(jitted, baseline, *args, donate=donate)
     return Case(
-        f"{sizes}, 8 heads, D 128, bfloat16", reference(fn, *args), contenders, bytes=2 * moved * _TOKEN_BYTES
+        f"{sizes}, {heads} heads, D {dim}, {cache.dtype}",
+        reference(call, *args),
+        contenders,
+        bytes=2 * tokens * heads * dim * cache.dtype.itemsize,
     )
 
 
-def _pages(batch: int, length: int) -> tuple[Array, Array]:
-    table = shuffled_table(batch, length // PAGE_SIZE)
-    return normal((table.size, KV_HEADS, PAGE_SIZE, HEAD_DIM), jnp.bfloat16), table
+def load(call: Call) -> Case:
+    _, heads, page_size, dim = call.shape("pages")
+    batch, pages_each = call.shape("page_table")
+    length = pages_each * page_size
+    layout = call.arguments["layout"]
 
-
-def load(batch: int, length: int, layout: Any = "BSGD") -> Case:
     def baseline(pages: Array, table: Array, lengths: Array) -> Array:
-        tokens = pages[table].swapaxes(2, 3).reshape(batch, length, KV_HEADS, HEAD_DIM)
+        tokens = pages[table].swapaxes(2, 3).reshape(batch, length, heads, dim)
         live = jnp.arange(length)[None] < lengths[:, None]
         return jnp.einsum(f"BSGD->{layout}", jnp.where(live[..., None, None], tokens, 0))
 
-    args = (*_pages(batch, length), jnp.full(batch, length - 1, jnp.int32))
-    fn = functools.partial(jaxops.paged_cache_load, layout=layout)
-    return _case(f"{batch} x {length} tokens as {layout}", fn, baseline, args, batch * length, donate=False)
+    return _case(f"{batch} x {length} tokens as {layout}", call, baseline, batch * length, donate=False)
 
 
-def store(batch: int, rows: int, length: int) -> Case:
+def store(call: Call) -> Case:
+    batch, rows, *_ = call.shape("update")
+    page_size = call.shape("pages")[2]
+
     def baseline(pages: Array, table: Array, update: Array, step: Array) -> Array:
-        entry, slot = jnp.divmod(step[:, None] + jnp.arange(rows)[None], PAGE_SIZE)
+        entry, slot = jnp.divmod(step[:, None] + jnp.arange(rows)[None], page_size)
         return pages.at[jnp.take_along_axis(table, entry, 1), :, slot].set(update)
 
-    args = (*_pages(batch, length), _rows(batch, rows), jnp.arange(batch) * 37 % (length - rows))
-    sizes = f"{batch} x {rows} rows into {length} tokens"
-    return _case(sizes, jaxops.paged_cache_store, baseline, args, batch * rows, donate=True)
+    sizes = f"{batch} x {rows} rows into {call.shape('page_table')[1] * page_size} tokens"
+    return _case(sizes, call, baseline, batch * rows, donate=True)
 
 
-def update(batch: int, length: int) -> Case:
+def update(call: Call) -> Case:
+    batch, length, *_ = call.shape("cache")
     baseline = functools.partial(lax.dynamic_update_slice_in_dim, axis=1)
-    args = (_rows(batch, length), _rows(batch, 1), jnp.int32(length // 3))
-    return _case(
-        f"{batch} x 1 row into {length} tokens", jaxops.kv_cache_update, baseline, args, batch, donate=True
-    )
+    return _case(f"{batch} x 1 row into {length} tokens", call, baseline, batch, donate=True)
 
 
-def shift(batch: int, length: int) -> Case:
+def shift(call: Call) -> Case:
     def baseline(cache: Array, update: Array, step: Array) -> Array:
         return jnp.concatenate([update, jnp.where(step == 0, 0, cache[:, :-1])], 1)
 
-    args = (_rows(batch, length), _rows(batch, 1), jnp.int32(5))
-    sizes = f"{batch} x {length} tokens by 1"
-    return _case(sizes, jaxops.kv_cache_shift, baseline, args, batch * length, donate=False)
+    batch, length, *_ = call.shape("cache")
+    return _case(f"{batch} x {length} tokens by 1", call, baseline, batch * length, donate=False)
 
 
-def _rows(batch: int, rows: int) -> Array:
-    return normal((batch, rows, KV_HEADS, HEAD_DIM), jnp.bfloat16)
-
-
-def tree_write(paged: bool, length: int, dtype: DTypeLike = jnp.float8_e4m3fn) -> Case:
-    """One token into one layer of a cache pytree. The baseline keeps plain arrays of the same type."""
-    sizes: dict[str, Any] = {"layers": 2, "sequences": 2, "max_len": length, "kv_heads": KV_HEADS}
-    sizes |= {"head_dim": HEAD_DIM, "dtype": dtype}
-    cache = (
-        jaxops.PagedKVCache.create(pages=length // 32, **sizes) if paged else jaxops.KVCache.create(**sizes)
-    )
-    rows = _rows(2, 1)
-    args = (cache.extend(1)[0], jnp.int32(1), rows)
-
-    def write(cache: Any, layer: Array, rows: Array) -> Any:
-        return cache.write(layer, rows, rows)
+def tree_write(call: Call) -> Case:
+    """The baseline keeps plain arrays of the cache's type."""
+    cache, layer, rows = args = call.on_device()
+    layers = cache.keys.shape[0]
+    dtype = cache.keys.dtype
+    batch, _, heads, dim = rows.shape
 
     def baseline(stacks: list[Array], layer: Array, rows: Array) -> list[Array]:
         return [lax.dynamic_update_slice(x, rows.astype(dtype)[None], (layer, 0, 0, 0, 0)) for x in stacks]
 
-    def plain() -> Any:
-        stacks = [jnp.zeros((2, 2, length, KV_HEADS, HEAD_DIM), dtype) for _ in "kv"]
-        return jitted(baseline, stacks, *args[1:], donate=True, as_result=lambda stacks: stacks[0][1])
+    def plain() -> Contender:
+        stacks = [jnp.zeros((layers, batch, cache.max_len, heads, dim), dtype) for _ in "kv"]
+        return jitted(baseline, stacks, layer, rows, donate=True, as_result=lambda stacks: stacks[0][1])
 
     return Case(
-        f"2 x 1 row into 2 layers of {length} tokens, 8 heads, D 128, {jnp.dtype(dtype)}",
-        expected=lambda: reference(write, *args)().read(1)[0],
-        contenders=ours(write, *args, donate=True, as_result=lambda cache: cache.read(1)[0]) | {"jnp": plain},
+        f"{batch} x 1 row into {layers} layers of {cache.max_len} tokens, {heads} heads, D {dim}, {dtype}",
+        expected=lambda: reference(call, *args)().read(1)[0],
+        contenders=ours(call, *args, donate=True, as_result=lambda cache: cache.read(1)[0]) | {"jnp": plain},
     )

@@ -2,14 +2,12 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._core.jax_internals import CPU_MULTIPLIES_BFLOAT16
@@ -134,23 +132,3 @@ def swept(case: Case, platform: str) -> Case:
 
 def reference(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
     return lambda: jax.jit(under("reference", fn))(*args)
-
-
-_seeds = itertools.count()
-
-
-def reseed() -> None:
-    """A case's data does not depend on the cases before it."""
-    global _seeds
-    _seeds = itertools.count()
-
-
-def normal(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Random data, since zeros hide faults and can run faster."""
-    return jax.random.normal(jax.random.key(next(_seeds)), shape, jnp.bfloat16).astype(dtype)
-
-
-def shuffled_table(sequences: int, pages_each: int) -> Array:
-    return jax.random.permutation(jax.random.key(next(_seeds)), sequences * pages_each).reshape(
-        sequences, pages_each
-    )

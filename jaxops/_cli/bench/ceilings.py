@@ -5,11 +5,12 @@ import functools
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxops._cli.bench.case import Case, jitted, normal
+from jaxops._cli.bench.case import Case, jitted
+from jaxops._cli.cases.inputs import normal
 
 
 def copy(mebibytes: int) -> Case:
-    x = normal((mebibytes, 256, 1024), jnp.float32)
+    x = normal(jnp.float32, mebibytes, 256, 1024).on_device(seed=0)
 
     # A donated buffer is not allocated anew on each call, which on a CPU costs more than the copy.
     contenders = {
@@ -20,7 +21,7 @@ def copy(mebibytes: int) -> Case:
 
 
 def matmul(size: int, dtype: DTypeLike) -> Case:
-    a, b = normal((size, size), dtype), normal((size, size), dtype)
+    a, b = (normal(dtype, size, size).on_device(seed) for seed in range(2))
     return Case(
         f"{size} x {size} x {size}, {jnp.dtype(dtype)}",
         expected=lambda: jnp.matmul(a[:8].astype(jnp.float32), b.astype(jnp.float32), precision="highest"),

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._cli.bench.case import (
@@ -23,36 +22,37 @@ from jaxops._cli.bench.case import (
     flattened,
     jitted,
     multiplied_as,
-    normal,
     ours,
     over_chunks,
     reference,
-    shuffled_table,
     under,
 )
-
-K = 1024
+from jaxops._cli.cases.call import Call
+from jaxops._cli.cases.inputs import K, normal
 
 
 class Sizes(NamedTuple):
+    """A call of the indexer, over contiguous keys or over pages, with the sizes that its work depends on."""
+
+    call: Call
     length: int
-    heads: int = 64
-    top_k: int = 2 * K
-    dtype: DTypeLike = jnp.bfloat16
-    dim: int = 128
+    heads: int
+    dim: int
+    top_k: int
+
+    @classmethod
+    def of(cls, call: Call) -> "Sizes":
+        is_paged = "k_pages" in call.arguments
+        length = call.shape("page_table")[1] * call.shape("k_pages")[2] if is_paged else call.shape("k")[1]
+        _, _, heads, dim = call.shape("q")
+        return cls(call, length, heads, dim, call.arguments["top_k"])
 
     def __str__(self) -> str:
-        return (
-            f"{self.length} tokens, H {self.heads}, D {self.dim}, top {self.top_k}, {jnp.dtype(self.dtype)}"
-        )
+        dtype = jnp.dtype(self.call.arguments["q"].dtype)
+        return f"{self.length} tokens, H {self.heads}, D {self.dim}, top {self.top_k}, {dtype}"
 
-    def operands(self, make: Callable[..., Any] = normal) -> tuple[Array, Array, Array]:
-        shape = (1, self.length, self.heads, self.dim)
-        return (
-            make(shape, self.dtype),
-            make((1, self.length, self.dim), self.dtype),
-            make(shape[:3], jnp.float32),
-        )
+    def operands(self) -> list[Array]:
+        return self.call.on_device()
 
     def flops(self, keys: int) -> int:
         """Of one product over each query's visible keys, but at most `keys` of them."""
@@ -60,26 +60,9 @@ class Sizes(NamedTuple):
         return 2 * pairs * self.heads * self.dim
 
 
-def cases(platform: str) -> dict[str, Callable[[], Case]]:
-    partial = functools.partial
-    found: dict[str, Callable[[], Case]] = {"top_k/64x64K": partial(top_k, 64, 64 * K, 2 * K)}
-    if platform == "cpu":
-        found["indexer/train-4K"] = partial(training, Sizes(4 * K, 32, 512, jnp.float32), (8,))
-        found["indexer/decode"] = partial(decode, 4, Sizes(32 * K))
-    else:
-        for length in (8, 32):
-            found[f"indexer/train-{length}K"] = partial(training, Sizes(length * K), (64, 256))
-            found[f"indexer/scores-{length}K"] = partial(scoring, Sizes(length * K))
-            found[f"indexer/backward-{length}K"] = partial(backward, Sizes(length * K))
-        found["indexer/decode"] = partial(decode, 64, Sizes(64 * K))
-    return found | {"indexer/memory-128K": partial(memory, Sizes(128 * K))}
-
-
-def top_k(rows: int, width: int, k: int) -> Case:
-    x = jax.random.normal(jax.random.key(0), (rows, width))
-
-    def values(x: Array, **options: Any) -> tuple[Array, Array]:
-        return jaxops.top_k(x, k, **options)
+def top_k(call: Call) -> Case:
+    (x,) = call.on_device()
+    k = call.arguments["k"]
 
     def torch_topk() -> Contender:
         torch: Any = importlib.import_module("torch")
@@ -91,7 +74,7 @@ def top_k(rows: int, width: int, k: int) -> Case:
             as_result=lambda out: out.values.cpu().numpy(),
         )
 
-    contenders = ours(values, x, as_result=lambda out: out[0])
+    contenders = ours(call, x, as_result=lambda out: out[0])
     peers = {"lax.top_k": functools.partial(lax.top_k, k=k)}
     if "is_stable" in inspect.signature(lax.top_k).parameters:
         peers["lax.top_k, unstable"] = functools.partial(lax.top_k, k=k, is_stable=False)
@@ -99,8 +82,8 @@ def top_k(rows: int, width: int, k: int) -> Case:
         contenders[name] = functools.partial(jitted, peer, x, as_result=lambda out: out[0])
     contenders |= {"PyTorch topk": torch_topk} if jax.default_backend() != "tpu" else {}
     return Case(
-        f"the best {k} of {rows} x {width}, float32",
-        lambda: reference(values, x)()[0],
+        f"the best {k} of {x.shape[0]} x {x.shape[1]}, {x.dtype}",
+        lambda: reference(call, x)()[0],
         contenders,
         bytes=x.nbytes,
     )
@@ -126,22 +109,23 @@ def _step(index: Callable[..., Array]) -> Callable[..., Any]:
     return jax.value_and_grad(lambda *args: jax.nn.logsumexp(index(*args) / 100, 2).sum(), (0, 1, 2))
 
 
-def training(sizes: Sizes, chunk_sizes: tuple[int, ...]) -> Case:
-    args, count = sizes.operands(), sizes.top_k
+def training(call: Call, chunk_sizes: tuple[int, ...]) -> Case:
+    sizes = Sizes.of(call)
+    args = call.on_device()
 
     def plain(q: Array, k: Array, weights: Array, end: Array) -> Array:
         visible = jnp.arange(k.shape[1])[None, None] < end[..., None]
         scores = jnp.where(visible, _plain_scores(q, k, weights), -jnp.inf)
-        indices = checkpoint_name(lax.top_k(lax.stop_gradient(scores), count)[1], "indices")
+        indices = checkpoint_name(lax.top_k(lax.stop_gradient(scores), sizes.top_k)[1], "indices")
         return jnp.take_along_axis(scores, indices, 2)
 
     def formula(q: Array, k: Array, weights: Array, end: Array) -> Array:
-        return jaxops.lightning_indexer(q, k, weights, top_k=count, causal=False, key_range=(0, end))[0]
+        return call.passing(causal=False, key_range=(0, end))(q, k, weights)[0]
 
     def as_result(out: Any) -> Array:
         return flattened(out[1])
 
-    step = _step(lambda *args: jaxops.lightning_indexer(*args, top_k=count)[0])
+    step = _step(lambda *args: call(*args)[0])
     contenders = ours(step, *args, as_result=as_result)
     # The plain checkpoint runs `top_k` again in the backward pass. Saving the indices spares it that.
     policies = {"": None, ", indices saved": jax.checkpoint_policies.save_only_these_names("indices")}
@@ -153,7 +137,7 @@ def training(sizes: Sizes, chunk_sizes: tuple[int, ...]) -> Case:
         lambda: as_result(reference(_step(functools.partial(_over_chunks, formula, 64)), *args)()),
         contenders,
         tolerance=2e-2,
-        flops=sizes.flops(sizes.length) + 3 * sizes.flops(count),
+        flops=sizes.flops(sizes.length) + 3 * sizes.flops(sizes.top_k),
     )
 
 
@@ -191,10 +175,11 @@ def scoring(sizes: Sizes) -> Case:
     )
 
 
-def backward(sizes: Sizes) -> Case:
-    q, k, weights = sizes.operands()
-    indices = jaxops.lightning_indexer(q, k, weights, top_k=sizes.top_k)[1]
-    args = (q, k, weights, indices, normal(indices.shape, jnp.float32))
+def backward(forward: Call) -> Case:
+    sizes = Sizes.of(forward)
+    q, k, weights = forward.on_device()
+    _, indices = forward(q, k, weights)
+    args = (q, k, weights, indices, normal(jnp.float32, *indices.shape).on_device(seed=3))
     contenders = ours(jaxops.lightning_indexer_grad, *args, as_result=flattened)
     atomic = functools.partial(jaxops.lightning_indexer_grad, deterministic=False)
     contenders["jaxops, deterministic=False"] = functools.partial(jitted, atomic, *args, as_result=flattened)
@@ -209,38 +194,34 @@ def backward(sizes: Sizes) -> Case:
     return Case(str(sizes), expected, contenders, tolerance=2e-2, flops=3 * sizes.flops(sizes.top_k))
 
 
-def decode(batch: int, sizes: Sizes) -> Case:
-    table, lengths = shuffled_table(batch, sizes.length // 64), jnp.full(batch, sizes.length, jnp.int32)
-    q, pages = (
-        normal(shape, sizes.dtype)
-        for shape in ((batch, 1, sizes.heads, sizes.dim), (table.size, 1, 64, sizes.dim))
-    )
-    args = (q, pages, normal(q.shape[:3], jnp.float32), table, lengths)
+def decode(call: Call) -> Case:
+    sizes = Sizes.of(call)
+    q, pages, *_ = args = call.on_device()
+    batch = len(q)
 
     def plain(q: Array, pages: Array, weights: Array, table: Array, lengths: Array) -> Any:
         scores = _plain_scores(q, pages[table].reshape(batch, -1, sizes.dim), weights)
         visible = jnp.arange(sizes.length)[None, None] < lengths[:, None, None]
         return lax.top_k(jnp.where(visible, scores, -jnp.inf), sizes.top_k)
 
-    index = functools.partial(jaxops.paged_lightning_indexer, top_k=sizes.top_k)
-    contenders = ours(index, *args, as_result=lambda out: out[0])
+    contenders = ours(call, *args, as_result=lambda out: out[0])
     contenders["jnp gather, score, top_k"] = functools.partial(
         jitted, plain, *args, as_result=lambda out: out[0]
     )
     return Case(
         f"{batch} x 1 query, {sizes}",
-        lambda: reference(index, *args)()[0],
+        lambda: reference(call, *args)()[0],
         contenders,
         1e-3,
         bytes=pages.nbytes,
     )
 
 
-def memory(sizes: Sizes) -> Case:
-    args, per_slot = sizes.operands(jax.ShapeDtypeStruct), (1, sizes.length, sizes.top_k)
-    slots = [jax.ShapeDtypeStruct(per_slot, dtype) for dtype in (jnp.int32, jnp.float32)]
+def memory(forward: Call) -> Case:
+    args = forward.specs(jax.default_backend())
+    scores, indices = jax.eval_shape(forward, *args)
     contenders: dict[str, Builder] = {
-        "jaxops forward": functools.partial(compiled, jaxops.lightning_indexer, *args),
-        "jaxops backward": functools.partial(compiled, jaxops.lightning_indexer_grad, *args, *slots),
+        "jaxops forward": functools.partial(compiled, forward, *args),
+        "jaxops backward": functools.partial(compiled, jaxops.lightning_indexer_grad, *args, indices, scores),
     }
-    return Case(str(sizes), lambda: None, contenders)
+    return Case(str(Sizes.of(forward)), lambda: None, contenders)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops._cli.bench import catalogue
-from jaxops._cli.bench.case import Case, Contender, reseed, swept
+from jaxops._cli.bench.case import Case, Contender, swept
 from jaxops._cli.workers import Report, serve
 
 _ROUNDS = 7
@@ -95,7 +95,6 @@ def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float
 
 def _reports(name: str, tune: bool, side_by_side: bool) -> Iterator[Report]:
     gc.collect()  # The last case's arrays.
-    reseed()
     try:
         case = catalogue.cases(jax.default_backend())[name]()
         case = swept(case, jax.default_backend()) if tune and name not in catalogue.CEILINGS else case

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._cli.cases.inputs import Input
 from jaxops._cli.check.case import Case
 
 _STACKED = 3
@@ -64,8 +65,12 @@ def _with_repeated_operands(case: Case, *stacks: Array) -> Any:
     return case(*operands(1)), case(*operands(2)), stacks[0][0]
 
 
-def _kind(x: Any) -> tuple[Any, ...]:
-    return x.shape, x.dtype
+def _kind(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _stacked(x: Input) -> Input:
+    return Input((_STACKED, *x.shape), x.dtype, lambda rng, _: [x.on_host(rng) for _ in range(_STACKED)])
 
 
 _PROGRAMS: dict[str, Callable[..., Any]] = {
@@ -84,7 +89,7 @@ def inside_callers(case: Case) -> dict[str, Case]:
         name: dataclasses.replace(
             case,
             fn=functools.partial(program, case),
-            inputs=tuple(x.stacked(_STACKED) for x in case.inputs),
+            inputs=tuple(map(_stacked, case.inputs)),
             differentiated=0,
             donated=program is _in_place,
         )

@@ -7,51 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
-from numpy.typing import ArrayLike, NDArray
 
-Shape = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True)
-class Input:
-    """An argument. Its values are drawn on the host, and only when the case runs."""
-
-    shape: Shape
-    dtype: DTypeLike
-    values: Callable[[np.random.Generator, Shape], ArrayLike]
-
-    def draw(self, rng: np.random.Generator) -> NDArray[Any]:
-        return np.asarray(self.values(rng, self.shape)).astype(self.dtype)
-
-    def stacked(self, count: int) -> "Input":
-        return Input((count, *self.shape), self.dtype, lambda rng, _: [self.draw(rng) for _ in range(count)])
-
-
-def normal(dtype: DTypeLike, *shape: int, scale: float = 1) -> Input:
-    return Input(shape, dtype, lambda rng, shape: scale * rng.standard_normal(shape, np.float32))
-
-
-def on_grid(dtype: DTypeLike, *shape: int) -> Input:
-    """Quarters from -1 to 1. Their sums and products are exact, so near ties cannot fall either way."""
-    return Input(shape, dtype, lambda rng, shape: rng.integers(-4, 5, shape, np.int8) / np.float32(4))
-
-
-def integers(low: int, high: int, *shape: int) -> Input:
-    return Input(shape, jnp.int32, lambda rng, shape: rng.integers(low, high, shape, np.int32))
-
-
-def given(*values: int) -> Input:
-    return Input((len(values),), jnp.int32, lambda *_: values)
-
-
-def page_table(sequences: int, pages_each: int) -> Input:
-    """Every page of a pool of `sequences * pages_each`, shuffled."""
-    return Input(
-        (sequences, pages_each), jnp.int32, lambda rng, shape: rng.permutation(np.prod(shape)).reshape(shape)
-    )
+from jaxops._cli.cases.call import Call
+from jaxops._cli.cases.inputs import Input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +29,20 @@ class Case:
     jitted: bool = True
     """False if `fn` compiles its own steps."""
 
+    @classmethod
+    def of(cls, call: Call) -> "Case":
+        inputs = tuple(x for x in call.inputs.values() if isinstance(x, Input))
+        return cls(
+            call,
+            inputs,
+            call.tolerance,
+            call.differentiated,
+            precision="highest" if call.highest else None,
+            repeatable=call.arguments.get("deterministic", True),
+        )
+
     def __call__(self, *arrays: Array) -> Any:
-        """The results and the gradients."""
+        """Returns the results, and their gradients if any input has one."""
         if not self.differentiated:
             return self.fn(*arrays)
 

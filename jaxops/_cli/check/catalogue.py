@@ -1,14 +1,15 @@
-"""Every case, by name. Nothing here starts a back end.
+"""Every case of the check, by name: the table's rows, each `plain` one inside callers, and the decoders."""
 
-Each operator has a `plain` case, which runs inside callers' programs, an `odd` one whose sizes fit no tile,
-and `long` ones that cross its chunks of queries and its splits of keys.
-"""
-
-from jaxops._cli.check import decoder, serving, training
+from jaxops._cli.cases.table import FAMILIES
+from jaxops._cli.check import decoder
 from jaxops._cli.check.callers import inside_callers
 from jaxops._cli.check.case import Case
 
-OPERATORS = serving.CASES | training.CASES
+OPERATORS = {
+    operator: {name: Case.of(call) for name, call in rows.items()}
+    for family in FAMILIES.values()
+    for operator, rows in family.checked.items()
+}
 
 
 def _of_operator(cases: dict[str, Case]) -> dict[str, Case]:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jaxops
-from jaxops._cli.check.case import Case, Input, integers, normal
+from jaxops._cli.cases.inputs import Input, integers, normal
+from jaxops._cli.check.case import Case
 from jaxops._models import indexer, llama, sparse_llama
 
 SMOLLM2 = llama.Config(
@@ -87,8 +88,8 @@ def _step(
     selector: indexer.Indexer | None,
     cache: jaxops.PagedKVCache,
     tokens: Array,
-    counts: Any,
-    owners: Any,
+    counts: ArrayLike,
+    owners: ArrayLike,
 ) -> tuple[jaxops.PagedKVCache, Array]:
     """Also takes away the embedding, which would hide an error in what the layers add."""
     cache, _ = cache.extend(counts)

@@ -26,7 +26,7 @@ def check(case: Case, implementation: Any) -> Report:
     report: Report = {"implementation": implementation, "tolerance": case.tolerance}
     start, rng = time.perf_counter(), np.random.default_rng(0)
     try:
-        inputs = [x.draw(rng) for x in case.inputs]
+        inputs = [x.on_host(rng) for x in case.inputs]
         try:
             got, again = _run(case, implementation, inputs, times=2)
         except jaxops.UnsupportedError as refusal:

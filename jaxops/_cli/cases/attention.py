@@ -1,0 +1,102 @@
+"""The calls of `paged_attention`."""
+
+import functools
+from collections.abc import Sequence
+
+from jax.typing import DTypeLike
+
+import jaxops
+from jaxops._cli.cases.call import ROUNDING, Call, Family, Rows, highest, in_pools
+from jaxops._cli.cases.inputs import BF16, F32, FP8, MIB, K, given, normal, page_table
+
+
+def attention(
+    lengths: Sequence[int],
+    queries: int,
+    heads: tuple[int, int] = (32, 8),
+    page_size: int = 64,
+    dim: int = 128,
+    dtype: DTypeLike = BF16,
+    stored: DTypeLike | None = None,
+    capacity: int = 0,
+    pooled: bool = False,
+    **options: object,
+) -> Call:
+    """The table has room for `capacity` tokens a row. With `q_offsets`, `queries` counts all rows.
+
+    A `pooled` call is as a `PagedKVCache` makes it: over one layer of its pools, with a count of queries.
+    """
+    packed = "q_offsets" in options
+    table = page_table([capacity or length for length in lengths], page_size)
+    pages = normal(stored or dtype, table.size, heads[1], page_size, dim)
+    q = normal(dtype, *(() if packed else (len(lengths),)), queries, heads[0], dim)
+    arguments = dict(q=q, k_pages=pages, v_pages=pages, page_table=table, lengths=given(lengths), **options)
+    if pooled and not packed:
+        arguments["q_lengths"] = given([queries] * len(lengths))
+    # Copies of the queries and the results, and the partial results of split keys.
+    scratch = 24 * MIB + (8 if packed else 3) * q.nbytes
+    call = Call(jaxops.paged_attention, arguments, ROUNDING, scratch=scratch)
+    return in_pools(call, 256 * K) if pooled else call
+
+
+def _timed(platform: str) -> Rows:
+    if platform == "cpu":
+        return {
+            "attention/decode-short": attention([512] * 4, 1, capacity=16 * K),
+            "attention/decode-full": attention([16 * K] * 4, 1),
+            "attention/decode-short-float32": attention([512] * 4, 1, dtype=F32, capacity=16 * K),
+            "attention/decode-full-float32": attention([16 * K] * 4, 1, dtype=F32),
+            "attention/prefill-float32": attention([K], K, dtype=F32),
+        }
+    # The references hold every logit, and a TPU has as little as 16 GiB for them.
+    batch = 64 if platform == "gpu" else 32
+    prefill = 8 * K if platform == "gpu" else 4 * K
+    return {
+        "attention/decode": attention([8 * K] * batch, 1),
+        "attention/decode-one-long": attention([128 * K], 1),
+        "attention/decode-fp8": attention([8 * K] * batch, 1, stored=FP8),
+        "attention/decode-short": attention([512] * batch, 1, capacity=8 * K),
+        "attention/prefill": attention([prefill], prefill),
+        "attention/prefill-chunk": attention([32 * K], 512),
+    }
+
+
+_with_lse = functools.partial(attention, return_lse=True)
+_pooled = functools.partial(attention, pooled=True)
+
+ROWS = Family(
+    checked={
+        "paged_attention": {
+            "plain": _with_lse([1000, 129], 1, (8, 2)),
+            "odd": highest(_with_lse([83, 3, 41], 3, (6, 2), 5, 20, F32, window=50, sinks=0.5)),
+            "fp8": _with_lse([2100, 1, 700], 1, (9, 3), 16, 64, stored=FP8, k_scale=0.5, v_scale=2.0),
+            "wide": _with_lse([700, 17], 17, (4, 2), 128, 256, soft_cap=30.0),
+            "packed": _with_lse([900, 1, 280], 300, (8, 2), q_offsets=(0, 17, 18, 298)),
+            "long-decode": _with_lse([40_000, 5, 3000], 1, (8, 2)),
+            "long-prefill": _with_lse([2500], 2304, (8, 2)),
+        }
+    },
+    compiled={
+        "attention-decode-64x8K": _pooled([8 * K] * 64, 1),
+        "attention-decode-1x128K": _pooled([128 * K], 1),
+        "attention-decode-fp8": _pooled([8 * K] * 64, 1, stored=FP8, k_scale=0.5, v_scale=2.0),
+        "attention-decode-page16-d64": _pooled([4 * K] * 8, 1, (9, 3), 16, 64, window=1000, sinks=1.0),
+        "attention-decode-page256-d256": _pooled([8 * K] * 8, 1, (16, 8), 256, 256, soft_cap=50.0),
+        "attention-decode-page16-fp8": _pooled([4 * K] * 8, 1, (64, 8), 16, 64, stored=FP8),
+        "attention-decode-float32": _pooled([4 * K] * 8, 1, (9, 3), 64, 64, F32),
+        "attention-decode-32-heads": _pooled([4 * K] * 8, 1, (32, 32)),
+        "attention-prefill-8K": _pooled([8 * K], 8 * K),
+        "attention-prefill-chunk": _pooled([128 * K], 128),
+        "attention-prefill-fp8": _pooled([8 * K] * 4, 512, stored=FP8, window=4096, soft_cap=30.0),
+        "attention-prefill-d64": _pooled([4 * K] * 4, 512, (9, 3), 16, 64),
+        "attention-prefill-d256": _pooled([8 * K] * 2, 2 * K, (16, 8), 128, 256),
+        "attention-packed": _pooled([8 * K] * 32, 2 * K, q_offsets=given(range(0, 2 * K + 1, 64))),
+    },
+    compiled_odd={
+        "attention-odd-83-tokens": _pooled([83] * 3, 83, (3, 3), 16, 32, F32),
+        "attention-odd-page5-d20": _pooled([83] * 2, 3, (6, 2), 5, 20, causal=False),
+        "attention-odd-highest-d256": highest(_pooled([512] * 2, 7, (4, 2), 64, 256, F32)),
+        "attention-odd-mixed-types": _pooled([1100], 17, (4, 1), 16, 192, F32, FP8),
+    },
+    timed=_timed,
+)

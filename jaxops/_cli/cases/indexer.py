@@ -1,0 +1,144 @@
+"""The calls of the lightning indexer: over contiguous keys, its backward pass, and over pages."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from jax.typing import DTypeLike
+
+import jaxops
+from jaxops._cli.cases.call import ROUNDING, Call, Family, Rows, highest, in_pools
+from jaxops._cli.cases.inputs import BF16, F16, F32, FP8, MIB, K, given, key_indices, on_grid, page_table
+
+
+def forward(
+    batch: int,
+    queries: int,
+    keys: int,
+    heads: int = 64,
+    dim: int = 128,
+    dtype: DTypeLike = BF16,
+    ragged: bool = False,
+    **options: object,
+) -> Call:
+    """A `ragged` call is given each sequence's number of keys."""
+    q = on_grid(dtype, batch, queries, heads, dim)
+    arguments = dict(q=q, k=on_grid(dtype, batch, keys, dim), weights=on_grid(F32, batch, queries, heads))
+    if ragged:
+        arguments["k_lengths"] = given([keys] * batch)
+    return Call(jaxops.lightning_indexer, {**arguments, **options}, scratch=2048 * MIB)
+
+
+def _training(call: Call) -> Call:
+    """Has the check compare the gradients too. Unlike the selection, they are not exact."""
+    return dataclasses.replace(call, differentiated=3, tolerance=ROUNDING)
+
+
+def backward(
+    batch: int,
+    queries: int,
+    keys: int,
+    slots: int = 2048,
+    heads: int = 64,
+    dim: int = 128,
+    dtype: DTypeLike = BF16,
+    **options: object,
+) -> Call:
+    call = forward(batch, queries, keys, heads, dim, dtype).passing(
+        indices=key_indices(keys, batch, queries, slots), dy=on_grid(F32, batch, queries, slots), **options
+    )
+    return dataclasses.replace(call, operator=jaxops.lightning_indexer_grad, tolerance=ROUNDING)
+
+
+def paged(
+    lengths: Sequence[int],
+    queries: int,
+    heads: int = 64,
+    page_size: int = 64,
+    dim: int = 128,
+    dtype: DTypeLike = BF16,
+    stored: DTypeLike | None = None,
+    pooled: bool = False,
+    **options: object,
+) -> Call:
+    """A pool of fp8 keys has a scale for each token."""
+    table = page_table(lengths, page_size)
+    arguments = dict(
+        q=on_grid(dtype, len(lengths), queries, heads, dim),
+        k_pages=on_grid(stored or dtype, table.size, 1, page_size, dim),
+        weights=on_grid(F32, len(lengths), queries, heads),
+        page_table=table,
+        lengths=given(lengths),
+        **options,
+    )
+    is_scaled = pooled and (stored or dtype) == FP8
+    # The scores, the scales and the candidates are far less than a pool's keys, which have 512 MiB or more.
+    # To gather from scales in short rows, a TPU copies one layer of them, padded to 128 lanes.
+    scratch = 32 * MIB + 16 * queries * sum(lengths) + (80 * MIB if is_scaled and page_size < 128 else 0)
+    call = Call(jaxops.paged_lightning_indexer, arguments, scratch=scratch)
+    if not pooled:
+        return call
+    pages = max(table.size, 4 * K * K // page_size)
+    call = in_pools(call, pages * page_size)
+    return call.passing(k_scale=on_grid(F32, 2, pages, page_size)) if is_scaled else call
+
+
+def _timed(platform: str) -> Rows:
+    """A row of the backward pass is the forward call, whose selection it is given."""
+    rows = {}
+    if platform == "cpu":
+        rows["indexer/train-4K"] = forward(1, 4 * K, 4 * K, 32, dtype=F32, top_k=512)
+        rows["indexer/decode"] = paged([32 * K] * 4, 1, top_k=2048)
+    else:
+        for size in (8, 32):
+            for part in ("train", "scores", "backward"):
+                rows[f"indexer/{part}-{size}K"] = forward(1, size * K, size * K, top_k=2048)
+        rows["indexer/decode"] = paged([64 * K] * 64, 1, top_k=2048)
+    return rows | {"indexer/memory-128K": forward(1, 128 * K, 128 * K, top_k=2048)}
+
+
+_ragged = functools.partial(forward, ragged=True)
+_pooled = functools.partial(paged, pooled=True)
+
+ROWS = Family(
+    checked={
+        "lightning_indexer": {
+            "plain": _training(forward(1, 64, 256, top_k=128)),
+            "odd": highest(_training(forward(3, 11, 83, 3, 20, F32, top_k=7))),
+            "fp8": forward(2, 33, 700, 32, 128, FP8, top_k=300),
+            "atomic": _training(forward(1, 300, 600, 32, 64, top_k=300, deterministic=False)),
+            "long": forward(1, 4300, 2200, 4, 32, top_k=100, causal=False),
+            "long-backward": backward(1, 4300, 17_000, 600, 4, 32),
+        },
+        "paged_lightning_indexer": {
+            "plain": paged([1000, 129], 1, top_k=128),
+            "odd": paged([83, 3, 41], 3, 3, 5, 20, top_k=7),
+            "long-fp8": paged([140_000, 3000], 2, page_size=32, stored=FP8, top_k=2048),
+        },
+    },
+    compiled={
+        "forward-128K": _ragged(1, 128 * K, 128 * K),
+        "forward-32-heads-fp8": _ragged(
+            2, 8 * K, 8 * K, 32, dtype=FP8, k_scale=on_grid(F32, 2, 8 * K), top_k=512, sorted=False
+        ),
+        "forward-1M-keys": _ragged(1, K, K * K),
+        "forward-4-heads-float32": _ragged(2, 512, 512, 4, 64, F32, top_k=64),
+        "backward-128K": backward(1, 128 * K, 128 * K),
+        "backward-atomic": backward(
+            2, 8 * K, 8 * K, 512, 32, weights=on_grid(BF16, 2, 8 * K, 32), deterministic=False
+        ),
+        "backward-4-heads-float32": backward(2, 512, 512, 64, 4, 64, F32),
+        "paged-decode": _pooled([128 * K] * 64, 1),
+        "paged-decode-fp8-keys": _pooled([128 * K] * 8, 1, page_size=32, stored=FP8),
+        "paged-decode-d64": _pooled([32 * K] * 8, 1, 4, 16, 64, top_k=512),
+        "paged-prefill-fp8": _pooled([64 * K] * 2, 256, page_size=256, dtype=FP8),
+    },
+    compiled_odd={
+        "forward-odd-83-tokens": highest(_ragged(3, 83, 83, 3, 20, F32, top_k=7)),
+        "backward-odd-83-tokens": highest(backward(3, 83, 83, 7, 3, 20, F32)),
+        "backward-odd-d192": backward(1, 100, 100, 300, 100, 192, F32),
+        "paged-odd-page5-d20": _pooled([83] * 2, 3, 3, 5, 20, top_k=7),
+    },
+    compiled_for_gpu={"forward-odd-float16": _ragged(1, 300, 300, 130, 256, F16)},
+    timed=_timed,
+)
