@@ -1,10 +1,12 @@
 """The benchmark's machinery. No test here asserts a speed."""
 
+import dataclasses
 import json
 import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxops._cli.bench import attention_peers, catalogue, run, table, worker
@@ -13,7 +15,7 @@ from jaxops._cli.cases import cache as cache_calls
 from jaxops._cli.cases import indexer as indexer_calls
 from jaxops._cli.cases import sparse as sparse_calls
 from jaxops._cli.cases.attention import attention
-from jaxops._cli.cases.inputs import BF16, F32, FP8, given
+from jaxops._cli.cases.inputs import BF16, F32, FP8, given, normal
 from jaxops._cli.cases.norm import norm
 from jaxops._cli.cases.sum import total
 from jaxops._cli.command import main
@@ -49,15 +51,24 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
 
 
+@pytest.fixture
+def small_programs(monkeypatch, quick_compiles):
+    """Draws with NumPy, because jax compiles its generator again for each shape."""
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr(
+        jax.random, "normal", lambda _, shape, dtype: jnp.asarray(rng.normal(size=shape), dtype)
+    )
+
+
 def small_case(name):
-    return catalogue.with_baselines(name, SMALL[name], "cpu")
+    return catalogue.benchmark_of(name, "cpu")(SMALL[name])
 
 
 def statuses(case):
     return {row["name"]: row["status"] for row in worker.measure(case) if "name" in row}
 
 
-@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.usefixtures("small_programs")
 @pytest.mark.parametrize("name", SMALL)
 def test_we_and_the_baseline_agree_with_the_reference(name):
     found = statuses(small_case(name))
@@ -67,7 +78,7 @@ def test_we_and_the_baseline_agree_with_the_reference(name):
     assert len(ours_and_baselines) >= 2 and set(ours_and_baselines) == {"ok"}
 
 
-@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.usefixtures("small_programs")
 def test_a_sweep_checks_each_setting_and_names_one_that_can_be_pasted():
     description, *reports = worker.measure(swept(small_case("sparse/forward"), "cpu"))
     case = {"name": "case", **description, "rows": [row for row in reports if "name" in row]}
@@ -77,6 +88,13 @@ def test_a_sweep_checks_each_setting_and_names_one_that_can_be_pasted():
     assert "implementation=jaxops.Tuned('xla', elements=1048576), " in table.verdict(case)
     assert "spread" not in table.verdict(case) and "wrong: error 1" in table.rows(case, [case])
     assert not swept(small_case("update/8"), "cpu").contenders
+
+
+@pytest.mark.usefixtures("quick_compiles")
+def test_inputs_are_drawn_on_the_device_and_differ_by_their_seed():
+    x = dataclasses.replace(normal(F32, 1000, scale=0.5), host_values=None)
+    first, second = (np.asarray(x.on_device(seed)) for seed in range(2))
+    assert first.dtype == F32 and first.std() == pytest.approx(0.5, rel=0.1) and (first != second).any()
 
 
 def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import subprocess
 import sys
 
 import jax
@@ -39,6 +40,13 @@ def test_every_operator_has_cases_and_the_decoders_come_last():
     assert set(OPERATORS) == checked - {"lightning_indexer_grad"}
     assert all("odd" in cases and any("long" in name for name in cases) for cases in OPERATORS.values())
     assert list(CASES)[-2:] == ["decoder/dense", "decoder/sparse"]
+
+
+def test_listing_the_cases_of_either_command_starts_no_back_end(subprocess_env):
+    script = "import jaxops._cli.check.run, jaxops._cli.bench.run as run; run.catalogue.cases('tpu')"
+    subprocess.run(
+        [sys.executable, "-c", script], env=subprocess_env | {"JAX_PLATFORMS": "absent"}, check=True
+    )
 
 
 @pytest.mark.parametrize("caller", inside_callers(OPERATORS["indexer_kl_loss"]["plain"]))

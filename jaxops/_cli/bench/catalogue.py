@@ -25,12 +25,12 @@ def cases(platform: str) -> dict[str, Callable[[], Case]]:
     families = dict.fromkeys([*_FAMILY_ORDER, *FAMILIES])
     rows = {name: call for family in families for name, call in FAMILIES[family].timed(platform).items()}
     for name in sorted(rows, key=lambda name: name in _LAST):
-        found[name] = partial(with_baselines, name, rows[name], platform)
+        found[name] = partial(benchmark_of(name, platform), rows[name])
     return found | dict(zip(ON_REQUEST, (partial(generation.generate, n) for n in (1, 4)), strict=True))
 
 
-def with_baselines(name: str, call: Call, platform: str) -> Case:
-    """Draws a row's inputs. The start of its name picks its baselines and its count of work."""
+def benchmark_of(name: str, platform: str) -> Callable[[Call], Case]:
+    """The start of a row's name picks what draws its inputs, adds its baselines and counts its work."""
     on_cpu = platform == "cpu"
     chunk_sizes = (1, 8) if on_cpu else (32, 256)
     benchmarks: dict[str, Callable[[Call], Case]] = {
@@ -55,5 +55,7 @@ def with_baselines(name: str, call: Call, platform: str) -> Case:
         "norm/": streams.norm,
         "sum/": streams.total,
     }
-    (start,) = filter(name.startswith, benchmarks)
-    return benchmarks[start](call)
+    for start, benchmark in benchmarks.items():
+        if name.startswith(start):
+            return benchmark
+    raise KeyError(f"the timed row {name!r} has no baselines; add the start of its name to `benchmarks`")

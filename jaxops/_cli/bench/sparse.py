@@ -87,11 +87,14 @@ def backward(call: Call, chunk_sizes: tuple[int, ...]) -> Case:
     q, k, indices = call.on_device()
     dout = normal(q.dtype, *q.shape[:3], sizes.value_dim).on_device(seed=3)
 
-    def build(attend: Callable[..., Array], *args: Array) -> Contender:
-        def differentiate(q: Array, k: Array, indices: Array) -> Any:
+    def pull_back_of(attend: Callable[..., Array], q: Array, k: Array) -> Callable[[Array], object]:
+        def differentiate(q: Array, k: Array, indices: Array) -> object:
             return jax.vjp(lambda q, k: attend(q, k, indices), q, k)[1]
 
-        pull_back = jax.jit(differentiate)(*args, indices)
+        return jax.jit(differentiate)(q, k, indices)
+
+    def build(attend: Callable[..., Array], q: Array, k: Array) -> Contender:
+        pull_back = pull_back_of(attend, q, k)
         return jitted(lambda pull_back, dout: pull_back(dout), pull_back, dout, as_result=flattened)
 
     def plain(q: Array, k: Array, indices: Array) -> Array:
@@ -108,7 +111,7 @@ def backward(call: Call, chunk_sizes: tuple[int, ...]) -> Case:
     formula = under("reference", _chunked(call, chunk_sizes[0]))
     return Case(
         str(sizes),
-        lambda: flattened(build(formula, q, wide).run()),
+        lambda: flattened(jax.jit(lambda fn, dout: fn(dout))(pull_back_of(formula, q, wide), dout)),
         contenders,
         2e-2,
         flops=sizes.flops(3, 2),

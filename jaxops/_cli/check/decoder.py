@@ -89,7 +89,7 @@ def _step(
     cache: jaxops.PagedKVCache,
     tokens: Array,
     counts: ArrayLike,
-    owners: ArrayLike,
+    owners: Any,
 ) -> tuple[jaxops.PagedKVCache, Array]:
     """Also takes away the embedding, which would hide an error in what the layers add."""
     cache, _ = cache.extend(counts)
