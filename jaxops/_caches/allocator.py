@@ -8,12 +8,12 @@ A sequence of length `n` owns the first `ceil(n / page_size)` entries of its row
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.ragged import starts_of
 from jaxops._core.sizes import ceil_div
-from jaxops._parallel.batching import largest_of_entries
 from jaxops._parallel.sharding import variance, vary
 
 State = TypeVar("State")
@@ -94,6 +94,11 @@ def reserve(
     return Reservation(page_table, references, admitted, taken_pages, last_page, new_last_page)
 
 
+# Under `vmap`, a loop whose trip count differs between entries copies its state on every trip.
+_most = jax.custom_batching.custom_vmap(lambda count: count)
+_most.def_vmap(lambda _, __, counts: (_most(counts.max(0, initial=0)), False))
+
+
 def for_each(selected: Array, body: Callable[[Array, State], State], state: State) -> State:
     """Folds `body` over the indices at which `selected` is true, in order.
 
@@ -101,6 +106,4 @@ def for_each(selected: Array, body: Callable[[Array, State], State], state: Stat
     """
     indices = jnp.nonzero(selected, size=len(selected), fill_value=len(selected))[0]
     state = vary(state, variance(selected))
-    return lax.fori_loop(
-        0, largest_of_entries(selected.sum()), lambda i, state: body(indices[i], state), state
-    )
+    return lax.fori_loop(0, _most(selected.sum()), lambda i, state: body(indices[i], state), state)

@@ -21,3 +21,9 @@ def divergence(scores: Array, mass: Array, valid: Array) -> Array:
     target = jnp.where(mass == 0, 0, mass / mass.sum(-1, keepdims=True))
     predicted = jax.nn.log_softmax(jnp.where(valid, scores.astype(jnp.float32), jnp.finfo(jnp.float32).min))
     return jnp.where(target == 0, 0, target * (jnp.log(target) - predicted)).sum(-1)
+
+
+def is_out_of_range(mass: Array, valid: Array) -> Array:
+    """Whether each query's mass on its `valid` keys is so far from 1 that float32 has lost a part of it."""
+    total = jnp.where(valid, mass, 0).sum(-1)
+    return valid.any(-1) & ((total < 2.0**-60) | (total > 2.0**60))

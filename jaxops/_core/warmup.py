@@ -15,7 +15,7 @@ from jaxops._core import key_offsets
 from jaxops._core.args.indexer import query_gradients
 from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
-from jaxops._core.divergence import divergence, rescaled
+from jaxops._core.divergence import divergence, is_out_of_range, rescaled
 
 Term = Literal["mass", "score"]
 CHUNK_PAIRS = 1 << 26
@@ -139,13 +139,7 @@ def _find_target(steps: Steps, args: WarmupArgs, chunk: Chunk, attention: Pairs)
         return mass_under(rescaled(own, jnp.logaddexp(own, args.sinks[None, :, None]), 1))
     mass, lse = mass_under(chunk.queries_of(args.lse).swapaxes(1, 2))
     return jax.lax.cond(
-        is_out_of_range(mass, _visible(attention)),
+        is_out_of_range(mass, _visible(attention)).any(),
         lambda: mass_under(rescaled(steps.log_sum_exp(attention), lse, 1)),
         lambda: (mass, lse),
     )
-
-
-def is_out_of_range(mass: Array, valid: Array) -> Array:
-    """Whether some query's mass on its `valid` keys is so far from 1 that float32 has lost a part of it."""
-    total = jnp.where(valid, mass, 0).sum(-1)
-    return (valid.any(-1) & ((total < 2.0**-60) | (total > 2.0**60))).any()

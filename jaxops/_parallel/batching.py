@@ -8,16 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._parallel.axes import Axes, FlatFunction, is_cache, is_large
-
-# A count or a flag that is the same in every entry of a `vmap`. With one that differs, a loop copies its
-# state on every trip, and a condition runs both branches.
-largest_of_entries = jax.custom_batching.custom_vmap(lambda x: x)
-largest_of_entries.def_vmap(lambda _, __, x: (largest_of_entries(x.max(0, initial=x.dtype.type(0))), False))
 
 
 def batched(axes: Axes, fn: FlatFunction, mapped: Sequence[bool], *arrays: Array) -> list[Array]:

@@ -1,7 +1,7 @@
 """`indexer_kl_loss`: teaches the indexer to predict the attention over the keys that it selected."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core.args.losses import AttentionMassArgs
+from jaxops._core.args.record import Record, ResultAxes, axes, nested, static
 from jaxops._core.args.sparse import SparseAttentionArgs
-from jaxops._core.divergence import divergence, rescaled
-from jaxops._core.warmup import is_out_of_range
+from jaxops._core.divergence import divergence, is_out_of_range, rescaled
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
@@ -21,7 +21,7 @@ from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.sinks import finite_sinks
 from jaxops._ops.sparse import sparse_checks
 from jaxops._ops.sparse.operators import INDEXER_KL_LOSS
-from jaxops._parallel.batching import largest_of_entries
+from jaxops._parallel.per_shard import run_per_shard
 from jaxops._parallel.sharding import mesh_of
 from jaxops._xla import sparse_attention as xla
 from jaxops.reference import _operators as reference
@@ -95,31 +95,52 @@ def _mass(plan: _Plan, has_sinks: bool, args: AttentionMassArgs) -> Array:
     )
     if has_sinks:
         attention = attention.replace(sinks=finite_sinks(attention.sinks))
-    mass = plan.run(AttentionMassArgs(args.lse, attention))
+    args = args.replace(attention=attention)
     if args.lse is None and not has_sinks:  # Each head's weights add up to 1.
-        return mass
-
-    def again() -> Array:
-        own = _own_lse(plan, attention)
-        whole = jnp.logaddexp(own, attention.sinks[None, None]) if args.lse is None else args.lse
-        return plan.run(AttentionMassArgs(rescaled(own, whole, 2), attention))
-
+        return plan.run(args)
     if plan.implementation == "reference":
-        return again()
+        return _rescaled_mass(plan, args, needed=None)
     # The sinks, or keys that were not selected, can take so much that what is left underflows.
-    return lax.cond(largest_of_entries(is_out_of_range(mass, attention.filled)), again, lambda: mass)
+    mass = plan.run(args)
+    is_lost = is_out_of_range(mass, attention.filled)
+    return jnp.where(is_lost[..., None], _rescaled_mass(plan, args, is_lost), mass)
 
 
-def _own_lse(plan: _Plan, attention: SparseAttentionArgs) -> Array:
-    """Each head's log-sum-exp over the selected keys alone."""
+class _Step(Record):
+    """A step that a device skips, and that then gives zeros, if none of its own queries needs it."""
+
+    args: AttentionMassArgs = nested()
+    needed: Array | None = axes("BT")
+    """None if every query does."""
+    result: str = static()
+
+    @property
+    def result_axes(self) -> ResultAxes:
+        return self.result
+
+
+def _rescaled_mass(plan: _Plan, args: AttentionMassArgs, needed: Array | None) -> Array:
+    """The mass times a factor for each query, which makes the best head's weights add up to 1."""
     is_reference = plan.implementation == "reference"
 
-    def on_shard(*operands: Any) -> Array:
-        shard = SparseAttentionArgs(*operands, value_dim=1)  # type: ignore[misc]
+    def own_lse(shard: AttentionMassArgs) -> Array:
+        """Each head's log-sum-exp over the selected keys alone."""
         if is_reference:
-            return jax.nn.logsumexp(reference.slot_logits(shard), 3)
-        _, lse = xla.sparse_attention(shard.replace(sinks=jnp.full_like(shard.sinks, -jnp.inf)), plan.target)
+            return jax.nn.logsumexp(reference.slot_logits(shard.attention), 3)
+        no_sinks = jnp.full_like(shard.attention.sinks, -jnp.inf)
+        _, lse = xla.sparse_attention(shard.attention.replace(sinks=no_sinks, value_dim=1), plan.target)
         return lse
 
-    operands = attention.q, attention.k, None, attention.indices, attention.scale, attention.sinks
-    return plan.per_shard(on_shard, "BTH", **attention.operand_axes())(*operands)
+    def run(fn: Callable[[AttentionMassArgs], Array], args: AttentionMassArgs, result: str) -> Array:
+        def on_shard(step: _Step) -> Array:
+            if step.needed is None:
+                return fn(step.args)
+            attention = step.args.attention
+            shape = attention.q.shape[:3] if result == "BTH" else attention.indices.shape
+            return lax.cond(step.needed.any(), fn, lambda _: jnp.zeros(shape, jnp.float32), step.args)
+
+        return run_per_shard(plan.operator.name, on_shard, _Step(args, needed, result), is_reference)
+
+    own = run(own_lse, args, "BTH")
+    whole = jnp.logaddexp(own, args.attention.sinks[None, None]) if args.lse is None else args.lse
+    return run(plan.run_on_one_device, args.replace(lse=rescaled(own, whole, 2)), "BT")
