@@ -14,31 +14,31 @@ from jaxops._core.target import Target
 def store_as_pages(
     store: Callable[[PagedStoreArgs, Target], Pool], args: KVCacheArgs, width: int, target: Target
 ) -> Array:
-    """`kv_cache_update` through a `paged_cache_store` kernel, each position cut into rows of `width`."""
-    step = args.step
-    sequences = len(args.update) if args.axis else 1
-    heads, rows_each = (
-        math.prod(args.update.shape[1 : args.axis]),
-        math.prod(args.update.shape[args.axis + 1 :]) // width,
+    """Runs `kv_cache_update` with a `paged_cache_store` kernel. Each position becomes rows of `width`."""
+    num_sequences = len(args.update) if args.axis else 1
+    num_heads = math.prod(args.update.shape[1 : args.axis])
+    rows_per_token = math.prod(args.update.shape[args.axis + 1 :]) // width
+    length = args.stack.shape[1 + args.axis]
+    num_new = args.update.shape[args.axis]
+    pool = as_pool(
+        args.stack.reshape(len(args.stack), num_sequences, num_heads, length * rows_per_token, width)
     )
-    length, count = args.stack.shape[1 + args.axis], args.update.shape[args.axis]
-    pool = as_pool(args.stack.reshape(len(args.stack), sequences, heads, length * rows_each, width))
     rows = (
-        args.update.reshape(sequences, heads, count * rows_each, width)
+        args.update.reshape(num_sequences, num_heads, num_new * rows_per_token, width)
         .swapaxes(1, 2)
-        .reshape(-1, heads, width)
+        .reshape(-1, num_heads, width)
     )
 
-    step = jnp.broadcast_to(step, (sequences,))
-    counts = jnp.where(step < 0, 0, jnp.minimum(count, length - step))
-    ids = jnp.arange(sequences, dtype=jnp.int32)
+    step = jnp.broadcast_to(args.step, (num_sequences,))
+    counts = jnp.where(step < 0, 0, jnp.minimum(num_new, length - step))
+    ids = jnp.arange(num_sequences, dtype=jnp.int32)
     as_pages = PagedStoreArgs(
         pool,
         rows,
         page_table=ids[:, None],
-        starts=ids * count * rows_each,
-        counts=counts * rows_each,
-        step=jnp.maximum(step, 0) * rows_each,
+        starts=ids * num_new * rows_per_token,
+        counts=counts * rows_per_token,
+        step=jnp.maximum(step, 0) * rows_per_token,
         layer=args.layer,
     )
     return store(as_pages, target).data.reshape(args.stack.shape)

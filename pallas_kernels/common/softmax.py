@@ -5,4 +5,6 @@ import math
 import numpy as np
 
 LOG2_E = math.log2(math.e)  # A GPU exponentiates in base 2.
-FLOOR = float(np.finfo(np.float32).min)  # Finite, so that `top - new_top` is defined for an empty row.
+# The least value of a running maximum. It is finite, so that the rescale factor of a row that has seen no
+# key is not `exp(-inf + inf)`, which is NaN.
+FLOOR = float(np.finfo(np.float32).min)

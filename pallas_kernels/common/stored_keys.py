@@ -1,4 +1,7 @@
-"""What the indexer's forward kernels share. They count keys by stored row, and a page may end in padding."""
+"""The steps that the indexer's GPU and TPU forward kernels share.
+
+Those kernels count keys by stored row and not by position, since a page may end in padding.
+"""
 
 from collections.abc import Callable
 
@@ -16,38 +19,46 @@ def score_and_select(
     args: IndexerArgs,
     score: Callable[[IndexerArgs], Array],
     select: Callable[[Array, Array], tuple[Array, Array]],
-    tile_queries: int,
+    block_q: int,
     chunk_queries: int,
 ) -> tuple[Array, Array]:
-    """For each chunk, `score` gives `[B, >= T, >= capacity]` ranks, and `select` takes their rows."""
+    """Runs the indexer a chunk of queries at a time, which bounds the memory that the scores take.
+
+    `score` returns a chunk's `[B, >= T, >= capacity]` ranks, and `select` picks the best of each row.
+    """
 
     def index(part: IndexerArgs) -> tuple[Array, Array]:
-        (sequences, queries), ranks = part.start.shape, score(part)
+        num_sequences, num_queries = part.start.shape
+        ranks = score(part)
         ranges = pad_to(jnp.stack([part.start, part.end]), {2: ranks.shape[1]}).reshape(2, -1)
         results = select(ranks.reshape(-1, ranks.shape[2]), ranges)
-        scores, indices = (x.reshape(sequences, -1, x.shape[1])[:, :queries] for x in results)
+        scores, indices = (x.reshape(num_sequences, -1, x.shape[1])[:, :num_queries] for x in results)
         return scores, indices
 
-    most = min(_CHUNK_SCORES // args.capacity, chunk_queries)
-    return args.in_chunks(index, *chunk_shape(args.q.shape, most, tile_queries))
+    max_queries = min(_CHUNK_SCORES // args.capacity, chunk_queries)
+    return args.in_chunks(index, *chunk_shape(args.q.shape, max_queries, block_q))
 
 
 def _stored_size(args: IndexerArgs) -> int:
+    """Returns how many tokens a page has room for, its padding included."""
     return args.k.layout.rows * args.k.layout.fold
 
 
-def tile_ranges(args: IndexerArgs, queries: int, keys: int) -> Array:
-    """`[2, B, tiles of queries]`: the tiles `[first, stop)` of `keys` stored rows that each needs."""
-    (batch, count), page_size = args.start.shape, args.k.layout.page_size
+def tile_ranges(args: IndexerArgs, block_q: int, block_kv: int) -> Array:
+    """Returns the key tiles `[first, stop)` that each tile of queries sees, as `[2, B, query tiles]`."""
+    batch, num_queries = args.start.shape
+    page_size = args.k.layout.page_size
     start, end = args.start, args.end
     if spare := _stored_size(args) - page_size:
         start, end = start + start // page_size * spare, end + jnp.maximum(end - 1, 0) // page_size * spare
-    start, end = (pad_to(x, {1: round_up(count, queries)}).reshape(batch, -1, queries) for x in (start, end))
-    return jnp.stack(tile_range(start, end, keys))
+    start, end = (
+        pad_to(x, {1: round_up(num_queries, block_q)}).reshape(batch, -1, block_q) for x in (start, end)
+    )
+    return jnp.stack(tile_range(start, end, block_kv))
 
 
 def scales(args: IndexerArgs, width: int) -> Array | None:
-    """`k_scale` by stored row, `[B, width]`."""
+    """Returns `k_scale` indexed by stored row, as `[B, width]`."""
     if args.k_scale is None:
         return None
     pages = pad_to(args.k_scale.reshape(*args.page_table.shape, -1), {2: _stored_size(args)})
@@ -55,8 +66,10 @@ def scales(args: IndexerArgs, width: int) -> Array | None:
 
 
 def by_position(x: Array, args: IndexerArgs) -> Array:
-    """`[..., stored rows]` as `[..., >= capacity]`."""
-    pages, page_size, stored = args.page_table.shape[1], args.k.layout.page_size, _stored_size(args)
+    """Drops the pages' padding, which turns `[..., stored rows]` into `[..., >= capacity]`."""
+    pages = args.page_table.shape[1]
+    page_size = args.k.layout.page_size
+    stored = _stored_size(args)
     if pages == 1 or stored == page_size:
         return x
     return (

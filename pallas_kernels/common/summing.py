@@ -15,12 +15,15 @@ class Axis(NamedTuple):
 
 
 def accumulator(dtype: DTypeLike) -> DTypeLike:
-    """Integers wrap around, so the low bits of a sum in int32 are those of a sum in any narrower type."""
+    """Returns the 32-bit type in which values of `dtype` are added.
+
+    Integers wrap around, so the low bits of a sum in int32 are those of a sum in any narrower type.
+    """
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
 
 def streamed_type(stored: DTypeLike, dtype: DTypeLike) -> DTypeLike:
-    """The type in which a kernel reads its input. XLA casts it beforehand if that is not `stored`.
+    """Returns the type in which a kernel reads its input. If that is not `stored`, XLA casts it first.
 
     Mosaic cannot load bool, and rounds floats to integers otherwise than XLA where they do not fit.
     """
@@ -42,7 +45,7 @@ def type_refusal(dtype: DTypeLike) -> str | None:
 
 
 def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
-    """The same elements in the same order, with no axis of size 1 and no two neighbours of one kind."""
+    """Drops axes of size 1, and merges neighbours that are both summed or both kept."""
     merged: list[Axis] = []
     for axis in axes:
         if merged and merged[-1].summed == axis.summed:

@@ -26,12 +26,11 @@ from jaxops._core.args.norm import NormArgs, NormResults, NormSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.norm_steps import add, row_scale, sum_type
 from jaxops._core.rounding import fp8_bits, round_to, saturate
-from jaxops._core.sizes import ceil_div, ceil_pow2, floor_pow2
+from jaxops._core.sizes import ceil_pow2, floor_pow2
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib import tiles as tiles_lib
-from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation, launch, row_major_layout, store
 from jaxops.pallas_kernels.gpu.lib.reductions import store_result, threads_per_row
-from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, keep, move_support, vector_length
 
 _WIDEST = 32768
 _WIDEST_IN_ONE_XLA_FUSION = 16384
@@ -51,43 +50,48 @@ def support(spec: NormSpec, target: Target) -> Support:
         return Support(f"a row of {width} channels does not stay on the chip; the limit is {_WIDEST}")
     if rows >= 2**31:
         return Support(f"x has {rows} rows, and the kernel's indices are 32-bit")
-    refusal = tiles_lib.move_support(target, spec.terms[0].dtype).refusal
+    refusal = move_support(target, spec.terms[0].dtype).refusal
     if len(spec.terms) == 1 and not spec.dynamic and rows > 1 and width <= _WIDEST_IN_ONE_XLA_FUSION:
         return Support(refusal, "XLA also reads x once here, and no measurement shows the kernel ahead")
     return Support(refusal)
 
 
 class _Blocking(NamedTuple):
+    """How a block's rows are divided among its threads, its registers and shared memory."""
+
     rows: int
     unit: int
     """The channels that one access by all of a row's threads covers."""
     vector: int
     width: int
+    """The number of channels in a row."""
     chunks: int
-    """How many of a row's first pieces of `_CHUNK` channels wait in shared memory."""
+    """This many of a row's first pieces of `_CHUNK` channels wait in shared memory."""
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> RegisterLayout:
         return row_major_layout(self.rows, self.unit, self.vector)
 
     def pieces_in_registers(self) -> list[tuple[int, int, int]]:
-        """The start and size of each, and how many of its first channels the piece before has too."""
-        start, rest = self.chunks * _CHUNK, self.width % self.unit
+        """Returns each piece's start and size, and how many of its channels the piece before has too."""
+        start = self.chunks * _CHUNK
+        rest = self.width % self.unit
         whole = [(start, self.width - rest - start, 0)]
         return whole + [(self.width - self.unit, self.unit, self.unit - rest)] * (rest > 0)
 
 
-def _choose_blocking(rows: int, width: int, dtype: DTypeLike, elements: int) -> _Blocking:
-    vector, most_rows = tiles_lib.vector_length(dtype, width), floor_pow2(rows)
+def _choose_blocking(num_rows: int, width: int, dtype: DTypeLike, elements: int) -> _Blocking:
+    vector = vector_length(dtype, width)
+    most_rows = floor_pow2(num_rows)
     # Eight threads read a whole cache line. With few rows, each is spread over as many threads as it fills.
     threads = threads_per_row(max(floor_pow2(width // 32), 8, 128 // most_rows), width // vector)
-    block_rows = min(max(128 // threads, ceil_pow2(ceil_div(elements, width))), most_rows)
-    chunks = ceil_div(max(width - _IN_REGISTERS, 0), _CHUNK)
+    block_rows = min(max(128 // threads, ceil_pow2(pl.cdiv(elements, width))), most_rows)
+    chunks = pl.cdiv(max(width - _IN_REGISTERS, 0), _CHUNK)
     return _Blocking(block_rows, threads * vector, vector, width, chunks)
 
 
 class _Refs(NamedTuple):
-    """Those that a form of the norm does not have are None."""
+    """The kernel's refs. Those that a form of the norm does not have are None."""
 
     x: Ref
     residual: Ref
@@ -99,6 +103,7 @@ class _Refs(NamedTuple):
     values: Ref
     row_scale: Ref
     total: Ref
+    """The sum of `x` and the residual."""
     waiting: Ref = None
 
 
@@ -113,19 +118,21 @@ class _Rows:
 
     def run(self) -> None:
         squares, held = self.read()
-        factor = lax.rsqrt(squares / self.blocking.width + self.refs.eps[0])
-        held = [(columns, self.normalize(columns, tile, factor)) for columns, tile in held]
+        inverse_rms = lax.rsqrt(squares / self.blocking.width + self.refs.eps[0])
+        held = [(columns, self.normalize(columns, tile, inverse_rms)) for columns, tile in held]
 
         def waiting_chunk(i: Array) -> tuple[pl.Slice, Array]:
             columns = pl.ds(i * _CHUNK, _CHUNK)
             tile = self.load(self.refs.waiting, slice(None), columns).astype(jnp.float32)
-            return columns, self.normalize(columns, tile, factor)
+            return columns, self.normalize(columns, tile, inverse_rms)
 
         inverse = None
         if self.refs.row_scale is not None:
-            top = functools.reduce(jnp.maximum, [jnp.abs(y).max(1) for _, y in held])
-            top = self.over_chunks(lambda i, top: jnp.maximum(top, jnp.abs(waiting_chunk(i)[1]).max(1)), top)
-            scale = row_scale(top, self.dtype)
+            abs_max = functools.reduce(jnp.maximum, [jnp.abs(y).max(1) for _, y in held])
+            abs_max = self.over_chunks(
+                lambda i, abs_max: jnp.maximum(abs_max, jnp.abs(waiting_chunk(i)[1]).max(1)), abs_max
+            )
+            scale = row_scale(abs_max, self.dtype)
             store_result(self.refs.row_scale.at[self.band], scale)
             inverse = 1 / scale
         for columns, y in held:
@@ -133,28 +140,33 @@ class _Rows:
         self.over_chunks(lambda i, _: self.write(*waiting_chunk(i), inverse), None)
 
     def read(self) -> tuple[Array, list[tuple[pl.Slice, Array]]]:
-        """Each row's sum of squares, and the pieces that stay in registers."""
+        """Returns each row's sum of squares, and the pieces that stay in registers."""
 
         def read_chunk(i: Array, squares: Array) -> Array:
             (tile,) = self.fetch([pl.ds(i * _CHUNK, _CHUNK)])
             store(self.refs.waiting.at[:, pl.ds(i * _CHUNK, _CHUNK)], tile)
             return squares + jnp.square(tile.astype(jnp.float32)).sum(1)
 
-        layout, pieces = self.blocking.layout, self.blocking.pieces_in_registers()
+        layout = self.blocking.layout
+        register_pieces = self.blocking.pieces_in_registers()
         squares = plgpu.layout_cast(jnp.zeros(self.blocking.rows, jnp.float32), layout.reduce(1))
-        squares, held = self.over_chunks(read_chunk, squares), []
-        spans = [pl.ds(start, size) for start, size, _ in pieces]
-        for columns, (_, _, repeated), tile in zip(spans, pieces, self.fetch(spans), strict=True):
+        squares = self.over_chunks(read_chunk, squares)
+        held = []
+        spans = [pl.ds(start, size) for start, size, _ in register_pieces]
+        for columns, (_, _, repeated), tile in zip(spans, register_pieces, self.fetch(spans), strict=True):
             tile = tile.astype(jnp.float32)
             held.append((columns, tile))
             if repeated:
                 channel = plgpu.broadcasted_iota(jnp.int32, tile.shape, 1, layout=layout)
-                tile = tiles_lib.keep(channel >= repeated, tile)
+                tile = keep(channel >= repeated, tile)
             squares += jnp.square(tile).sum(1)
         return squares, held
 
     def fetch(self, spans: list[pl.Slice]) -> list[Array]:
-        """`x`, or its sum with the residual, which is also written. No store holds up a load."""
+        """Returns tiles of `x`, or of its sum with the residual, which it also writes.
+
+        All the loads come first, so that no store holds one up.
+        """
         tiles = [self.load(self.refs.x, self.band, columns) for columns in spans]
         if self.refs.residual is not None:
             tiles = list(map(add, tiles, [self.load(self.refs.residual, self.band, c) for c in spans]))
@@ -162,14 +174,14 @@ class _Rows:
                 store_result(self.refs.total.at[self.band, columns], tile)
         return tiles
 
-    def normalize(self, columns: pl.Slice, x: Array, factor: Array) -> Array:
+    def normalize(self, columns: pl.Slice, x: Array, inverse_rms: Array) -> Array:
         # In this order, since `x * gamma` can overflow where `y` does not.
-        y = x * self.spread(factor, 0, columns) * self.parameter(self.refs.gamma, columns)
+        y = x * self.broadcast_along(inverse_rms, 0, columns) * self.parameter(self.refs.gamma, columns)
         return y if self.refs.beta is None else y + self.parameter(self.refs.beta, columns)
 
     def write(self, columns: pl.Slice, y: Array, row_inverse: Array | None) -> None:
         if row_inverse is not None:
-            y *= self.spread(row_inverse, 0, columns)
+            y *= self.broadcast_along(row_inverse, 0, columns)
         else:
             scale = self.parameter(self.refs.scale, columns)
             y *= scale if scale.ndim else 1 / scale  # One for each channel comes inverted.
@@ -182,27 +194,26 @@ class _Rows:
     def over_chunks(self, step: Callable[[Array, Any], Any], state: Any) -> Any:
         return lax.fori_loop(0, self.blocking.chunks, step, state) if self.blocking.chunks else state
 
-    def load(self, ref: Ref, rows: Any, columns: pl.Slice) -> Array:
+    def load(self, ref: Ref, rows: slice | pl.Slice, columns: pl.Slice) -> Array:
         return plgpu.load(ref.at[rows, columns], layout=self.blocking.layout, optimized=False)
 
     def parameter(self, ref: Ref, columns: pl.Slice) -> Array:
         if ref.shape == (1,):
             return ref[0].astype(jnp.float32)
         row = plgpu.load(ref.at[columns], layout=self.blocking.layout.reduce(0), optimized=False)
-        return self.spread(row.astype(jnp.float32), 1, columns)
+        return self.broadcast_along(row.astype(jnp.float32), 1, columns)
 
-    def spread(self, vector: Array, axis: int, columns: pl.Slice) -> Array:
+    def broadcast_along(self, vector: Array, axis: int, columns: pl.Slice) -> Array:
         tile = lax.broadcast_in_dim(vector, (self.blocking.rows, columns.size), [axis])
         return plgpu.layout_cast(tile, self.blocking.layout)
 
 
 def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
     x = args.x
-    scale = args.scale
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    num_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     held_type = x.dtype if args.residual is None else sum_type(x.dtype, args.residual.dtype)
-    blocking = _choose_blocking(rows, width, x.dtype, config_for(Config, target).block_elements)
-    blocks = rows // blocking.rows
+    blocking = _choose_blocking(num_rows, width, x.dtype, config_for(Config, target).block_elements)
+    blocks = num_rows // blocking.rows
     converts_to_fp8 = generation(target) != 8 and blocking.vector > 1
 
     def body(*refs: Ref) -> None:
@@ -212,13 +223,14 @@ def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
         def normalize(first: Index) -> None:
             _Rows(blocking, named, pl.ds(first, blocking.rows), args.dtype).run()
 
-        if rows % blocking.rows:
+        if num_rows % blocking.rows:
             end = jnp.where(block == blocks - 1, blocks + 1, block + 1)
-            pl.loop(block, end)(lambda i: normalize(jnp.minimum(i * blocking.rows, rows - blocking.rows)))
+            pl.loop(block, end)(lambda i: normalize(jnp.minimum(i * blocking.rows, num_rows - blocking.rows)))
         else:
             normalize(block * blocking.rows)
 
-    flat = jax.tree.map(lambda a: a.reshape(rows, width), (x, args.residual))
+    flat = jax.tree.map(lambda a: a.reshape(num_rows, width), (x, args.residual))
+    scale = args.scale
     if scale is not None and scale.size > 1:
         scale = 1 / scale.astype(jnp.float32)
     parameters = [
@@ -227,9 +239,9 @@ def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
     ]
     inputs = (*flat, *parameters, args.eps[None])
     outputs = (
-        jax.ShapeDtypeStruct((rows, width), args.dtype if converts_to_fp8 else jnp.int8),
-        jax.ShapeDtypeStruct((rows,), jnp.float32) if scale is None else None,
-        None if args.residual is None else jax.ShapeDtypeStruct((rows, width), held_type),
+        jax.ShapeDtypeStruct((num_rows, width), args.dtype if converts_to_fp8 else jnp.int8),
+        jax.ShapeDtypeStruct((num_rows,), jnp.float32) if scale is None else None,
+        None if args.residual is None else jax.ShapeDtypeStruct((num_rows, width), held_type),
     )
     scratch = [plgpu.SMEM((1, blocking.chunks * _CHUNK), held_type)] * (blocking.chunks > 0)
     tree = jax.tree.structure((*inputs, *outputs, *[0] * len(scratch)))

@@ -12,7 +12,6 @@ the overlap is left out of the sum, and along the kept axis it is not stored.
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,22 +22,37 @@ from jax.typing import DTypeLike
 
 from jaxops._core.args.sum import SumArgs, SumSpec
 from jaxops._core.config import config_for, setting
-from jaxops._core.sizes import ceil_div, floor_pow2
+from jaxops._core.sizes import floor_pow2
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common import summing
 from jaxops.pallas_kernels.common.summing import LONGEST_AXIS, Axis
-from jaxops.pallas_kernels.gpu.lib import tiles as tiles_lib
-from jaxops.pallas_kernels.gpu.lib.launch import launch, multiprocessors, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.launch import (
+    RegisterLayout,
+    launch,
+    multiprocessors,
+    row_major_layout,
+    store,
+)
 from jaxops.pallas_kernels.gpu.lib.reductions import store_result, threads_per_row
-from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem
+from jaxops.pallas_kernels.gpu.lib.tiles import (
+    Index,
+    Ref,
+    block_index,
+    div,
+    keep,
+    move_support,
+    pieces,
+    rem,
+    vector_length,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     waves: int = setting("waves", 32, (8, 16, 32, 64))
-    """Blocks for each SM: several times what it holds at once, so that the last wave is a small share."""
+    """The blocks for each SM. It is several times what an SM holds, so the last wave is a small share."""
     least_per_partial: int = 256
-    """Inputs for each partial sum, which keeps their traffic under 2% at 16 bits."""
+    """The fewest inputs for each partial sum, which keeps the partial sums' traffic under 2% at 16 bits."""
     steps_worth_a_launch: int = 8
 
 
@@ -46,15 +60,15 @@ def support(spec: SumSpec, target: Target) -> Support:
     longest = max(axis.size for axis in _view(spec.x.shape, spec.summed))
     if longest > LONGEST_AXIS:
         return Support(f"indices are 32-bit, and an axis of {longest} elements has no factors to split into")
-    refusal = tiles_lib.move_support(target, spec.dtype).refusal or summing.type_refusal(spec.dtype)
+    refusal = move_support(target, spec.dtype).refusal or summing.type_refusal(spec.dtype)
     return Support(refusal, "XLA also reads x once, and no measurement shows the kernel ahead")
 
 
 def _view(shape: tuple[int, ...], summed: tuple[int, ...]) -> list[Axis]:
-    """At least two axes, each within 32 bits where it can be, and the last two of different kinds."""
+    """Returns at least two axes, each within 32 bits where it can be, the last two of different kinds."""
     axes = []
     for size, kind in summing.merge_axes(Axis(n, a in summed) for a, n in enumerate(shape)):
-        factors = range(ceil_div(size, LONGEST_AXIS), math.isqrt(size) + 1)
+        factors = range(pl.cdiv(size, LONGEST_AXIS), math.isqrt(size) + 1)
         outer = next((f for f in factors if size % f == 0), 1)
         axes += [Axis(outer, kind)] * (outer > 1) + [Axis(size // outer, kind)]
     *axes, last = axes or [Axis(1, True)]
@@ -65,18 +79,20 @@ def _view(shape: tuple[int, ...], summed: tuple[int, ...]) -> list[Axis]:
 
 @dataclasses.dataclass(frozen=True)
 class _Blocking:
+    """How the last two axes are tiled, and how a tile is divided among a block's threads."""
+
     outer: tuple[Axis, ...]
     sizes: tuple[int, int]
-    """Of the last two axes."""
+    """The sizes of the last two axes."""
     along: int
-    """Which of those two is summed."""
+    """This says which of the last two axes is summed, 0 or 1."""
     tile: tuple[int, int]
     unit: tuple[int, int]
-    """What one access by all threads covers."""
+    """The shape that one access by all threads covers."""
     vector: int
 
     @property
-    def layout(self) -> Any:
+    def layout(self) -> RegisterLayout:
         return row_major_layout(*self.unit, self.vector)
 
     @property
@@ -85,7 +101,7 @@ class _Blocking:
         return self.along == 0 and self.unit[0] > 1
 
     def tiles(self, axis: int) -> int:
-        return ceil_div(self.sizes[axis], self.tile[axis])
+        return pl.cdiv(self.sizes[axis], self.tile[axis])
 
     def outer_sizes(self, summed: bool) -> list[int]:
         return [axis.size for axis in self.outer if axis.summed == summed]
@@ -105,7 +121,7 @@ class _Blocking:
 
 
 def _side(size: int, at_most: int, at_least: int) -> int:
-    """A power of two whose tiles overlap by no more than an eighth of `size`, if one is in range."""
+    """Returns a power of two whose tiles overlap by at most an eighth of `size`, if one is in range."""
     side = min(floor_pow2(size), at_most)
     while side > at_least and -size % side > size // 8:
         side //= 2
@@ -114,7 +130,7 @@ def _side(size: int, at_most: int, at_least: int) -> int:
 
 def _choose_blocking(axes: list[Axis], dtype: DTypeLike) -> _Blocking:
     *outer, (height, down), (width, _) = axes
-    vector = tiles_lib.vector_length(dtype, width)
+    vector = vector_length(dtype, width)
     # Mosaic counts the vectors from a tile's corner in 32 bits, which very long rows would pass.
     reach = min(height, (2**31 - 1) * vector // width)
     elements = 128 * min(max(8 * vector, 32), 64)
@@ -136,15 +152,14 @@ def _choose_splits(blocking: _Blocking, target: Target) -> int:
     if blocking.steps <= config.steps_worth_a_launch:
         return 1
     wanted = config.waves * multiprocessors(target) // blocking.owners
-    least_steps = max(ceil_div(config.least_per_partial, blocking.tile[blocking.along]), 2)
-    return ceil_div(blocking.steps, max(ceil_div(blocking.steps, max(wanted, 1)), least_steps))
+    least_steps = max(pl.cdiv(config.least_per_partial, blocking.tile[blocking.along]), 2)
+    return pl.cdiv(blocking.steps, max(pl.cdiv(blocking.steps, max(wanted, 1)), least_steps))
 
 
 def sum(args: SumArgs, target: Target) -> Array:
-    x = args.x
     axes = args.summed
-    shape = [n for a, n in enumerate(x.shape) if a not in axes]
-    x = x.astype(summing.streamed_type(x.dtype, args.dtype))
+    shape = [n for a, n in enumerate(args.x.shape) if a not in axes]
+    x = args.x.astype(summing.streamed_type(args.x.dtype, args.dtype))
     cast: DTypeLike = args.dtype
     while True:
         view = _view(x.shape, axes)
@@ -154,18 +169,21 @@ def sum(args: SumArgs, target: Target) -> Array:
         x = _add_up(x.reshape([axis.size for axis in view]), blocking, splits, cast, written, target)
         if splits == 1:
             return x.reshape(shape)
-        axes, cast = (0,), written
+        axes = (0,)
+        cast = written
 
 
 def _add_up(
     x: Array, blocking: _Blocking, splits: int, cast: DTypeLike, written: DTypeLike, target: Target
 ) -> Array:
-    """`[splits, *kept axes]`."""
-    wide, kept = summing.accumulator(cast), 1 - blocking.along
-    per_split, kept_outer = ceil_div(blocking.steps, splits), blocking.outer_sizes(False)
+    """Runs one launch, and returns its partial sums as `[splits, *kept axes]`."""
+    wide = summing.accumulator(cast)
+    kept = 1 - blocking.along
+    per_split = pl.cdiv(blocking.steps, splits)
+    kept_outer = blocking.outer_sizes(False)
 
     def body(x_ref: Ref, out_ref: Ref, folded_ref: Ref, result_ref: Ref) -> None:
-        *place, split, tile = tiles_lib.block_index(*kept_outer, splits, blocking.tiles(kept))[1:]
+        *place, split, tile = block_index(*kept_outer, splits, blocking.tiles(kept))[1:]
 
         def add_step(step: Array, total: Array) -> Array:
             values = _load_step(x_ref, blocking, place, tile, step, wide if wide == jnp.int32 else cast)
@@ -194,11 +212,12 @@ def _add_up(
 def _load_step(
     x_ref: Ref, blocking: _Blocking, place: list[Array], kept_tile: Array, step: Array, cast: DTypeLike
 ) -> Array:
-    """One tile in 32 bits, zero where the step before had the same elements."""
+    """Loads one tile in 32 bits, with zeros where the step before had the same elements."""
     along = blocking.along
     summed_place: list[Array] = []
     for size in reversed([*blocking.outer_sizes(True), blocking.tiles(along)]):
-        summed_place, step = [rem(step, size), *summed_place], div(step, size)
+        summed_place = [rem(step, size), *summed_place]
+        step = div(step, size)
     tile_index = (summed_place[-1], kept_tile) if along == 0 else (kept_tile, summed_place[-1])
     starts: list[Index] = [i * side for i, side in zip(tile_index, blocking.tile, strict=True)]
     inside = [
@@ -213,7 +232,7 @@ def _load_step(
     values = values.astype(cast).astype(summing.accumulator(cast))
     if blocking.sizes[along] % blocking.tile[along]:
         index = plgpu.broadcasted_iota(jnp.int32, blocking.tile, along, layout=blocking.layout)
-        values = tiles_lib.keep(index >= starts[along] - inside[along], values)
+        values = keep(index >= starts[along] - inside[along], values)
     return values
 
 
@@ -231,7 +250,7 @@ def _combine_threads(total: Array, blocking: _Blocking, folded_ref: Ref) -> Arra
     if blocking.shares_columns:  # Through shared memory, after which each thread has whole columns.
         store(folded_ref, total)
         columns = total.shape[1]
-        layout = row_major_layout(1, columns, min(ceil_div(columns, 128), blocking.vector))
+        layout = row_major_layout(1, columns, min(pl.cdiv(columns, 128), blocking.vector))
         total = plgpu.load(folded_ref, layout=layout, optimized=False)
     return total.sum(blocking.along)
 
@@ -246,9 +265,10 @@ def _write(out_ref: Ref, result: Array, tile: Array, result_ref: Ref) -> None:
     @pl.when(tile == whole)
     def _() -> None:
         store(result_ref, result)
-        for start, size in tiles_lib.pieces(rest, side):
+        for start, size in pieces(rest, side):
             # Counted from the end, each piece is aligned to its size in shared memory.
-            source, first = side - start - size, out_ref.shape[0] - start - size
+            source = side - start - size
+            first = out_ref.shape[0] - start - size
             if size == 1:
                 out_ref[first] = result_ref[source].astype(out_ref.dtype)
             else:

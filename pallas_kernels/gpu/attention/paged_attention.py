@@ -1,21 +1,25 @@
 """Paged attention for Hopper: decode, chunked prefill and mixed batches.
 
 One block owns 64 or 128 query rows of one key head, and a range of key tiles. Rows are (query, head in the
-group) pairs, so a page is read once for all the heads that share it. A producer warpgroup streams pages
-into a ring in shared memory with TMA, and one or two consumers run the online softmax with wgmma.
+group) pairs, so a page is read once for all the heads that share it. A producer warpgroup streams pages into
+a ring in shared memory with TMA, and one or two consumers run the online softmax with wgmma.
 
-Decode is bound by memory bandwidth: its keys are split over blocks by their live lengths, and a second
-kernel merges the parts. Prefill is bound by the tensor cores, and takes no split once it fills the GPU.
+Decode is bound by memory bandwidth: its keys are split over blocks by their live lengths, and a second kernel
+merges the parts. Prefill is bound by the tensor cores, and takes no split once it fills the GPU.
+
+The warp specialisation follows FlashAttention-3 (arXiv:2407.08608), and the page table follows PagedAttention
+(arXiv:2309.06180).
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxops._core.args.attention import (
     PagedAttentionArgs,
@@ -25,33 +29,36 @@ from jaxops._core.args.attention import (
 )
 from jaxops._core.config import config_for
 from jaxops._core.pool import copy_drawback
-from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.attention import plan
 from jaxops.pallas_kernels.gpu.attention.consumer import Consumer
 from jaxops.pallas_kernels.gpu.attention.merge_splits import merge_splits
-from jaxops.pallas_kernels.gpu.attention.plan import ROWS, Geometry
-from jaxops.pallas_kernels.gpu.attention.producer import Producer, Ring, Work
+from jaxops.pallas_kernels.gpu.attention.plan import ROWS, AttentionGeometry
+from jaxops.pallas_kernels.gpu.attention.producer import BlockWork, PageRing, Producer
 from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, generation, launch, multiprocessors, store
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, block_index, div, move_support, rem, swizzled
 
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
-    k = spec.k
     if generation(target) != 9:
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
-    if refusal := move_support(target, k.dtype).refusal or move_support(target, spec.v.dtype).refusal:
+    if refusal := move_support(target, spec.k.dtype).refusal or move_support(target, spec.v.dtype).refusal:
         return Support(refusal)
     if spec.v.head_dim > 256:
         return Support(
             f"values of size {spec.v.head_dim} do not fit in a warpgroup's registers; the limit is 256"
         )
-    if k.dtype == jnp.float32 and k.head_dim > plan.WIDEST_COPY:  # Mosaic cannot convert them once swizzled.
-        return Support(f"float32 keys of size {k.head_dim} are too wide; the limit is {plan.WIDEST_COPY}")
-    if plan.choose_tiling(spec.q_dtype, k, spec.v, ROWS, config_for(plan.Config, target)) is None:
-        return Support(f"tiles of {k.dtype} keys of size {k.head_dim} do not fit in shared memory")
+    if (
+        spec.k.dtype == jnp.float32 and spec.k.head_dim > plan.WIDEST_COPY
+    ):  # Mosaic cannot convert them once swizzled.
+        return Support(
+            f"float32 keys of size {spec.k.head_dim} are too wide; the limit is {plan.WIDEST_COPY}"
+        )
+    if plan.choose_tiling(spec.q_dtype, spec.k, spec.v, ROWS, config_for(plan.Config, target)) is None:
+        return Support(f"tiles of {spec.k.dtype} keys of size {spec.k.head_dim} do not fit in shared memory")
     return Support(
-        drawback=copy_drawback(k, plan.readable(k)) or copy_drawback(spec.v, plan.readable(spec.v))
+        drawback=copy_drawback(spec.k, plan.readable(spec.k)) or copy_drawback(spec.v, plan.readable(spec.v))
     )
 
 
@@ -59,25 +66,25 @@ def support(spec: PagedAttentionSpec, target: Target) -> Support:
 class _Grid:
     """Blocks are (item, head). An item is a unit, which is a sequence's tile of rows, or a split of one."""
 
-    geometry: Geometry
+    geometry: AttentionGeometry
     heads: int
     row_tiles: int
     split: bool
     in_place_queries: bool
-    """Queries and results stay `[B, T, H, D]`, one head a block, instead of `[B, G, rows, D]`."""
+    """Whether queries and results stay `[B, T, H, D]`, with one head a block, and not `[B, G, rows, D]`."""
 
     @property
     def tile_rows(self) -> int:
-        return self.geometry.tiling.consumers * self.geometry.tiling.rows
+        return self.geometry.tiling.consumers * self.geometry.tiling.consumer_rows
 
-    def rows_of(self, ref: Ref, *outer: Any, head: Array, first: Array) -> Ref:
-        rows = pl.ds(first, self.geometry.tiling.rows)
+    def rows_of(self, ref: Ref, *outer: Array | int, head: Array, first: Array) -> Ref:
+        rows = pl.ds(first, self.geometry.tiling.consumer_rows)
         return ref.at[(*outer, rows, head) if self.in_place_queries else (*outer, head, rows)]
 
 
 class _Inputs(NamedTuple):
     q: Ref
-    """With a leading axis of terms."""
+    """The queries, with a leading axis for their 16-bit terms."""
     k: Ref
     v: Ref
     page_table: Ref
@@ -87,40 +94,46 @@ class _Inputs(NamedTuple):
     logit_scale: Ref
     v_scale: Ref
     sinks: Ref
-    """`[heads, rows]`."""
+    """Each row's sink, `[heads, rows]`."""
     items: Ref
+    """`Splits.items` if the keys are split, and None otherwise."""
 
 
-class _Shared(NamedTuple):
+class _Scratch(NamedTuple):
     rows: Ref
     """The queries. In decode, a union of them and a buffer through which only the live rows are written."""
     q_landed: Ref
-    k: Ring
-    v: Ring
+    k: PageRing
+    v: PageRing
     present: Ref
     turn: Ref
 
 
 def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
-    (batch, queries, heads, _), groups = args.q.shape, args.k.heads
+    batch, num_queries, num_heads, _ = args.q.shape
+    num_groups = args.k.heads
     config = config_for(plan.Config, target)
-    tiling = plan.choose_tiling(args.q.dtype, args.k.layout, args.v.layout, queries * heads // groups, config)
+    tiling = plan.choose_tiling(
+        args.q.dtype, args.k.layout, args.v.layout, num_queries * num_heads // num_groups, config
+    )
     assert tiling is not None
-    cores, tile_rows = multiprocessors(target), tiling.consumers * tiling.rows
-    fills_the_gpu = batch * heads * queries >= cores * tile_rows
-    in_place = queries % 128 == 0 and queries >= config.regrouped_queries and fills_the_gpu
-    grid_heads, ratio = (heads, 1) if in_place else (groups, heads // groups)
-    row_tiles = ceil_div(queries * ratio, tile_rows)
-    units, parts = batch * row_tiles, 0
-    if queries * ratio <= ROWS or units * grid_heads < cores:
-        most_tiles = ceil_div(args.page_table.shape[1] * tiling.k.rows, tiling.keys)
-        parts = plan.spare_items(units, grid_heads, most_tiles, cores, config)
-    grid = _Grid(Geometry(tiling, args.masking, ratio), grid_heads, row_tiles, parts > 1, in_place)
+    num_sms = multiprocessors(target)
+    tile_rows = tiling.consumers * tiling.consumer_rows
+    fills_the_gpu = batch * num_heads * num_queries >= num_sms * tile_rows
+    in_place = num_queries % 128 == 0 and num_queries >= config.regrouped_queries and fills_the_gpu
+    grid_heads, ratio = (num_heads, 1) if in_place else (num_groups, num_heads // num_groups)
+    row_tiles = pl.cdiv(num_queries * ratio, tile_rows)
+    units = batch * row_tiles
+    parts = 0
+    if num_queries * ratio <= ROWS or units * grid_heads < num_sms:
+        max_kv_tiles = pl.cdiv(args.page_table.shape[1] * tiling.k.rows, tiling.block_kv)
+        parts = plan.spare_items(units, grid_heads, max_kv_tiles, num_sms, config)
+    grid = _Grid(AttentionGeometry(tiling, args.masking, ratio), grid_heads, row_tiles, parts > 1, in_place)
 
     q = pad_to(args.q, {-1: tiling.k.lanes})
     if not in_place:
-        q = pad_to(group_queries(q, groups), {2: row_tiles * tile_rows})
-    sinks = jnp.tile(args.sinks.reshape(grid_heads, ratio), (1, queries))
+        q = pad_to(group_queries(q, num_groups), {2: row_tiles * tile_rows})
+    sinks = jnp.tile(args.sinks.reshape(grid_heads, ratio), (1, num_queries))
     inputs = _Inputs(
         jnp.stack(tiling.operands.split_outside_kernel(q)),
         args.k.converted(tiling.k).data,
@@ -141,21 +154,21 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
         out, lse = (lax.collapse(x.reshape(batch, -1, *x.shape[1:]).swapaxes(1, 2), 2, 4) for x in (out, lse))
     else:
         out, lse = _run(grid, inputs, (*q.shape[:-1], tiling.v.lanes), q.dtype, target)
-    out = out if in_place else ungroup_queries(out, queries, heads)
-    return out[..., : args.v.layout.head_dim], ungroup_queries(lse, queries, heads)
+    out = out if in_place else ungroup_queries(out, num_queries, num_heads)
+    return out[..., : args.v.layout.head_dim], ungroup_queries(lse, num_queries, num_heads)
 
 
 def _run(
-    grid: _Grid, inputs: _Inputs, shape: tuple[int, ...], dtype: Any, target: Target
+    grid: _Grid, inputs: _Inputs, shape: tuple[int, ...], dtype: DTypeLike, target: Target
 ) -> tuple[Array, Array]:
     tiling = grid.geometry.tiling
     lse_rows = round_up(grid.tile_rows * (1 if grid.split else grid.row_tiles), ROWS)
     q = swizzled((tiling.consumers, tiling.operands.q_terms, ROWS, tiling.k.lanes), tiling.operands.dtype)
-    shared = _Shared(
-        rows=RefUnion(q, swizzled((ROWS, tiling.v.lanes), dtype)) if tiling.rows < ROWS else q,
+    shared = _Scratch(
+        rows=RefUnion(q, swizzled((ROWS, tiling.v.lanes), dtype)) if tiling.consumer_rows < ROWS else q,
         q_landed=plgpu.Barrier(num_arrivals=tiling.operands.q_terms, num_barriers=tiling.consumers),
-        k=Ring.scratch(tiling, tiling.k, tiling.k_swizzle),
-        v=Ring.scratch(tiling, tiling.v, tiling.v_swizzle),
+        k=PageRing.scratch(tiling, tiling.k, tiling.k_swizzle),
+        v=PageRing.scratch(tiling, tiling.v, tiling.v_swizzle),
         present=plgpu.SMEM((round_up(tiling.operand_stages, 4),), jnp.int32),
         turn=plgpu.Barrier(num_arrivals=tiling.consumers),
     )
@@ -175,8 +188,9 @@ def _run(
     )(inputs)
 
 
-def _kernel(grid: _Grid, refs: _Inputs, out_ref: Ref, lse_ref: Ref, shared: _Shared) -> None:
-    tiling, warpgroup = grid.geometry.tiling, lax.axis_index("warpgroup")
+def _kernel(grid: _Grid, refs: _Inputs, out_ref: Ref, lse_ref: Ref, shared: _Scratch) -> None:
+    tiling = grid.geometry.tiling
+    warpgroup = lax.axis_index("warpgroup")
     # Three warpgroups start with 168 registers each. The producer lends what it does not need.
     lent = 112 if tiling.operands.staged else 128
 
@@ -196,28 +210,36 @@ def _kernel(grid: _Grid, refs: _Inputs, out_ref: Ref, lse_ref: Ref, shared: _Sha
     pl.when(has_work)(lambda: lax.cond(warpgroup == tiling.consumers, produce, consume))
 
 
-def _find_work(grid: _Grid, refs: _Inputs) -> tuple[Array, Array, Array, Work]:
-    """The block's item, head and key head, and its work. Each warpgroup derives them, to save registers."""
+def _find_work(grid: _Grid, refs: _Inputs) -> tuple[Array, Array, Array, BlockWork]:
+    """Returns the block's item, head, key head and work. Each warpgroup derives them, to save registers."""
     item, head = block_index(grid.heads)
     unit = refs.items[item, 0] if grid.split else item
-    sequence, row_tile = div(unit, grid.row_tiles), rem(unit, grid.row_tiles)
+    sequence = div(unit, grid.row_tiles)
+    row_tile = rem(unit, grid.row_tiles)
     lengths = (refs.lengths[sequence], refs.q_lengths[sequence])
     if grid.split:
-        first_row, tiles = row_tile * grid.tile_rows, (refs.items[item, 1], refs.items[item, 2])
+        first_row = row_tile * grid.tile_rows
+        tiles = (refs.items[item, 1], refs.items[item, 2])
     else:  # The last rows of a causal prefill have the most keys, so they start first.
         first_row = (grid.row_tiles - 1 - row_tile) * grid.tile_rows
         tiles = grid.geometry.tile_range(first_row, *lengths)
-    return item, head, div(head, grid.heads // refs.k.shape[2]), Work(sequence, first_row, *tiles, *lengths)
+    return (
+        item,
+        head,
+        div(head, grid.heads // refs.k.shape[2]),
+        BlockWork(sequence, first_row, *tiles, *lengths),
+    )
 
 
-def _consume(grid: _Grid, refs: _Inputs, out_ref: Ref, lse_ref: Ref, shared: _Shared, index: Array) -> None:
+def _consume(grid: _Grid, refs: _Inputs, out_ref: Ref, lse_ref: Ref, shared: _Scratch, index: Array) -> None:
     tiling = grid.geometry.tiling
     item, head, kv_head, work = _find_work(grid, refs)
-    queries, staging = shared.rows if tiling.rows < ROWS else (shared.rows, None)
-    q, first = queries.at[index], work.first_row + index * ROWS
+    queries, staging = shared.rows if tiling.consumer_rows < ROWS else (shared.rows, None)
+    q = queries.at[index]
+    first = work.first_row + index * ROWS
     for term in range(tiling.operands.q_terms):
         source = grid.rows_of(refs.q, term, work.sequence, head=head, first=first)
-        plgpu.copy_gmem_to_smem(source, q.at[term, : tiling.rows], shared.q_landed.at[index])
+        plgpu.copy_gmem_to_smem(source, q.at[term, : tiling.consumer_rows], shared.q_landed.at[index])
 
     def load_sinks() -> Array:
         sinks = plgpu.load(refs.sinks.at[head, pl.ds(first, ROWS)], layout=PER_ROW, optimized=False)

@@ -6,7 +6,8 @@ Edge tiles, and all tiles of pages that need converting, pass through this warpg
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,91 +16,103 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.pool import PageLayout
 from jaxops._core.sizes import floor_pow2
-from jaxops.pallas_kernels.gpu.attention.plan import WIDEST_COPY, Geometry, Tiling, shortest_band
+from jaxops.pallas_kernels.gpu.attention.plan import (
+    WIDEST_COPY,
+    AttentionGeometry,
+    AttentionTiling,
+    shortest_band,
+)
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem, swizzled
 
 
-class Ring(NamedTuple):
+class PageRing(NamedTuple):
     """The buffers and barriers for keys, or for values."""
 
     tiles: Ref
-    """`[stages, terms, keys, lanes]`."""
+    """The operands, `[stages, terms, block_kv, lanes]`."""
     full: Ref
+    """The producer arrives here when a stage can be read."""
     free: Ref
+    """The consumers arrive here when a stage can be overwritten."""
     landed: Ref
-    """Counts the TMAs that the producer itself waits for."""
+    """This barrier counts the TMAs that the producer itself waits for."""
     raw: Ref
-    """`[stages, keys, lanes]` in the pages' type, or None if they need no conversion."""
+    """The tiles in the pages' type, `[stages, block_kv, lanes]`, or None if they need no conversion."""
 
     @classmethod
-    def scratch(cls, tiling: Tiling, layout: PageLayout, swizzle: int) -> "Ring":
-        operands, stages = tiling.operands, tiling.operand_stages
+    def scratch(cls, tiling: AttentionTiling, layout: PageLayout, swizzle: int) -> "PageRing":
+        operands = tiling.operands
+        stages = tiling.operand_stages
         raw = swizzled if layout.lanes > WIDEST_COPY else plgpu.SMEM  # Swizzling cuts a row into pieces.
         return cls(
-            swizzled((stages, operands.kv_terms, tiling.keys, layout.lanes), operands.dtype, swizzle),
+            swizzled((stages, operands.kv_terms, tiling.block_kv, layout.lanes), operands.dtype, swizzle),
             plgpu.Barrier(num_arrivals=1 if operands.staged else tiling.pieces, num_barriers=stages),
             plgpu.Barrier(num_arrivals=tiling.consumers, num_barriers=stages),
             plgpu.Barrier(num_arrivals=tiling.pieces, num_barriers=tiling.stages),
-            raw((tiling.stages, tiling.keys, layout.lanes), layout.dtype) if operands.staged else None,
+            raw((tiling.stages, tiling.block_kv, layout.lanes), layout.dtype) if operands.staged else None,
         )
 
 
-class Work(NamedTuple):
-    """What one block does."""
+class BlockWork(NamedTuple):
+    """The query rows and the key tiles that one block works on."""
 
     sequence: Array
     first_row: Array
     first_tile: Array
-    tiles: Array
+    num_tiles: Array
     length: Array
     q_length: Array
 
 
 class _Lookup(NamedTuple):
     places: list[tuple[Array, Array]]
-    """A page that is safe to read, and the first row in it, for each piece of a tile."""
+    """For each piece of a tile, this holds a page that is safe to read and the first row in it."""
     present: Array
     """Bit `i` is set if piece `i` has a page."""
 
 
-def is_present(present: Array, key: Array, tiling: Tiling) -> Array:
-    """Whether each `key` of a tile is on a page."""
+def is_present(present: Array, key: Array, tiling: AttentionTiling) -> Array:
+    """Returns whether each `key` of a tile is on a page that exists."""
     piece = lax.shift_right_logical(key, jnp.int32(tiling.piece.bit_length() - 1))
     return (lax.shift_right_logical(jnp.broadcast_to(present, key.shape), piece) & 1) == 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Producer:
-    geometry: Geometry
-    work: Work
+    geometry: AttentionGeometry
+    work: BlockWork
     layer: Array
     kv_head: Array
     table_ref: Ref
     k_ref: Ref
     v_ref: Ref
-    k: Ring
-    v: Ring
+    k: PageRing
+    v: PageRing
     present_ref: Ref
-    """`[stages]`, read by the consumers with each key tile."""
+    """Each stage's `_Lookup.present`, which the consumers read with its key tile."""
 
     @property
-    def tiling(self) -> Tiling:
+    def tiling(self) -> AttentionTiling:
         return self.geometry.tiling
 
     def run(self) -> None:
         if not self.tiling.operands.staged:
-            pl.loop(0, self.work.tiles)(self.pass_tile)
+            pl.loop(0, self.work.num_tiles)(self.pass_tile)
             return
-        pl.loop(0, jnp.minimum(self.work.tiles, self.tiling.stages))(self.fetch_raw)
-        pl.loop(0, self.work.tiles)(self.convert_tile)
+        pl.loop(0, jnp.minimum(self.work.num_tiles, self.tiling.stages))(self.fetch_raw)
+        pl.loop(0, self.work.num_tiles)(self.convert_tile)
 
     def pass_tile(self, step: Array) -> None:
-        slot, lookup = rem(step, self.tiling.stages), self.look_up(step)
+        """Fetches a tile that needs no conversion straight into the consumers' ring."""
+        slot = rem(step, self.tiling.stages)
+        lookup = self.look_up(step)
         self.wait_until_free(self.k, step)
         self.present_ref[slot] = lookup.present
         self.fetch(self.k_ref, lookup, self.k.tiles.at[slot, 0], self.k.full.at[slot])
         self.wait_until_free(self.v, step)
-        tile, edge = self.v.tiles.at[slot, 0], self.is_edge(step, lookup)
+        tile = self.v.tiles.at[slot, 0]
+        edge = self.is_edge(step, lookup)
         pl.when(~edge)(lambda: self.fetch(self.v_ref, lookup, tile, self.v.full.at[slot]))
 
         @pl.when(edge)
@@ -112,12 +125,15 @@ class Producer:
                 plgpu.barrier_arrive(self.v.full.at[slot])
 
     def fetch_raw(self, step: Array) -> None:
-        slot, lookup = rem(step, self.tiling.stages), self.look_up(step)
+        slot = rem(step, self.tiling.stages)
+        lookup = self.look_up(step)
         for ring, pages in ((self.k, self.k_ref), (self.v, self.v_ref)):
             self.fetch(pages, lookup, ring.raw.at[slot], ring.landed.at[slot])
 
     def convert_tile(self, step: Array) -> None:
-        raw_slot, slot = rem(step, self.tiling.stages), rem(step, self.tiling.operand_stages)
+        """Converts a fetched tile to 16-bit terms, and starts the fetch that reuses its buffer."""
+        raw_slot = rem(step, self.tiling.stages)
+        slot = rem(step, self.tiling.operand_stages)
         lookup = self.look_up(step)
         for ring in (self.k, self.v):
             plgpu.barrier_wait(ring.landed.at[raw_slot])
@@ -130,15 +146,17 @@ class Producer:
             plgpu.commit_smem()  # Orders the writes before wgmma, and the reads before the next TMA.
             plgpu.barrier_arrive(ring.full.at[slot])
         ahead = step + self.tiling.stages
-        pl.when(ahead < self.work.tiles)(lambda: self.fetch_raw(ahead))
+        pl.when(ahead < self.work.num_tiles)(lambda: self.fetch_raw(ahead))
 
     def look_up(self, step: Array) -> _Lookup:
-        tiling, rows = self.tiling, self.tiling.k.rows
+        tiling = self.tiling
+        rows = self.tiling.k.rows
         # Pieces past the length read the last live page again, from L2, so that every tile counts alike.
         last_entry = div(self.geometry.slot_of(self.work.length - 1), rows)
-        places, present = [], jnp.int32(0)
+        places = []
+        present = jnp.int32(0)
         for i in range(tiling.pieces):
-            first = (self.work.first_tile + step) * tiling.keys + i * tiling.piece
+            first = (self.work.first_tile + step) * tiling.block_kv + i * tiling.piece
             page = self.table_ref[self.work.sequence, jnp.minimum(div(first, rows), last_entry)]
             exists = (page >= 0) & (page < self.k_ref.shape[1])
             row = rem(div(first, tiling.piece), rows // tiling.piece) * tiling.piece
@@ -152,33 +170,34 @@ class Producer:
             source = pages.at[self.layer, page, self.kv_head, pl.ds(row, size)]
             plgpu.copy_gmem_to_smem(source, tile.at[pl.ds(i * size, size)], barrier)
 
-    def wait_until_free(self, ring: Ring, step: Array) -> None:
+    def wait_until_free(self, ring: PageRing, step: Array) -> None:
         stages = self.tiling.operand_stages
         pl.when(step >= stages)(lambda: plgpu.barrier_wait(ring.free.at[rem(step, stages)]))
 
     def live_keys(self, step: Array) -> tuple[Array, Array]:
-        """The part of this tile that any query of the sequence may see, counted from the tile's start."""
-        first = (self.work.first_tile + step) * self.tiling.keys
+        """Returns the part of this tile that any query of the sequence may see, from the tile's start."""
+        first = (self.work.first_tile + step) * self.tiling.block_kv
         start, _ = self.geometry.visible(0, self.work.length, self.work.q_length)
         return start - first, self.geometry.slot_of(self.work.length) - first
 
     def is_edge(self, step: Array, lookup: _Lookup) -> Array:
         start, end = self.live_keys(step)
-        return (start > 0) | (end < self.tiling.keys) | (lookup.present != (1 << self.tiling.pieces) - 1)
+        return (start > 0) | (end < self.tiling.block_kv) | (lookup.present != (1 << self.tiling.pieces) - 1)
 
-    def for_bands(self, ring: Ring, body: Any) -> None:
+    def for_bands(self, ring: PageRing, body: Callable[[Index, int, RegisterLayout], None]) -> None:
         """Calls `body(first_row, rows, layout)` on bands of a tile that fit this warpgroup's registers."""
-        lanes, operands = ring.tiles.shape[-1], self.tiling.operands
+        lanes = ring.tiles.shape[-1]
+        operands = self.tiling.operands
         swizzle = self.tiling.k_swizzle if ring is self.k else self.tiling.v_swizzle
-        rows = min(floor_pow2((4096 if operands.staged else 2048) // lanes), self.tiling.keys)
+        rows = min(floor_pow2((4096 if operands.staged else 2048) // lanes), self.tiling.block_kv)
         rows = max(rows, shortest_band(lanes, swizzle))
         layout = plgpu.Layout.SMEM_GMEM_COPY((rows, lanes), operands.dtype, swizzle=swizzle)
-        pl.loop(0, self.tiling.keys // rows)(lambda band: body(band * rows, rows, layout))
+        pl.loop(0, self.tiling.block_kv // rows)(lambda band: body(band * rows, rows, layout))
 
-    def convert(self, ring: Ring, raw_slot: Array, slot: Array) -> None:
+    def convert(self, ring: PageRing, raw_slot: Array, slot: Array) -> None:
         operands = self.tiling.operands
 
-        def convert_band(first: Index, rows: int, layout: Any) -> None:
+        def convert_band(first: Index, rows: int, layout: RegisterLayout) -> None:
             raw = plgpu.load(ring.raw.at[raw_slot, pl.ds(first, rows)], layout=layout, optimized=False)
             for term, values in enumerate(operands.split(raw, operands.kv_terms)):
                 ring.tiles[slot, term, pl.ds(first, rows)] = values
@@ -188,7 +207,7 @@ class Producer:
     def zero_dead_rows(self, step: Array, lookup: _Lookup, slot: Array) -> None:
         start, end = self.live_keys(step)
 
-        def zero_band(first: Index, rows: int, layout: Any) -> None:
+        def zero_band(first: Index, rows: int, layout: RegisterLayout) -> None:
             key = first + plgpu.broadcasted_iota(jnp.int32, (rows, self.tiling.v.lanes), 0, layout=layout)
             live = (key >= start) & (key < end) & is_present(lookup.present, key, self.tiling)
             for term in range(self.tiling.operands.kv_terms):

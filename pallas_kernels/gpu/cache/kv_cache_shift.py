@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 
 from jaxops._core.args.cache import KVCacheArgs, KVCacheSpec
 from jaxops._core.config import config_for
-from jaxops._core.sizes import ceil_div, floor_pow2
+from jaxops._core.sizes import floor_pow2
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib import tiles
 from jaxops.pallas_kernels.gpu.lib.launch import launch, store
@@ -38,23 +38,21 @@ def support(spec: KVCacheSpec, target: Target) -> Support:
 
 
 def kv_cache_shift(args: KVCacheArgs, target: Target) -> Array:
-    stack = args.stack
-    step = args.step
-    layer = args.layer
-    rows, width = math.prod(args.update.shape[: args.axis]), math.prod(stack.shape[1 + args.axis :])
-    new = math.prod(args.update.shape[args.axis :])
-    rows_per_step = rows // step.size
+    num_rows, width = math.prod(args.update.shape[: args.axis]), math.prod(args.stack.shape[1 + args.axis :])
+    new_width = math.prod(args.update.shape[args.axis :])
+    rows_per_step = num_rows // args.step.size
 
-    vector = tiles.vector_length(stack.dtype, width, new)
+    vector = tiles.vector_length(args.stack.dtype, width, new_width)
     budget = config_for(Config, target).block_vectors * vector
     tile_width = min(floor_pow2(width), budget)
     tile_rows = math.gcd(rows_per_step, budget // tile_width)
-    new_tiles, old_tiles = ceil_div(new, tile_width), ceil_div(width - new, tile_width)
+    new_tiles, old_tiles = pl.cdiv(new_width, tile_width), pl.cdiv(width - new_width, tile_width)
 
     def body(stack_ref: Ref, update_ref: Ref, step_ref: Ref, layer_ref: Ref, out_ref: Ref) -> None:
         row_tile, tile = tiles.block_index(new_tiles + old_tiles)
         band = pl.ds(row_tile * tile_rows, tile_rows)
-        step, layer = step_ref[tiles.div(band.start, rows_per_step)], layer_ref[0]
+        step = step_ref[tiles.div(band.start, rows_per_step)]
+        layer = layer_ref[0]
 
         def move_new(start: Index, size: int) -> None:
             columns = pl.ds(start, size)
@@ -66,11 +64,11 @@ def kv_cache_shift(args: KVCacheArgs, target: Target) -> Array:
             pl.when(step < 0)(lambda: copy(stack_ref.at[layer, band, columns]))
 
         def move_old(start: Index, size: int) -> None:
-            source = pl.ds(jnp.where(step < 0, start + new, start), size)
+            source = pl.ds(jnp.where(step < 0, start + new_width, start), size)
             old = tiles.load_tile(stack_ref.at[layer, band, source], vector)
-            store(out_ref.at[band, pl.ds(start + new, size)], tiles.keep(step != 0, old))
+            store(out_ref.at[band, pl.ds(start + new_width, size)], tiles.keep(step != 0, old))
 
-        for move, first, size in ((move_new, 0, new), (move_old, new_tiles, width - new)):
+        for move, first, size in ((move_new, 0, new_width), (move_old, new_tiles, width - new_width)):
             whole = size // tile_width
             if whole:
                 in_part = (tile >= first) & (tile < first + whole)
@@ -82,11 +80,13 @@ def kv_cache_shift(args: KVCacheArgs, target: Target) -> Array:
         body,
         name="kv_cache_shift",
         target=target,
-        blocks=rows // tile_rows * (new_tiles + old_tiles),
-        out_type=jax.ShapeDtypeStruct((rows, width), stack.dtype),
+        blocks=num_rows // tile_rows * (new_tiles + old_tiles),
+        out_type=jax.ShapeDtypeStruct((num_rows, width), args.stack.dtype),
         auto_barriers=False,
     )
-    flat_stack = stack.reshape(len(stack), rows, width)
-    flat_update = args.update.reshape(rows, new) if new else jnp.zeros((1, 1), args.update.dtype)
-    shifted = kernel(flat_stack, flat_update, step.reshape(-1), layer[None])
-    return stack.at[layer].set(shifted.reshape(stack.shape[1:]))
+    flat_stack = args.stack.reshape(len(args.stack), num_rows, width)
+    flat_update = (
+        args.update.reshape(num_rows, new_width) if new_width else jnp.zeros((1, 1), args.update.dtype)
+    )
+    shifted = kernel(flat_stack, flat_update, args.step.reshape(-1), args.layer[None])
+    return args.stack.at[args.layer].set(shifted.reshape(args.stack.shape[1:]))

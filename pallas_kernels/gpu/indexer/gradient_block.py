@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxops._core import fixed_point
-from jaxops._core.sizes import ceil_div, round_up
-from jaxops.pallas_kernels.gpu.lib.launch import store
+from jaxops._core.sizes import round_up
+from jaxops.pallas_kernels.common.types import Shaped
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, store
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, multiply, terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
@@ -21,8 +24,8 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     PER_ROW,
     SMEM_BYTES,
     Ref,
+    broadcast_along,
     rem,
-    spread,
     swizzled,
 )
 
@@ -33,15 +36,17 @@ _STAGING = (SLOTS, _STAGED_COLUMNS + 8)  # The spare columns spread rows over th
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class GradTiling:
+    """The operand types and the padded width of the backward kernel, and the depth of its ring of keys."""
+
     operands: Operands
     factor_terms: int
-    """Of the weights."""
+    """The number of 16-bit terms that the heads' weights are split into."""
     lanes: int
     stages: int
 
     @classmethod
-    def choose(cls, q: Any, k: Any, weights: Any) -> "Tiling | None":
+    def choose(cls, q: Shaped, k: Shaped, weights: DTypeLike) -> "GradTiling | None":
         # A gradient can be too small for float16.
         operands = Operands.of(q.dtype, k.dtype, k.dtype, allow_float16=False)
         factor_terms = max(operands.q_terms, operands.kv_terms, 1 if weights == jnp.bfloat16 else 2)
@@ -50,7 +55,10 @@ class Tiling:
 
     @property
     def dy_terms(self) -> int:
-        """`dy` adds up to about 0, which cancels an offset that the keys share. One term would not."""
+        """The terms of `dy`. It adds up to about 0, which cancels an offset that the keys share.
+
+        Rounded to one term, it would not.
+        """
         return max(self.factor_terms, 2)
 
     @property
@@ -59,16 +67,18 @@ class Tiling:
         return 2 * rows * self.lanes + 2 * self.dy_terms * SLOTS * HEADS + 4 * math.prod(_STAGING)
 
 
-class Shared(NamedTuple):
+class IndexerGradScratch(NamedTuple):
+    """The shared memory of one block."""
+
     q: Ref
     k: Ref
     active: Ref
-    """`[terms, slots, heads]`: `dy` where `z > 0`."""
+    """This holds `dy` where `z > 0` and 0 elsewhere, as `[terms, slots, heads]`."""
     staging: Ref
 
     @classmethod
-    def scratch(cls, tiling: Tiling, sums_dtype: Any = None) -> "Shared":
-        """Without `sums_dtype`, only what `measure` needs."""
+    def scratch(cls, tiling: GradTiling, sums_dtype: DTypeLike | None = None) -> "IndexerGradScratch":
+        """Describes the buffers. Without `sums_dtype`, there are only those that `measure` needs."""
         operands = tiling.operands
         return cls(
             swizzled((operands.q_terms, HEADS, tiling.lanes), operands.dtype),
@@ -82,15 +92,17 @@ class _Slots(NamedTuple):
     """A tile of slots, in `PER_ROW`."""
 
     keys: Array
-    """-1 for an empty slot."""
+    """Each slot's key, or -1 if it is empty."""
     dy: Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
-    tiling: Tiling
-    threads: Any
-    shared: Shared
+class GradBlock:
+    """One block's refs, already narrowed to its query. `z` is a head's product `q · k` before the ReLU."""
+
+    tiling: GradTiling
+    threads: ModuleType
+    shared: IndexerGradScratch
     q: Ref
     weights: Ref
     indices: Ref
@@ -101,14 +113,14 @@ class Block:
     sums: Ref = None
     per_unit: Ref = None
     terms: int = 0
-    """The most that are added to one integer sum."""
+    """The most terms that are added to one integer sum."""
 
     def run(self, dq_ref: Ref, dweights_ref: Ref) -> None:
         shape = (HEADS, self.tiling.lanes)
         u = self.fold(self.add_tile, lambda: plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX))
 
         # A query with no filled slot may be padding that holds NaN.
-        dq = jnp.where(u == 0, 0.0, u * spread(self.load_weights(PER_ROW), shape, 0))
+        dq = jnp.where(u == 0, 0.0, u * broadcast_along(self.load_weights(PER_ROW), shape, 0))
         self.store_dq(dq_ref, dq.astype(dq_ref.dtype))
         dweights = jnp.where(u == 0, 0.0, u * self.load_q().astype(jnp.float32)).sum(axis=1)
         head = self.heads(PER_ROW)
@@ -131,7 +143,8 @@ class Block:
         self, step: Callable[[Array, _Slots, list[Array], Ref, Any], Any], start: Callable[[], Any]
     ) -> Any:
         """Folds `step(tile, its slots, the weights' terms, its keys, state)`, fetching ahead."""
-        tiling, operands = self.tiling, self.tiling.operands
+        tiling = self.tiling
+        operands = self.tiling.operands
         first = self.load_slots(0)
         self.fetch(first, 0)
         for term, part in enumerate(operands.split(self.load_q(), operands.q_terms)):
@@ -139,7 +152,8 @@ class Block:
         weights = operands.split(self.load_weights(PER_COLUMN), tiling.factor_terms)
 
         def body(tile: Array, carry: tuple[Any, _Slots, _Slots]) -> tuple[Any, _Slots, _Slots]:
-            (state, slots, following), later = carry, self.load_slots(tile + 2)
+            state, slots, following = carry
+            later = self.load_slots(tile + 2)
             self.threads.wait_for_fetches()  # Every warp is also done with the tile before.
             if tiling.stages == 2:
                 self.fetch(following, tile + 1)
@@ -149,13 +163,13 @@ class Block:
                 self.fetch(following, tile + 1)
             return state, following, later
 
-        tiles = ceil_div(self.indices.shape[0], SLOTS)
-        return lax.fori_loop(0, tiles, body, (start(), first, self.load_slots(1)))[0]
+        num_tiles = pl.cdiv(self.indices.shape[0], SLOTS)
+        return lax.fori_loop(0, num_tiles, body, (start(), first, self.load_slots(1)))[0]
 
-    def heads(self, layout: Any) -> Array:
+    def heads(self, layout: RegisterLayout) -> Array:
         return self.first_head + plgpu.broadcasted_iota(jnp.int32, (HEADS,), 0, layout=layout)
 
-    def load_weights(self, layout: Any) -> Array:
+    def load_weights(self, layout: RegisterLayout) -> Array:
         return self.threads.gather(
             self.weights, self.heads(layout), layout, self.heads(layout) < self.q.shape[0]
         )
@@ -165,12 +179,13 @@ class Block:
         return self.q.shape[0] % HEADS == 0 and self.q.shape[1] == self.tiling.lanes
 
     def place_in_q(self) -> tuple[Array, Array]:
-        """The flat index of each element of this block's part of `q`, and whether it exists."""
-        shape, (heads, dim) = (HEADS, self.tiling.lanes), self.q.shape
+        """Returns the flat index of each element of this block's part of `q`, and whether it exists."""
+        shape = (HEADS, self.tiling.lanes)
+        num_heads, dim = self.q.shape
         # The barrier keeps the compiler from holding these addresses in registers from first use to last.
-        head = spread(lax.optimization_barrier(self.heads(PER_ROW)), shape, 0)
+        head = broadcast_along(lax.optimization_barrier(self.heads(PER_ROW)), shape, 0)
         lane = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=MATRIX)
-        return head * dim + lane, (head < heads) & (lane < dim)
+        return head * dim + lane, (head < num_heads) & (lane < dim)
 
     def load_q(self) -> Array:
         if self.is_whole:
@@ -198,32 +213,36 @@ class Block:
             )
 
     def find_active(self, k: Ref) -> Array:
-        """`[slots, heads]`: 1 where `z > 0`. A NaN counts as active, so that it shows."""
+        """Returns `[slots, heads]` with 1 where `z > 0`. A NaN counts as active, so that it shows."""
         z = multiply(terms_of(k), terms_of(self.shared.q, transposed=True))
         return jnp.where(z <= 0, 0.0, jnp.float32(1)).astype(self.tiling.operands.dtype)
 
     def bands(self, active: Array, weights: list[Array]) -> Iterator[Array]:
-        """Each slot's `Σ_h active * weights * q`, a band of columns at a time."""
-        weighted = [active * spread(term, active.shape, 1) for term in weights]
+        """Yields each slot's `Σ_h active * weights * q`, a band of columns at a time."""
+        weighted = [active * broadcast_along(term, active.shape, 1) for term in weights]
         for first in range(0, self.tiling.lanes, BAND):
             yield multiply(weighted, terms_of(self.shared.q, slice(first, first + BAND)))
 
     def add_tile(self, _: Array, slots: _Slots, weights: list[Array], k: Ref, u: Array) -> Array:
-        tiling, filled = self.tiling, slots.keys >= 0
+        tiling = self.tiling
+        filled = slots.keys >= 0
         per_unit = (
             None if self.per_unit is None else self.threads.gather(self.per_unit, slots.keys, PER_ROW, filled)
         )
         active = self.find_active(k)
         for term, dy in enumerate(tiling.operands.split(jnp.where(filled, slots.dy, 0.0), tiling.dy_terms)):
-            self.shared.active[term] = active * spread(dy, active.shape, 0)
+            self.shared.active[term] = active * broadcast_along(dy, active.shape, 0)
         plgpu.commit_smem()
         u = multiply(terms_of(self.shared.active, transposed=True), terms_of(k), u)
 
-        done, limbs = 0, self.sums.shape[1] // tiling.lanes
+        done = 0
+        limbs = self.sums.shape[1] // tiling.lanes
         for rows in self.bands(active, weights):
-            parts = [rows * spread(slots.dy, rows.shape, 0)]
+            parts = [rows * broadcast_along(slots.dy, rows.shape, 0)]
             if per_unit is not None:  # Multiplied in this order, since `dy * per_unit` can overflow.
-                parts = fixed_point.encode(parts[0] * spread(per_unit, rows.shape, 0), limbs, self.terms)
+                parts = fixed_point.encode(
+                    parts[0] * broadcast_along(per_unit, rows.shape, 0), limbs, self.terms
+                )
             for band in parts:
                 self.add_band(band, slots.keys, done)
                 done += BAND

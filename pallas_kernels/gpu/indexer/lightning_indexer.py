@@ -1,7 +1,9 @@
-"""The lightning indexer for Hopper: for each chunk of queries, `_index_scores` and then the top-k kernel.
+"""The lightning indexer for Hopper: for each chunk of queries, `scores` and then the top-k kernel.
 
 A chunk's scores pass through global memory. That is 4 bytes for 16,384 operations at the published sizes, so
 the tensor cores bound the whole.
+
+The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 from jax import Array
@@ -11,7 +13,7 @@ from jaxops._core.config import config_for
 from jaxops._core.pool import copy_drawback
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.stored_keys import score_and_select
-from jaxops.pallas_kernels.gpu.indexer.scores import MOST_HEADS, Config, Tiling, index_scores, readable
+from jaxops.pallas_kernels.gpu.indexer.scores import MOST_HEADS, Config, ScoreTiling, index_scores, readable
 from jaxops.pallas_kernels.gpu.lib.launch import generation
 from jaxops.pallas_kernels.gpu.lib.tiles import move_support
 from jaxops.pallas_kernels.gpu.top_k import top_k
@@ -26,25 +28,25 @@ def support(spec: IndexerSpec, target: Target) -> Support:
         return Support(
             f"{spec.q.shape[2]} heads do not fit in a warpgroup's registers; the limit is {MOST_HEADS}"
         )
-    if Tiling.choose(spec.q, spec.k, target) is None:
+    if ScoreTiling.choose(spec.q, spec.k, target) is None:
         return Support(
             f"{spec.q.shape[2]} {spec.q.dtype} heads of size {spec.k.head_dim} do not fit in shared memory"
         )
-    return Support(top_k.refusal(target, spec.max_pages * spec.k.page_size, spec.selection))
+    return Support(top_k.selection_refusal(target, spec.max_pages * spec.k.page_size, spec.selection))
 
 
 def paged_support(spec: IndexerSpec, target: Target) -> Support:
-    """The same kernels read pages, but copy a cache whose layout they cannot read as it is."""
+    """Like `support`. The same kernels read pages, but copy a cache whose layout they cannot read."""
     return Support(support(spec, target).refusal, copy_drawback(spec.k, readable(spec.k)))
 
 
 def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
-    tiling = Tiling.choose(args.q, args.k.layout, target)
+    tiling = ScoreTiling.choose(args.q, args.k.layout, target)
     assert tiling is not None
     return score_and_select(
         args.replace(k=args.k.converted(tiling.k)),
         lambda part: index_scores(part, tiling, target),
         lambda ranks, ranges: top_k.select(ranks, ranges, args.selection, target),
-        tiling.block_queries,
+        tiling.block_q,
         config_for(Config, target).chunk_queries,
     )

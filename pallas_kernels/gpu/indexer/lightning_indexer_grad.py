@@ -5,22 +5,34 @@ next tile's keys while it multiplies this one's three times: for `z`, for `u = Î
 each slot's row of `dk`. At the end `dq = weights * u` and `dweights = q Â· u`. The rows of `dk` go to L2 as
 bulk atomic additions, whose rate bounds the kernel. They are floats, or `fixed_point` integers, whose sum
 does not depend on their order. A first kernel finds the integers' units from the size of each slot's row.
+
+The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import dataclasses
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from jaxops._core import fixed_point
 from jaxops._core.args.indexer import IndexerGradArgs, IndexerGradSpec
 from jaxops._core.config import config_for
-from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.indexer.gradient_block import BAND, HEADS, SLOTS, Block, Shared, Tiling
+from jaxops.pallas_kernels.common.types import Shaped
+from jaxops.pallas_kernels.gpu.indexer.gradient_block import (
+    BAND,
+    HEADS,
+    SLOTS,
+    GradBlock,
+    GradTiling,
+    IndexerGradScratch,
+)
 from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, launch_in_place, threads_for
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, div, rem
 
@@ -28,55 +40,60 @@ from jaxops.pallas_kernels.gpu.lib.tiles import Ref, div, rem
 @dataclasses.dataclass(frozen=True)
 class Config:
     group_queries: int = 4096
-    """A key's rounding error grows with its terms, so each group of queries has integer sums of its own."""
+    """The queries in one group. Each has its own integer sums, since rounding error grows with the terms."""
     sums_bytes: int = 512 << 20
-    """For all the groups."""
+    """The most memory that the sums of all the groups may take."""
 
 
 def support(spec: IndexerGradSpec, target: Target) -> Support:
-    q = spec.q
     if generation(target) != 9:
         return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
-    if q.shape[3] > 256:
-        return Support(f"heads of size {q.shape[3]} do not fit in a warpgroup's registers; the limit is 256")
-    if Tiling.choose(q, spec.k, jnp.float32) is None:
-        return Support(f"tiles of {spec.k.dtype} keys of size {q.shape[3]} do not fit in shared memory")
-    if spec.deterministic and _terms(q, spec.slots, _group_size(q, spec.k, target)) > fixed_point.MOST_TERMS:
+    if spec.q.shape[3] > 256:
         return Support(
-            f"{q.shape[1]} queries of {spec.slots} slots are too many to add up in 32-bit integers"
+            f"heads of size {spec.q.shape[3]} do not fit in a warpgroup's registers; the limit is 256"
+        )
+    if GradTiling.choose(spec.q, spec.k, jnp.float32) is None:
+        return Support(f"tiles of {spec.k.dtype} keys of size {spec.q.shape[3]} do not fit in shared memory")
+    if (
+        spec.deterministic
+        and _terms(spec.q, spec.slots, _group_size(spec.q, spec.k, target)) > fixed_point.MOST_TERMS
+    ):
+        return Support(
+            f"{spec.q.shape[1]} queries of {spec.slots} slots are too many to add up in 32-bit integers"
         )
     return Support()
 
 
-def _limbs(k: Any) -> int:
+def _limbs(k: Shaped) -> int:
     return 2 if k.dtype == jnp.float32 else 1
 
 
-def _group_size(q: Any, k: Any, target: Target) -> int:
+def _group_size(q: Shaped, k: Shaped, target: Target) -> int:
     config = config_for(Config, target)
     affordable = config.sums_bytes // max(4 * _limbs(k) * k.size, 1)
-    return ceil_div(q.shape[1], max(min(ceil_div(q.shape[1], config.group_queries), affordable), 1))
+    return pl.cdiv(q.shape[1], max(min(pl.cdiv(q.shape[1], config.group_queries), affordable), 1))
 
 
-def _terms(q: Any, slots: int, group_size: int) -> int:
-    return group_size * slots * ceil_div(q.shape[2], HEADS)
+def _terms(q: Shaped, slots: int, group_size: int) -> int:
+    return group_size * slots * pl.cdiv(q.shape[2], HEADS)
 
 
 class _Inputs(NamedTuple):
     q: Ref
     k: Ref
-    """`[terms, B, S, lanes]`."""
+    """The keys, `[terms, B, S, lanes]`."""
     weights: Ref
     indices: Ref
     dy: Ref
     limits: Ref
     per_unit: Ref
-    """`[groups, B, S]`: 1 over each key's unit, or None for float sums."""
+    """This is 1 over each key's fixed-point unit, `[groups, B, S]`, or None for float sums."""
 
 
 def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
-    q, (batch, keys, dim) = args.q, args.k.shape
-    tiling = Tiling.choose(q, args.k, args.weights.dtype)
+    q = args.q
+    batch, num_keys, dim = args.k.shape
+    tiling = GradTiling.choose(q, args.k, args.weights.dtype)
     assert tiling is not None
     k = jnp.stack(
         tiling.operands.split_outside_kernel(pad_to(args.k, {2: tiling.lanes}), tiling.operands.kv_terms)
@@ -84,11 +101,12 @@ def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array
     inputs = _Inputs(q, k, args.weights.astype(jnp.float32), args.indices, args.dy, args.key_limits, None)
     if not args.deterministic:
         dq, dk, dweights = _run(
-            inputs, jnp.zeros((1, batch, keys, tiling.lanes), jnp.float32), q.shape[1], tiling, target
+            inputs, jnp.zeros((1, batch, num_keys, tiling.lanes), jnp.float32), q.shape[1], tiling, target
         )
         return dq, dk[0, ..., :dim], dweights
 
-    group_size, limbs = _group_size(q, args.k, target), _limbs(args.k)
+    group_size = _group_size(q, args.k, target)
+    limbs = _limbs(args.k)
     terms = _terms(q, args.indices.shape[2], group_size)
     unit = _units(args, _measure(inputs, tiling, target), group_size, terms)
     zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
@@ -99,39 +117,57 @@ def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array
 
 
 def _units(args: IndexerGradArgs, sizes: Array, group_size: int, terms: int) -> Array:
-    """`[groups, B, S]`. A bound that held whichever heads are active could swamp a key's other terms."""
-    (batch, keys, _), (_, queries, slots) = args.k.shape, args.dy.shape
-    group, groups = jnp.arange(queries, dtype=jnp.int32)[None] // group_size, ceil_div(queries, group_size)
-    rows = groups * batch * keys
-    first_row = (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * keys
+    """Returns each key's fixed-point unit, `[groups, B, S]`, from the measured sizes of its rows.
+
+    A bound that held whichever heads are active could swamp a key's other terms.
+    """
+    batch, num_keys, _ = args.k.shape
+    _, num_queries, slots = args.dy.shape
+    group = jnp.arange(num_queries, dtype=jnp.int32)[None] // group_size
+    num_groups = pl.cdiv(num_queries, group_size)
+    num_rows = num_groups * batch * num_keys
+    first_row = (group * batch + jnp.arange(batch, dtype=jnp.int32)[:, None]) * num_keys
     filled = (args.indices >= 0) & (args.indices < args.key_limits[..., None])
-    row = jnp.where(filled, first_row[..., None] + args.indices, rows)
+    row = jnp.where(filled, first_row[..., None] + args.indices, num_rows)
     magnitude = args.dy * sizes[..., :slots].astype(jnp.float32).sum(2)
-    return fixed_point.units(row, magnitude, rows, terms).reshape(groups, batch, keys)
+    return fixed_point.units(row, magnitude, num_rows, terms).reshape(num_groups, batch, num_keys)
 
 
 def _place(refs: _Inputs, item: Array) -> tuple[Array, Array, Array]:
-    """An item's sequence, query and tile of heads."""
-    _, queries, heads, _ = refs.q.shape
-    head_tiles = ceil_div(heads, HEADS)
-    return div(item, queries * head_tiles), rem(div(item, head_tiles), queries), rem(item, head_tiles)
+    """Returns an item's sequence, query and tile of heads."""
+    _, num_queries, num_heads, _ = refs.q.shape
+    head_tiles = pl.cdiv(num_heads, HEADS)
+    return div(item, num_queries * head_tiles), rem(div(item, head_tiles), num_queries), rem(item, head_tiles)
 
 
-def _block(refs: _Inputs, item: Array, tiling: Tiling, threads: Any, shared: Shared, **adding: Any) -> Block:
+def _block(
+    refs: _Inputs,
+    item: Array,
+    tiling: GradTiling,
+    threads: ModuleType,
+    shared: IndexerGradScratch,
+    **adding: Any,
+) -> GradBlock:
     sequence, query, head_tile = _place(refs, item)
     q, weights, indices, dy = (
         ref.at[sequence, query] for ref in (refs.q, refs.weights, refs.indices, refs.dy)
     )
-    keys, limit = refs.k.at[:, sequence], refs.limits[sequence, query]
-    return Block(tiling, threads, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS, **adding)
+    keys = refs.k.at[:, sequence]
+    limit = refs.limits[sequence, query]
+    return GradBlock(
+        tiling, threads, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS, **adding
+    )
 
 
-def _measure(inputs: _Inputs, tiling: Tiling, target: Target) -> Array:
-    """`[B, T, tiles of heads, >= K]`. The sums have a bit to spare, so bfloat16 is exact enough."""
-    batch, queries, heads, _ = inputs.q.shape
-    shape = (batch, queries, ceil_div(heads, HEADS), round_up(inputs.indices.shape[2], SLOTS))
+def _measure(inputs: _Inputs, tiling: GradTiling, target: Target) -> Array:
+    """Returns the size of each slot's row of `dk`, as `[B, T, tiles of heads, >= K]`.
 
-    def kernel(refs: _Inputs, sizes_ref: Ref, shared: Shared) -> None:
+    The sums have a bit to spare, so bfloat16 is exact enough.
+    """
+    batch, num_queries, num_heads, _ = inputs.q.shape
+    shape = (batch, num_queries, pl.cdiv(num_heads, HEADS), round_up(inputs.indices.shape[2], SLOTS))
+
+    def kernel(refs: _Inputs, sizes_ref: Ref, shared: IndexerGradScratch) -> None:
         item = lax.axis_index("block")
         _block(refs, item, tiling, threads_for(target), shared).measure(sizes_ref.at[_place(refs, item)])
 
@@ -141,19 +177,22 @@ def _measure(inputs: _Inputs, tiling: Tiling, target: Target) -> Array:
         target=target,
         blocks=math.prod(shape[:3]),
         out_type=jax.ShapeDtypeStruct(shape, jnp.bfloat16),
-        scratch_types=(Shared.scratch(tiling),),
+        scratch_types=(IndexerGradScratch.scratch(tiling),),
         auto_barriers=False,
     )(inputs)
 
 
 def _run(
-    inputs: _Inputs, sums: Array, group_size: int, tiling: Tiling, target: Target
+    inputs: _Inputs, sums: Array, group_size: int, tiling: GradTiling, target: Target
 ) -> tuple[Array, Array, Array]:
-    batch, queries, heads, _ = inputs.q.shape
-    items, threads = batch * queries * ceil_div(heads, HEADS), threads_for(target)
+    batch, num_queries, num_heads, _ = inputs.q.shape
+    items = batch * num_queries * pl.cdiv(num_heads, HEADS)
+    threads = threads_for(target)
     terms = _terms(inputs.q, inputs.indices.shape[2], group_size)
 
-    def kernel(refs: _Inputs, sums_ref: Ref, dq_ref: Ref, dweights_ref: Ref, shared: Shared) -> None:
+    def kernel(
+        refs: _Inputs, sums_ref: Ref, dq_ref: Ref, dweights_ref: Ref, shared: IndexerGradScratch
+    ) -> None:
         def work_on(item: Array) -> None:
             sequence, query, _ = _place(refs, item)
             group = (div(query, group_size), sequence)
@@ -170,7 +209,7 @@ def _run(
         target=target,
         blocks=threads.blocks_for(items),
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (inputs.q, inputs.weights)],
-        scratch_types=(Shared.scratch(tiling, sums.dtype),),
+        scratch_types=(IndexerGradScratch.scratch(tiling, sums.dtype),),
         auto_barriers=False,
     )(inputs, sums)
     return dq, sums, dweights

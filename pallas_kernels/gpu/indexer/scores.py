@@ -8,7 +8,7 @@ other multiplies. Prefill is bound by the tensor cores, and decode by reading th
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,10 @@ from jaxops._core.config import config_for, setting
 from jaxops._core.pool import PageLayout
 from jaxops._core.ranks import HIDDEN, rank
 from jaxops._core.scaling import is_fp8
-from jaxops._core.sizes import ceil_div, ceil_pow2, pad_to, round_up
+from jaxops._core.sizes import ceil_pow2, pad_to, round_up
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common import stored_keys
+from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.gpu.lib.launch import launch, multiprocessors, store
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
 from jaxops.pallas_kernels.gpu.lib.tiles import (
@@ -33,77 +34,81 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     SMEM_BYTES,
     Ref,
     block_index,
+    broadcast_along,
     div,
     rem,
-    spread,
     swizzled,
 )
 
-KEYS = 64  # wgmma's M.
-MOST_HEADS = 256  # Its largest N.
+BLOCK_KV = 64  # The keys of a tile, which are wgmma's M.
+MOST_HEADS = 256  # wgmma's largest N.
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     stages: int = setting("stages", 4, (2, 3, 4))
     waves: int = setting("waves", 8, (4, 8, 16))
-    """Of blocks. Many even out their lengths."""
+    """The blocks fill the GPU up to this many times. Many waves even out their lengths."""
     least_tiles: int = 4
     least_tiles_per_query: int = 4
     """A block has this many more tiles of keys for each of its queries, to pay for fetching them."""
     chunk_queries: int = 4096
-    """Enough to fill a GPU several times."""
+    """The queries that are scored at once, which are enough to fill a GPU several times."""
 
 
 def readable(layout: PageLayout) -> PageLayout:
-    """The layout that TMA can tile: a page is a whole number of tiles, or a tile of pages."""
+    """Returns a layout that TMA can tile: a page is a whole number of tiles, or a tile of pages."""
     rows = layout.page_size
     return layout.padded(
-        round_up(rows, KEYS) if rows > KEYS else max(ceil_pow2(rows), 8), round_up(layout.head_dim, 32)
+        round_up(rows, BLOCK_KV) if rows > BLOCK_KV else max(ceil_pow2(rows), 8),
+        round_up(layout.head_dim, 32),
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class ScoreTiling:
+    """The tile sizes of the scoring kernel, and the page layout that it reads."""
+
     operands: Operands
     k: PageLayout
     heads: int
-    """Padded to wgmma's multiple of 8."""
-    queries: int
-    """Of one warpgroup."""
+    """The number of heads, padded to wgmma's multiple of 8."""
+    warpgroup_queries: int
+    """The number of queries that one warpgroup scores."""
     warpgroups: int
     stages: int
 
     @property
     def columns(self) -> int:
-        return self.queries * self.heads
+        return self.warpgroup_queries * self.heads
 
     @property
-    def block_queries(self) -> int:
-        return self.warpgroups * self.queries
+    def block_q(self) -> int:
+        return self.warpgroups * self.warpgroup_queries
 
     @property
     def piece(self) -> int:
-        """The keys of one TMA."""
-        return min(self.k.rows, KEYS)
+        """The number of keys that one TMA copies."""
+        return min(self.k.rows, BLOCK_KV)
 
     @property
     def smem_bytes(self) -> int:
         q = self.warpgroups * self.operands.q_terms * self.columns * self.operands.dtype.itemsize
-        return (q + self.stages * KEYS * self.k.dtype.itemsize) * self.k.lanes
+        return (q + self.stages * BLOCK_KV * self.k.dtype.itemsize) * self.k.lanes
 
     @classmethod
-    def choose(cls, q: Any, k: PageLayout, target: Target) -> "Tiling | None":
-        """As many queries as fit, since L2 cannot feed the tensor cores if a key meets few columns."""
-        operands, heads = Operands.of(q.dtype, k.dtype, k.dtype), round_up(q.shape[2], 8)
+    def choose(cls, q: Shaped, k: PageLayout, target: Target) -> "ScoreTiling | None":
+        """Takes as many queries as fit, since L2 cannot feed the tensor cores if a key meets few columns."""
+        operands = Operands.of(q.dtype, k.dtype, k.dtype)
+        heads = round_up(q.shape[2], 8)
         if is_fp8(q.dtype) and is_fp8(k.dtype):
             operands = Operands(q.dtype, 1, 1, staged=False)
         # Keys that need converting are multiplied from registers, which leaves fewer for the products.
-        most = max(min((128 if operands.staged else 256) // heads, 8, q.shape[1]), 1)
+        max_queries = max(min((128 if operands.staged else 256) // heads, 8, q.shape[1]), 1)
         candidates = (
-            cls(operands, readable(k), heads, queries, warpgroups, stages)
-            for queries in range(most, 0, -1)
-            for warpgroups in ((2, 1) if q.shape[1] > queries else (1,))
+            cls(operands, readable(k), heads, num_queries, warpgroups, stages)
+            for num_queries in range(max_queries, 0, -1)
+            for warpgroups in ((2, 1) if q.shape[1] > num_queries else (1,))
             for stages in range(config_for(Config, target).stages, 1, -1)
         )
         return next((tiling for tiling in candidates if tiling.smem_bytes <= SMEM_BYTES), None)
@@ -111,17 +116,17 @@ class Tiling:
 
 class _Inputs(NamedTuple):
     q: Ref
-    """`[terms, B, T * heads, lanes]`."""
+    """The queries, `[terms, B, T * heads, lanes]`."""
     weights: Ref
     k: Ref
     k_scale: Ref
     page_table: Ref
     layer: Ref
     tile_ranges: Ref
-    """`[2, B, query tiles]`."""
+    """The range of key tiles that each tile of queries sees, `[2, B, query tiles]`."""
 
 
-class _Shared(NamedTuple):
+class _Scratch(NamedTuple):
     q: Ref
     q_landed: Ref
     k: Ref
@@ -129,48 +134,60 @@ class _Shared(NamedTuple):
     turn: Ref
 
 
-def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
-    """`[B, >= T, >= capacity]`, defined where a query sees a key. The pool has the layout `tiling.k`."""
-    (batch, queries, heads, _), operands = args.q.shape, tiling.operands
-    padded = round_up(queries, tiling.block_queries)
-    width = round_up(args.page_table.shape[1] * tiling.k.rows, KEYS)
-    q = pad_to(args.q, {1: padded, 2: tiling.heads, 3: tiling.k.lanes}).reshape(batch, -1, tiling.k.lanes)
+def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Array:
+    """Returns `[B, >= T, >= capacity]` ranks, which are defined where a query sees a key.
+
+    The pool must have the layout `tiling.k`.
+    """
+    batch, num_queries, num_heads, _ = args.q.shape
+    operands = tiling.operands
+    padded_queries = round_up(num_queries, tiling.block_q)
+    width = round_up(args.page_table.shape[1] * tiling.k.rows, BLOCK_KV)
+    q = pad_to(args.q, {1: padded_queries, 2: tiling.heads, 3: tiling.k.lanes}).reshape(
+        batch, -1, tiling.k.lanes
+    )
     inputs = _Inputs(
         jnp.stack(operands.split_outside_kernel(q)),
-        pad_to(args.weights.astype(jnp.float32), {1: padded, 2: tiling.heads}).reshape(batch, -1),
+        pad_to(args.weights.astype(jnp.float32), {1: padded_queries, 2: tiling.heads}).reshape(batch, -1),
         args.k.data,
         stored_keys.scales(args, width),
         args.page_table,
         args.layer[None],
-        stored_keys.tile_ranges(args, tiling.block_queries, KEYS),
+        stored_keys.tile_ranges(args, tiling.block_q, BLOCK_KV),
     )
-    config, units = config_for(Config, target), batch * padded // tiling.block_queries
-    shortest = config.least_tiles + config.least_tiles_per_query * tiling.block_queries
-    splits = max(min(ceil_div(config.waves * multiprocessors(target), units), width // KEYS // shortest), 1)
-    shared = _Shared(
+    config = config_for(Config, target)
+    units = batch * padded_queries // tiling.block_q
+    shortest = config.least_tiles + config.least_tiles_per_query * tiling.block_q
+    splits = max(
+        min(pl.cdiv(config.waves * multiprocessors(target), units), width // BLOCK_KV // shortest), 1
+    )
+    shared = _Scratch(
         swizzled((tiling.warpgroups, operands.q_terms, tiling.columns, tiling.k.lanes), operands.dtype),
         plgpu.Barrier(num_arrivals=operands.q_terms, num_barriers=tiling.warpgroups),
-        swizzled((tiling.stages, KEYS, tiling.k.lanes), tiling.k.dtype),
-        plgpu.Barrier(num_arrivals=KEYS // tiling.piece, num_barriers=tiling.stages),
+        swizzled((tiling.stages, BLOCK_KV, tiling.k.lanes), tiling.k.dtype),
+        plgpu.Barrier(num_arrivals=BLOCK_KV // tiling.piece, num_barriers=tiling.stages),
         plgpu.Barrier(num_arrivals=tiling.warpgroups),
     )
 
-    def kernel(refs: _Inputs, ranks_ref: Ref, shared: _Shared) -> None:
+    def kernel(refs: _Inputs, ranks_ref: Ref, shared: _Scratch) -> None:
         sequence, later, split = block_index(units // batch, splits)
         query_tile = units // batch - 1 - later  # The last queries see the most keys, so they start first.
         first, stop = (refs.tile_ranges[i, sequence, query_tile] for i in range(2))
         span = jnp.maximum(div(stop - first + splits - 1, splits), shortest)
-        first, tiles = first + split * span, jnp.minimum(stop - first - split * span, span)
-        query = query_tile * tiling.block_queries + lax.axis_index("warpgroup") * tiling.queries
-        out = ranks_ref.at[sequence, pl.ds(query, tiling.queries)]
-        pl.when(tiles > 0)(_Warpgroup(tiling, heads, refs, shared, out, sequence, query, first, tiles).run)
+        first_tile = first + split * span
+        num_tiles = jnp.minimum(stop - first - split * span, span)
+        query = query_tile * tiling.block_q + lax.axis_index("warpgroup") * tiling.warpgroup_queries
+        out = ranks_ref.at[sequence, pl.ds(query, tiling.warpgroup_queries)]
+        pl.when(num_tiles > 0)(
+            _Warpgroup(tiling, num_heads, refs, shared, out, sequence, query, first_tile, num_tiles).run
+        )
 
     ranks = launch(
         kernel,
         name="index_scores",
         target=target,
         blocks=units * splits,
-        out_type=jax.ShapeDtypeStruct((batch, padded, width), jnp.int32),
+        out_type=jax.ShapeDtypeStruct((batch, padded_queries, width), jnp.int32),
         scratch_types=(shared,),
         num_threads=tiling.warpgroups,
         thread_name="warpgroup",
@@ -181,28 +198,30 @@ def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Warpgroup:
-    tiling: Tiling
+    tiling: ScoreTiling
     heads: int
     refs: _Inputs
-    shared: _Shared
+    shared: _Scratch
     out: Ref
     sequence: Array
     query: Array
     first_tile: Array
-    tiles: Array
+    num_tiles: Array
 
     def run(self) -> None:
-        tiling, index = self.tiling, lax.axis_index("warpgroup")
+        tiling = self.tiling
+        index = lax.axis_index("warpgroup")
         columns = pl.ds(self.query * tiling.heads, tiling.columns)
         for term in range(tiling.operands.q_terms):
-            source, landed = self.refs.q.at[term, self.sequence, columns], self.shared.q_landed.at[index]
+            source = self.refs.q.at[term, self.sequence, columns]
+            landed = self.shared.q_landed.at[index]
             plgpu.copy_gmem_to_smem(source, self.shared.q.at[index, term], landed)
         pl.loop(0, tiling.stages - 1)(self.fetch)
         weights = plgpu.load(self.refs.weights.at[self.sequence, columns], layout=PER_COLUMN, optimized=False)
         plgpu.barrier_wait(self.shared.q_landed.at[index])
         if tiling.warpgroups == 2:
             pl.when(index == 1)(self.take_turns)
-        pl.loop(0, self.tiles)(functools.partial(self.score_tile, self.shared.q.at[index], weights))
+        pl.loop(0, self.num_tiles)(functools.partial(self.score_tile, self.shared.q.at[index], weights))
         if tiling.warpgroups == 2:
             pl.when(index == 0)(self.take_turns)
 
@@ -212,22 +231,23 @@ class _Warpgroup:
         plgpu.barrier_wait(self.shared.turn)
 
     def look_up(self, step: Array) -> list[tuple[Array, Array, Array]]:
-        """For each piece of a tile: a page that is safe to read, its first row, and whether it exists."""
-        tiling, table, places = self.tiling, self.refs.page_table, []
-        for i in range(KEYS // tiling.piece):
-            piece, per_page = (
-                (self.first_tile + step) * (KEYS // tiling.piece) + i,
-                tiling.k.rows // tiling.piece,
-            )
+        """Returns, for each piece of a tile, a page that is safe to read, its first row, and if it exists."""
+        tiling = self.tiling
+        table = self.refs.page_table
+        places = []
+        for i in range(BLOCK_KV // tiling.piece):
+            piece = (self.first_tile + step) * (BLOCK_KV // tiling.piece) + i
+            per_page = tiling.k.rows // tiling.piece
             page = table[self.sequence, jnp.minimum(div(piece, per_page), table.shape[1] - 1)]
             exists = (page >= 0) & (page < self.refs.k.shape[1])
             places.append((jnp.where(exists, page, 0), rem(piece, per_page) * tiling.piece, exists))
         return places
 
     def fetch(self, step: Array) -> None:
-        @pl.when((step < self.tiles) & (lax.axis_index("warpgroup") == 0))
+        @pl.when((step < self.num_tiles) & (lax.axis_index("warpgroup") == 0))
         def _() -> None:
-            size, slot = self.tiling.piece, rem(step, self.tiling.stages)
+            size = self.tiling.piece
+            slot = rem(step, self.tiling.stages)
             for i, (page, row, _) in enumerate(self.look_up(step)):
                 source = self.refs.k.at[self.refs.layer[0], page, 0, pl.ds(row, size)]
                 plgpu.copy_gmem_to_smem(
@@ -235,8 +255,11 @@ class _Warpgroup:
                 )
 
     def score_tile(self, q: Ref, weights: Array, step: Array) -> None:
-        tiling, operands, slot = self.tiling, self.tiling.operands, rem(step, self.tiling.stages)
-        keys, places = pl.ds((self.first_tile + step) * KEYS, KEYS), self.look_up(step)
+        tiling = self.tiling
+        operands = self.tiling.operands
+        slot = rem(step, self.tiling.stages)
+        keys = pl.ds((self.first_tile + step) * BLOCK_KV, BLOCK_KV)
+        places = self.look_up(step)
         scale = None
         if self.refs.k_scale is not None:
             scale = plgpu.load(self.refs.k_scale.at[self.sequence, keys], layout=PER_ROW, optimized=False)
@@ -253,12 +276,12 @@ class _Warpgroup:
             self.fetch(step + tiling.stages - 1)
             return products[...]
 
-        products = pl.run_scoped(multiply, plgpu.ACC((KEYS, tiling.columns), jnp.float32))
+        products = pl.run_scoped(multiply, plgpu.ACC((BLOCK_KV, tiling.columns), jnp.float32))
         present = functools.reduce(
             jnp.add, (jnp.where(x, jnp.int32(1 << i), 0) for i, (*_, x) in enumerate(places))
         )
-        piece = div(plgpu.broadcasted_iota(jnp.int32, (KEYS,), 0, layout=PER_ROW), tiling.piece)
-        exists = (jnp.broadcast_to(present, (KEYS,)) >> piece) & 1 == 1
+        piece = div(plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV,), 0, layout=PER_ROW), tiling.piece)
+        exists = (jnp.broadcast_to(present, (BLOCK_KV,)) >> piece) & 1 == 1
         for query, scores in enumerate(self.sum_heads(products, weights)):
             store(
                 self.out.at[query, keys],
@@ -268,13 +291,13 @@ class _Warpgroup:
             self.take_turns()
 
     def sum_heads(self, products: Array, weights: Array) -> list[Array]:
-        """Each query's scores. Eight columns at a time, so that a product takes one maximum and one FMA."""
-        terms = jnp.maximum(products, 0.0) * spread(weights, products.shape, 1)
+        """Returns each query's scores. Adding eight columns at a time costs a maximum and an FMA each."""
+        terms = jnp.maximum(products, 0.0) * broadcast_along(weights, products.shape, 1)
         sums = []
         for first in range(0, self.tiling.columns, self.tiling.heads):
             parts = [terms[:, first + head : first + head + 8] for head in range(0, self.tiling.heads, 8)]
             if self.heads % 8:  # A head of padding gives NaN for an infinite key.
-                head = plgpu.broadcasted_iota(jnp.int32, (KEYS, 8), 1, layout=MATRIX)
+                head = plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV, 8), 1, layout=MATRIX)
                 parts[-1] = jnp.where(head < self.heads % 8, parts[-1], 0.0)
             sums.append(functools.reduce(jnp.add, parts).sum(axis=1))
         return sums

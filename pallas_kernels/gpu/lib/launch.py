@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ _GENERATIONS = {
 # From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
 READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion
+RegisterLayout = Any
+"""Says which thread holds which element of an array. `plgpu.Layout`'s kinds have no public base class."""
 
 # Mosaic GPU has no public way to do what these private parameters do. Without one no GPU kernel loads, and
 # the automatic choice is xla.
@@ -37,21 +40,19 @@ for _class, _parameters in (
 @dataclasses.dataclass(frozen=True)
 class Card:
     multiprocessors: int = 132
-    """Of a device that does not tell, such as the interpreter: an H100's."""
+    """The SMs to assume for a device that does not tell, such as the interpreter. An H100 has 132."""
 
 
-def threads_for(target: Target) -> Any:
-    """The module `threads`, or its stand-in for the interpreter."""
-    from jaxops.pallas_kernels.gpu.lib import (
-        threads,  # They import this module.
-        threads_interpreter_stub,  # They import this module.
-    )
+def threads_for(target: Target) -> ModuleType:
+    """Returns the module `threads`, or `threads_interpreter_stub` if the kernel is interpreted."""
+    # Imported here, since `threads` imports this module.
+    from jaxops.pallas_kernels.gpu.lib import threads, threads_interpreter_stub
 
     return threads_interpreter_stub if target.interpret else threads
 
 
 def generation(target: Target) -> int | None:
-    """The compute capability's major number, for the GPUs that these kernels are compiled for."""
+    """Returns the compute capability's major number, or None if the kernels are not built for this GPU."""
     if target.interpret:
         return 9
     return next((major for major, names in _GENERATIONS.items() if re.search(names, target.kind)), None)
@@ -71,8 +72,8 @@ def launch(
     auto_barriers: bool = True,
     reduction_bytes: int = 0,
     **options: Any,
-) -> Any:
-    """A kernel over the grid axis `"block"`. One axis, since CUDA limits the other two to 65,535."""
+) -> Callable[..., Any]:
+    """Returns a kernel whose grid has the one axis `"block"`, since CUDA limits the other two to 65,535."""
     # Lane semantics takes layouts as they are written. Inferring them can take minutes.
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -94,7 +95,7 @@ def launch(
 def launch_in_place(
     body: Callable[..., None], *, out_type: Sequence[jax.ShapeDtypeStruct] = (), **options: Any
 ) -> Callable[..., tuple[Any, list[Array]]]:
-    """`launch` for a kernel that updates its last operand. It returns that, and its other results.
+    """Like `launch`, for a kernel that updates its last operand. It returns that, then its other results.
 
     The kernel writes through the operand's pointer. XLA would fuse a neighbouring slice or update into the
     call, and then give the result another buffer, which nothing writes. The barriers keep it from that.
@@ -115,8 +116,8 @@ def launch_in_place(
     return run
 
 
-def row_major_layout(rows: int, columns: int, vector: int) -> Any:
-    """Spreads a tile over a warpgroup so that neighbouring lanes hold neighbouring vectors of a row.
+def row_major_layout(rows: int, columns: int, vector: int) -> RegisterLayout:
+    """Distributes a tile over a warpgroup so that neighbouring lanes hold neighbouring vectors of a row.
 
     All three sizes are powers of two. Threads that a small tile leaves over repeat the others' work.
     """
@@ -136,7 +137,7 @@ def row_major_layout(rows: int, columns: int, vector: int) -> Any:
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
-def _repeats(times: int) -> tuple[Any, ...]:
+def _repeats(times: int) -> tuple[plgpu.Replicated, ...]:
     # Mosaic's reductions take two warp axes for 2 x 2, so with `Replicated(1)` they would add half the warps.
     return (plgpu.Replicated(times),) if times > 1 else ()
 

@@ -1,4 +1,7 @@
-"""Emits PTX for one thread, inside `plgpu.inline_mgpu`. A value is MLIR's, or a scalar `FragmentedArray`."""
+"""Emits PTX for one thread, inside `plgpu.inline_mgpu`.
+
+A value here is an MLIR value, a scalar `FragmentedArray` or a Python int. A ref is an MLIR memref.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +17,7 @@ _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 barrier = mgpu.warpgroup_barrier
 
 
-def _int(bits: int) -> Any:
+def _int(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
@@ -25,17 +28,18 @@ def _value(x: Any) -> Any:
 
 
 def integer(x: Any) -> Any:
-    """An int32 with Python's operators."""
+    """Wraps `x` as an int32 that has Python's operators."""
     return mgpu.FragmentedArray.splat(_value(x), (), is_signed=True)
 
 
 def warp_and_lane() -> tuple[Any, Any]:
+    """Returns this thread's warp within its warpgroup, and its lane within that warp."""
     thread = integer(mgpu.thread_idx()) & 127
     return thread >> 5, thread & 31
 
 
 def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
-    """`$0` is the result, if any, and the operands follow. It stays in order with memory accesses."""
+    """Emits `text`, in order with memory accesses. `$0` is the result, if any, and the operands follow."""
     values = [_value(x) for x in operands]
     constraints = [f"=&{_CONSTRAINTS[result_bits]}"] if result_bits else []
     constraints += [*(_CONSTRAINTS[x.type.width] for x in values), "~{memory}"]
@@ -57,8 +61,9 @@ def row_stride(ref: Any) -> int:
 
 
 def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
-    """Of element `row * stride + index`: 32 bits in shared memory, and 64 in global memory."""
-    kind, size = _int(32 if space(ref) == "shared" else 64), mgpu.bytewidth(ref.type.element_type)
+    """Returns the address of element `row * stride + index`: 32 bits in shared memory, 64 in global."""
+    kind = _int(32 if space(ref) == "shared" else 64)
+    size = mgpu.bytewidth(ref.type.element_type)
     found = llvm.ptrtoint(kind, mgpu.utils.memref_ptr(ref))
     for count, factor in ((row, stride * size), (index, size)):
         count = _value(count) if kind.width == 32 else arith.extsi(kind, _value(count))
@@ -71,15 +76,16 @@ def as_bits(x: Any) -> Any:
 
 
 def elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
-    """This thread's elements of arrays that share a layout, side by side."""
+    """Yields this thread's elements of arrays that share a layout, side by side."""
     for registers in zip(*(x.registers.flat for x in arrays), strict=True):
         for i in range(arrays[0].layout.vector_length):
             yield tuple(llvm.extractelement(register, mgpu.c(i, _int(32))) for register in registers)
 
 
 def assemble(bits: Sequence[Any], like: Any, dtype: DTypeLike) -> Any:
-    """The inverse of `elements`, for one array of `dtype` in the layout of `like`."""
-    length, kind = like.layout.vector_length, mgpu.utils.dtype_to_ir_type(dtype)
+    """Undoes `elements`: builds an array of `dtype`, in the layout of `like`, from this thread's bits."""
+    length = like.layout.vector_length
+    kind = mgpu.utils.dtype_to_ir_type(dtype)
     registers = np.empty(like.registers.size, object)
     for at in range(len(registers)):
         registers[at] = llvm.mlir_undef(ir.VectorType.get((length,), kind))

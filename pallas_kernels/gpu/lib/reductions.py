@@ -9,7 +9,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 
 
 def threads_per_row(wanted: int, vectors: int) -> int:
-    """About `wanted`, a power of two, and no more than the row has vectors.
+    """Returns a power of two near `wanted`, and no more than the row has vectors.
 
     In a `row_major_layout`, Mosaic reduces within one warp or across all four, but not across two.
     """
@@ -18,6 +18,7 @@ def threads_per_row(wanted: int, vectors: int) -> int:
 
 
 def store_result(ref: Ref, tile: Array) -> None:
+    """Stores a tile in the ref's type. The tile may be a single element."""
     if tile.size > 1:
         store(ref, tile.astype(ref.dtype))
         return

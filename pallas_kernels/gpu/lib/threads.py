@@ -1,8 +1,8 @@
-"""What threads do at addresses of their own. Pallas cannot express that, so it is inline PTX.
+"""Gathers, scatters and atomics, in which each thread has its own address.
 
-The interpreter cannot run PTX, so `_threads_twin` has the same functions in plain Pallas; `threads_for`
-picks. An indexed ref is contiguous and counts as flat. Nothing here waits for other threads unless it says
-so.
+Pallas cannot express these, so they are inline PTX. The interpreter cannot run PTX, so
+`threads_interpreter_stub` has the same functions in plain Pallas, and `launch.threads_for` picks a module. An
+indexed ref is contiguous and counts as flat. Nothing here waits for other threads unless it says so.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,20 +14,20 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.lib import ptx
-from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY
+from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
 
 _WRITABLE = plgpu.RefType()
 _SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
 
 
-def _inline(arg_types: Sequence[Any], like: Any = None, layout: Any = None) -> Callable[..., Any]:
+def _inline(arg_types: Sequence[Any], like: Any = None, layout: RegisterLayout = None) -> Callable[..., Any]:
     result = None if like is None else plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
 
 
 def blocks_for(items: int) -> int:
-    """The grid of a kernel whose items add to the same sums: a block for each."""
+    """Returns the grid size of a kernel whose items add to the same sums. Each item gets a block."""
     return items
 
 
@@ -41,8 +41,8 @@ def sync() -> None:
     _inline(())(lambda _: ptx.barrier())()
 
 
-def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Array:
-    """`ref[index]`, and 0 where `mask` is False."""
+def gather(ref: Ref, index: Array, layout: RegisterLayout, mask: Array | None = None) -> Array:
+    """Returns `ref[index]`, with 0 where `mask` is False."""
     bits = 8 * ref.dtype.itemsize
 
     def emit(_: Any, ref: Any, index: Any, mask: Any = None) -> Any:
@@ -55,13 +55,14 @@ def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Ar
         ]
         return ptx.assemble(loaded, like=index, dtype=dtype)
 
-    dtype, arrays = ref.dtype, [plgpu.layout_cast(x, layout) for x in (index, mask) if x is not None]
+    dtype = ref.dtype
+    arrays = [plgpu.layout_cast(x, layout) for x in (index, mask) if x is not None]
     like = np.empty(index.shape, dtype)
     return _inline((READ_ONLY, *[layout] * len(arrays)), like, layout)(emit)(ref, *arrays)
 
 
-def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | None = None) -> None:
-    """`ref[index] = values` where `mask`."""
+def scatter(ref: Ref, index: Array, values: Array, layout: RegisterLayout, mask: Array | None = None) -> None:
+    """Sets `ref[index] = values` where `mask` is True."""
     bits = 8 * ref.dtype.itemsize
 
     def emit(_: Any, ref: Any, *arrays: Any) -> None:
@@ -73,8 +74,8 @@ def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | No
     _inline((_WRITABLE, *[layout] * len(arrays)))(emit)(ref, *arrays)
 
 
-def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
-    """`ref[index] += 1` where `mask`, atomically."""
+def count(ref: Ref, index: Array, layout: RegisterLayout, mask: Array) -> None:
+    """Does `ref[index] += 1` atomically, where `mask` is True."""
 
     @_inline((_WRITABLE, layout, layout))
     def emit(_: Any, ref: Any, index: Any, mask: Any) -> None:
@@ -85,7 +86,7 @@ def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
 
 
 def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
-    """The sum of all before each int32 of `x`, `[128, n]` in `BLOCKED`, and the total.
+    """Returns the exclusive prefix sum of `x`, which is int32 `[128, n]` in `BLOCKED`, and the total.
 
     It waits for all threads. `scratch` is four int32 in shared memory.
     """
@@ -106,12 +107,14 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
         ptx.barrier()
         ptx.asm("@$2 st.shared.b32 [$0], $1;", ptx.address(scratch, warp), in_warp, lane == 31)
         ptx.barrier()
-        before, total = in_warp - running[-1], ptx.integer(0)
+        before = in_warp - running[-1]
+        total = ptx.integer(0)
         for other in range(4):
             part = ptx.integer(
                 ptx.asm("ld.shared.b32 $0, [$1];", ptx.address(scratch, other), result_bits=32)
             )
-            before, total = before + (warp > other).select(part, ptx.integer(0)), total + part
+            before = before + (warp > other).select(part, ptx.integer(0))
+            total = total + part
         return ptx.assemble([before + own for own in running[:-1]], like=x, dtype=jnp.int32), total
 
     return emit(x, scratch)
@@ -152,8 +155,9 @@ def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
 
 
 def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
-    """`fetch_rows` for `[n, 64 * m]` of any type, into a tile that is not swizzled."""
-    columns, per_chunk = source.shape[1], 16 // source.dtype.itemsize
+    """Like `fetch_rows`, for `[n, 64 * m]` of any type, into a tile that is not swizzled."""
+    columns = source.shape[1]
+    per_chunk = 16 // source.dtype.itemsize
 
     @_inline((READ_ONLY, PER_ROW, _WRITABLE))
     def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
@@ -170,6 +174,7 @@ def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
 
 
 def end_group_of_fetches() -> None:
+    """Closes a group of this thread's fetches, which `wait_for_fetches` counts as one."""
     _inline(())(lambda _: ptx.asm("cp.async.commit_group;"))()
 
 
@@ -190,7 +195,8 @@ def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
 
     @_inline((_WRITABLE, PER_ROW, MATRIX))
     def emit(_: Any, ref: Any, rows: Any, values: Any) -> None:
-        (_, lane), stride = ptx.warp_and_lane(), ptx.row_stride(ref)
+        _, lane = ptx.warp_and_lane()
+        stride = ptx.row_stride(ref)
         rows = [ptx.integer(row) for (row,) in ptx.elements(rows)]
         starts = [ptx.address(ref, lane % 4 * 2, row=row, stride=stride) for row in rows]
         bits = [ptx.as_bits(value) for (value,) in ptx.elements(values)]
@@ -202,28 +208,26 @@ def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
 
 
 def store_first_rows(ref: Ref, values: Array) -> None:
-    """`ref[...] = values[:len(ref)]`, from `[64, n]` in `MATRIX` to global memory."""
+    """Sets `ref[...] = values[:len(ref)]` in global memory. `values` is `[64, n]` in `MATRIX`."""
     row = plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=PER_ROW)
     store = f"@$3 st.global.v2.b{8 * ref.dtype.itemsize} {{at}}, {{$1, $2}};"
     _for_pairs(ref, jnp.where(row < ref.shape[0], row, -1), values, store)
 
 
 def add_pairs(total: Ref, rows: Array, values: Array) -> None:
-    """`total[rows] += values`, atomically, from `[64, n]` in `MATRIX`.
+    """Does `total[rows] += values` atomically. `values` is `[64, n]` in `MATRIX`.
 
     Every row must exist, since ptxas would put a branch around each atomic that has a predicate. Integers
     have no vector atomics, so two go as one of 64 bits. Read their sums with `separate_pairs`.
     """
     pack = "{ .reg .b32 hi; .reg .b64 both; shr.s32 hi, $1, 31; add.s32 hi, hi, $2; mov.b64 both, {$1, hi};"
-    add_integers, add_floats = (
-        "red.global.add.u64 {at}, both; }",
-        "red.global.add.v2.f32 {at}, {$1, $2};",
-    )
+    add_integers = "red.global.add.u64 {at}, both; }"
+    add_floats = "red.global.add.v2.f32 {at}, {$1, $2};"
     _for_pairs(total, rows, values, add_floats if total.dtype == jnp.float32 else f"{pack} {add_integers}")
 
 
 def separate_pairs(sums: Array) -> Array:
-    """Outside the kernel: a negative first sum of a pair has borrowed 1 from the second."""
+    """Corrects `add_pairs`'s integers after the kernel: a negative first sum borrowed 1 from the second."""
     pairs = sums.reshape(*sums.shape[:-1], -1, 2)
     borrowed = jnp.where(pairs[..., :1] < 0, jnp.broadcast_to(jnp.arange(2, dtype=jnp.int32), pairs.shape), 0)
     return (pairs + borrowed).reshape(sums.shape)
@@ -237,7 +241,8 @@ def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: 
     """
     kind = "f32" if total.dtype == jnp.float32 else "s32"
     reduce = f"@$2 cp.reduce.async.bulk.global.shared::cta.bulk_group.add.{kind} [$0], [$1], {4 * columns};"
-    total_stride, staging_stride = total.shape[1], staging.shape[1]
+    total_stride = total.shape[1]
+    staging_stride = staging.shape[1]
 
     @_inline((_WRITABLE, PER_ROW, READ_ONLY))
     def emit(_: Any, total: Any, rows: Any, staging: Any) -> None:

@@ -1,4 +1,4 @@
-"""`_threads` for the interpreter: the same meanings, on whole refs and with no waiting."""
+"""Stands in for `threads` in the interpreter, with the same meanings, on whole refs and with no waiting."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 
 
 def blocks_for(items: int) -> int:
-    """The interpreter has no atomics, so one block does everything."""
+    """Returns 1. The interpreter has no atomics, so one block does everything."""
     return 1
 
 
@@ -39,16 +40,16 @@ def _where(ref: Ref, index: Array, mask: Array | None) -> Any:
     return flat.at[index if mask is None else jnp.where(mask, index, len(flat))]
 
 
-def gather(ref: Ref, index: Array, layout: Any, mask: Array | None = None) -> Array:
+def gather(ref: Ref, index: Array, layout: RegisterLayout, mask: Array | None = None) -> Array:
     values = _where(ref, index, mask).get(mode="fill", wrap_negative_indices=False)
     return values if mask is None else jnp.where(mask, values, jnp.zeros_like(values))
 
 
-def scatter(ref: Ref, index: Array, values: Array, layout: Any, mask: Array | None = None) -> None:
+def scatter(ref: Ref, index: Array, values: Array, layout: RegisterLayout, mask: Array | None = None) -> None:
     ref[...] = _where(ref, index, mask).set(values, mode="drop").reshape(ref.shape)
 
 
-def count(ref: Ref, index: Array, layout: Any, mask: Array) -> None:
+def count(ref: Ref, index: Array, layout: RegisterLayout, mask: Array) -> None:
     ref[...] = _where(ref, index, mask).add(1, mode="drop").reshape(ref.shape)
 
 

@@ -15,24 +15,25 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.launch import generation, row_major_layout
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation, row_major_layout
 
 # The vectors that one block has in flight: eight per thread, or 16 KiB at full width.
 BLOCK_VECTORS = 8 * 128
 
 SMEM_BYTES = 224 << 10  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
 
+# MATRIX is the layout of wgmma's accumulator. The other two hold one value for each of its rows or columns.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 BLOCKED = plgpu.Layout.TILED(plgpu.Tiling(((128, 4), (32, 4))), (-4,), (-2,), -1)
-"""Thread `i` holds row `i` of 128."""
+"""In this layout, thread `i` of the warpgroup holds row `i` of 128."""
 
 Index = Array | int
 Ref = Any
 
 
 def div(x: Index, n: int) -> Array:
-    """`x // n` for `x >= 0`, without the sign corrections of `//`."""
+    """Returns `x // n` for `x >= 0`, without the sign corrections of `//`."""
     return lax.div(jnp.asarray(x, jnp.int32), jnp.int32(n))
 
 
@@ -41,7 +42,7 @@ def rem(x: Index, n: int) -> Array:
 
 
 def block_index(*inner: int) -> list[Array]:
-    """The block's coordinates in a row-major grid, given the sizes of all but its outermost axis."""
+    """Returns the block's coordinates in a row-major grid, given the sizes of all axes but the outermost."""
     coordinates = [lax.axis_index("block")]
     for size in reversed(inner):
         coordinates[:1] = div(coordinates[0], size), rem(coordinates[0], size)
@@ -49,8 +50,9 @@ def block_index(*inner: int) -> list[Array]:
 
 
 def pieces(size: int, tile: int) -> list[tuple[int, int]]:
-    """`(start, size)` of as many tiles as fit, then of falling powers of two."""
-    found, start = [], 0
+    """Returns the `(start, size)` of as many whole tiles as fit, and then of falling powers of two."""
+    found = []
+    start = 0
     while start < size:
         while start + tile > size:
             tile //= 2
@@ -69,11 +71,11 @@ def for_pieces(size: int, tile: int, body: Callable[[Index, int], None]) -> None
 
 
 def vector_length(dtype: DTypeLike, *offsets: int) -> int:
-    """The most elements, up to 16 bytes, that one access can move at multiples of these offsets."""
+    """Returns the most elements, up to 16 bytes, that one access can move at multiples of these offsets."""
     return math.gcd(16 // jnp.dtype(dtype).itemsize, *offsets)
 
 
-def tile_layout(shape: tuple[int, ...], vector: int) -> Any:
+def tile_layout(shape: tuple[int, ...], vector: int) -> RegisterLayout:
     rows, columns = shape
     return row_major_layout(rows, columns, min(vector, columns))
 
@@ -85,12 +87,12 @@ def load_tile(ref: Ref, vector: int) -> Array:
 
 
 def row_index(shape: tuple[int, ...], vector: int) -> Array:
-    """The row of each element of a tile from `load_tile`."""
+    """Returns the row number of each element of a tile from `load_tile`."""
     return plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=tile_layout(shape, vector))
 
 
-def spread(x: Array, shape: tuple[int, ...], axis: int) -> Array:
-    """A vector along `axis`, in `PER_ROW` or `PER_COLUMN`, repeated to fill a `MATRIX`."""
+def broadcast_along(x: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """Broadcasts a `PER_ROW` (axis 0) or `PER_COLUMN` (axis 1) vector to a `MATRIX` of `shape`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), MATRIX)
 
 
@@ -98,15 +100,15 @@ def swizzle_bytes(columns: int, dtype: DTypeLike) -> int:
     return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> Any:
-    """Shared memory in the tiling that the tensor cores read, free of bank conflicts."""
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> pl.MemoryRef:
+    """Describes shared memory in the tiling that the tensor cores read, which is free of bank conflicts."""
     swizzle = swizzle or swizzle_bytes(shape[-1], dtype)
     tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
 def keep(mask: Array, x: Array) -> Array:
-    """`x` where `mask`, else zero."""
+    """Returns `x` where `mask` is True, and zero elsewhere."""
     if x.dtype.itemsize > 1:
         return jnp.where(mask, x, jnp.zeros_like(x))
     # Bytes have only bitwise operations.
@@ -115,7 +117,7 @@ def keep(mask: Array, x: Array) -> Array:
 
 
 def move_support(target: Target, dtype: DTypeLike) -> Support:
-    """Whether a kernel can move values of this type on this GPU."""
+    """Says whether a kernel can move values of this type on this GPU."""
     if generation(target) is None:
         return Support(f"the kernel is built for A100, Hopper and Blackwell GPUs, not for {target.kind}")
     names = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
@@ -125,7 +127,7 @@ def move_support(target: Target, dtype: DTypeLike) -> Support:
 
 
 def unhoistable(buffers: Any, step: Array) -> Any:
-    """The same pytree of buffers, at an offset of 0 that the compiler cannot tell from a loop's `step`.
+    """Returns the same buffers, at an offset of 0 that the compiler cannot tell from a loop's `step`.
 
     Otherwise it makes wgmma's descriptors before the loop, and spills them.
     """

@@ -10,41 +10,44 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.lib.tiles import SMEM_BYTES, Index, Ref, rem
-from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Work
+from jaxops.pallas_kernels.gpu.sparse.plan import TILE, SparseGeometry, UnitWork
 
 _RAW_STAGES = 2
 
 
-def _raw_types(geometry: Geometry) -> list[Any]:
-    heads = geometry.heads
-    return [x for x in (heads.k_dtype, heads.v_dtype) if x is not None and geometry.operands.staged]
+def _raw_types(geometry: SparseGeometry) -> list[Any]:
+    """Returns the types of the pages that need converting."""
+    spec = geometry.spec
+    return [x for x in (spec.k_dtype, spec.v_dtype) if x is not None and geometry.operands.staged]
 
 
-def choose_stages(geometry: Geometry, other_bytes: int = 0) -> int:
-    """How many tiles the ring gets: 0 if none fits. Narrow heads leave room for a second block."""
-    operands, lanes = geometry.operands, geometry.stored_lanes
+def choose_stages(geometry: SparseGeometry, other_bytes: int = 0) -> int:
+    """Returns the ring's depth, or 0 if no tile fits. Narrow heads leave room for a second block."""
+    operands = geometry.operands
+    lanes = geometry.stored_lanes
     raw = _RAW_STAGES * sum(n * dtype.itemsize for n, dtype in zip(lanes, _raw_types(geometry), strict=False))
-    fixed, stage = (
-        other_bytes + TILE * (2 * operands.q_terms * lanes[0] + raw),
-        2 * TILE * operands.kv_terms * sum(lanes),
-    )
+    fixed = other_bytes + TILE * (2 * operands.q_terms * lanes[0] + raw)
+    stage = 2 * TILE * operands.kv_terms * sum(lanes)
     room = SMEM_BYTES // 2 if fixed + 2 * stage <= SMEM_BYTES // 2 else SMEM_BYTES
     return max(min((room - fixed) // stage, 2 if operands.staged else 4), 0)
 
 
-class Ring(NamedTuple):
+class GatherRing(NamedTuple):
+    """The shared memory and the barriers through which the gatherer feeds the other warpgroups."""
+
     q: Ref
-    """It has landed when the first tile has."""
+    """The queries, which have landed when the first tile has."""
     tiles: list[Ref]
-    """`[stages, terms, slots, lanes]`, for the keys, and for the values if they are stored apart."""
+    """The keys, and the values if they are stored apart. Each is `[stages, terms, slots, lanes]`."""
     raw: list[Ref]
-    """The same in the pages' type, if they need converting."""
+    """The same tiles in the pages' type, if they need converting."""
     full: Ref
     free: Ref
 
     @classmethod
-    def scratch(cls, geometry: Geometry, stages: int, readers: int) -> "Ring":
-        operands, lanes = geometry.operands, geometry.stored_lanes
+    def scratch(cls, geometry: SparseGeometry, stages: int, readers: int) -> "GatherRing":
+        operands = geometry.operands
+        lanes = geometry.stored_lanes
         return cls(
             geometry.buffer(operands.q_terms, lanes[0]),
             [geometry.buffer(stages, operands.kv_terms, n) for n in lanes],
@@ -66,24 +69,26 @@ class Ring(NamedTuple):
     def wait(self, tile: Array) -> None:
         plgpu.barrier_wait(self.full.at[rem(tile, self.stages)])
 
-    def release(self, tile: Array, tiles: Array) -> None:
-        pl.when(tile + self.stages < tiles)(
+    def release(self, tile: Array, num_tiles: Array) -> None:
+        pl.when(tile + self.stages < num_tiles)(
             lambda: plgpu.barrier_arrive(self.free.at[rem(tile, self.stages)])
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Gatherer:
-    work: Work
-    ring: Ring
+    """The producer warpgroup. Rows come by `cp.async`, since each slot has an address of its own."""
+
+    work: UnitWork
+    ring: GatherRing
 
     def run(self) -> None:
-        tiles = self.steps()
+        num_tiles = self.steps()
 
-        @pl.when(tiles > 0)
+        @pl.when(num_tiles > 0)
         def _() -> None:
             self.fetch_queries()
-            (self.convert_tiles if self.ring.raw else self.pass_tiles)(tiles)
+            (self.convert_tiles if self.ring.raw else self.pass_tiles)(num_tiles)
 
     def steps(self) -> Array:
         return self.work.tiles()
@@ -97,10 +102,11 @@ class Gatherer:
     def fetch(self, step: Array, slots: Array) -> None:
         self.work.fetch_slots(slots, self.ring.at(step))
 
-    def pass_tiles(self, tiles: Array) -> None:
+    def pass_tiles(self, num_tiles: Array) -> None:
         # A tile is announced this many steps after it is started. Any later, and announcing it would wait for
         # the readers to finish the tile before.
-        lag, threads = max(self.ring.stages - 2, 0), self.work.threads
+        lag = max(self.ring.stages - 2, 0)
+        threads = self.work.threads
 
         def step(tile: Array, slots: Array) -> None:
             self.wait_until_free(tile)
@@ -109,18 +115,18 @@ class Gatherer:
             threads.wait_for_fetches(but_groups=lag)
             pl.when(tile >= lag)(lambda: self.announce(tile - lag))
 
-        self.for_tiles(0, tiles, step)
+        self.for_tiles(0, num_tiles, step)
         if lag:
             threads.wait_for_fetches()
-            pl.loop(jnp.maximum(tiles - lag, 0), tiles)(self.announce)
+            pl.loop(jnp.maximum(num_tiles - lag, 0), num_tiles)(self.announce)
 
-    def convert_tiles(self, tiles: Array) -> None:
+    def convert_tiles(self, num_tiles: Array) -> None:
         def raw_of(tile: Array | int) -> list[Ref]:
             return [raw.at[rem(tile, _RAW_STAGES)] for raw in self.ring.raw]
 
         def step(tile: Array, following: Array) -> None:
             self.work.threads.wait_for_fetches()
-            pl.when(tile + 1 < tiles)(lambda: self.work.fetch_slots(following, raw_of(tile + 1)))
+            pl.when(tile + 1 < num_tiles)(lambda: self.work.fetch_slots(following, raw_of(tile + 1)))
             self.wait_until_free(tile)
             for raw, converted in zip(raw_of(tile), self.ring.at(tile), strict=True):
                 self.convert(raw.at[0], converted)
@@ -128,17 +134,17 @@ class Gatherer:
             self.announce(tile)
 
         self.work.fetch_slots(self.work.load_slots(0), raw_of(0))
-        self.for_tiles(1, tiles, step)
+        self.for_tiles(1, num_tiles, step)
 
-    def for_tiles(self, ahead: int, tiles: Array, step: Callable[[Array, Array], None]) -> None:
-        """Calls `step(tile, the slots of tile + ahead)`, with those loaded a step early."""
+    def for_tiles(self, ahead: int, num_tiles: Array, step: Callable[[Array, Array], None]) -> None:
+        """Calls `step(tile, the slots of tile + ahead)` for each tile. The slots are loaded a step early."""
 
         def body(tile: Array, slots: Array) -> Array:
             following = self.load_slots(tile + ahead + 1)
             step(tile, slots)
             return following
 
-        lax.fori_loop(jnp.int32(0), tiles, body, self.load_slots(ahead))
+        lax.fori_loop(jnp.int32(0), num_tiles, body, self.load_slots(ahead))
 
     def convert(self, raw: Ref, converted: Ref) -> None:
         operands = self.work.geometry.operands

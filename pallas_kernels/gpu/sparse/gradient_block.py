@@ -18,41 +18,45 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     PER_ROW,
     SMEM_BYTES,
     Ref,
-    spread,
+    broadcast_along,
     unhoistable,
 )
-from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Work
+from jaxops.pallas_kernels.gpu.sparse.plan import TILE, SparseGeometry, UnitWork
 
-_ALONE, _MOST_LANES = 192, 576  # The channels of `dq` that one warpgroup holds, and that two do.
-_WIDEST = 256  # Of one wgmma.
+_ALONE = 192
+_MOST_LANES = 576  # The channels of `dq` that one warpgroup holds, and that two do.
+_WIDEST = 256  # The largest N of one wgmma.
 
 
-def warpgroups(geometry: Geometry) -> int:
+def warpgroups(geometry: SparseGeometry) -> int:
     return 1 if geometry.lanes <= _ALONE else 2
 
 
-def factor_terms(geometry: Geometry) -> int:
+def factor_terms(geometry: SparseGeometry) -> int:
+    """Returns the number of 16-bit terms that the weights and the logits' gradients are split into."""
     return max(geometry.operands.q_terms, geometry.operands.kv_terms)
 
 
-def fits(geometry: Geometry) -> bool:
+def fits(geometry: SparseGeometry) -> bool:
     operands = geometry.operands
     lanes = operands.q_terms * (geometry.lanes + geometry.value_lanes) + 2 * TILE * factor_terms(geometry)
     lanes += operands.kv_terms * sum(geometry.stored_lanes)
     return geometry.lanes <= _MOST_LANES and 2 * TILE * lanes <= SMEM_BYTES
 
 
-class Shared(NamedTuple):
+class SparseGradScratch(NamedTuple):
+    """The shared memory of one block, and the barrier at which its warpgroups meet."""
+
     q: Ref
     dout: Ref
     tiles: list[Ref]
     weights: Ref
-    """`[terms, heads, slots]`."""
+    """The softmax weights, `[terms, heads, slots]`."""
     dlogits: Ref
     meeting: Ref
 
     @classmethod
-    def scratch(cls, geometry: Geometry) -> "Shared":
+    def scratch(cls, geometry: SparseGeometry) -> "SparseGradScratch":
         q_terms, kv_terms = geometry.operands.q_terms, geometry.operands.kv_terms
         return cls(
             geometry.buffer(q_terms, geometry.lanes),
@@ -63,42 +67,45 @@ class Shared(NamedTuple):
             plgpu.Barrier(num_arrivals=warpgroups(geometry)),
         )
 
-    def unhoistable(self, tile: Array) -> "Shared":
-        return Shared._make((*unhoistable(self[:-1], tile), self.meeting))
+    def unhoistable(self, tile: Array) -> "SparseGradScratch":
+        return SparseGradScratch._make((*unhoistable(self[:-1], tile), self.meeting))
 
 
 class Inputs(NamedTuple):
     dout: Ref
-    """A table like the queries'."""
+    """The output's cotangent, as a table like the queries'."""
     lse: Ref
     delta: Ref
     skip: Ref
-    """`[n]`: -1 for a query whose rows of `dk` have been added before, else 0."""
+    """This is -1 for a query whose rows of `dk` have been added before, and 0 for the others."""
     per_unit: list[Ref] | None
-    """For the keys and the values, 1 over each row's fixed-point unit; or None for float sums."""
+    """For the keys and the values, this is 1 over each row's fixed-point unit. It is None for float sums."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Warpgroup:
-    """The first computes the weights and the last their gradient. Each owns some channels of every result."""
+class GradWarpgroup:
+    """One of a block's one or two warpgroups, each of which owns some channels of every result.
 
-    work: Work
+    The first computes the weights, and the last computes their gradient.
+    """
+
+    work: UnitWork
     index: int
-    shared: Shared
+    shared: SparseGradScratch
     inputs: Inputs
     terms: int
     dq: Ref
     dlogits_total: Ref
-    """`[n, units, unit_heads]`: the sum of the logits' gradients, in their leading terms."""
+    """The sum of the leading terms of each head's logits' gradients, `[n, units, unit_heads]`."""
     sums: list[Ref]
-    """`[limbs, rows, lanes]`. The last 64 rows take what is not to be added."""
+    """The sums of `dk` and `dv`, `[limbs, rows, lanes]`. The last 64 rows take what is not to be added."""
 
     @property
     def is_last(self) -> bool:
         return self.index == warpgroups(self.work.geometry) - 1
 
     def own(self, lanes: int) -> tuple[int, int]:
-        """This warpgroup's range of `lanes` channels. The first also fetches, so it gets fewer."""
+        """Returns this warpgroup's range of `lanes` channels. The first also fetches, so it gets fewer."""
         middle = lanes // TILE // 2 * TILE
         return 0 if self.index == 0 else middle, lanes if self.is_last else middle
 
@@ -110,8 +117,11 @@ class Warpgroup:
             plgpu.barrier_wait(self.shared.meeting)
 
     def run(self) -> None:
-        work, shared, tiles = self.work, self.shared, self.work.tiles()
-        (query, _, unit), (first, stop) = work.place, self.own(work.geometry.lanes)
+        work = self.work
+        shared = self.shared
+        num_tiles = self.work.tiles()
+        query, _, unit = work.place
+        first, stop = self.own(work.geometry.lanes)
         pieces = [slice(at, min(at + _WIDEST, stop)) for at in range(first, stop, _WIDEST)]
         lse = work.load_per_head(self.inputs.lse.at[query, unit], PER_ROW, jnp.inf) * LOG2_E
         delta = work.load_per_head(self.inputs.delta.at[query, unit], PER_ROW, 0.0)
@@ -123,45 +133,48 @@ class Warpgroup:
             work.fetch_slots(work.load_slots(0), shared.tiles)
 
         def step(tile: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            dq, total = state
-            slots, following = work.load_slots(tile), work.load_slots(tile + 1)
+            dq, dlogits_sum = state
+            slots = work.load_slots(tile)
+            following = work.load_slots(tile + 1)
             this = dataclasses.replace(self, shared=self.shared.unhoistable(tile))
             shared = this.shared
             if self.index == 0:
                 work.threads.wait_for_fetches()
             self.meet()
-            total = this.differentiate_softmax(tile, scale, lse, delta, total)
+            dlogits_sum = this.differentiate_softmax(tile, scale, lse, delta, dlogits_sum)
             dq = [
                 multiply(terms_of(shared.dlogits), terms_of(shared.tiles[0], columns), part)
                 for columns, part in zip(pieces, dq, strict=True)
             ]
             self.meet()  # What is left does not read the keys, so the next can land meanwhile.
             if self.index == 0:
-                pl.when(tile + 1 < tiles)(lambda: work.fetch_slots(following, shared.tiles))
+                pl.when(tile + 1 < num_tiles)(lambda: work.fetch_slots(following, shared.tiles))
             this.add_rows(work.rows_in_group(slots) | self.inputs.skip[query])
-            return dq, total
+            return dq, dlogits_sum
 
         if self.index == 0:
-            pl.when(tiles > 0)(start)
+            pl.when(num_tiles > 0)(start)
         zeros = [plgpu.layout_cast(jnp.zeros((TILE, x.stop - x.start), jnp.float32), MATRIX) for x in pieces]
-        total = plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), PER_ROW)
-        parts, total = lax.fori_loop(jnp.int32(0), tiles, step, (zeros, total))
+        dlogits_sum = plgpu.layout_cast(jnp.zeros(TILE, jnp.float32), PER_ROW)
+        parts, dlogits_sum = lax.fori_loop(jnp.int32(0), num_tiles, step, (zeros, dlogits_sum))
         if self.is_last:
             head, exists = work.heads(PER_ROW)
-            work.threads.scatter(self.dlogits_total.at[query, unit], head, total, PER_ROW, exists)
+            work.threads.scatter(self.dlogits_total.at[query, unit], head, dlogits_sum, PER_ROW, exists)
         for columns, dq in zip(pieces, parts, strict=True):
             work.threads.store_first_rows(self.dq.at[query, unit, :, columns], dq.astype(self.dq.dtype))
 
     def differentiate_softmax(
-        self, tile: Array, scale: Array, lse: Array, delta: Array, total: Array
+        self, tile: Array, scale: Array, lse: Array, delta: Array, dlogits_sum: Array
     ) -> Array:
-        """Leaves the weights and the logits' gradient in shared memory, and adds the latter to `total`."""
-        shared, shape, alone = self.shared, (TILE, TILE), self.index == 0 and self.is_last
+        """Leaves the weights and the logits' gradient in shared memory, and adds that to `dlogits_sum`."""
+        shared = self.shared
+        shape = (TILE, TILE)
+        alone = self.index == 0 and self.is_last
         if self.index == 0:
             slots = self.work.load_slots(tile, PER_COLUMN)
             logits = multiply(terms_of(shared.q), terms_of(shared.tiles[0], transposed=True))
-            weights = jnp.exp2(logits * (scale * LOG2_E) - spread(lse, shape, 0))
-            weights = jnp.where(spread(slots, shape, 1) >= 0, weights, 0.0)
+            weights = jnp.exp2(logits * (scale * LOG2_E) - broadcast_along(lse, shape, 0))
+            weights = jnp.where(broadcast_along(slots, shape, 1) >= 0, weights, 0.0)
             self.publish(shared.weights, weights)
         if self.is_last:
             values = terms_of(shared.tiles[-1], slice(0, self.work.geometry.value_lanes), transposed=True)
@@ -174,14 +187,14 @@ class Warpgroup:
                     plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in terms_of(shared.weights)
                 )
                 weights = sum(rest, first)
-            dlogits = weights * scale * (dweights - spread(delta, shape, 0))
-            total += self.publish(shared.dlogits, dlogits).astype(jnp.float32).sum(axis=1)
+            dlogits = weights * scale * (dweights - broadcast_along(delta, shape, 0))
+            dlogits_sum += self.publish(shared.dlogits, dlogits).astype(jnp.float32).sum(axis=1)
         if not alone:
             self.meet()
-        return total
+        return dlogits_sum
 
     def publish(self, ref: Ref, values: Array) -> Array:
-        """Returns the leading term."""
+        """Stores `values` in shared memory as 16-bit terms for wgmma, and returns the leading term."""
         parts = self.work.geometry.operands.split(values, ref.shape[0])
         for term, part in enumerate(parts):
             ref[term] = part
@@ -190,14 +203,16 @@ class Warpgroup:
 
     def add_rows(self, rows: Array) -> None:
         """Adds the tile's rows of `dk`, and of `dv`, to their sums, a band of 64 channels at a time."""
-        shared, threads = self.shared, self.work.threads
+        shared = self.shared
+        threads = self.work.threads
         of_keys, of_values = (shared.dlogits, shared.q), (shared.weights, shared.dout)
         sources = [[of_keys, of_values]] if len(self.sums) == 1 else [[of_keys], [of_values]]
         for i, (sums, products) in enumerate(zip(self.sums, sources, strict=True)):
             units = self.inputs.per_unit
             per_unit = threads.gather(units[i], rows, PER_ROW, rows >= 0) if units else None
             spare = sums.shape[1] - TILE + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
-            targets, (first, stop) = jnp.where(rows >= 0, rows, spare), self.own(sums.shape[2])
+            targets = jnp.where(rows >= 0, rows, spare)
+            first, stop = self.own(sums.shape[2])
             # Latent values end before the keys do.
             middle = min(max(products[-1][1].shape[2], first), stop)
             for start, end, terms in ((first, middle, products), (middle, stop, products[:1])):
@@ -209,12 +224,15 @@ class Warpgroup:
     def add_band(
         self, sums: Ref, products: list[tuple[Ref, Ref]], rows: Array, per_unit: Array | None, index: Array
     ) -> None:
-        band, columns = None, pl.ds(index * TILE, TILE)
+        band = None
+        columns = pl.ds(index * TILE, TILE)
         for factors, heads in products:
             band = multiply(terms_of(factors, transposed=True), terms_of(heads, columns), band)
         assert band is not None
         limbs = [band]
         if per_unit is not None:
-            limbs = fixed_point.encode(band * spread(per_unit, band.shape, 0), sums.shape[0], self.terms)
+            limbs = fixed_point.encode(
+                band * broadcast_along(per_unit, band.shape, 0), sums.shape[0], self.terms
+            )
         for limb, values in enumerate(limbs):
             self.work.threads.add_pairs(sums.at[limb, :, columns], rows, values)

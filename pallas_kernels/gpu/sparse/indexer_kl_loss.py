@@ -5,6 +5,8 @@ a third gathers. Wide keys pass through the ring in pieces. If no log-sum-exp is
 slots finds it. In the last, slots take wgmma's M axis, so the sum over heads stays within a thread but for
 two shuffles. XLA adds the units of a query and takes the divergence, on `[T, K]` values. Gathering from L2
 bounds it, except with 128 heads a key, where the tensor cores are about as busy.
+
+The loss is that of the sparse training stage of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import dataclasses
@@ -24,87 +26,120 @@ from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu.lib.launch import launch, store, threads_for
 from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
-from jaxops.pallas_kernels.gpu.lib.tiles import PER_COLUMN, PER_ROW, SMEM_BYTES, Index, Ref, div, rem, spread
-from jaxops.pallas_kernels.gpu.sparse.gatherer import Gatherer, Ring
-from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Lists, Tables, Work, refusal, too_large
+from jaxops.pallas_kernels.gpu.lib.tiles import (
+    PER_COLUMN,
+    PER_ROW,
+    SMEM_BYTES,
+    Index,
+    Ref,
+    broadcast_along,
+    div,
+    rem,
+)
+from jaxops.pallas_kernels.gpu.sparse.gatherer import Gatherer, GatherRing
+from jaxops.pallas_kernels.gpu.sparse.plan import (
+    TILE,
+    Lists,
+    SparseGeometry,
+    Tables,
+    UnitWork,
+    refusal,
+    too_large,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     chunk_slots: int = 1 << 25
-    """Counted once for each unit: 128 MiB."""
+    """The most slots in one chunk, counted once for each unit. Their masses take 128 MiB."""
 
 
-class Tiling(NamedTuple):
+class _MassTiling(NamedTuple):
     units: int
-    """Of one block."""
+    """The number of units in one block."""
     pieces: int
+    """The number of pieces, each of `width` channels, in which a tile of keys passes through the ring."""
     width: int
     stages: int
 
 
-def choose_tiling(geometry: Geometry) -> Tiling | None:
-    operands, spans = geometry.operands, geometry.lanes // TILE
+def choose_tiling(geometry: SparseGeometry) -> _MassTiling | None:
+    operands = geometry.operands
+    spans = geometry.lanes // TILE
     for units in (2, 1) if geometry.head_tiles % 2 == 0 else (1,):
         room = SMEM_BYTES // (2 * TILE) - units * operands.q_terms * geometry.lanes
         for pieces in (n for n in range(1, spans + 1) if spans % n == 0):
             width = geometry.lanes // pieces
             if (stages := min(room // (operands.kv_terms * width), 4)) >= 3:
-                return Tiling(units, pieces, width, stages)
+                return _MassTiling(units, pieces, width, stages)
     return None
 
 
 def support(spec: SparseSpec, target: Target) -> Support:
-    return Support(refusal(target, spec) or (None if choose_tiling(Geometry.of(spec)) else too_large(spec)))
+    return Support(
+        refusal(target, spec) or (None if choose_tiling(SparseGeometry.of(spec)) else too_large(spec))
+    )
 
 
 def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
-    heads = args.attention.spec
-    geometry = Geometry.of(heads)
-    tables = Tables.of(geometry, args.attention)
+    attention = args.attention
+    spec = attention.spec
+    geometry = SparseGeometry.of(spec)
+    tables = Tables.of(geometry, attention)
+    find_lse = args.lse is None
 
     def of_chunk(chunk: Chunk) -> Array:
         per_head = geometry.by_unit(
-            args.attention.sinks[None, None] if args.lse is None else chunk.queries_of(args.lse)
+            attention.sinks[None, None] if args.lse is None else chunk.queries_of(args.lse)
         )
-        mass = _unit_mass(
-            geometry, tables, Lists.of_chunk(args.attention, chunk), per_head, target, args.lse is None
-        )
-        return mass.sum(1).reshape(*chunk.shape, -1)[..., : heads.slots]
+        mass = _unit_mass(geometry, tables, Lists.of_chunk(attention, chunk), per_head, target, find_lse)
+        return mass.sum(1).reshape(*chunk.shape, -1)[..., : spec.slots]
 
-    most = max(config_for(Config, target).chunk_slots // (geometry.units * max(heads.slots, TILE)), 1)
-    return map_chunks(of_chunk, args.attention.q.shape, chunk_shape(args.attention.q.shape, most))
+    max_queries = max(config_for(Config, target).chunk_slots // (geometry.units * max(spec.slots, TILE)), 1)
+    return map_chunks(of_chunk, attention.q.shape, chunk_shape(attention.q.shape, max_queries))
 
 
 def _unit_mass(
-    geometry: Geometry, tables: Tables, lists: Lists, per_head: Array, target: Target, find_lse: bool
+    geometry: SparseGeometry,
+    tables: Tables,
+    lists: Lists,
+    per_head: Array,
+    target: Target,
+    find_lse: bool,
 ) -> Array:
-    """`[n, units, slots]`: `Σ exp(logit - lse)` over each unit's heads. It is undefined in an empty slot.
+    """Returns `Σ exp(logit - lse)` over each unit's heads, as `[n, units, slots]`.
 
-    `per_head` is the log-sum-exp by unit, or with `find_lse` the sinks, as those of one query.
+    It is undefined in an empty slot. `per_head` is the log-sum-exp by unit, or with `find_lse` the sinks,
+    laid out as those of one query.
     """
-    (queries, _, slots), tiling, operands = lists.rows.shape, choose_tiling(geometry), geometry.operands
+    num_queries, _, num_slots = lists.rows.shape
+    tiling = choose_tiling(geometry)
+    operands = geometry.operands
     assert tiling is not None
 
-    def kernel(tables: Tables, lists: Lists, per_head: Ref, mass: Ref, ring: Ring, turned: Ref) -> None:
-        index, first = lax.axis_index("warpgroup"), lax.axis_index("block") * tiling.units
+    def kernel(
+        tables: Tables, lists: Lists, per_head: Ref, mass: Ref, ring: GatherRing, transposed_lse: Ref
+    ) -> None:
+        index = lax.axis_index("warpgroup")
+        first = lax.axis_index("block") * tiling.units
 
         def of(unit: Index) -> _Warpgroup:
-            work = Work(geometry, threads_for(target), tables, lists, first + unit)
+            work = UnitWork(geometry, threads_for(target), tables, lists, first + unit)
             return _Warpgroup(work, ring, tiling, sweeps=1 + find_lse)
 
         def consume() -> None:
-            this, q = of(index), ring.q.at[index]
+            this = of(index)
+            q = ring.q.at[index]
             query, _, unit = this.work.place
             if find_lse:
-                lse = this.find_lse(q, per_head.at[0, unit], turned.at[index])
+                lse = this.find_lse(q, per_head.at[0, unit], transposed_lse.at[index])
             else:
                 lse = this.work.load_per_head(per_head.at[query, unit], PER_COLUMN, jnp.inf) * LOG2_E
             this.sum_heads(q, lse, mass.at[query, unit])
 
         lax.cond(index == tiling.units, lambda: of(0).run(), consume)
 
-    ring = Ring(
+    ring = GatherRing(
         geometry.buffer(tiling.units, operands.q_terms, geometry.lanes),
         [geometry.buffer(tiling.stages, operands.kv_terms, tiling.width)],
         [],
@@ -115,8 +150,8 @@ def _unit_mass(
         kernel,
         name="attention_mass",
         target=target,
-        blocks=queries * geometry.units // tiling.units,
-        out_type=jax.ShapeDtypeStruct((queries, geometry.units, slots), jnp.float32),
+        blocks=num_queries * geometry.units // tiling.units,
+        out_type=jax.ShapeDtypeStruct((num_queries, geometry.units, num_slots), jnp.float32),
         scratch_types=(ring, plgpu.SMEM((tiling.units, TILE), jnp.float32)),
         num_threads=tiling.units + 1,
         thread_name="warpgroup",
@@ -127,9 +162,12 @@ def _unit_mass(
 
 @dataclasses.dataclass(frozen=True)
 class _Warpgroup(Gatherer):
-    """A step of the ring is one piece of one tile of slots. `run` gathers, and the rest multiplies."""
+    """A warpgroup of either role: `run` gathers, and the other methods multiply.
 
-    tiling: Tiling
+    A step of the ring is one piece of one tile of slots.
+    """
+
+    tiling: _MassTiling
     sweeps: int
 
     def steps(self) -> Array:
@@ -141,7 +179,8 @@ class _Warpgroup(Gatherer):
             work.fetch_heads(work.tables.q, self.ring.q.at[unit])
 
     def load_slots(self, step: Index) -> Array:
-        tile, tiles = div(step, self.tiling.pieces), self.work.tiles()
+        tile = div(step, self.tiling.pieces)
+        tiles = self.work.tiles()
         return self.work.load_slots(jnp.where(tile < tiles, tile, tile - tiles))
 
     def fetch(self, step: Array, slots: Array) -> None:
@@ -149,40 +188,51 @@ class _Warpgroup(Gatherer):
         self.work.fetch_slots(slots, self.ring.at(step), columns)
 
     def logits(self, q: Ref, tile: Array, steps: Array, heads_first: bool) -> Array:
-        """In base 2. `tile` counts on through the sweeps."""
-        total: Any = None
+        """Returns a tile's logits in base 2. `tile` keeps counting from one sweep to the next."""
+        products: Any = None
         for piece in range(self.tiling.pieces):
-            step, first = tile * self.tiling.pieces + piece, piece * self.tiling.width
+            step = tile * self.tiling.pieces + piece
+            first = piece * self.tiling.width
             self.ring.wait(step)
             heads = terms_of(q, slice(first, first + self.tiling.width), transposed=not heads_first)
             keys = terms_of(self.ring.at(step)[0], transposed=heads_first)
-            total = multiply(heads, keys, total) if heads_first else multiply(keys, heads, total)
+            products = multiply(heads, keys, products) if heads_first else multiply(keys, heads, products)
             self.ring.release(step, steps)
-        return total * (self.work.tables.logit_scale[self.work.group] * LOG2_E)
+        return products * (self.work.tables.logit_scale[self.work.group] * LOG2_E)
 
-    def find_lse(self, q: Ref, sinks_ref: Ref, turned: Ref) -> Array:
-        """In base 2, with heads as columns. It is inf for a head of padding."""
-        work, steps = self.work, self.steps()
+    def find_lse(self, q: Ref, sinks_ref: Ref, transposed_lse: Ref) -> Array:
+        """Returns the log-sum-exp in base 2, with heads as columns. It is inf for a head of padding."""
+        work = self.work
+        steps = self.steps()
 
         def add(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            slots, logits = work.load_slots(tile, PER_COLUMN), self.logits(q, tile, steps, heads_first=True)
-            logits += spread(jnp.where(slots >= 0, 0.0, jnp.float32(-jnp.inf)), logits.shape, 1)
-            top = jnp.maximum(state[0], logits.max(axis=1))
-            weights = jnp.exp2(logits - spread(top, logits.shape, 0))
-            return top, state[1] * jnp.exp2(state[0] - top) + weights.sum(axis=1)
+            previous_max, denominator = state
+            slots = work.load_slots(tile, PER_COLUMN)
+            logits = self.logits(q, tile, steps, heads_first=True)
+            logits += broadcast_along(jnp.where(slots >= 0, 0.0, jnp.float32(-jnp.inf)), logits.shape, 1)
+            running_max = jnp.maximum(previous_max, logits.max(axis=1))
+            weights = jnp.exp2(logits - broadcast_along(running_max, logits.shape, 0))
+            return running_max, denominator * jnp.exp2(previous_max - running_max) + weights.sum(axis=1)
 
         sinks = work.load_per_head(sinks_ref, PER_ROW, 0.0) * LOG2_E
-        top = jnp.maximum(sinks, FLOOR)
-        top, total = lax.fori_loop(jnp.int32(0), work.tiles(), add, (top, jnp.exp2(sinks - top)))
-        store(turned, jnp.where(work.heads(PER_ROW)[1], top + jnp.log(total) * LOG2_E, jnp.inf))
+        running_max = jnp.maximum(sinks, FLOOR)
+        running_max, denominator = lax.fori_loop(
+            jnp.int32(0), work.tiles(), add, (running_max, jnp.exp2(sinks - running_max))
+        )
+        # The result is held by row and is needed by column, so it passes through shared memory.
+        store(
+            transposed_lse,
+            jnp.where(work.heads(PER_ROW)[1], running_max + jnp.log(denominator) * LOG2_E, jnp.inf),
+        )
         work.threads.sync()
-        return plgpu.load(turned, layout=PER_COLUMN, optimized=False)
+        return plgpu.load(transposed_lse, layout=PER_COLUMN, optimized=False)
 
     def sum_heads(self, q: Ref, lse: Array, mass_ref: Ref) -> None:
-        tiles, steps = self.work.tiles(), self.steps()
+        tiles = self.work.tiles()
+        steps = self.steps()
 
         @pl.loop(0, tiles)
         def _(tile: Array) -> None:
             logits = self.logits(q, tile + (self.sweeps - 1) * tiles, steps, heads_first=False)
-            weights = jnp.exp2(logits - spread(lse, logits.shape, 1))
+            weights = jnp.exp2(logits - broadcast_along(lse, logits.shape, 1))
             store(mass_ref.at[pl.ds(tile * TILE, TILE)], weights.sum(axis=1))

@@ -1,9 +1,11 @@
-"""The warm-up loss for Hopper: the dense steps of `warmup`, each a stream of 64 x 64 tiles of products.
+"""The warm-up loss for Hopper: the dense steps of `jaxops._core.warmup`, as streams of 64 x 64 products.
 
 A block, one warpgroup, keeps one or two tiles of queries or keys in shared memory and streams the other's
 past them: keys for a head's log-sum-exp and for its `u`, and heads for a tile of summed terms and for a tile
 of `dk`. So no result needs atomics. Tiles that no query sees are skipped. Each streamed byte meets 128 rows
 at most, so L2's bandwidth bounds it.
+
+The loss is that of the dense warm-up stage of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import dataclasses
@@ -25,10 +27,18 @@ from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
-from jaxops.pallas_kernels.gpu.lib.launch import generation, multiprocessors, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation, multiprocessors, store
 from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, block_index, div, spread
-from jaxops.pallas_kernels.gpu.sparse.tile_stream import TILE, Stream, fits, run_streams
+from jaxops.pallas_kernels.gpu.lib.tiles import (
+    MATRIX,
+    PER_COLUMN,
+    PER_ROW,
+    Ref,
+    block_index,
+    broadcast_along,
+    div,
+)
+from jaxops.pallas_kernels.gpu.sparse.tile_stream import TILE, TileStream, fits, run_streams
 
 _MOST_KEYS = 1 << 25
 _SQUARE = (TILE, TILE)
@@ -38,7 +48,7 @@ _SQUARE = (TILE, TILE)
 class Config:
     chunk_pairs: int = warmup.CHUNK_PAIRS
     waves: int = 4
-    """Blocks for each SM, up to which the queries of `dk` are split."""
+    """The queries of `dk` are split until there are this many blocks for each SM."""
 
 
 def support(spec: WarmupSpec, target: Target) -> Support:
@@ -66,11 +76,11 @@ def indexer_warmup_loss_grad(args: WarmupGradArgs, target: Target) -> tuple[Arra
     return warmup.gradient(Steps(target), args)
 
 
-def _tile(index: Array) -> Any:
+def _tile(index: Array) -> pl.Slice:
     return pl.ds(index * TILE, TILE)
 
 
-def _load(ref: Ref, layout: Any) -> Array:
+def _load(ref: Ref, layout: RegisterLayout) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
@@ -88,6 +98,8 @@ def _heads_in_a_set(pairs: Pairs) -> int:
 
 @dataclasses.dataclass
 class Steps:
+    """The GPU's kernels for the steps that `warmup.loss` and `warmup.gradient` are made of."""
+
     target: Target
     rounds_factors = True
 
@@ -95,36 +107,39 @@ class Steps:
         return warmup.accelerator_chunks(args, config_for(Config, self.target).chunk_pairs)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
-        def kernel(stream: Stream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
+        def kernel(stream: TileStream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
             sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
             start, end = (_load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
             scale = stream.scale[0] * LOG2_E
 
             def add(key_tile: Array, z: Array, _: Ref, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                # The state is the running maximum and the denominator of an online softmax, in base 2.
+                previous_max, denominator = state
                 key = key_tile * TILE + plgpu.broadcasted_iota(jnp.int32, _SQUARE, 1, layout=MATRIX)
-                visible = (key >= spread(start, _SQUARE, 0)) & (key < spread(end, _SQUARE, 0))
+                visible = (key >= broadcast_along(start, _SQUARE, 0)) & (
+                    key < broadcast_along(end, _SQUARE, 0)
+                )
                 logits = jnp.where(visible, z * scale, -jnp.inf)
-                top = jnp.maximum(state[0], logits.max(axis=1))
-                weights = jnp.exp2(logits - spread(top, _SQUARE, 0))
-                return top, state[1] * jnp.exp2(state[0] - top) + weights.sum(axis=1)
+                running_max = jnp.maximum(previous_max, logits.max(axis=1))
+                weights = jnp.exp2(logits - broadcast_along(running_max, _SQUARE, 0))
+                return running_max, denominator * jnp.exp2(previous_max - running_max) + weights.sum(axis=1)
 
             found = stream.over_keys(
                 sequence, heads, tile, add, (_zeros(TILE) + FLOOR, _zeros(TILE)), lambda i: i
             )
-            for head, (top, total) in zip(stream.members(heads), found, strict=True):
-                store(lse_ref.at[sequence, head, _tile(tile)], top * (1 / LOG2_E) + jnp.log(total))
+            for head, (running_max, denominator) in zip(stream.members(heads), found, strict=True):
+                store(
+                    lse_ref.at[sequence, head, _tile(tile)], running_max * (1 / LOG2_E) + jnp.log(denominator)
+                )
 
-        (batch, queries, heads, _), ranges = (
-            pairs.q.shape,
-            (_whole_tiles(x, 1) for x in (pairs.start, pairs.end)),
-        )
-        shape = (batch, heads, round_up(queries, TILE))
-        return self._run("dense_lse", kernel, pairs, shape, TILE, _heads_in_a_set(pairs), *ranges)[
-            ..., :queries
-        ]
+        batch, num_queries, num_heads, _ = pairs.q.shape
+        shape = (batch, num_heads, round_up(num_queries, TILE))
+        ranges = [_whole_tiles(x, 1) for x in (pairs.start, pairs.end)]
+        lse = self._run("dense_lse", kernel, pairs, shape, TILE, _heads_in_a_set(pairs), *ranges)
+        return lse[..., :num_queries]
 
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
-        def kernel(stream: Stream, per_head_ref: Ref, sums_ref: Ref) -> None:
+        def kernel(stream: TileStream, per_head_ref: Ref, sums_ref: Ref) -> None:
             sequence, tile, key_tiles = block_index(stream.query_tiles, stream.key_sets)
             scale = stream.scale[0] * LOG2_E
 
@@ -133,8 +148,8 @@ class Steps:
 
             def add(factor: Array, z: Array, _: Ref, sums: Array) -> Array:
                 if term == "mass":
-                    return sums + jnp.exp2(z * scale - spread(factor * LOG2_E, _SQUARE, 0))
-                return sums + spread(factor, _SQUARE, 0) * jnp.maximum(z, 0.0)
+                    return sums + jnp.exp2(z * scale - broadcast_along(factor * LOG2_E, _SQUARE, 0))
+                return sums + broadcast_along(factor, _SQUARE, 0) * jnp.maximum(z, 0.0)
 
             @pl.when(stream.sees(sequence, tile, key_tiles))
             def _() -> None:
@@ -142,27 +157,30 @@ class Steps:
                 for key_tile, sums in zip(stream.members(key_tiles), found, strict=True):
                     store(sums_ref.at[sequence, _tile(tile), _tile(key_tile)], sums)
 
-        (batch, queries, _, _), keys = pairs.q.shape, pairs.k.shape[1]
-        resident = 2 if keys > TILE and fits(pairs.q, pairs.k, 2) else 1
-        shape = (batch, round_up(queries, TILE), round_up(keys, resident * TILE))
+        batch, num_queries, _, _ = pairs.q.shape
+        num_keys = pairs.k.shape[1]
+        resident = 2 if num_keys > TILE and fits(pairs.q, pairs.k, 2) else 1
+        shape = (batch, round_up(num_queries, TILE), round_up(num_keys, resident * TILE))
         sums = self._run(
             f"dense_{term}", kernel, pairs, shape, TILE * TILE, resident, _whole_tiles(per_head, 2)
         )
-        return sums[:, :queries, :keys]
+        return sums[:, :num_queries, :num_keys]
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
-        (batch, queries, heads, dim), keys = pairs.q.shape, pairs.k.shape[1]
-        lanes, dy = round_up(dim, TILE), _whole_tiles(dy, 1, 2)
+        batch, num_queries, num_heads, dim = pairs.q.shape
+        num_keys = pairs.k.shape[1]
+        lanes = round_up(dim, TILE)
+        dy = _whole_tiles(dy, 1, 2)
         # Few keys would leave the GPU idle, so the queries are dealt out to blocks whose sums XLA adds.
         blocks = config_for(Config, self.target).waves * multiprocessors(self.target)
         splits = max(min(blocks // (batch * dy.shape[2] // TILE), dy.shape[1] // TILE), 1)
 
-        def add_active(stream: Stream, factor: Array, z: Array, streamed: Ref, total: Array) -> Array:
+        def add_active(stream: TileStream, factor: Array, z: Array, streamed: Ref, total: Array) -> Array:
             # A NaN counts as active, so that it shows.
             active = stream.operands.split(jnp.where(z <= 0, 0.0, factor), streamed.shape[0])
             return multiply(active, terms_of(streamed), total)
 
-        def of_queries(stream: Stream, dy_ref: Ref, u_ref: Ref) -> None:
+        def of_queries(stream: TileStream, dy_ref: Ref, u_ref: Ref) -> None:
             sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
 
             def load(key_tile: Array) -> Array:
@@ -173,7 +191,7 @@ class Steps:
             for head, u in zip(stream.members(heads), found, strict=True):
                 store(u_ref.at[sequence, _tile(tile), head], u)
 
-        def of_keys(stream: Stream, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
+        def of_keys(stream: TileStream, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
             sequence, key_tile, split = block_index(stream.key_sets, splits)
 
             def add_queries(i: Array, dk: Array) -> Array:
@@ -184,7 +202,7 @@ class Steps:
                     return _load(weights_ref.at[sequence, head, _tile(tile)], PER_COLUMN)
 
                 def add(weights: Array, *rest: Any) -> Array:
-                    return add_active(stream, dy * spread(weights, _SQUARE, 1), *rest)
+                    return add_active(stream, dy * broadcast_along(weights, _SQUARE, 1), *rest)
 
                 return stream.over_heads(sequence, tile, key_tile, load, add, [dk], keys_first=True)[0]
 
@@ -195,11 +213,12 @@ class Steps:
         # Two heads' sums fit in registers only if they are narrow.
         resident = _heads_in_a_set(pairs) if lanes * pairs.q.dtype.itemsize <= 256 else 1
         u = self._run(
-            "dense_dq", of_queries, pairs, (batch, dy.shape[1], heads, lanes), TILE * lanes, resident, dy
+            "dense_dq", of_queries, pairs, (batch, dy.shape[1], num_heads, lanes), TILE * lanes, resident, dy
         )
-        inputs, shape = (dy.swapaxes(1, 2), _whole_tiles(weights, 2)), (splits, batch, dy.shape[2], lanes)
+        inputs = (dy.swapaxes(1, 2), _whole_tiles(weights, 2))
+        shape = (splits, batch, dy.shape[2], lanes)
         dk = self._run("dense_dk", of_keys, pairs, shape, TILE * lanes, 1, *inputs).sum(0)
-        return u[:, :queries, :, :dim], dk[:, :keys, :dim]
+        return u[:, :num_queries, :, :dim], dk[:, :num_keys, :dim]
 
     def _run(
         self,
@@ -211,5 +230,6 @@ class Steps:
         resident: int,
         *inputs: Array,
     ) -> Array:
-        result, blocks = jax.ShapeDtypeStruct(shape, jnp.float32), math.prod(shape) // per_tile // resident
+        result = jax.ShapeDtypeStruct(shape, jnp.float32)
+        blocks = math.prod(shape) // per_tile // resident
         return run_streams(name, kernel, pairs, inputs, result, blocks, resident, self.target)

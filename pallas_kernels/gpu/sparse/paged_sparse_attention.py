@@ -2,6 +2,9 @@
 
 Pages of another type than the queries land in a ring of their own, and the gathering warpgroup converts them.
 Decode is bound by reading the selected tokens, and at a small batch by latency.
+
+The operator is the sparse attention of DeepSeek-V3.2 (arXiv:2512.02556), over the pages of PagedAttention
+(arXiv:2309.06180).
 """
 
 import jax.numpy as jnp
@@ -12,7 +15,14 @@ from jaxops._core.pool import PageLayout, copy_drawback
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.sparse import forward
-from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Lists, Tables, refusal, too_large
+from jaxops.pallas_kernels.gpu.sparse.plan import (
+    TILE,
+    Lists,
+    SparseGeometry,
+    Tables,
+    refusal,
+    too_large,
+)
 
 
 def _readable(layout: PageLayout) -> PageLayout:
@@ -20,22 +30,23 @@ def _readable(layout: PageLayout) -> PageLayout:
 
 
 def support(spec: PagedSparseSpec, target: Target) -> Support:
-    fits = forward.stages(Geometry.of(spec.sparse, spec.layouts[0].page_size))
+    fits = forward.stages(SparseGeometry.of(spec.sparse, spec.layouts[0].page_size))
     drawback = next(filter(None, (copy_drawback(x, _readable(x)) for x in spec.layouts)), None)
     return Support(refusal(target, spec.sparse) or (None if fits else too_large(spec.sparse)), drawback)
 
 
 def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
     pages_of_slots, offsets = args.locate_slots()
-    (_, pages, groups, page_size, _), shape = args.k.shape, args.q.shape
-    geometry = Geometry.of(args.spec, page_size)
+    _, num_pages, num_groups, page_size, _ = args.k.shape
+    shape = args.q.shape
+    geometry = SparseGeometry.of(args.spec, page_size)
     stored = [pool.converted(_readable(pool.layout)).data for pool in (args.k, args.v) if pool is not None]
     tables = Tables(
         geometry.table(geometry.by_unit(args.q), geometry.operands.q_terms),
         [x.reshape(1, -1, x.shape[-1]) for x in stored],
         args.logit_scale,
     )
-    rows = (args.layer * pages + pages_of_slots) * (groups * page_size) + offsets
+    rows = (args.layer * num_pages + pages_of_slots) * (num_groups * page_size) + offsets
     parts = forward.choose_parts(geometry, shape[0] * shape[1], target)
     lists = Lists.of(jnp.where(pages_of_slots >= 0, rows, -1), parts)
     out, lse = forward.attend(geometry, tables, lists, args.v_scale, args.sinks, target)

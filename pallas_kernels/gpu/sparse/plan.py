@@ -4,7 +4,8 @@ A unit of work is one query's heads that share a key head, or 64 of them. All op
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,107 +14,114 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec, filled_tiles
 from jaxops._core.chunks import Chunk
-from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
-from jaxops.pallas_kernels.gpu.lib.launch import generation
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div, move_support, rem, swizzled
 
-TILE = 64  # Of slots and of heads, either of which may be wgmma's M, and of channels in a swizzle's span.
+# A tile has this many slots and heads, either of which may be wgmma's M. A swizzle spans as many channels.
+TILE = 64
 
 
-def refusal(target: Target, heads: SparseSpec) -> str | None:
+def refusal(target: Target, spec: SparseSpec) -> str | None:
     if generation(target) != 9:
         return f"the kernel needs Hopper's wgmma, which {target.kind} lacks"
-    if heads.rows >= 1 << 31:
-        return f"{heads.rows} keys, counting each head's, are too many for 32-bit row numbers"
+    if spec.rows >= 1 << 31:
+        return f"{spec.rows} keys, counting each head's, are too many for 32-bit row numbers"
     return (
-        move_support(target, heads.k_dtype).refusal
-        or move_support(target, heads.v_dtype or heads.k_dtype).refusal
+        move_support(target, spec.k_dtype).refusal
+        or move_support(target, spec.v_dtype or spec.k_dtype).refusal
     )
 
 
-def too_large(heads: SparseSpec) -> str:
-    sizes = f"keys of size {heads.dim}" + f" and values of size {heads.value_dim}" * (heads.value_dim > 0)
-    return f"tiles of {heads.k_dtype} {sizes} do not fit in shared memory and registers"
+def too_large(spec: SparseSpec) -> str:
+    sizes = f"keys of size {spec.dim}" + f" and values of size {spec.value_dim}" * (spec.value_dim > 0)
+    return f"tiles of {spec.k_dtype} {sizes} do not fit in shared memory and registers"
 
 
 @dataclasses.dataclass(frozen=True)
-class Geometry:
-    heads: SparseSpec
+class SparseGeometry:
+    """The padded sizes of a call, and the conversions between its arrays and the kernels' tables."""
+
+    spec: SparseSpec
     operands: Operands
-    """It is `staged` only for pages, since other keys are converted beforehand."""
+    """These are `staged` only for pages, since other keys are converted beforehand."""
     group_stride: int = 1
-    """The rows from a token's key in one head to its key in the next."""
+    """The number of rows from a token's key in one head to its key in the next."""
 
     @classmethod
-    def of(cls, heads: SparseSpec, page_rows: int | None = None, allow_float16: bool = True) -> "Geometry":
-        operands = Operands.of(heads.q_dtype, heads.k_dtype, heads.v_dtype or heads.k_dtype, allow_float16)
+    def of(
+        cls, spec: SparseSpec, page_rows: int | None = None, allow_float16: bool = True
+    ) -> "SparseGeometry":
+        operands = Operands.of(spec.q_dtype, spec.k_dtype, spec.v_dtype or spec.k_dtype, allow_float16)
         return cls(
-            heads, dataclasses.replace(operands, staged=operands.staged and bool(page_rows)), page_rows or 1
+            spec, dataclasses.replace(operands, staged=operands.staged and bool(page_rows)), page_rows or 1
         )
 
     @property
     def lanes(self) -> int:
-        return round_up(self.heads.dim, TILE)
+        return round_up(self.spec.dim, TILE)
 
     @property
     def value_lanes(self) -> int:
-        return round_up(self.heads.value_dim, TILE)
+        return round_up(self.spec.value_dim, TILE)
 
     @property
     def stored_lanes(self) -> list[int]:
-        """Of the keys, and of the values if they are stored apart."""
-        return [self.lanes] if self.heads.v_dtype is None else [self.lanes, self.value_lanes]
+        """The padded widths of the keys, and of the values if they are stored apart."""
+        return [self.lanes] if self.spec.v_dtype is None else [self.lanes, self.value_lanes]
 
     @property
     def head_tiles(self) -> int:
-        return ceil_div(self.heads.ratio, TILE)
+        return pl.cdiv(self.spec.ratio, TILE)
 
     @property
     def units(self) -> int:
-        """Of one query."""
-        return self.heads.groups * self.head_tiles
+        """The number of units in one query."""
+        return self.spec.groups * self.head_tiles
 
     @property
     def unit_heads(self) -> int:
-        return ceil_div(self.heads.ratio, self.head_tiles)
+        return pl.cdiv(self.spec.ratio, self.head_tiles)
 
-    def buffer(self, *shape: int) -> Any:
-        """Shared memory for `[..., 64, lanes]` operands, given all but the 64."""
+    def buffer(self, *shape: int) -> pl.MemoryRef:
+        """Describes shared memory for `[..., 64, lanes]` operands, given all sizes but the 64."""
         return swizzled((*shape[:-1], TILE, shape[-1]), self.operands.dtype)
 
     def by_unit(self, x: Array) -> Array:
-        """`[B, T, H, ...]` as `[B * T, units, unit_heads, ...]`."""
-        grouped = x.reshape(-1, self.heads.groups, self.heads.ratio, *x.shape[3:])
+        """Reshapes `[B, T, H, ...]` to `[B * T, units, unit_heads, ...]`, with padding."""
+        grouped = x.reshape(-1, self.spec.groups, self.spec.ratio, *x.shape[3:])
         padded = pad_to(grouped, {2: self.head_tiles * self.unit_heads})
         return padded.reshape(-1, self.units, self.unit_heads, *x.shape[3:])
 
     def by_head(self, x: Array, like: tuple[int, ...]) -> Array:
-        """The inverse of `by_unit`, for `[B, T]` queries."""
-        grouped = x.reshape(len(x), self.heads.groups, -1, *x.shape[3:])
-        return grouped[:, :, : self.heads.ratio].reshape(*like[:2], -1, *x.shape[3:])
+        """Undoes `by_unit`, for queries whose shape begins as `like` does, with `[B, T]`."""
+        grouped = x.reshape(len(x), self.spec.groups, -1, *x.shape[3:])
+        return grouped[:, :, : self.spec.ratio].reshape(*like[:2], -1, *x.shape[3:])
 
     def table(self, x: Array, terms: int) -> Array:
-        """`[..., channels]` as `[terms, rows, lanes]`."""
+        """Turns `[..., channels]` into a table of 16-bit terms, `[terms, rows, lanes]`."""
         rows = pad_to(x.reshape(-1, x.shape[-1]), {1: round_up(x.shape[-1], TILE)})
         return jnp.stack(self.operands.split_outside_kernel(rows, terms))
 
 
 class Tables(NamedTuple):
+    """A kernel's operands, as tables from which it gathers rows."""
+
     q: Ref
     stored: list[Ref]
     """The keys, and the values if they are stored apart. Staged pages have one term, of their own type."""
     logit_scale: Ref
-    """`[G]`."""
+    """Each key head's scale, `[G]`."""
 
     @classmethod
-    def of(cls, geometry: Geometry, args: SparseAttentionArgs) -> "Tables":
+    def of(cls, geometry: SparseGeometry, args: SparseAttentionArgs) -> "Tables":
         operands = geometry.operands
         return cls(
             geometry.table(geometry.by_unit(args.q), operands.q_terms),
             [geometry.table(x, operands.kv_terms) for x in (args.k, args.v) if x is not None],
-            jnp.broadcast_to(args.scale, geometry.heads.groups),
+            jnp.broadcast_to(args.scale, geometry.spec.groups),
         )
 
 
@@ -121,9 +129,9 @@ class Lists(NamedTuple):
     """The slots of `n` consecutive queries, each cut into one or more parts."""
 
     rows: Ref
-    """`[n, parts, slots]`: each slot's row in the first key head, counted from `origin[1]`, or -1."""
+    """Each slot's row in the first key head, counted from `origin[1]`, or -1. It is `[n, parts, slots]`."""
     tiles: Ref
-    """`[n, parts]`: how many reach the last filled slot."""
+    """The number of tiles that reach the last filled slot, `[n, parts]`."""
     origin: Ref
     """The first query, and the first row of the keys."""
 
@@ -135,21 +143,26 @@ class Lists(NamedTuple):
 
     @classmethod
     def of_chunk(cls, args: SparseAttentionArgs, chunk: Chunk, parts: int = 1) -> "Lists":
-        (_, keys, groups, _), indices = args.k.shape, chunk.queries_of(args.indices)
+        _, num_keys, num_groups, _ = args.k.shape
+        indices = chunk.queries_of(args.indices)
         sequence = jnp.arange(len(indices), dtype=jnp.int32)[:, None, None]
-        rows = jnp.where((indices >= 0) & (indices < keys), (sequence * keys + indices) * groups, -1)
+        rows = jnp.where(
+            (indices >= 0) & (indices < num_keys), (sequence * num_keys + indices) * num_groups, -1
+        )
         first_sequence, first_query = chunk.corner
         return cls.of(
-            rows, parts, (first_sequence * args.q.shape[1] + first_query, first_sequence * keys * groups)
+            rows,
+            parts,
+            (first_sequence * args.q.shape[1] + first_query, first_sequence * num_keys * num_groups),
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
-    """Inside a kernel: one part of one unit's slots."""
+class UnitWork:
+    """One part of one unit's slots, as a kernel sees it."""
 
-    geometry: Geometry
-    threads: Any
+    geometry: SparseGeometry
+    threads: ModuleType
     tables: Tables
     lists: Lists
     item: Array
@@ -157,7 +170,8 @@ class Work:
     @property
     def place(self) -> tuple[Array, Array, Array]:
         """The query, counted from the lists' first, the part and the unit."""
-        parts, units = self.lists.rows.shape[1], self.geometry.units
+        parts = self.lists.rows.shape[1]
+        units = self.geometry.units
         return div(self.item, parts * units), rem(div(self.item, units), parts), rem(self.item, units)
 
     @property
@@ -167,8 +181,8 @@ class Work:
     def tiles(self) -> Array:
         return self.lists.tiles[self.place[:2]]
 
-    def load_slots(self, tile: Index, layout: Any = PER_ROW) -> Array:
-        """A tile of `Lists.rows`. Past the end it is the last one."""
+    def load_slots(self, tile: Index, layout: RegisterLayout = PER_ROW) -> Array:
+        """Loads a tile of `Lists.rows`. Past the end it loads the last one."""
         tile = jnp.minimum(tile, self.lists.rows.shape[2] // TILE - 1)
         slots = self.lists.rows.at[(*self.place[:2], pl.ds(tile * TILE, TILE))]
         return plgpu.load(slots, layout=layout, optimized=False)
@@ -176,23 +190,24 @@ class Work:
     def rows_in_group(self, slots: Array, origin: Index = 0) -> Array:
         return jnp.where(slots >= 0, slots + (origin + self.group * self.geometry.group_stride), -1)
 
-    def heads(self, layout: Any) -> tuple[Array, Array]:
-        """Each of 64 heads' number in the unit, and whether it exists."""
+    def heads(self, layout: RegisterLayout) -> tuple[Array, Array]:
+        """Returns the number in the unit of each of 64 heads, and whether that head exists."""
         head = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=layout)
         return head, head < self.geometry.unit_heads
 
-    def load_per_head(self, ref: Ref, layout: Any, padding: float) -> Array:
+    def load_per_head(self, ref: Ref, layout: RegisterLayout, padding: float) -> Array:
         head, exists = self.heads(layout)
         return jnp.where(exists, self.threads.gather(ref, head, layout, exists), padding)
 
     def fetch_heads(self, table: Ref, buffer: Ref) -> None:
         """Starts to copy this unit's rows of the queries, or of a table like them."""
-        (query, _, unit), (head, exists) = self.place, self.heads(PER_ROW)
+        query, _, unit = self.place
+        head, exists = self.heads(PER_ROW)
         first = ((self.lists.origin[0] + query) * self.geometry.units + unit) * self.geometry.unit_heads
         for term in range(buffer.shape[0]):
             self.threads.fetch_rows(table.at[term], jnp.where(exists, first + head, -1), buffer.at[term])
 
-    def fetch_slots(self, slots: Array, buffers: list[Ref], columns: Any = None) -> None:
+    def fetch_slots(self, slots: Array, buffers: list[Ref], columns: pl.Slice | None = None) -> None:
         """Starts to copy the keys and the values of a tile of slots. An empty one gets zeros."""
         rows = self.rows_in_group(slots, self.lists.origin[1])
         fetch = self.threads.fetch_plain_rows if self.geometry.operands.staged else self.threads.fetch_rows

@@ -7,6 +7,8 @@ Latent values are read from the keys' own tile. Few queries are cut into parts b
 
 Each gathered byte meets at most 64 heads, so gathering from L2 bounds it, except in the latent form, where
 the tensor cores are about as busy.
+
+The operator is the sparse attention of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import jax.numpy as jnp
@@ -16,19 +18,20 @@ from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec
 from jaxops._core.chunks import Chunk
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.sparse import forward
-from jaxops.pallas_kernels.gpu.sparse.plan import Geometry, Lists, Tables, refusal, too_large
+from jaxops.pallas_kernels.gpu.sparse.plan import Lists, SparseGeometry, Tables, refusal, too_large
 
 
 def support(spec: SparseSpec, target: Target) -> Support:
-    return Support(refusal(target, spec) or (None if forward.stages(Geometry.of(spec)) else too_large(spec)))
+    return Support(
+        refusal(target, spec) or (None if forward.stages(SparseGeometry.of(spec)) else too_large(spec))
+    )
 
 
 def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, Array]:
-    geometry, shape = Geometry.of(args.spec), args.q.shape
+    geometry = SparseGeometry.of(args.spec)
+    shape = args.q.shape
     parts = forward.choose_parts(geometry, shape[0] * shape[1], target)
-    lists, v_scale = (
-        Lists.of_chunk(args, Chunk.whole(shape), parts),
-        jnp.ones(geometry.heads.groups, jnp.float32),
-    )
+    lists = Lists.of_chunk(args, Chunk.whole(shape), parts)
+    v_scale = jnp.ones(geometry.spec.groups, jnp.float32)
     out, lse = forward.attend(geometry, Tables.of(geometry, args), lists, v_scale, args.sinks, target)
     return geometry.by_head(out, shape)[..., : args.value_dim], geometry.by_head(lse, shape)

@@ -3,8 +3,10 @@
 One block owns up to 64 heads of one query, and walks its slots 64 at a time. The queries, their cotangents
 and one tile of keys fill shared memory, and `dq` fills the registers of one or two warpgroups. Each tile's
 rows of `dk` and `dv` go from the registers to L2 as atomic additions, whose rate bounds the kernel; the next
-keys land meanwhile. The sums are floats, or `fixed_point` integers, which do not depend on the order. Their
-units, and the exact `delta`, come from a first pass, `_sparse_survey`.
+keys land meanwhile. The sums are floats, or the integers of `jaxops._core.fixed_point`, which do not depend
+on the order. Their units, and the exact `delta`, come from a first pass, `survey`.
+
+As in FlashAttention-2 (arXiv:2307.08691), the weights are recomputed from the saved log-sum-exp.
 """
 
 import dataclasses
@@ -22,27 +24,35 @@ from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib.launch import launch_in_place, threads_for
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 from jaxops.pallas_kernels.gpu.sparse.gradient_block import (
+    GradWarpgroup,
     Inputs,
-    Shared,
-    Warpgroup,
+    SparseGradScratch,
     factor_terms,
     fits,
     warpgroups,
 )
-from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Lists, Tables, Work, refusal, too_large
+from jaxops.pallas_kernels.gpu.sparse.plan import (
+    TILE,
+    Lists,
+    SparseGeometry,
+    Tables,
+    UnitWork,
+    refusal,
+    too_large,
+)
 from jaxops.pallas_kernels.gpu.sparse.survey import PerHead, survey
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     chunk_queries: int = setting("queries", 1024, (256, 1024, 4096))
-    """A key's rounding error grows with its number of terms, so each chunk has sums of its own."""
+    """The queries in one chunk. Each has sums of its own, since rounding error grows with a key's terms."""
     chunk_slots: int = 1 << 25
-    """Counted once for each unit."""
+    """The most slots in one chunk, counted once for each unit."""
 
 
-def _geometry(heads: SparseSpec) -> Geometry:
-    return Geometry.of(heads, allow_float16=False)  # A gradient can be too small for float16.
+def _geometry(spec: SparseSpec) -> SparseGeometry:
+    return SparseGeometry.of(spec, allow_float16=False)  # A gradient can be too small for float16.
 
 
 def support(spec: SparseSpec, target: Target) -> Support:
@@ -51,32 +61,36 @@ def support(spec: SparseSpec, target: Target) -> Support:
 
 def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
     forward = args.forward
-    heads, stored = (
-        forward.spec,
-        [x for x in (forward.k, forward.v) if x is not None],
-    )
-    geometry = _geometry(heads)
+    spec = forward.spec
+    stored = [x for x in (forward.k, forward.v) if x is not None]
+    geometry = _geometry(spec)
     tables = Tables.of(geometry, forward)
     dout = geometry.table(geometry.by_unit(args.cotangents.dout), geometry.operands.q_terms)
     config = config_for(Config, target)
-    most = min(config.chunk_queries, config.chunk_slots // (geometry.units * max(heads.slots, TILE)))
-    shape = chunk_shape(forward.q.shape, max(most, 1))
-    rows, terms = shape[0] * heads.rows // len(forward.k), shape[1] * heads.slots * geometry.head_tiles
+    max_queries = min(config.chunk_queries, config.chunk_slots // (geometry.units * max(spec.slots, TILE)))
+    shape = chunk_shape(forward.q.shape, max(max_queries, 1))
+    num_rows = shape[0] * spec.rows // len(forward.k)
+    terms = shape[1] * spec.slots * geometry.head_tiles
     limbs = 1 if not args.deterministic or all(x.dtype == jnp.bfloat16 for x in stored) else 2
-    needs_survey = args.deterministic or heads.q_dtype != jnp.float32
+    needs_survey = args.deterministic or spec.q_dtype != jnp.float32
 
     def step(totals: list[Array], chunk: Chunk) -> tuple[list[Array], Array]:
-        lists, known, units = Lists.of_chunk(forward, chunk), args.cotangents.part(chunk), []
+        lists = Lists.of_chunk(forward, chunk)
+        cotangents = args.cotangents.part(chunk)
+        units = []
         if needs_survey:
-            known, bounds = _surveyed(geometry, tables, lists, dout, forward, known, chunk, target)
+            cotangents, bounds = _surveyed(geometry, tables, lists, dout, forward, cotangents, chunk, target)
         if args.deterministic:
-            units = _units(geometry, lists, bounds, rows, terms)
-        skip, per_unit = chunk.fresh.ravel().astype(jnp.int32) - 1, [1 / unit for unit in units] or None
-        inputs = Inputs(dout, geometry.by_unit(known.lse), geometry.by_unit(known.delta), skip, per_unit)
+            units = _units(geometry, lists, bounds, num_rows, terms)
+        skip = chunk.fresh.ravel().astype(jnp.int32) - 1
+        per_unit = [1 / unit for unit in units] or None
+        inputs = Inputs(
+            dout, geometry.by_unit(cotangents.lse), geometry.by_unit(cotangents.delta), skip, per_unit
+        )
         dtype = jnp.int32 if args.deterministic else jnp.float32
-        zeros = [jnp.zeros((limbs, rows + TILE, lanes), dtype) for lanes in geometry.stored_lanes]
+        zeros = [jnp.zeros((limbs, num_rows + TILE, lanes), dtype) for lanes in geometry.stored_lanes]
         dq, dlogits_total, sums = _run(geometry, tables, lists, inputs, zeros, terms, target)
-        sums = [x[:, :rows] for x in sums]
+        sums = [x[:, :num_rows] for x in sums]
         if args.deterministic:
             integers = (list(threads_for(target).separate_pairs(x)) for x in sums)
             sums = [fixed_point.decode(x, unit, terms)[None] for x, unit in zip(integers, units, strict=True)]
@@ -84,11 +98,10 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
             chunk.add_to_sequences(total, x[0][:, : total.shape[3]].reshape(-1, *total.shape[1:]))
             for total, x in zip(totals, sums, strict=True)
         ]
-        dq = geometry.by_head(dq, shape)[..., : heads.dim]
+        dq = geometry.by_head(dq, shape)[..., : spec.dim]
         if factor_terms(geometry) == 1:
-            missed = known.logits_total(forward.sinks) * forward.scale - geometry.by_head(
-                dlogits_total, shape
-            )
+            missed = cotangents.logits_total(forward.sinks) * forward.scale
+            missed -= geometry.by_head(dlogits_total, shape)
             dq = _with_offset_restored(dq, missed, forward, chunk)
         return totals, dq
 
@@ -99,43 +112,52 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
 
 
 def _surveyed(
-    geometry: Geometry,
+    geometry: SparseGeometry,
     tables: Tables,
     lists: Lists,
     dout: Array,
     forward: SparseAttentionArgs,
-    known: Cotangents,
+    cotangents: Cotangents,
     chunk: Chunk,
     target: Target,
 ) -> tuple[Cotangents, Array]:
-    """A chunk's cotangents with the correct `delta`, and the bounds on its slots' rows."""
-    sizes = [jnp.abs(x).astype(jnp.float32) for x in (chunk.queries_of(forward.q), known.dout, known.out)]
+    """Returns a chunk's cotangents with the correct `delta`, and the bounds on its slots' rows."""
+    abs_q, abs_dout, abs_out = (
+        jnp.abs(x).astype(jnp.float32) for x in (chunk.queries_of(forward.q), cotangents.dout, cotangents.out)
+    )
     # Several times what rounding `out` can do to `delta`. The bounds allow for a correction of this size.
-    slack = (sizes[1] * sizes[2]).sum(3) * 2.0**-6
-    per_head = (known.lse, known.delta, slack, sizes[0].max(3) * abs(forward.scale), sizes[1].max(3))
+    slack = (abs_dout * abs_out).sum(3) * 2.0**-6
+    per_head = (cotangents.lse, cotangents.delta, slack, abs_q.max(3) * abs(forward.scale), abs_dout.max(3))
     excess, bounds = survey(geometry, tables, lists, dout, PerHead(*map(geometry.by_unit, per_head)), target)
-    delta = known.corrected(geometry.by_head(excess, chunk.shape), forward.sinks).delta
-    return known.replace(delta=jnp.clip(delta, known.delta - slack, known.delta + slack)), bounds
+    delta = cotangents.corrected(geometry.by_head(excess, chunk.shape), forward.sinks).delta
+    return cotangents.replace(
+        delta=jnp.clip(delta, cotangents.delta - slack, cotangents.delta + slack)
+    ), bounds
 
 
-def _units(geometry: Geometry, lists: Lists, bounds: Array, rows: int, terms: int) -> list[Array]:
-    """Each row's unit in the sums of `dk`, and of `dv` if it has its own."""
-    groups, slots = geometry.heads.groups, lists.rows
-    row = jnp.where(slots >= 0, slots + jnp.arange(groups, dtype=jnp.int32)[None, :, None], rows)
+def _units(geometry: SparseGeometry, lists: Lists, bounds: Array, num_rows: int, terms: int) -> list[Array]:
+    """Returns each row's fixed-point unit in the sums of `dk`, and of `dv` if it has its own."""
+    groups = geometry.spec.groups
+    slots = lists.rows
+    row = jnp.where(slots >= 0, slots + jnp.arange(groups, dtype=jnp.int32)[None, :, None], num_rows)
     magnitudes = bounds.reshape(len(bounds), groups, -1, *bounds.shape[2:]).sum(2)
-    return [fixed_point.units(row, x, rows, terms) for x in jnp.unstack(magnitudes, axis=2)]
+    return [fixed_point.units(row, x, num_rows, terms) for x in jnp.unstack(magnitudes, axis=2)]
 
 
 def _with_offset_restored(dq: Array, missed: Array, forward: SparseAttentionArgs, chunk: Chunk) -> Array:
-    """`missed`, `[b, t, H]`, is what the logits' gradients lost of their sum when they were rounded."""
-    indices, filled = chunk.queries_of(forward.indices), chunk.queries_of(forward.filled)
+    """Adds `missed` times a typical key to `dq`, which restores an offset that the keys share.
+
+    `missed`, `[b, t, H]`, is what the logits' gradients lost of their sum when they were rounded.
+    """
+    indices = chunk.queries_of(forward.indices)
+    filled = chunk.queries_of(forward.filled)
     typical = key_offsets.typical_of_slots(chunk.sequences_of(forward.k), indices, filled)
     typical = jnp.repeat(typical, dq.shape[2] // typical.shape[2], 2)
     return (dq.astype(jnp.float32) + jnp.where(typical == 0, 0, missed[..., None] * typical)).astype(dq.dtype)
 
 
 def _run(
-    geometry: Geometry,
+    geometry: SparseGeometry,
     tables: Tables,
     lists: Lists,
     inputs: Inputs,
@@ -143,19 +165,26 @@ def _run(
     terms: int,
     target: Target,
 ) -> tuple[Array, Array, list[Array]]:
-    """`dq`, the sum of each head's logits' gradients as they were multiplied, and the new `sums`."""
-    items, threads = len(lists.rows) * geometry.units, threads_for(target)
+    """Returns `dq`, the sum of each head's logits' gradients as they were multiplied, and the new `sums`."""
+    items = len(lists.rows) * geometry.units
+    threads = threads_for(target)
 
     def kernel(
-        tables: Tables, lists: Lists, inputs: Inputs, sums: list[Ref], dq: Ref, total: Ref, shared: Shared
+        tables: Tables,
+        lists: Lists,
+        inputs: Inputs,
+        sums: list[Ref],
+        dq: Ref,
+        total: Ref,
+        shared: SparseGradScratch,
     ) -> None:
         for index in range(warpgroups(geometry)):
 
             @pl.when(lax.axis_index("warpgroup") == index)
             def _(index: int = index) -> None:
-                def of(item: Array) -> Warpgroup:
-                    work = Work(geometry, threads, tables, lists, item)
-                    return Warpgroup(work, index, shared, inputs, terms, dq, total, sums)
+                def of(item: Array) -> GradWarpgroup:
+                    work = UnitWork(geometry, threads, tables, lists, item)
+                    return GradWarpgroup(work, index, shared, inputs, terms, dq, total, sums)
 
                 threads.for_own_items(items, lambda item: of(item).run(), between=of(jnp.int32(0)).meet)
 
@@ -165,10 +194,10 @@ def _run(
         target=target,
         blocks=threads.blocks_for(items),
         out_type=[
-            jax.ShapeDtypeStruct((*inputs.lse.shape, geometry.lanes), geometry.heads.q_dtype),
+            jax.ShapeDtypeStruct((*inputs.lse.shape, geometry.lanes), geometry.spec.q_dtype),
             jax.ShapeDtypeStruct(inputs.lse.shape, jnp.float32),
         ],
-        scratch_types=(Shared.scratch(geometry),),
+        scratch_types=(SparseGradScratch.scratch(geometry),),
         num_threads=warpgroups(geometry),
         thread_name="warpgroup",
         approx_math=geometry.operands.q_terms == 1,

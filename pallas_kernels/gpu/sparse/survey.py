@@ -18,32 +18,38 @@ from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
 from jaxops.pallas_kernels.gpu.lib.launch import launch, store, threads_for
 from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, Ref, spread, unhoistable
-from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Geometry, Lists, Tables, Work
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, Ref, broadcast_along, unhoistable
+from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Lists, SparseGeometry, Tables, UnitWork
 
 _SQUARE = (TILE, TILE)
 
 
 class PerHead(NamedTuple):
-    """Each is `[n, units, unit_heads]`."""
+    """The survey's inputs that have one value for each head. Each is `[n, units, unit_heads]`."""
 
     lse: Ref
     delta: Ref
     slack: Ref
-    """How far the correction may move `delta`."""
+    """This is how far the correction may move `delta`."""
     largest_q: Ref
     """The largest element of the head's query, times the scale."""
     largest_dout: Ref
 
 
 def survey(
-    geometry: Geometry, tables: Tables, lists: Lists, dout: Array, per_head: PerHead, target: Target
+    geometry: SparseGeometry,
+    tables: Tables,
+    lists: Lists,
+    dout: Array,
+    per_head: PerHead,
+    target: Target,
 ) -> tuple[Array, Array]:
-    """`excess`, like `per_head`'s arrays, and the bounds, `[n, units, stored arrays, slots]`.
+    """Returns `excess`, shaped like `per_head`'s arrays, and the bounds, `[n, units, stored arrays, slots]`.
 
     `dout` is a table like the queries'. A bound is undefined in an empty slot.
     """
-    (queries, _, slots), operands = lists.rows.shape, geometry.operands
+    num_queries, _, num_slots = lists.rows.shape
+    operands = geometry.operands
 
     def kernel(
         tables: Tables,
@@ -56,31 +62,33 @@ def survey(
         dout: Ref,
         stored: list[Ref],
     ) -> None:
-        work = Work(geometry, threads_for(target), tables, lists, lax.axis_index("block"))
-        (query, _, unit), tiles = work.place, work.tiles()
+        work = UnitWork(geometry, threads_for(target), tables, lists, lax.axis_index("block"))
+        query, _, unit = work.place
+        num_tiles = work.tiles()
         scale = tables.logit_scale[work.group] * LOG2_E
 
         def across_slots(ref: Ref, padding: float = 0.0) -> Array:
-            return spread(work.load_per_head(ref.at[query, unit], PER_COLUMN, padding), _SQUARE, 1)
+            return broadcast_along(work.load_per_head(ref.at[query, unit], PER_COLUMN, padding), _SQUARE, 1)
 
-        @pl.when(tiles > 0)
+        @pl.when(num_tiles > 0)
         def start() -> None:
             work.fetch_heads(tables.q, q)
             work.fetch_heads(dout_table, dout)
             work.fetch_slots(work.load_slots(0), stored)
 
         def step(tile: Array, excess: Array) -> Array:
-            filled, following = work.load_slots(tile), work.load_slots(tile + 1)
+            filled = work.load_slots(tile)
+            following = work.load_slots(tile + 1)
             work.threads.wait_for_fetches()
             queries, cotangents, rows = unhoistable((q, dout, stored), tile)
             logits = multiply(terms_of(rows[0]), terms_of(queries, transposed=True))
             values = terms_of(rows[-1], slice(0, geometry.value_lanes))
             dweights = multiply(values, terms_of(cotangents, transposed=True))
             work.threads.sync()  # Every warp is done with the keys, so the next can land meanwhile.
-            pl.when(tile + 1 < tiles)(lambda: work.fetch_slots(following, stored))
+            pl.when(tile + 1 < num_tiles)(lambda: work.fetch_slots(following, stored))
 
             weights = jnp.exp2(logits * scale - across_slots(per_head.lse, jnp.inf) * LOG2_E)
-            weights = jnp.where(spread(filled, _SQUARE, 0) >= 0, weights, 0.0)
+            weights = jnp.where(broadcast_along(filled, _SQUARE, 0) >= 0, weights, 0.0)
             difference = dweights - across_slots(per_head.delta)
             largest_dlogits = weights * (jnp.abs(difference) + across_slots(per_head.slack))
             of_keys = largest_dlogits * across_slots(per_head.largest_q)
@@ -90,15 +98,17 @@ def survey(
             return excess + weights * difference
 
         zeros = plgpu.layout_cast(jnp.zeros(_SQUARE, jnp.float32), MATRIX)
-        store(excess_ref.at[query, unit], lax.fori_loop(jnp.int32(0), tiles, step, zeros).sum(axis=0))
+        store(excess_ref.at[query, unit], lax.fori_loop(jnp.int32(0), num_tiles, step, zeros).sum(axis=0))
 
-    shapes = [(TILE,), (len(tables.stored), slots)]
+    shapes = [(TILE,), (len(tables.stored), num_slots)]
     excess, bounds = launch(
         kernel,
         name="sparse_attention_survey",
         target=target,
-        blocks=queries * geometry.units,
-        out_type=[jax.ShapeDtypeStruct((queries, geometry.units, *shape), jnp.float32) for shape in shapes],
+        blocks=num_queries * geometry.units,
+        out_type=[
+            jax.ShapeDtypeStruct((num_queries, geometry.units, *shape), jnp.float32) for shape in shapes
+        ],
         scratch_types=(
             geometry.buffer(operands.q_terms, geometry.lanes),
             geometry.buffer(operands.q_terms, geometry.value_lanes),

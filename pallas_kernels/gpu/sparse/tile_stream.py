@@ -5,45 +5,50 @@ A set is the one or two tiles that stay in shared memory, and share each streame
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.args.indexer import tile_range
-from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
 from jaxops._core.warmup import Pairs
+from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.gpu.lib.launch import launch, threads_for
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, multiply, terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, SMEM_BYTES, Ref, div, rem, swizzled
 
 TILE = 64
 Step = Callable[[Any, Array, Ref, Any], Any]
-"""From what `load` gave, the products, the streamed tile and the state, to the next state."""
+"""A step maps what `load` gave, the products, the streamed tile and the state to the next state."""
 
 
-def _operands(q: Any, k: Any) -> tuple[Operands, int]:
+def _operands(q: Shaped, k: Shaped) -> tuple[Operands, int]:
     # A gradient can be too small for float16.
     operands = Operands.of(q.dtype, k.dtype, k.dtype, allow_float16=False)
     return operands, max(operands.q_terms, operands.kv_terms)
 
 
-def fits(q: Any, k: Any, resident: int = 1) -> bool:
+def fits(q: Shaped, k: Shaped, resident: int = 1) -> bool:
     return (2 + resident) * 2 * _operands(q, k)[1] * TILE * round_up(q.shape[-1], TILE) <= SMEM_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
-class Stream:
+class TileStream:
+    """One block's view of the operands, with its resident tiles and a ring of two streamed ones."""
+
     operands: Operands
-    threads: Any
+    threads: ModuleType
     q: Ref
-    """`[terms, B, T, H, lanes]`."""
+    """The queries, `[terms, B, T, H, lanes]`."""
     k: Ref
     tile_ranges: Ref
-    """`[2, B, query tiles]`: the tiles of keys that each sees."""
+    """The range of key tiles that each tile of queries sees, `[2, B, query tiles]`."""
     scale: Ref
     resident: list[Ref]
     ring: Ref
@@ -58,24 +63,23 @@ class Stream:
 
     @property
     def query_tiles(self) -> int:
-        return ceil_div(self.q.shape[2], TILE)
+        return pl.cdiv(self.q.shape[2], TILE)
 
     @property
     def key_sets(self) -> int:
-        return ceil_div(self.k.shape[2], TILE * len(self.resident))
+        return pl.cdiv(self.k.shape[2], TILE * len(self.resident))
 
     @property
     def head_sets(self) -> int:
         return self.heads // len(self.resident)
 
     def members(self, index: Array) -> list[Array]:
+        """Returns the numbers of the tiles, or of the heads, in the `index`-th set."""
         return [index * len(self.resident) + i for i in range(len(self.resident))]
 
     def sees(self, sequence: Array, tile: Array, key_tiles: Array) -> Array:
-        members, (first, stop) = (
-            self.members(key_tiles),
-            (self.tile_ranges[i, sequence, tile] for i in range(2)),
-        )
+        members = self.members(key_tiles)
+        first, stop = (self.tile_ranges[i, sequence, tile] for i in range(2))
         return (members[-1] >= first) & (members[0] < stop)
 
     def over_keys(
@@ -85,8 +89,10 @@ class Stream:
 
         Queries are the rows.
         """
-        bounds, members = [self.tile_ranges[i, sequence, tile] for i in range(2)], self.members(heads)
-        resident, group = [(self.q, sequence, head, tile) for head in members], div(members[0], self.ratio)
+        bounds = [self.tile_ranges[i, sequence, tile] for i in range(2)]
+        members = self.members(heads)
+        resident = [(self.q, sequence, head, tile) for head in members]
+        group = div(members[0], self.ratio)
         states = [state] * len(members)
         return self._fold(resident, lambda i: (self.k, sequence, group, i), bounds, load, step, states, True)
 
@@ -135,7 +141,8 @@ class Stream:
             self._fetch(streamed(first), self.ring.at[rem(first, 2)])
 
         def body(i: Array, states: list[Any]) -> list[Any]:
-            loaded, tile = load(i), self.ring.at[rem(i, 2)]
+            loaded = load(i)
+            tile = self.ring.at[rem(i, 2)]
             self.threads.wait_for_fetches()
             pl.when(i + 1 < stop)(lambda: self._fetch(streamed(i + 1), self.ring.at[rem(i + 1, 2)]))
 
@@ -160,13 +167,14 @@ def run_streams(
     kernel: Callable[..., None],
     pairs: Pairs,
     inputs: Sequence[Array],
-    result: Any,
+    result: jax.ShapeDtypeStruct,
     blocks: int,
     resident: int,
     target: Target,
 ) -> Array:
     """Runs `kernel(stream, *inputs, result)` in each block."""
-    (operands, terms), lanes = _operands(pairs.q, pairs.k), round_up(pairs.q.shape[3], TILE)
+    operands, terms = _operands(pairs.q, pairs.k)
+    lanes = round_up(pairs.q.shape[3], TILE)
     q, k = (
         jnp.stack(operands.split_outside_kernel(pad_to(x, {3: lanes}), terms)) for x in (pairs.q, pairs.k)
     )
@@ -178,7 +186,9 @@ def run_streams(
 
     def body(tables: list[Ref], inputs: Sequence[Ref], result: Ref, resident: list[Ref], ring: Ref) -> None:
         q, k, ranges, scale = tables
-        kernel(Stream(operands, threads_for(target), q, k, ranges, scale, resident, ring), *inputs, result)
+        kernel(
+            TileStream(operands, threads_for(target), q, k, ranges, scale, resident, ring), *inputs, result
+        )
 
     return launch(
         body,

@@ -7,6 +7,7 @@ the first of the ties, and places them in index order by a prefix sum. A stable 
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.ranks import HIDDEN, rank
 from jaxops._core.sizes import ceil_pow2
-from jaxops.pallas_kernels.gpu.lib.launch import row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, row_major_layout, store
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, Ref, div, rem
 
 PER_THREAD = 16
@@ -26,22 +27,28 @@ _RADIX_BITS = 11  # One tile of bins.
 State = TypeVar("State")
 
 
-class Shared(NamedTuple):
+class SelectionScratch(NamedTuple):
+    """The shared memory of one selection: the histogram, the winners, and the prefix sum's scratch."""
+
     bins: Ref
     ranks: Ref
-    """`[copies, rows, 128]`: the selected, then `HIDDEN`. Sorting moves them from one copy to the other."""
+    """The winners' ranks and then `HIDDEN`, `[copies, rows, 128]`. Sorting alternates between the copies."""
     indices: Ref
-    """Likewise, then -1."""
+    """The winners' indices and then -1, laid out like `ranks`."""
     sums: Ref
 
     @classmethod
-    def scratch(cls, k: int, sorted: bool) -> "Shared":
+    def scratch(cls, k: int, sorted: bool) -> "SelectionScratch":
         kept = plgpu.SMEM((1 + sorted, max(ceil_pow2(k) // 128, 1), 128), jnp.int32)
         return cls(plgpu.SMEM(_TILE_SHAPE, jnp.int32), kept, kept, plgpu.SMEM((4,), jnp.int32))
 
 
 class _Search(NamedTuple):
-    """In doubt are the `2 ** bits` ranks up to `highest`. Of the `found` that have one, `needed` get in."""
+    """The state of the radix search.
+
+    The `2 ** bits` ranks up to `highest` are in doubt. `found` entries have such a rank, and `needed` of them
+    get in.
+    """
 
     highest: Array
     bits: Array
@@ -49,7 +56,7 @@ class _Search(NamedTuple):
     found: Array
 
 
-def _positions(shape: tuple[int, int], layout: Any) -> Array:
+def _positions(shape: tuple[int, int], layout: RegisterLayout) -> Array:
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout) for axis in range(2))
     return row * shape[1] + column
 
@@ -60,38 +67,41 @@ def _shift_right(x: Array, bits: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Selector:
-    threads: Any
-    shared: Shared
+    threads: ModuleType
+    shared: SelectionScratch
     row: Ref
-    """`[N / 16, 16]`, at least one tile, of floats or of their int32 ranks."""
+    """The row as `[N / 16, 16]` floats or int32 ranks. It is at least one tile long."""
     start: Array
     end: Array
     k: int
 
-    def for_tiles(self, layout: Any, body: Callable[[Array, Array, State], State], state: State) -> State:
+    def for_tiles(
+        self, layout: RegisterLayout, body: Callable[[Array, Array, State], State], state: State
+    ) -> State:
         """Calls `body(ranks, indices, state)` on each tile, with the next one on its way."""
         first = div(self.start, PER_THREAD)
-        tiles = jnp.where(self.end > self.start, div(self.end - first * PER_THREAD + TILE - 1, TILE), 0)
+        num_tiles = jnp.where(self.end > self.start, div(self.end - first * PER_THREAD + TILE - 1, TILE), 0)
 
-        def top_of(tile: Array | int) -> Array:  # The last tile moves back to fit in the row.
+        def first_row_of(tile: Array | int) -> Array:  # The last tile moves back to fit in the row.
             return jnp.minimum(first + tile * 128, self.row.shape[0] - 128)
 
         def load(tile: Array | int) -> Array:
-            return plgpu.load(self.row.at[pl.ds(top_of(tile), 128)], layout=layout, optimized=False)
+            return plgpu.load(self.row.at[pl.ds(first_row_of(tile), 128)], layout=layout, optimized=False)
 
         def step(tile: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
-            (values, state), ahead = carry, load(jnp.minimum(tile + 1, tiles - 1))
-            index = top_of(tile) * PER_THREAD + _positions(_TILE_SHAPE, layout)
+            values, state = carry
+            ahead = load(jnp.minimum(tile + 1, num_tiles - 1))
+            index = first_row_of(tile) * PER_THREAD + _positions(_TILE_SHAPE, layout)
             visible = (index >= jnp.maximum(self.start, first * PER_THREAD + tile * TILE)) & (
                 index < self.end
             )
             ranks = jnp.where(visible, values if values.dtype == jnp.int32 else rank(values), HIDDEN)
             return ahead, body(ranks, index, state)
 
-        return lax.fori_loop(0, tiles, step, (load(0), state))[1]
+        return lax.fori_loop(0, num_tiles, step, (load(0), state))[1]
 
     def find_threshold(self) -> tuple[Array, Array]:
-        """The rank above which all get in, and how many of that rank do."""
+        """Returns the rank above which all entries get in, and how many entries of that rank do."""
         size = self.end - self.start
         search = _Search(jnp.int32(2**31 - 1), jnp.int32(32), jnp.minimum(size, self.k), size)
         search = lax.while_loop(lambda s: (s.bits > 0) & (s.found > s.needed), self.narrow, search)
@@ -101,7 +111,9 @@ class Selector:
         return threshold, jnp.where((search.found > search.needed) & (threshold > HIDDEN), search.needed, 0)
 
     def narrow(self, search: _Search) -> _Search:
-        bins, layout = self.shared.bins, row_major_layout(*_TILE_SHAPE, 16 // self.row.dtype.itemsize)
+        """Counts the next `_RADIX_BITS` bits, and narrows the search to the bin that holds the threshold."""
+        bins = self.shared.bins
+        layout = row_major_layout(*_TILE_SHAPE, 16 // self.row.dtype.itemsize)
         shift = jnp.maximum(search.bits - _RADIX_BITS, 0)
         store(bins, plgpu.layout_cast(jnp.zeros(_TILE_SHAPE, jnp.int32), row_major_layout(*_TILE_SHAPE, 4)))
 
@@ -125,7 +137,7 @@ class Selector:
         return self.threads.prefix_sum(x, self.shared.sums)
 
     def select(self) -> None:
-        """Fills the first copy, in index order."""
+        """Fills the first copy with the winners, in index order."""
         kept = (self.shared.ranks.at[0], self.shared.indices.at[0])
         layout = row_major_layout(kept[0].shape[0], 128, 4)
         for ref, padding in zip(kept, (HIDDEN, -1), strict=True):
@@ -133,7 +145,8 @@ class Selector:
         threshold, ties = self.find_threshold()
 
         def keep(ranks: Array, index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            (placed, ties), better, tied = state, ranks > threshold, ranks == threshold
+            placed, ties = state
+            better, tied = ranks > threshold, ranks == threshold
             # One prefix sum counts both: the better in the low half of a word, and the tied in the high half.
             before, total = self.prefix_sum(better.astype(jnp.int32) | tied.astype(jnp.int32) << 16)
             ties_before = _shift_right(before, jnp.int32(16))
@@ -165,11 +178,13 @@ class Selector:
 
         @pl.loop(0, levels)
         def _(level: Array) -> None:
-            copy, run = level & 1, jnp.int32(1) << level
+            copy = level & 1
+            run = jnp.int32(1) << level
 
-            def merge(slot: Array, ranks: Array, indices: Array, layout: Any) -> None:
+            def merge(slot: Array, ranks: Array, indices: Array, layout: RegisterLayout) -> None:
                 # Each finds by bisection how many of the neighbouring run go before it. Ties go left.
-                neighbour, bound = (slot ^ run) & -run, ranks - (_shift_right(slot, level) & 1)
+                neighbour = (slot ^ run) & -run
+                bound = ranks - (_shift_right(slot, level) & 1)
 
                 def bisect(i: Array, at: Array) -> Array:
                     step = jnp.maximum(run >> (i + 1), 1)

@@ -7,20 +7,21 @@ integer units bound it, and with few, latency.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._core.args.top_k import Selection, TopKArgs, TopKSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.ranks import unrank
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.launch import launch, multiprocessors, threads_for
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, multiprocessors, threads_for
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, div, move_support
-from jaxops.pallas_kernels.gpu.top_k.selection import PER_THREAD, TILE, Selector, Shared
+from jaxops.pallas_kernels.gpu.top_k.selection import PER_THREAD, TILE, SelectionScratch, Selector
 
 _MOST_KEPT = 8192
 _LONGEST_ROW = 1 << 30
@@ -29,10 +30,10 @@ _LONGEST_ROW = 1 << 30
 @dataclasses.dataclass(frozen=True)
 class Config:
     waves: int = setting("waves", 4, (1, 2, 4, 8))
-    """Blocks for each SM, up to which few rows are cut into parts."""
+    """Few rows are cut into parts until there are this many blocks for each SM."""
 
 
-def refusal(target: Target, width: int, selection: Selection) -> str | None:
+def selection_refusal(target: Target, width: int, selection: Selection) -> str | None:
     if min(selection.k, width) > _MOST_KEPT:
         return f"{selection.k} selected entries do not fit in shared memory; the limit is {_MOST_KEPT}"
     if width > _LONGEST_ROW:
@@ -42,7 +43,7 @@ def refusal(target: Target, width: int, selection: Selection) -> str | None:
 
 def support(spec: TopKSpec, target: Target) -> Support:
     short = f"a row of {spec.width} entries would be padded to {TILE}" if spec.width <= TILE // 2 else None
-    return Support(refusal(target, spec.width, spec.selection), short)
+    return Support(selection_refusal(target, spec.width, spec.selection), short)
 
 
 def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
@@ -52,16 +53,17 @@ def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
 class _Inputs(NamedTuple):
     rows: Ref
     ranges: Ref
-    """`[2, rows]`, or None for whole rows."""
+    """Each row's start and end, `[2, rows]`, or None for whole rows."""
     origins: Ref
-    """`[rows, N]`: where each entry was in the first launch's row, or None in that launch."""
+    """Each entry's place in the first launch's row, `[rows, N]`, or None in that launch."""
     values: Ref
     """The first launch's rows, if they are floats and this launch is the last."""
 
 
 def select(x: Array, ranges: Array | None, selection: Selection, target: Target) -> tuple[Array, Array]:
-    """The best of each row of `x` within `ranges`, `[2, rows]`. int32 ranks give float32 values."""
-    k, source = min(selection.k, x.shape[1]), None if x.dtype == jnp.int32 else x
+    """Returns the best of each row of `x` within `ranges`, `[2, rows]`. int32 ranks give float32 values."""
+    k = min(selection.k, x.shape[1])
+    source = None if x.dtype == jnp.int32 else x
     inputs = _Inputs(x, ranges, None, None)
     wanted = multiprocessors(target) * config_for(Config, target).waves // len(x)
     # A further launch pays if it sees a quarter of the row at most, and each part is a quarter at most.
@@ -74,19 +76,22 @@ def select(x: Array, ranges: Array | None, selection: Selection, target: Target)
 
 
 def _run(
-    inputs: _Inputs, parts: int, selection: Selection, dtype: Any, target: Target
+    inputs: _Inputs, parts: int, selection: Selection, dtype: DTypeLike, target: Target
 ) -> tuple[Array, Array]:
-    (rows, width), k, threads = inputs.rows.shape, selection.k, threads_for(target)
+    num_rows, width = inputs.rows.shape
+    k = selection.k
+    threads = threads_for(target)
 
-    def kernel(refs: _Inputs, values_ref: Ref, indices_ref: Ref, shared: Shared) -> None:
+    def kernel(refs: _Inputs, values_ref: Ref, indices_ref: Ref, shared: SelectionScratch) -> None:
         row, part = block_index(parts)
         start, end = (0, width) if refs.ranges is None else (refs.ranges[0, row], refs.ranges[1, row])
         span = div(end - start + parts * TILE - 1, parts * TILE) * TILE
         start, end = (jnp.minimum(start + i * span, end) for i in (part, part + 1))
         selector = Selector(threads, shared, refs.rows.at[row], start, end, k)
 
-        def write(slot: Array, ranks: Array, indices: Array, layout: Any) -> None:
-            filled, values = indices >= 0, ranks
+        def write(slot: Array, ranks: Array, indices: Array, layout: RegisterLayout) -> None:
+            filled = indices >= 0
+            values = ranks
             if refs.origins is not None:
                 indices = jnp.where(filled, threads.gather(refs.origins.at[row], indices, layout, filled), -1)
             if refs.values is not None:  # Ranks forget the sign of a zero and the bits of a NaN.
@@ -101,13 +106,13 @@ def _run(
         selector.select()
         selector.for_kept(selector.sort() if selection.sorted else 0, write)
 
-    tiled = pad_to(inputs.rows, {1: max(round_up(width, PER_THREAD), TILE)}).reshape(rows, -1, PER_THREAD)
+    tiled = pad_to(inputs.rows, {1: max(round_up(width, PER_THREAD), TILE)}).reshape(num_rows, -1, PER_THREAD)
     results = launch(
         kernel,
         name="top_k",
         target=target,
-        blocks=rows * parts,
-        out_type=tuple(jax.ShapeDtypeStruct((rows, parts, k), t) for t in (dtype, jnp.int32)),
-        scratch_types=(Shared.scratch(*selection),),
+        blocks=num_rows * parts,
+        out_type=tuple(jax.ShapeDtypeStruct((num_rows, parts, k), t) for t in (dtype, jnp.int32)),
+        scratch_types=(SelectionScratch.scratch(*selection),),
     )(inputs._replace(rows=tiled))
-    return results[0].reshape(rows, -1), results[1].reshape(rows, -1)
+    return results[0].reshape(num_rows, -1), results[1].reshape(num_rows, -1)
