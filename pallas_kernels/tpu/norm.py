@@ -24,7 +24,7 @@ from jaxops._core.config import config_for, setting
 from jaxops._core.norm_steps import add, row_scale, sum_type
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
 from jaxops._core.rounding import round_to, saturate
-from jaxops._core.sizes import ceil_div, floor_pow2, round_up
+from jaxops._core.sizes import floor_pow2, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu.lib.stored_order import stored_order
@@ -51,9 +51,11 @@ def support(spec: NormSpec, target: Target) -> Support:
 
 def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
     x = args.x
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    num_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     order = [*(axis for axis in stored_order(x.shape, x.dtype) if axis != x.ndim - 1), x.ndim - 1]
-    terms = [term.transpose(order).reshape(rows, width) for term in (x, args.residual) if term is not None]
+    terms = [
+        term.transpose(order).reshape(num_rows, width) for term in (x, args.residual) if term is not None
+    ]
     affine = _fold(args.gamma, args.beta, args.scale, args.offset)
     if args.scale is None:
         # The kernel forms `x * gain` first, which can overflow where the result does not.
@@ -73,7 +75,7 @@ def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
 
 
 def _fold(gamma: Array, beta: Array | None, scale: Array | None, offset: Array | None) -> list[Array]:
-    """A gain and, unless there is none, a bias, both float32 `[1, N]`."""
+    """Folds the scale and the offset into a gain and, unless there is none, a bias, both float32 `[1, N]`."""
     gamma, beta, scale, offset = jax.tree.map(jnp.float32, (gamma, beta, scale, offset))
     if scale is not None:
         gamma, beta = jax.tree.map(lambda parameter: parameter / scale, (gamma, beta))
@@ -95,15 +97,16 @@ class _Rows:
     """The results before rounding, where they set their own scale."""
 
     def run(self, eps: Array) -> Array | None:
-        """Returns that scale."""
-        factor = lax.rsqrt(self.reduce(self.read_squares, jnp.add, jnp.sum) / self.values.shape[1] + eps)
-        waiting, dtype = self.waiting, self.values.dtype
+        """Writes the rows' results, and returns their scales if they find their own."""
+        inverse_rms = lax.rsqrt(self.reduce(self.read_squares, jnp.add, jnp.sum) / self.values.shape[1] + eps)
+        waiting = self.waiting
+        dtype = self.values.dtype
         if waiting is None:
-            self.write(lambda columns: saturate(self.normalize(columns, factor), dtype))
+            self.write(lambda columns: saturate(self.normalize(columns, inverse_rms), dtype))
             return None
 
         def measure(columns: pl.Slice) -> Array:
-            waiting[:, columns] = y = self.normalize(columns, factor)
+            waiting[:, columns] = y = self.normalize(columns, inverse_rms)
             return jnp.abs(y)
 
         scale = row_scale(self.reduce(measure, jnp.maximum, jnp.max), dtype)
@@ -117,10 +120,10 @@ class _Rows:
             self.total[self.band, columns] = x = add(x, self.terms[1][self.band, columns])
         return jnp.square(x.astype(jnp.float32))
 
-    def normalize(self, columns: pl.Slice, factor: Array) -> Array:
+    def normalize(self, columns: pl.Slice, inverse_rms: Array) -> Array:
         gain, *bias = (ref[:, columns] for ref in self.affine)
         x = (self.terms[0] if self.total is None else self.total)[self.band, columns]
-        return sum(bias, x.astype(jnp.float32) * gain * factor)
+        return sum(bias, x.astype(jnp.float32) * gain * inverse_rms)
 
     def write(self, in_range: Callable[[pl.Slice], Array]) -> None:
         def step(columns: pl.Slice, _: None) -> None:
@@ -130,14 +133,19 @@ class _Rows:
         if self.rest.size:
             step(self.rest, None)
 
-    def reduce(self, read: Callable[[pl.Slice], Array], combine: Any, across: Any) -> Array:
-        """Each row's sum or maximum of values that are not negative."""
+    def reduce(
+        self,
+        read: Callable[[pl.Slice], Array],
+        combine: Callable[[Array, Array], Array],
+        across: Callable[[Array, int], Array],
+    ) -> Array:
+        """Returns each row's sum or maximum of values that are not negative."""
         zeros = jnp.zeros((self.band.size, self.stride), jnp.float32)
         found = across(self.sweep(lambda columns, so_far: combine(so_far, read(columns)), zeros), 1)[:, None]
         return combine(found, across(read(self.rest), 1)[:, None]) if self.rest.size else found
 
     def sweep(self, step: Callable[[pl.Slice, Any], Any], state: Any) -> Any:
-        """Over all columns but the `rest`."""
+        """Folds `step` over all columns but the `rest`, a stride at a time."""
         if self.stride == self.rest.start:
             return step(pl.ds(0, self.stride), state)
 
@@ -160,11 +168,12 @@ class _Rows:
 def _normalize(
     terms: list[Array], affine: list[Array], eps: Array, dynamic: bool, dtype: DTypeLike, target: Target
 ) -> tuple[Array, Array | None, Array | None]:
-    (rows, width), added = terms[0].shape, len(terms) > 1
+    num_rows, width = terms[0].shape
+    added = len(terms) > 1
     room = config_for(Config, target).step_elements // round_up(width, TPU_LANES)
-    group = min(64 if room >= 64 else 32, rows)  # A tile of bytes has 32 rows.
-    groups = min(floor_pow2(room // group), ceil_div(rows, group), 32)
-    steps = ceil_div(rows, groups * group)
+    group = min(64 if room >= 64 else 32, num_rows)  # A tile of bytes has 32 rows.
+    groups = min(floor_pow2(room // group), pl.cdiv(num_rows, group), 32)
+    steps = pl.cdiv(num_rows, groups * group)
 
     def body(eps_ref: Ref, term_refs: list[Ref], affine_refs: list[Ref], *refs: Ref) -> None:
         values_ref, scale_ref, total_ref, waiting_ref = refs
@@ -185,9 +194,11 @@ def _normalize(
         name="quant_rms_norm",
         target=target,
         out_shape=(
-            jax.ShapeDtypeStruct((rows, width), dtype),
+            jax.ShapeDtypeStruct((num_rows, width), dtype),
             jax.ShapeDtypeStruct((steps * groups, 1, group), jnp.float32) if dynamic else None,
-            jax.ShapeDtypeStruct((rows, width), sum_type(terms[0].dtype, terms[1].dtype)) if added else None,
+            jax.ShapeDtypeStruct((num_rows, width), sum_type(terms[0].dtype, terms[1].dtype))
+            if added
+            else None,
         ),
         parallel_axes=1,
         num_scalar_prefetch=1,
@@ -196,4 +207,4 @@ def _normalize(
         out_specs=(block, per_row if dynamic else None, block if added else None),
         scratch_shapes=[pltpu.VMEM((group, width), jnp.float32) if dynamic else None],
     )(eps[None], terms, affine)
-    return values, scales.reshape(-1)[:rows] if dynamic else None, total
+    return values, scales.reshape(-1)[:num_rows] if dynamic else None, total

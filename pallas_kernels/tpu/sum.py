@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxops._core.args.sum import SumArgs, SumSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
-from jaxops._core.sizes import ceil_div, floor_pow2, round_up
+from jaxops._core.sizes import floor_pow2, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common import summing
 from jaxops.pallas_kernels.common.summing import LONGEST_AXIS, Axis
@@ -44,7 +44,7 @@ def support(spec: SumSpec, target: Target) -> Support:
 
 
 def _view(shape: tuple[int, ...], dtype: DTypeLike, summed: tuple[int, ...]) -> tuple[list[int], list[Axis]]:
-    """The stored order, and the axes to reshape it to. The two that are tiled cannot merge for free."""
+    """Returns the stored order and the axes to reshape it to. The two tiled axes cannot merge for free."""
     order = stored_order(shape, dtype)
     axes = [Axis(shape[a], a in summed) for a in order] or [Axis(1, True)]
     if len(axes) == 1 and axes[0].size % _FLAT_TILE == 0:
@@ -53,7 +53,7 @@ def _view(shape: tuple[int, ...], dtype: DTypeLike, summed: tuple[int, ...]) -> 
 
 
 def _choose_block(axes: list[Axis], elements: int) -> list[int]:
-    """Whole axes from the innermost outward, so that a block is contiguous in memory where it can be."""
+    """Takes whole axes from the innermost outward, so that a block is contiguous where it can be."""
     if len(axes) == 1:
         return [min(round_up(axes[0].size, _FLAT_TILE), elements)]
     *outer, (height, down), (width, along_rows) = axes
@@ -71,8 +71,7 @@ def _choose_block(axes: list[Axis], elements: int) -> list[int]:
 
 
 def sum(args: SumArgs, target: Target) -> Array:
-    x = args.x
-    x = x.astype(summing.streamed_type(x.dtype, args.dtype))
+    x = args.x.astype(summing.streamed_type(args.x.dtype, args.dtype))
     order, view = _view(x.shape, x.dtype, args.summed)
     total = _add_up(x.transpose(order).reshape([axis.size for axis in view]), view, args.dtype, target)
     kept = [a for a in order if a not in args.summed]
@@ -81,9 +80,10 @@ def sum(args: SumArgs, target: Target) -> Array:
 
 
 def _add_up(x: Array, axes: list[Axis], dtype: DTypeLike, target: Target) -> Array:
-    """The sums, in the order of the kept axes."""
-    block, wide = _choose_block(axes, config_for(Config, target).step_elements), summing.accumulator(dtype)
-    counts = [ceil_div(axis.size, side) for axis, side in zip(axes, block, strict=True)]
+    """Returns the sums, in the order of the kept axes."""
+    block = _choose_block(axes, config_for(Config, target).step_elements)
+    wide = summing.accumulator(dtype)
+    counts = [pl.cdiv(axis.size, side) for axis, side in zip(axes, block, strict=True)]
     grid = sorted(range(len(axes)), key=lambda a: axes[a].summed)
     kept = [a for a in grid if not axes[a].summed]
     # The result has two tiled axes too. Where the input's are not both kept, the first has size 1.
@@ -127,7 +127,7 @@ def _add_up(x: Array, axes: list[Axis], dtype: DTypeLike, target: Target) -> Arr
 
 
 def _mask(values: Array, live: dict[int, Array]) -> Array:
-    """Zeros past `live[axis]` entries, where a block overhangs the array. A flat block becomes rows."""
+    """Zeroes all past `live[axis]` entries, where a block overhangs the array. A flat block becomes rows."""
     index = functools.partial(lax.broadcasted_iota, jnp.int32)
     flat = values.ndim == 1
     values = values.reshape(-1, TPU_LANES) if flat else values
@@ -140,7 +140,7 @@ def _mask(values: Array, live: dict[int, Array]) -> Array:
 
 
 def _fold(values: Array, axes: list[Axis]) -> Array:
-    """The part of the reduction that adds whole registers: summed axes shrink to one tile, or vanish."""
+    """Does the part of the reduction that adds whole registers. Summed axes shrink to one tile, or vanish."""
     for a in reversed(range(len(axes) - 2)):
         if axes[a].summed:
             values = values.sum(a)

@@ -5,14 +5,16 @@ keys that they see. Rows are (query, head in the group) pairs, so a page is read
 share it. While one block is multiplied the next is fetched, the first of the next step included. Decode is
 bound by memory bandwidth, so each DMA brings many heads; prefill is bound by the matrix unit.
 
-In a folded page, one stored row holds several tokens. The queries are repeated once for each, in that
-token's lanes, and all the repeats share one softmax.
+In a folded page, one stored row holds several tokens. The queries are repeated once for each, in that token's
+lanes, and all the repeats share one softmax.
+
+The online softmax follows FlashAttention-2 (arXiv:2307.08691), and the page table follows PagedAttention
+(arXiv:2309.06180).
 """
 
 import dataclasses
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +32,10 @@ from jaxops._core.args.attention import (
 )
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
-from jaxops._core.sizes import ceil_div, largest_divisor, pad_to, round_up
+from jaxops._core.sizes import largest_divisor, pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import FLOOR
-from jaxops.pallas_kernels.tpu.attention.pages import Blocking, Fetcher, Work, either
+from jaxops.pallas_kernels.tpu.attention.pages import Fetcher, PageBlocking, StepWork, select_work
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, refusal
 from jaxops.pallas_kernels.tpu.lib.tiles import div, rem, rows_within_a_page
 
@@ -44,9 +46,9 @@ _NEVER = 1 << 30  # A position that no query sees.
 @dataclasses.dataclass(frozen=True)
 class Config:
     block_rows: int = 512
-    """Queries times heads."""
+    """The most rows in one tile, counted as queries times heads."""
     block_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
-    """Of keys. With the values that is 2 MiB in bfloat16, enough to amortise a loop trip."""
+    """The elements in a block of keys. With the values that is 2 MiB in bfloat16, to amortise a loop trip."""
 
 
 def _readable(k: PageLayout, v: PageLayout) -> tuple[PageLayout, PageLayout]:
@@ -57,30 +59,33 @@ def _readable(k: PageLayout, v: PageLayout) -> tuple[PageLayout, PageLayout]:
 
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
-    k = spec.k
-    k_need, v_need = _readable(k, spec.v)
+    k_need, v_need = _readable(spec.k, spec.v)
     if spec.max_pages > _MOST_PAGES:
         return Support(f"page_table has {spec.max_pages} columns; at most {_MOST_PAGES} fit in scalar memory")
-    if max(k.head_dim, spec.v.head_dim) > 1024:
+    if max(spec.k.head_dim, spec.v.head_dim) > 1024:
         return Support("heads larger than 1024 do not fit in vector memory")
-    if k.page_size % TPU_SUBLANES and k.page_size > 2048:
-        return Support(f"a page of {k.page_size} tokens is not whole tiles, and too large to fetch whole")
+    if spec.k.page_size % TPU_SUBLANES and spec.k.page_size > 2048:
+        return Support(
+            f"a page of {spec.k.page_size} tokens is not whole tiles, and too large to fetch whole"
+        )
     return Support(
-        refusal(target, spec.q_dtype, k.dtype, spec.v.dtype),
-        copy_drawback(k, k_need) or copy_drawback(spec.v, v_need),
+        refusal(target, spec.q_dtype, spec.k.dtype, spec.v.dtype),
+        copy_drawback(spec.k, k_need) or copy_drawback(spec.v, v_need),
     )
 
 
-def _choose_blocking(args: PagedAttentionArgs, config: Config) -> Blocking:
+def _choose_blocking(args: PagedAttentionArgs, config: Config) -> PageBlocking:
     k, v = _readable(args.k.layout, args.v.layout)
-    _, queries, heads, _ = args.q.shape
-    ratio, lanes = heads // args.k.heads, max(k.lanes, v.lanes)
-    queries = ceil_div(queries, ceil_div(queries, max(config.block_rows // k.fold // ratio, 1)))
-    heads = largest_divisor(args.k.heads, min(config.block_rows // (k.fold * queries * ratio), 8))
-    rows = int(np.clip(config.block_elements // (heads * lanes), 128, 512 if queries * ratio > 64 else 2048))
-    piece = rows_within_a_page(k, rows) if k.rows * k.fold == k.page_size else k.rows
-    pieces = min(max(rows // piece, 1), 16, args.page_table.shape[1] * k.rows // piece)
-    return Blocking(k, v, heads, piece, pieces, queries)
+    _, num_queries, num_heads, _ = args.q.shape
+    ratio = num_heads // args.k.heads
+    lanes = max(k.lanes, v.lanes)
+    block_q = pl.cdiv(num_queries, pl.cdiv(num_queries, max(config.block_rows // k.fold // ratio, 1)))
+    block_heads = largest_divisor(args.k.heads, min(config.block_rows // (k.fold * block_q * ratio), 8))
+    most_rows = 512 if block_q * ratio > 64 else 2048
+    kv_rows = int(np.clip(config.block_elements // (block_heads * lanes), 128, most_rows))
+    piece = rows_within_a_page(k, kv_rows) if k.rows * k.fold == k.page_size else k.rows
+    pieces = min(max(kv_rows // piece, 1), 16, args.page_table.shape[1] * k.rows // piece)
+    return PageBlocking(k, v, block_heads, piece, pieces, block_q)
 
 
 class _Refs(NamedTuple):
@@ -92,9 +97,9 @@ class _Refs(NamedTuple):
     table: Ref
     next_table: Ref
     row_query: Ref
-    """`[rows, 1]`: each row's query in its tile."""
+    """Each row's query within its tile, `[rows, 1]`."""
     columns: Ref
-    """`[2, keys]`: each stored row's piece, and its first token's position in its block."""
+    """Each stored row's piece, and its first token's position in its block, as `[2, stored rows]`."""
     sinks: Ref
     q: Ref
     k: Ref
@@ -105,23 +110,30 @@ class _Refs(NamedTuple):
     v_buffer: Ref
     dma: Ref
     pipeline: Ref
-    """The slot of the next block to multiply, and whether it is on its way."""
-    top: Ref
-    total: Ref
-    weighted: Ref
+    """This holds the slot of the next block to multiply, and whether that block is on its way."""
+    running_max: Ref
+    denominator: Ref
+    accumulator: Ref
 
 
 def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
     blocking = _choose_blocking(args, config_for(Config, target))
-    (batch, queries, heads, head_dim), groups, k, v = args.q.shape, args.k.heads, blocking.k, blocking.v
-    ratio, tiles = heads // groups, ceil_div(queries, blocking.queries)
-    rows, head_groups = round_up(blocking.queries * ratio, TPU_SUBLANES), groups // blocking.heads
+    batch, num_queries, num_heads, head_dim = args.q.shape
+    num_groups = args.k.heads
+    k = blocking.k
+    v = blocking.v
+    ratio = num_heads // num_groups
+    num_q_tiles = pl.cdiv(num_queries, blocking.block_q)
+    num_rows = round_up(blocking.block_q * ratio, TPU_SUBLANES)
+    head_groups = num_groups // blocking.heads
 
-    q = pad_to(args.q, {1: tiles * blocking.queries}).reshape(batch * tiles, -1, heads, head_dim)
-    q = pad_to(group_queries(q, groups), {2: rows, 3: k.lanes})
+    q = pad_to(args.q, {1: num_q_tiles * blocking.block_q}).reshape(
+        batch * num_q_tiles, -1, num_heads, head_dim
+    )
+    q = pad_to(group_queries(q, num_groups), {2: num_rows, 3: k.lanes})
     q = jnp.concatenate([jnp.roll(q, phase * head_dim, 3) for phase in range(k.fold)], 2)
-    sinks = pad_to(jnp.tile(args.sinks.reshape(groups, ratio), (1, blocking.queries)), {1: rows})
-    row_query = np.where(np.arange(rows) < blocking.queries * ratio, np.arange(rows) // ratio, _NEVER)
+    sinks = pad_to(jnp.tile(args.sinks.reshape(num_groups, ratio), (1, blocking.block_q)), {1: num_rows})
+    row_query = np.where(np.arange(num_rows) < blocking.block_q * ratio, np.arange(num_rows) // ratio, _NEVER)
     piece, row = np.divmod(np.arange(blocking.pieces * blocking.piece), blocking.piece)
     columns = [
         piece,
@@ -130,7 +142,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
 
     def table_row(ahead: int) -> pl.BlockSpec:
         def index(step: Array, *_: Ref) -> tuple[Array | int, ...]:
-            return jnp.minimum(div(step + ahead, tiles * head_groups), batch - 1), 0, 0
+            return jnp.minimum(div(step + ahead, num_q_tiles * head_groups), batch - 1), 0, 0
 
         return pl.BlockSpec((None, 1, args.page_table.shape[1]), index, memory_space=pltpu.SMEM)
 
@@ -139,30 +151,32 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
             (None, blocking.heads, *shape), lambda s, *_: (div(s, head_groups), rem(s, head_groups), 0, 0)
         )
 
-    def per_head(lanes: int) -> Any:
-        return pltpu.VMEM((blocking.heads, rows, lanes), jnp.float32)
+    def per_head(lanes: int) -> pl.MemoryRef:
+        return pltpu.VMEM((blocking.heads, num_rows, lanes), jnp.float32)
 
     out, lse = launch(
-        lambda *refs: _kernel(_Refs(*refs), blocking, args.masking, tiles, head_groups),
+        lambda *refs: _kernel(_Refs(*refs), blocking, args.masking, num_q_tiles, head_groups),
         name="paged_attention",
         target=target,
         out_shape=(
-            jax.ShapeDtypeStruct((batch * tiles, groups, rows, v.lanes), q.dtype),
-            jax.ShapeDtypeStruct((batch * tiles, groups, 1, round_up(rows, TPU_LANES)), jnp.float32),
+            jax.ShapeDtypeStruct((batch * num_q_tiles, num_groups, num_rows, v.lanes), q.dtype),
+            jax.ShapeDtypeStruct(
+                (batch * num_q_tiles, num_groups, 1, round_up(num_rows, TPU_LANES)), jnp.float32
+            ),
         ),
         num_scalar_prefetch=5,
-        grid=(batch * tiles * head_groups,),
+        grid=(batch * num_q_tiles * head_groups,),
         in_specs=[
             table_row(0),
             table_row(1),
-            pl.BlockSpec((rows, 1), lambda *_: (0, 0)),
+            pl.BlockSpec((num_rows, 1), lambda *_: (0, 0)),
             pl.BlockSpec((2, len(piece)), lambda *_: (0, 0)),
-            pl.BlockSpec((blocking.heads, rows, 1), lambda step, *_: (rem(step, head_groups), 0, 0)),
-            tile(k.fold * rows, k.lanes),
+            pl.BlockSpec((blocking.heads, num_rows, 1), lambda step, *_: (rem(step, head_groups), 0, 0)),
+            tile(k.fold * num_rows, k.lanes),
             HBM,
             HBM,
         ],
-        out_specs=[tile(rows, v.lanes), tile(1, round_up(rows, TPU_LANES))],
+        out_specs=[tile(num_rows, v.lanes), tile(1, round_up(num_rows, TPU_LANES))],
         scratch_shapes=[
             *(
                 pltpu.VMEM((2, blocking.pieces, blocking.heads, blocking.piece, x.lanes), x.dtype)
@@ -178,28 +192,35 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
         *(np.array(row_query[:, None], np.int32), np.array(columns, np.int32), sinks[..., None], q),
         *(args.k.converted(k).data, args.v.converted(v).data),
     )
-    out, lse = (ungroup_queries(x, blocking.queries, heads) for x in (out[..., : v.head_dim], lse[:, :, 0]))
-    return out.reshape(batch, -1, heads, v.head_dim)[:, :queries], lse.reshape(batch, -1, heads)[:, :queries]
+    out, lse = (
+        ungroup_queries(x, blocking.block_q, num_heads) for x in (out[..., : v.head_dim], lse[:, :, 0])
+    )
+    out = out.reshape(batch, -1, num_heads, v.head_dim)[:, :num_queries]
+    return out, lse.reshape(batch, -1, num_heads)[:, :num_queries]
 
 
-def _kernel(refs: _Refs, blocking: Blocking, masking: Masking, tiles: int, head_groups: int) -> None:
+def _kernel(
+    refs: _Refs, blocking: PageBlocking, masking: Masking, num_q_tiles: int, head_groups: int
+) -> None:
     step, steps = pl.program_id(0), pl.num_programs(0)
     pages = (refs.k, refs.v, refs.k_buffer, refs.v_buffer, refs.dma)
     fetcher = Fetcher(blocking, refs.layer[0], refs.table, refs.next_table, *pages)
 
     def visible(step: Array, query: Array | int) -> tuple[Array, Array, Array]:
-        """The positions `[start, end)` of a step's `query`, and how many of its tile's queries are live."""
-        sequence, tile = div(step, tiles * head_groups), rem(div(step, head_groups), tiles)
-        length, live = refs.lengths[sequence], refs.q_lengths[sequence] - tile * blocking.queries
+        """Returns the positions `[start, end)` that `query` sees, and how many of its tile are live."""
+        sequence, tile = div(step, num_q_tiles * head_groups), rem(div(step, head_groups), num_q_tiles)
+        length = refs.lengths[sequence]
+        live = refs.q_lengths[sequence] - tile * blocking.block_q
         end = jnp.minimum(length - live + query + 1, length) if masking.causal else length
         start = jnp.int32(0) if masking.window is None else jnp.maximum(end - masking.window, 0)
         return start, end, live
 
-    def work_of(step: Array) -> Work:
+    def work_of(step: Array) -> StepWork:
         safe = jnp.minimum(step, steps - 1)
-        (start, _, live), (_, end, _) = visible(safe, 0), visible(safe, blocking.queries - 1)
+        start, _, live = visible(safe, 0)
+        _, end, _ = visible(safe, blocking.block_q - 1)
         end = jnp.where((step < steps) & (live > 0) & (end > start), end, 0)
-        return Work(rem(safe, head_groups) * blocking.heads, jnp.minimum(start, end), end)
+        return StepWork(rem(safe, head_groups) * blocking.heads, jnp.minimum(start, end), end)
 
     work, next_work = work_of(step), work_of(step + 1)
     first, stop = div(work.start, blocking.tokens), div(work.end + blocking.tokens - 1, blocking.tokens)
@@ -210,22 +231,27 @@ def _kernel(refs: _Refs, blocking: Blocking, masking: Masking, tiles: int, head_
 
     first_slot = refs.pipeline[0]
     pl.when(refs.pipeline[1] == 0)(lambda: fetcher.start_first(work, first, first_slot))
-    refs.pipeline[0], refs.pipeline[1] = (first_slot + stop - first) & 1, jnp.int32(stop > first)
+    next_slot = (first_slot + stop - first) & 1
+    is_prefetched = jnp.int32(stop > first)
+    refs.pipeline[0] = next_slot
+    refs.pipeline[1] = is_prefetched
 
-    sinks = jnp.broadcast_to(refs.sinks[...], refs.top.shape)
-    refs.top[...] = jnp.maximum(sinks, FLOOR)
-    refs.total[...] = jnp.exp(sinks - refs.top[...])
-    refs.weighted[...] = jnp.zeros_like(refs.weighted)
+    # A sink is a logit with no value, so it is the softmax's initial state.
+    sinks = jnp.broadcast_to(refs.sinks[...], refs.running_max.shape)
+    refs.running_max[...] = jnp.maximum(sinks, FLOOR)
+    refs.denominator[...] = jnp.exp(sinks - refs.running_max[...])
+    refs.accumulator[...] = jnp.zeros_like(refs.accumulator)
     start, end, live = visible(step, refs.row_query[...])
 
     @pl.loop(first, stop)
     def _(block: Array) -> None:
-        slot, last = (first_slot + block - first) & 1, block + 1 == stop
+        slot = (first_slot + block - first) & 1
+        last = block + 1 == stop
         ahead = jnp.where(last, div(next_work.start, blocking.tokens), block + 1)
-        fetcher.start_next(either(last, next_work, work), ahead, 1 - slot, last)
+        fetcher.start_next(select_work(last, next_work, work), ahead, 1 - slot, last)
         fetched = fetcher.finish(work, block, slot)
-        came = (fetched >> refs.columns[:1]) & 1 == 1
-        position = jnp.where(came, block * blocking.tokens + refs.columns[1:], _NEVER)
+        has_landed = (fetched >> refs.columns[:1]) & 1 == 1
+        position = jnp.where(has_landed, block * blocking.tokens + refs.columns[1:], _NEVER)
         masks = [position + phase < end for phase in range(blocking.k.fold)]
         if masking.window is not None:
             masks = [mask & (position + phase >= start) for phase, mask in enumerate(masks)]
@@ -237,10 +263,11 @@ def _kernel(refs: _Refs, blocking: Blocking, masking: Masking, tiles: int, head_
 
 
 def _attend_block(
-    refs: _Refs, blocking: Blocking, masking: Masking, first_head: Array, slot: Array, masks: list[Array]
+    refs: _Refs, blocking: PageBlocking, masking: Masking, first_head: Array, slot: Array, masks: list[Array]
 ) -> None:
-    """One step of the online softmax for each head. `masks` has one entry for each token of a stored row."""
-    rows, fold = refs.top.shape[1], blocking.k.fold
+    """Does one step of the online softmax for each head. There is a mask for each token of a stored row."""
+    num_rows = refs.running_max.shape[1]
+    fold = blocking.k.fold
     narrow = refs.q.dtype == jnp.bfloat16 and jnp.float32 not in (blocking.k.dtype, blocking.v.dtype)
     dtype, precision = (jnp.bfloat16, lax.Precision.DEFAULT) if narrow else (jnp.float32, None)
     multiply = functools.partial(lax.dot_general, precision=precision, preferred_element_type=jnp.float32)
@@ -250,41 +277,52 @@ def _attend_block(
 
     for head in range(blocking.heads):
         logits = multiply(refs.q[head].astype(dtype), read(refs.k_buffer, head), (((1,), (1,)), ((), ())))
-        scale, cap = refs.logit_scale[first_head + head], masking.soft_cap
+        scale = refs.logit_scale[first_head + head]
+        cap = masking.soft_cap
         logits = logits * scale if cap is None else cap * jnp.tanh(logits * (scale * (1 / cap)))
         phases = [
-            jnp.where(mask, logits[i * rows : (i + 1) * rows], -jnp.inf) for i, mask in enumerate(masks)
+            jnp.where(mask, logits[i * num_rows : (i + 1) * num_rows], -jnp.inf)
+            for i, mask in enumerate(masks)
         ]
 
-        top = jnp.maximum(refs.top[head], functools.reduce(jnp.maximum, phases).max(1, keepdims=True))
-        decay = jnp.exp(refs.top[head] - top)
-        weights = [jnp.exp(phase - _widen_to(top, phase.shape[1])) for phase in phases]
-        refs.top[head] = top
-        refs.total[head] = refs.total[head] * decay + functools.reduce(jnp.add, weights).sum(1, keepdims=True)
+        running_max = jnp.maximum(
+            refs.running_max[head], functools.reduce(jnp.maximum, phases).max(1, keepdims=True)
+        )
+        rescale = jnp.exp(refs.running_max[head] - running_max)
+        weights = [jnp.exp(phase - _broadcast_rows(running_max, phase.shape[1])) for phase in phases]
+        refs.running_max[head] = running_max
+        refs.denominator[head] = refs.denominator[head] * rescale + functools.reduce(jnp.add, weights).sum(
+            1, keepdims=True
+        )
 
         products = multiply(
             jnp.concatenate(weights).astype(dtype), read(refs.v_buffer, head), (((1,), (0,)), ((), ()))
         )
-        update = products[:rows]
+        update = products[:num_rows]
         for phase in range(1, fold):  # Each repeat of the rows keeps its own token's lanes.
             lane = lax.broadcasted_iota(jnp.int32, update.shape, 1)
             update = jnp.where(
-                lane >= phase * blocking.v.head_dim, products[phase * rows : (phase + 1) * rows], update
+                lane >= phase * blocking.v.head_dim,
+                products[phase * num_rows : (phase + 1) * num_rows],
+                update,
             )
-        refs.weighted[head] = refs.weighted[head] * _widen_to(decay, update.shape[1]) + update
+        refs.accumulator[head] = refs.accumulator[head] * _broadcast_rows(rescale, update.shape[1]) + update
 
 
 def _write_head(refs: _Refs, v: PageLayout, head: int, v_scale: Array, is_live: Array) -> None:
-    weighted, total = refs.weighted[head], refs.total[head]
-    weighted = sum((pltpu.roll(weighted, phase * v.head_dim, 1) for phase in range(1, v.fold)), weighted)
-    out = weighted * _widen_to(jnp.where(total == 0, 0.0, v_scale / total), v.lanes)
+    accumulator = refs.accumulator[head]
+    denominator = refs.denominator[head]
+    accumulator = sum(
+        (pltpu.roll(accumulator, phase * v.head_dim, 1) for phase in range(1, v.fold)), accumulator
+    )
+    out = accumulator * _broadcast_rows(jnp.where(denominator == 0, 0.0, v_scale / denominator), v.lanes)
     refs.out[head] = jnp.where(is_live, out, 0.0).astype(refs.out.dtype)
-    lse = jnp.where(is_live, refs.top[head] + jnp.log(total), refs.sinks[head])
+    lse = jnp.where(is_live, refs.running_max[head] + jnp.log(denominator), refs.sinks[head])
     if spare := refs.lse.shape[-1] - len(lse):
         lse = jnp.concatenate([lse, jnp.zeros((spare, TPU_LANES), jnp.float32)])
     refs.lse[head] = lse.T[:1]
 
 
-def _widen_to(per_row: Array, columns: int) -> Array:
-    """Row statistics fill all 128 lanes, so widening them moves no data between lanes."""
-    return jnp.concatenate([per_row] * math.ceil(columns / TPU_LANES), 1)[:, :columns]
+def _broadcast_rows(per_row: Array, columns: int) -> Array:
+    """Repeats row statistics across `columns`. They fill all 128 lanes, so no data moves between lanes."""
+    return jnp.concatenate([per_row] * pl.cdiv(columns, TPU_LANES), 1)[:, :columns]

@@ -16,7 +16,7 @@ from jaxops.pallas_kernels.tpu.lib.tiles import div, in_token_range, rem, widen
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocking:
+class PageBlocking:
     """A block is `pieces` pieces of `piece` stored rows, each one DMA of `heads` heads from one page."""
 
     k: PageLayout
@@ -24,8 +24,8 @@ class Blocking:
     heads: int
     piece: int
     pieces: int
-    queries: int
-    """Of one tile."""
+    block_q: int
+    """The number of queries in one tile."""
 
     @property
     def piece_tokens(self) -> int:
@@ -36,7 +36,7 @@ class Blocking:
         return self.pieces * self.piece_tokens
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """One grid step: a group of heads of a tile of queries, which see only positions `[start, end)`."""
 
     first_head: Array
@@ -45,6 +45,8 @@ class Work(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """One DMA: its page, its first stored row there, its first position, and whether to start it."""
+
     page: Array
     row: Array
     position: Array
@@ -53,21 +55,22 @@ class Piece(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fetcher:
-    blocking: Blocking
+    blocking: PageBlocking
     layer: Array
     table_ref: Ref
-    """`[1, max_pages]`, this step's row of the page table."""
+    """This step's row of the page table, `[1, max_pages]`."""
     next_table_ref: Ref
     k_ref: Ref
     v_ref: Ref
     k_buffer: Ref
-    """`[2, pieces, heads, piece, lanes]`."""
+    """The double buffer of keys, `[2, pieces, heads, piece, lanes]`."""
     v_buffer: Ref
     dma: Ref
 
-    def find(self, work: Work, block: Array, i: Array | int, in_next_step: Array | None = None) -> Piece:
+    def find(self, work: StepWork, block: Array, i: Array | int, in_next_step: Array | None = None) -> Piece:
         blocking = self.blocking
-        index, per_page = block * blocking.pieces + i, blocking.k.rows // blocking.piece
+        index = block * blocking.pieces + i
+        per_page = blocking.k.rows // blocking.piece
         entry = jnp.minimum(div(index, per_page), self.table_ref.shape[1] - 1)
         page = self.table_ref[0, entry]
         if in_next_step is not None:
@@ -77,7 +80,7 @@ class Fetcher:
         needed = overlaps & (page >= 0) & (page < self.k_ref.shape[1])
         return Piece(page, rem(index, per_page) * blocking.piece, position, needed)
 
-    def start(self, work: Work, piece: Piece, slot: Array, i: Array | int) -> None:
+    def start(self, work: StepWork, piece: Piece, slot: Array, i: Array | int) -> None:
         @pl.when(piece.needed)
         def _() -> None:
             rows = pl.ds(pl.multiple_of(piece.row, 8), self.blocking.piece)
@@ -85,19 +88,21 @@ class Fetcher:
             for pages, buffer in ((self.k_ref, self.k_buffer), (self.v_ref, self.v_buffer)):
                 pltpu.make_async_copy(pages.at[where], buffer.at[slot, i], self.dma.at[slot]).start()
 
-    def start_first(self, work: Work, block: Array, slot: Array) -> None:
+    def start_first(self, work: StepWork, block: Array, slot: Array) -> None:
         pl.loop(0, self.blocking.pieces)(lambda i: self.start(work, self.find(work, block, i), slot, i))
 
-    def start_next(self, work: Work, block: Array, slot: Array, in_next_step: Array) -> None:
+    def start_next(self, work: StepWork, block: Array, slot: Array, in_next_step: Array) -> None:
         for i in range(self.blocking.pieces):
             self.start(work, self.find(work, block, i, in_next_step), slot, i)
 
-    def finish(self, work: Work, block: Array, slot: Array) -> Array:
+    def finish(self, work: StepWork, block: Array, slot: Array) -> Array:
         """Waits for a block and zeroes its dead tokens. Bit `i` of the result is set if piece `i` came."""
-        blocking, fetched = self.blocking, jnp.int32(0)
+        blocking = self.blocking
+        fetched = jnp.int32(0)
         for i in range(blocking.pieces):
             fetched |= self.find(work, block, i).needed.astype(jnp.int32) << i
-        first, complete = block * blocking.tokens, fetched == (1 << blocking.pieces) - 1
+        first = block * blocking.tokens
+        complete = fetched == (1 << blocking.pieces) - 1
         pl.when(complete)(lambda: self._wait(slot))
         inside = complete & (first >= work.start) & (first + blocking.tokens <= work.end)
 
@@ -116,8 +121,8 @@ class Fetcher:
         for buffer in (self.k_buffer, self.v_buffer):  # A wait needs only the size of what it waits for.
             pltpu.make_async_copy(buffer.at[slot, *piece], buffer.at[slot, *piece], self.dma.at[slot]).wait()
 
-    def _zero_dead_tokens(self, work: Work, block: Array, slot: Array, i: Array) -> None:
-        """A masked weight of 0 would not remove a stale NaN from a product."""
+    def _zero_dead_tokens(self, work: StepWork, block: Array, slot: Array, i: Array) -> None:
+        """Zeroes a piece's dead tokens, since a weight of 0 would not remove a stale NaN from a product."""
         piece = self.find(work, block, i)
         start, end = work.start - piece.position, jnp.where(piece.needed, work.end - piece.position, 0)
 
@@ -133,5 +138,5 @@ class Fetcher:
         )
 
 
-def either(condition: Array, a: Work, b: Work) -> Work:
+def select_work(condition: Array, a: StepWork, b: StepWork) -> StepWork:
     return jax.tree.map(functools.partial(lax.select, condition), a, b)

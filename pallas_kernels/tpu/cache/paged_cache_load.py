@@ -1,9 +1,11 @@
 """Gathers pages into a contiguous array.
 
-One grid step owns about 1 MiB of one sequence: up to 16 pieces of pages, each fetched by the pipeline
-under its own page id while the step before is scaled, masked and turned into the result's layout. Each byte
-is read once and written once, so memory bandwidth bounds it. Folded or padded pages leave the kernel as
-they are stored, because XLA gives a narrow result a layout of its own in any case.
+One grid step owns about 1 MiB of one sequence: up to 16 pieces of pages, each fetched by the pipeline under
+its own page id while the step before is scaled, masked and turned into the result's layout. Each byte is read
+once and written once, so memory bandwidth bounds it. Folded or padded pages leave the kernel as they are
+stored, because XLA gives a narrow result a layout of its own in any case.
+
+The page table follows PagedAttention (arXiv:2309.06180).
 """
 
 import dataclasses
@@ -21,13 +23,12 @@ from jaxops._core.args.cache import PagedLoadArgs, PagedLoadSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, Pool, copy_drawback
 from jaxops._core.scaling import cast
-from jaxops._core.sizes import ceil_div, largest_divisor
+from jaxops._core.sizes import largest_divisor
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.tpu.lib import tiles as tiles_lib
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch, refusal
-from jaxops.pallas_kernels.tpu.lib.tiles import div, rem
+from jaxops.pallas_kernels.tpu.lib.tiles import div, in_token_range, rem, rows_within_a_page, widen
 
-_MOST_ENTRIES = 1 << 17  # Of the page table, per launch: half of scalar memory.
+_MOST_ENTRIES = 1 << 17  # The page table's entries in one launch, which take half of scalar memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +48,11 @@ def support(spec: PagedLoadSpec, target: Target) -> Support:
 
 
 def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
-    pool = args.pool
-    pool = pool.converted(pool.layout.tiled_for_tpu())
-    page, entries = pool.layout, ceil_div(args.max_len, pool.layout.page_size)
+    pool = args.pool.converted(args.pool.layout.tiled_for_tpu())
+    page = pool.layout
+    entries = pl.cdiv(args.max_len, pool.layout.page_size)
     elements = config_for(Config, target).step_elements
-    piece = tiles_lib.rows_within_a_page(page, elements // (min(pool.heads, 8) * page.lanes))
+    piece = rows_within_a_page(page, elements // (min(pool.heads, 8) * page.lanes))
     heads = largest_divisor(pool.heads, max(elements // (piece * page.lanes), 8))
     pieces = int(np.clip(elements // (heads * piece * page.lanes), 1, 16))
     direct = (page.rows, page.lanes) == (page.page_size, page.head_dim) and {
@@ -59,12 +60,13 @@ def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
         "BGSD": True,
         "BGDS": pieces * piece % TPU_LANES == 0,
     }[args.layout]
-    rows, order = (args.max_len, args.layout) if direct else (entries * page.rows, "BGSD")
+    num_rows, order = (args.max_len, args.layout) if direct else (entries * page.rows, "BGSD")
 
     gather = functools.partial(
-        _gather, pool, args.layer, args.scale, (heads, pieces, piece), rows, order, args.dtype, target
+        _gather, pool, args.layer, args.scale, (heads, pieces, piece), num_rows, order, args.dtype, target
     )
-    table, per_launch = args.page_table[:, :entries], _MOST_ENTRIES // entries
+    table = args.page_table[:, :entries]
+    per_launch = _MOST_ENTRIES // entries
     parts = [
         gather(table[b : b + per_launch], args.lengths[b : b + per_launch])
         for b in range(0, len(table), per_launch)
@@ -81,17 +83,19 @@ def _gather(
     layer: Array,
     scale: Array | None,
     blocking: tuple[int, int, int],
-    rows: int,
+    num_rows: int,
     order: str,
     dtype: DTypeLike,
     target: Target,
     page_table: Array,
     lengths: Array,
 ) -> Array:
-    page, (heads, pieces, piece), entries = pool.layout, blocking, page_table.shape[1]
+    page = pool.layout
+    heads, pieces, piece = blocking
+    entries = page_table.shape[1]
 
     def find(sequence: Array, index: Array, table_ref: Ref, lengths_ref: Ref) -> tuple[Array, Array, Array]:
-        """A page that is safe to read, the piece's place in it, and how many of its tokens are live."""
+        """Returns a page that is safe to read, the piece's place in it, and its number of live tokens."""
         entry, part = div(index, page.rows // piece), rem(index, page.rows // piece)
         page_id = table_ref[sequence * entries + jnp.minimum(entry, entries - 1)]
         live = lengths_ref[sequence] - entry * page.page_size - part * piece * page.fold
@@ -108,9 +112,9 @@ def _gather(
         tiles = []
         for i, ref in enumerate(piece_refs):
             live = find(pl.program_id(0), pl.program_id(2) * pieces + i, table_ref, lengths_ref)[2]
-            tile = tiles_lib.widen(ref[...])
+            tile = widen(ref[...])
             tile = tile if scale is None else tile * scale_ref[...]
-            tiles.append(jnp.where(tiles_lib.in_token_range(tile.shape, page, 0, live), tile, 0.0))
+            tiles.append(jnp.where(in_token_range(tile.shape, page, 0, live), tile, 0.0))
         tile = jnp.concatenate(tiles, 1).transpose(["GSD".index(axis) for axis in order[1:]])
         out_ref[...] = tile.astype(dtype) if scale is None and dtype == pool.dtype else cast(tile, dtype)
 
@@ -122,10 +126,10 @@ def _gather(
         body,
         name="paged_cache_load",
         target=target,
-        out_shape=jax.ShapeDtypeStruct(in_order(len(lengths), pool.heads, rows, page.lanes), dtype),
+        out_shape=jax.ShapeDtypeStruct(in_order(len(lengths), pool.heads, num_rows, page.lanes), dtype),
         parallel_axes=3,
         num_scalar_prefetch=3,
-        grid=(len(lengths), pool.heads // heads, ceil_div(rows, pieces * piece)),
+        grid=(len(lengths), pool.heads // heads, pl.cdiv(num_rows, pieces * piece)),
         in_specs=[
             pl.BlockSpec((heads, 1, page.lanes), lambda _, group, *__: (group, 0, 0)),
             *(

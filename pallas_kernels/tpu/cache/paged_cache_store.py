@@ -1,8 +1,10 @@
 """Writes token rows into pages, in place.
 
-A DMA moves whole tiles of 8 rows, so the rows are first lined up with the aligned windows that they land
-in. One grid step owns up to 32 windows: it reads those that are only partly new, merges, and writes them
-all back, with all the DMAs of each phase in flight together. Latency bounds decode, bandwidth prefill.
+A DMA moves whole tiles of 8 rows, so the rows are first lined up with the aligned windows that they land in.
+One grid step owns up to 32 windows: it reads those that are only partly new, merges, and writes them all
+back, with all the DMAs of each phase in flight together. Latency bounds decode, bandwidth prefill.
+
+The page table follows PagedAttention (arXiv:2309.06180).
 """
 
 import dataclasses
@@ -18,7 +20,7 @@ from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import PageLayout, Pool, copy_drawback
 from jaxops._core.ragged import Writes, find_runs, starts_of
-from jaxops._core.sizes import ceil_div, largest_divisor, round_up
+from jaxops._core.sizes import largest_divisor, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib import tiles
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, refusal
@@ -37,7 +39,7 @@ class Config:
 class _Window(NamedTuple):
     stored: Ref
     start: Array
-    """With `end`, its new tokens."""
+    """The window's new tokens are `[start, end)`."""
     end: Array
     exists: Array
     partial: Array
@@ -56,32 +58,37 @@ def support(spec: PagedStoreSpec, target: Target) -> Support:
 def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
     rows, writes = args.rows_and_writes()
     stored = args.pool.converted(args.pool.layout.tiled_for_tpu())
-    layout, sequences = stored.layout, len(writes.starts)
-    config, row_bytes = config_for(Config, target), layout.lanes * layout.dtype.itemsize
+    layout = stored.layout
+    sequences = len(writes.starts)
+    config = config_for(Config, target)
+    row_bytes = layout.lanes * layout.dtype.itemsize
     mean_rows = len(rows) // sequences // layout.fold
     window = tiles.rows_within_a_page(
         layout, min(mean_rows // 2, config.window_rows, config.step_bytes // row_bytes)
     )
     heads = largest_divisor(args.pool.heads, config.step_bytes // (window * row_bytes))
-    most = min(len(rows), len(rows) // min(window * layout.fold, layout.page_size) + 2 * sequences)
+    max_windows = min(len(rows), len(rows) // min(window * layout.fold, layout.page_size) + 2 * sequences)
     if layout.rows * layout.fold != layout.page_size:  # Each page then ends in a short window.
-        most = min(len(rows), most + len(rows) // layout.page_size)
-    batch = min(max(config.step_bytes // (heads * window * row_bytes), 1), config.step_windows, most)
-    places, source = _find_windows(stored, writes, window * layout.fold, round_up(most, batch))
+        max_windows = min(len(rows), max_windows + len(rows) // layout.page_size)
+    step_windows = min(
+        max(config.step_bytes // (heads * window * row_bytes), 1), config.step_windows, max_windows
+    )
+    places, source = _find_windows(stored, writes, window * layout.fold, round_up(max_windows, step_windows))
     new = layout.encode(rows).at[source].get(mode="clip").swapaxes(1, 2)
     new = new.reshape(len(places), args.pool.heads, window, layout.lanes)
 
-    data, per_launch = stored.data, _MOST_WINDOWS // batch * batch
+    data = stored.data
+    per_launch = _MOST_WINDOWS // step_windows * step_windows
     for first in range(0, len(places), per_launch):
         part = slice(first, first + per_launch)
-        data = _write_windows(data, layout, new[part], places[part], args.layer, batch, heads, target)
+        data = _write_windows(data, layout, new[part], places[part], args.layer, step_windows, heads, target)
     return stored.with_data(data).converted(args.pool.layout)
 
 
 def _find_windows(pool: Pool, writes: Writes, tokens: int, size: int) -> tuple[Array, Array]:
-    """Each window's `(page or -1, first row, start of the new tokens, their end)`, and its source rows."""
+    """Returns each window's `(page or -1, first row, start, end of its new tokens)`, and its source rows."""
     page_size = pool.layout.page_size
-    per_page = ceil_div(page_size, tokens)
+    per_page = pl.cdiv(page_size, tokens)
 
     def window_of(position: Array) -> Array:
         return position // page_size * per_page + position % page_size // tokens
@@ -104,19 +111,19 @@ def _write_windows(
     new: Array,
     places: Array,
     layer: Array,
-    batch: int,
+    step_windows: int,
     heads: int,
     target: Target,
 ) -> Array:
     window = new.shape[2]
     # Sequences that share a page can write into one window. A step that holds such a pair goes one by one.
-    ids = places[:, :2].reshape(-1, batch, 2)
+    ids = places[:, :2].reshape(-1, step_windows, 2)
     same = (
         (ids[:, :, None] == ids[:, None]).all(-1)
         & (ids[:, :, None, 0] >= 0)
-        & ~jnp.eye(batch, dtype=bool)[None]
+        & ~jnp.eye(step_windows, dtype=bool)[None]
     )
-    together = jnp.where(same.any((1, 2)), 1, batch).astype(jnp.int32)
+    together = jnp.where(same.any((1, 2)), 1, step_windows).astype(jnp.int32)
 
     def body(
         places_ref: Ref,
@@ -128,10 +135,11 @@ def _write_windows(
         old: Ref,
         dma: Ref,
     ) -> None:
-        head_range, step = pl.ds(pl.program_id(0) * heads, heads), pl.program_id(1)
+        head_range = pl.ds(pl.program_id(0) * heads, heads)
+        step = pl.program_id(1)
 
         def find(i: Array) -> _Window:
-            page, row, start, end = (places_ref[(step * batch + i) * 4 + field] for field in range(4))
+            page, row, start, end = (places_ref[(step * step_windows + i) * 4 + field] for field in range(4))
             rows = pl.ds(pl.multiple_of(row, 8), window)
             partial = (page >= 0) & ((start > 0) | (end < window * layout.fold))
             stored = pool_ref.at[layer_ref[0], jnp.maximum(page, 0), head_range, rows]
@@ -157,12 +165,12 @@ def _write_windows(
 
         count = together_ref[step]
 
-        @pl.loop(0, jnp.where(count == 1, batch, 1))
+        @pl.loop(0, jnp.where(count == 1, step_windows, 1))
         def _(first: Array) -> None:
             for phase in (read, merge, finish):
                 pl.loop(first, first + count)(phase)
 
-    block = (batch, heads, window, layout.lanes)
+    block = (step_windows, heads, window, layout.lanes)
     return launch(
         body,
         name="paged_cache_store",
@@ -170,8 +178,8 @@ def _write_windows(
         out_shape=jax.ShapeDtypeStruct(data.shape, data.dtype),
         aliases={4: 0},
         num_scalar_prefetch=3,
-        grid=(new.shape[1] // heads, len(new) // batch),
+        grid=(new.shape[1] // heads, len(new) // step_windows),
         in_specs=[pl.BlockSpec(block, lambda group, step, *_: (step, group, 0, 0)), HBM],
         out_specs=HBM,
-        scratch_shapes=[pltpu.VMEM(block, data.dtype), pltpu.SemaphoreType.DMA((batch,))],
+        scratch_shapes=[pltpu.VMEM(block, data.dtype), pltpu.SemaphoreType.DMA((step_windows,))],
     )(places.reshape(-1), together, layer[None], new, data)

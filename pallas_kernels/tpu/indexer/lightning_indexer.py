@@ -1,7 +1,9 @@
-"""The lightning indexer for TPU: for each chunk of queries, `_index_scores` and then the top-k kernel.
+"""The lightning indexer for TPU: for each chunk of queries, `scores` and then the top-k kernel.
 
 A chunk's scores pass through HBM, at 4 bytes for 16,384 operations at the published sizes. The matrix unit
 bounds the first kernel, and the vector units the second.
+
+The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 from jax import Array
@@ -11,7 +13,7 @@ from jaxops._core.config import config_for
 from jaxops._core.pool import copy_drawback
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.stored_keys import score_and_select
-from jaxops.pallas_kernels.tpu.indexer.scores import Config, Tiling, index_scores, readable
+from jaxops.pallas_kernels.tpu.indexer.scores import Config, ScoreTiling, index_scores, readable
 from jaxops.pallas_kernels.tpu.lib.launch import refusal
 from jaxops.pallas_kernels.tpu.top_k import top_k
 
@@ -25,21 +27,21 @@ def support(spec: IndexerSpec, target: Target) -> Support:
         return Support("more than 1024 heads, or heads larger than 1024, do not fit in vector memory")
     return Support(
         refusal(target, spec.q.dtype, spec.k.dtype)
-        or top_k.refusal(target, spec.max_pages * spec.k.page_size, spec.selection)
+        or top_k.selection_refusal(target, spec.max_pages * spec.k.page_size, spec.selection)
     )
 
 
 def paged_support(spec: IndexerSpec, target: Target) -> Support:
-    """The same kernels read pages, but copy a cache whose layout they cannot read as it is."""
+    """Like `support`. The same kernels read pages, but copy a cache whose layout they cannot read."""
     return Support(support(spec, target).refusal, copy_drawback(spec.k, readable(spec.k)))
 
 
 def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
-    tiling = Tiling.choose(args.q, args.k.layout, target, args.capacity)
+    tiling = ScoreTiling.choose(args.q, args.k.layout, target, args.capacity)
     return score_and_select(
         args.replace(k=args.k.converted(tiling.k)),
         lambda part: index_scores(part, tiling, target),
         lambda ranks, ranges: top_k.select(ranks, ranges, args.selection, target),
-        tiling.queries,
+        tiling.block_q,
         config_for(Config, target).chunk_queries,
     )

@@ -6,6 +6,8 @@ copies the keys' rows together, multiplies three times (for `z`, for `u = Σ dy 
 rows of `dk`), and adds those rows in place. Then `dq = weights * u` and `dweights = q · u`. Everything runs
 in a fixed order, so the result is always repeatable. The scalar unit, which addresses each row twice, bounds
 it.
+
+The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import dataclasses
@@ -24,22 +26,22 @@ from jaxops._core.args.indexer import IndexerGradArgs, IndexerGradSpec, query_gr
 from jaxops._core.chunks import Chunk, chunk_shape, scan_chunks
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
-from jaxops._core.sizes import ceil_div, floor_pow2, pad_to, round_up
+from jaxops._core.sizes import floor_pow2, pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch, refusal
 from jaxops.pallas_kernels.tpu.lib.tiles import div, merge_repeats
 
-_MOST_SLOTS = 1 << 16  # Of one grid step: two copies of them are in scalar memory.
+_MOST_SLOTS = 1 << 16  # The slots of one grid step. Two copies of them are in scalar memory.
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     window_elements: int = 1 << 21
-    """8 MiB, for each of two copies of the keys and of `dk`."""
+    """The elements in a window. It takes 8 MiB in each of two copies of the keys and of `dk`."""
     chunk_elements: int = 1 << 26
     block_slots: int = 512
     rows_together: int = 16
-    """Rows that one loop trip moves."""
+    """One loop trip moves this many rows."""
 
 
 def support(spec: IndexerGradSpec, target: Target) -> Support:
@@ -51,11 +53,13 @@ def support(spec: IndexerGradSpec, target: Target) -> Support:
 
 
 def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
-    (batch, keys, dim), (heads, slots) = args.k.shape, (args.q.shape[2], args.indices.shape[2])
-    lanes, limits = round_up(dim, TPU_LANES), args.key_limits
+    batch, num_keys, dim = args.k.shape
+    num_heads, num_slots = args.q.shape[2], args.indices.shape[2]
+    lanes = round_up(dim, TPU_LANES)
+    limits = args.key_limits
     config = config_for(Config, target)
-    window = min(round_up(keys, TPU_SUBLANES), config.window_elements // lanes)
-    windows = ceil_div(keys, window)
+    window = min(round_up(num_keys, TPU_SUBLANES), config.window_elements // lanes)
+    windows = pl.cdiv(num_keys, window)
     # Each window ends in rows of zeros, which stand for the slots that are not in it.
     k = pad_to(args.k.astype(jnp.float32), {1: windows * window, 2: lanes}).reshape(
         batch, windows, window, lanes
@@ -81,20 +85,20 @@ def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array
             target,
         )
         if narrow:
-            counts = (indices < keys) & (jnp.diff(indices, axis=2, prepend=jnp.int32(-1)) > 0)
-            missed = jnp.where(counts, dy - key_offsets.rounded(dy), 0).sum(2)
+            is_counted = (indices < num_keys) & (jnp.diff(indices, axis=2, prepend=jnp.int32(-1)) > 0)
+            missed = jnp.where(is_counted, dy - key_offsets.rounded(dy), 0).sum(2)
             u = key_offsets.restore_in_scores(u, q, missed, typical)
         dk = lax.dynamic_update_slice_in_dim(dk, chunk.sequences_of(dk) + part, chunk.corner[0], 0)
         return dk, query_gradients(u, q, weights)
 
-    per_query = (windows + 2) * (round_up(heads, TPU_SUBLANES) * lanes + 2 * slots)
+    per_query = (windows + 2) * (round_up(num_heads, TPU_SUBLANES) * lanes + 2 * num_slots)
     shape = chunk_shape(args.q.shape, config.chunk_elements // per_query, TPU_SUBLANES)
     dk, (dq, dweights) = scan_chunks(step, jnp.zeros_like(k), args.q.shape, shape)
-    return dq, dk[:, :, :window].reshape(batch, -1, lanes)[:, :keys, :dim], dweights
+    return dq, dk[:, :, :window].reshape(batch, -1, lanes)[:, :num_keys, :dim], dweights
 
 
 def _terms(x: Array, count: int, narrow: bool) -> Array:
-    """`[B, T, terms, H, D]`: float32 `x` itself, or `count` bfloat16 terms whose sum it is."""
+    """Returns `[B, T, terms, H, D]`: float32 `x` itself, or `count` bfloat16 terms whose sum it is."""
     if not narrow:
         return x[:, :, None]
     head = key_offsets.rounded(x)
@@ -103,11 +107,11 @@ def _terms(x: Array, count: int, narrow: bool) -> Array:
 
 class _Refs(NamedTuple):
     ranges: Ref
-    """`[1, 2 * queries]`: each query's first slot in this window, and the one after its last."""
+    """Each query's first slot in this window and the one after its last, `[1, 2 * block_q]`."""
     rows: Ref
-    """`[1, queries * slots]`: each slot's row of the window."""
+    """Each slot's row of the window, `[1, block_q * slots]`."""
     dy: Ref
-    """`[queries, tiles, tile]`."""
+    """The scores' cotangent, `[block_q, tiles, tile]`."""
     q: Ref
     weighted: Ref
     k: Ref
@@ -119,21 +123,27 @@ class _Refs(NamedTuple):
 def _run(
     q: Array, weighted: Array, indices: Array, dy: Array, k: Array, target: Target
 ) -> tuple[Array, Array]:
-    (batch, count, _, heads, dim), (_, windows, stored, lanes) = q.shape, k.shape
-    config, window = config_for(Config, target), stored - TPU_SUBLANES
+    batch, num_queries, _, num_heads, dim = q.shape
+    _, windows, stored, lanes = k.shape
+    config = config_for(Config, target)
+    window = stored - TPU_SUBLANES
     tile = min(round_up(indices.shape[2], TPU_LANES), config.block_slots)
-    slots, padded_heads = round_up(indices.shape[2], tile), round_up(heads, 2 * TPU_SUBLANES)
-    queries = floor_pow2(min(_MOST_SLOTS // slots, (1 << 18) // (padded_heads * lanes), 8, count))
-    steps = ceil_div(count, queries)
+    slots = round_up(indices.shape[2], tile)
+    padded_heads = round_up(num_heads, 2 * TPU_SUBLANES)
+    block_q = floor_pow2(min(_MOST_SLOTS // slots, (1 << 18) // (padded_heads * lanes), 8, num_queries))
+    steps = pl.cdiv(num_queries, block_q)
 
-    sizes = {1: steps * queries, 2: slots}
-    indices, dy = pad_to(indices, sizes, windows * window)[:, None], pad_to(dy, sizes)[:, None]
+    sizes = {1: steps * block_q, 2: slots}
+    indices = pad_to(indices, sizes, windows * window)[:, None]
+    dy = pad_to(dy, sizes)[:, None]
     row = indices - jnp.arange(windows, dtype=jnp.int32)[None, :, None, None] * window
     ranges = jnp.stack([(row < bound).sum(3, dtype=jnp.int32) for bound in (0, window)], 3)
-    counts = (row >= 0) & (row < window) & (jnp.diff(indices, axis=3, prepend=jnp.int32(-1)) > 0)
-    ranges, row = (x.reshape(batch, windows, steps, 1, -1) for x in (ranges, jnp.where(counts, row, window)))
-    dy = jnp.where(counts, dy, 0).reshape(batch, windows, steps * queries, -1, tile)
-    q, weighted = (pad_to(x, {1: steps * queries, 3: padded_heads, 4: lanes}) for x in (q, weighted))
+    is_counted = (row >= 0) & (row < window) & (jnp.diff(indices, axis=3, prepend=jnp.int32(-1)) > 0)
+    ranges, row = (
+        x.reshape(batch, windows, steps, 1, -1) for x in (ranges, jnp.where(is_counted, row, window))
+    )
+    dy = jnp.where(is_counted, dy, 0).reshape(batch, windows, steps * block_q, -1, tile)
+    q, weighted = (pad_to(x, {1: steps * block_q, 3: padded_heads, 4: lanes}) for x in (q, weighted))
 
     def scalars(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -141,14 +151,16 @@ def _run(
         )
 
     def per_window(*shape: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, None, queries, *shape), lambda *at: (*at, 0, 0))
+        return pl.BlockSpec((None, None, block_q, *shape), lambda *at: (*at, 0, 0))
 
     def per_query(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec(
-            (None, queries, *x.shape[2:]), lambda sequence, _, step: (sequence, step, 0, 0, 0)
+            (None, block_q, *x.shape[2:]), lambda sequence, _, step: (sequence, step, 0, 0, 0)
         )
 
-    keys = pl.BlockSpec((None, None, stored, lanes), lambda sequence, window, _: (sequence, window, 0, 0))
+    window_spec = pl.BlockSpec(
+        (None, None, stored, lanes), lambda sequence, window, _: (sequence, window, 0, 0)
+    )
     u, dk = launch(
         lambda *refs: _kernel(_Refs(*refs), group=config.rows_together),
         name="lightning_indexer_grad",
@@ -167,12 +179,12 @@ def _run(
             per_window(*dy.shape[3:]),
             per_query(q),
             per_query(weighted),
-            keys,
+            window_spec,
         ],
-        out_specs=[per_window(padded_heads, lanes), keys],
+        out_specs=[per_window(padded_heads, lanes), window_spec],
         scratch_shapes=[pltpu.VMEM((tile, lanes), jnp.float32)],
     )(ranges, row, dy, q, weighted, k)
-    return u.sum(1)[:, :count, :heads, :dim], dk
+    return u.sum(1)[:, :num_queries, :num_heads, :dim], dk
 
 
 def _kernel(refs: _Refs, group: int) -> None:
@@ -182,7 +194,9 @@ def _kernel(refs: _Refs, group: int) -> None:
 
     @pl.loop(0, len(refs.dy))
     def _(query: Array) -> None:
-        first, stop, tile = refs.ranges[0, 2 * query], refs.ranges[0, 2 * query + 1], len(refs.buffer)
+        first = refs.ranges[0, 2 * query]
+        stop = refs.ranges[0, 2 * query + 1]
+        tile = len(refs.buffer)
         tiles = div(first, tile), jnp.where(stop > first, div(stop + tile - 1, tile), 0)
         add = functools.partial(_add_tile, refs, group, query, first, stop)
         refs.u[query] = lax.fori_loop(*tiles, add, jnp.zeros(refs.u.shape[1:], jnp.float32))
@@ -191,7 +205,8 @@ def _kernel(refs: _Refs, group: int) -> None:
 def _add_tile(
     refs: _Refs, group: int, query: Array, first: Array, stop: Array, index: Array, u: Array
 ) -> Array:
-    (tiles, tile), dtype = refs.dy.shape[1:], refs.q.dtype
+    tiles, tile = refs.dy.shape[1:]
+    dtype = refs.q.dtype
     groups = (
         div(jnp.maximum(first - index * tile, 0), group),
         div(jnp.minimum(stop - index * tile, tile) + group - 1, group),
@@ -219,7 +234,8 @@ def _add_tile(
 
     refs.buffer[...] = jnp.zeros_like(refs.buffer)
     for_groups(gather)
-    k, weighted = refs.buffer[...].astype(dtype), refs.weighted[query]
+    k = refs.buffer[...].astype(dtype)
+    weighted = refs.weighted[query]
     # A NaN counts as active, so that it shows.
     active = jnp.where(
         multiply(refs.q[query, 0], k, (1, 1)) <= 0, 0.0, refs.dy[query, pl.ds(index, 1)]

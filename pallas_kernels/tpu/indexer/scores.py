@@ -23,6 +23,7 @@ from jaxops._core.ranks import HIDDEN, rank
 from jaxops._core.sizes import ceil_pow2, floor_pow2, pad_to, round_up
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common import stored_keys
+from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch
 from jaxops.pallas_kernels.tpu.lib.tiles import div, rem
 
@@ -31,16 +32,16 @@ from jaxops.pallas_kernels.tpu.lib.tiles import div, rem
 class Config:
     block_q: int = 32
     block_rows: int = 2048
-    """Queries times heads."""
+    """The most rows in one tile, counted as queries times heads."""
     block_kv: int = 4096
     block_products: int = 1 << 20
     block_elements: int = 1 << 19
-    """Of keys: 1 MiB in bfloat16, enough to amortise a loop trip."""
+    """The elements in a block of keys. That is 1 MiB in bfloat16, enough to amortise a loop trip."""
     chunk_queries: int = 4096
 
 
 def readable(layout: PageLayout) -> PageLayout:
-    """A layout whose pages are a whole number of blocks, or whose blocks are of pages."""
+    """Returns a layout whose pages are a whole number of blocks, or whose blocks are whole pages."""
     layout = layout.tiled_for_tpu()
     if layout.rows % 512 == 0 or layout.rows == ceil_pow2(layout.rows):
         return layout
@@ -49,30 +50,34 @@ def readable(layout: PageLayout) -> PageLayout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class ScoreTiling:
+    """The tile sizes of the scoring kernel, and the page layout that it reads."""
+
     k: PageLayout
     heads: int
-    """Padded to whole sublanes."""
-    queries: int
-    keys: int
+    """The number of heads, padded to whole sublanes."""
+    block_q: int
+    block_kv: int
 
     @classmethod
-    def choose(cls, q: Any, k: PageLayout, target: Target, capacity: int = 1 << 30) -> "Tiling":
-        config, k, heads = config_for(Config, target), readable(k), round_up(q.shape[2], TPU_SUBLANES)
-        queries = min(floor_pow2(min(config.block_rows // heads, config.block_q)), ceil_pow2(q.shape[1]))
-        most = min(
-            config.block_products // (queries * heads), config.block_elements // k.lanes, config.block_kv
+    def choose(cls, q: Shaped, k: PageLayout, target: Target, capacity: int = 1 << 30) -> "ScoreTiling":
+        config = config_for(Config, target)
+        k = readable(k)
+        heads = round_up(q.shape[2], TPU_SUBLANES)
+        block_q = min(floor_pow2(min(config.block_rows // heads, config.block_q)), ceil_pow2(q.shape[1]))
+        max_block_kv = min(
+            config.block_products // (block_q * heads), config.block_elements // k.lanes, config.block_kv
         )
-        return cls(k, heads, queries, max(min(floor_pow2(most), ceil_pow2(capacity)), TPU_LANES))
+        return cls(k, heads, block_q, max(min(floor_pow2(max_block_kv), ceil_pow2(capacity)), TPU_LANES))
 
     @property
     def piece(self) -> int:
-        """The stored rows of one DMA."""
-        return math.gcd(self.keys // self.k.fold, self.k.rows)
+        """The number of stored rows that one DMA copies."""
+        return math.gcd(self.block_kv // self.k.fold, self.k.rows)
 
     @property
     def pieces(self) -> int:
-        return self.keys // self.k.fold // self.piece
+        return self.block_kv // self.k.fold // self.piece
 
 
 class _Refs(NamedTuple):
@@ -81,10 +86,10 @@ class _Refs(NamedTuple):
     table: Ref
     q: Ref
     weights: Ref
-    """`[1, rows]`."""
+    """Each row's head weight, `[1, rows]`."""
     k: Ref
     per_key: Ref
-    """`[B, 2, keys]`: each key's scale, and whether it is on a page."""
+    """Each key's scale, and whether it is on a page, as `[B, 2, keys]`."""
     ranks: Ref
     k_buffer: Ref
     per_key_buffer: Ref
@@ -94,18 +99,21 @@ class _Refs(NamedTuple):
     dma: Ref
 
 
-def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
-    """`[B, >= T, >= capacity]`, defined where a query sees a key. The pool has the layout `tiling.k`."""
-    (batch, queries, heads, _), k = args.q.shape, tiling.k
-    padded, rows = round_up(queries, tiling.queries), tiling.queries * tiling.heads
-    tiles, width = (
-        padded // tiling.queries,
-        round_up(args.page_table.shape[1] * k.rows * k.fold, tiling.keys),
-    )
-    sizes = {1: padded, 2: tiling.heads}
-    q = pad_to(jnp.tile(args.q, k.fold), sizes | {3: k.lanes}).reshape(batch, tiles, rows, k.lanes)
-    weights = pad_to(args.weights.astype(jnp.float32), sizes).reshape(batch, tiles, 1, rows)
-    weights = pad_to(weights, {3: round_up(rows, TPU_LANES)})
+def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Array:
+    """Returns `[B, >= T, >= capacity]` ranks, which are defined where a query sees a key.
+
+    The pool must have the layout `tiling.k`.
+    """
+    batch, num_queries, num_heads, _ = args.q.shape
+    k = tiling.k
+    padded_queries = round_up(num_queries, tiling.block_q)
+    num_rows = tiling.block_q * tiling.heads
+    num_q_tiles = padded_queries // tiling.block_q
+    width = round_up(args.page_table.shape[1] * k.rows * k.fold, tiling.block_kv)
+    sizes = {1: padded_queries, 2: tiling.heads}
+    q = pad_to(jnp.tile(args.q, k.fold), sizes | {3: k.lanes}).reshape(batch, num_q_tiles, num_rows, k.lanes)
+    weights = pad_to(args.weights.astype(jnp.float32), sizes).reshape(batch, num_q_tiles, 1, num_rows)
+    weights = pad_to(weights, {3: round_up(num_rows, TPU_LANES)})
     exists = (args.page_table >= 0) & (args.page_table < args.k.pages)
     table = jnp.where(exists, args.page_table, 0)[:, None]
     exists = pad_to(jnp.repeat(exists.astype(jnp.float32), k.rows * k.fold, 1), {1: width})
@@ -116,12 +124,12 @@ def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
         return pl.BlockSpec((None, None, *x.shape[2:]), lambda sequence, tile, *_: (sequence, tile, 0, 0))
 
     ranks = launch(
-        lambda *refs: _kernel(_Refs(*refs), tiling, heads),
+        lambda *refs: _kernel(_Refs(*refs), tiling, num_heads),
         name="index_scores",
         target=target,
-        out_shape=jax.ShapeDtypeStruct((batch, tiles, tiling.queries, width), jnp.int32),
+        out_shape=jax.ShapeDtypeStruct((batch, num_q_tiles, tiling.block_q, width), jnp.int32),
         num_scalar_prefetch=2,
-        grid=(batch, tiles),
+        grid=(batch, num_q_tiles),
         parallel_axes=2,
         in_specs=[
             pl.BlockSpec(
@@ -132,29 +140,30 @@ def index_scores(args: IndexerArgs, tiling: Tiling, target: Target) -> Array:
         out_specs=HBM,
         scratch_shapes=[
             pltpu.VMEM((2, tiling.pieces, tiling.piece, k.lanes), k.dtype),
-            pltpu.VMEM((2, 2, tiling.keys), jnp.float32),
-            pltpu.VMEM((2, tiling.queries, tiling.keys), jnp.int32),
+            pltpu.VMEM((2, 2, tiling.block_kv), jnp.float32),
+            pltpu.VMEM((2, tiling.block_q, tiling.block_kv), jnp.int32),
             pltpu.VMEM((weights.shape[3], TPU_LANES), jnp.float32),
-            pltpu.VMEM((tiling.keys, k.lanes), jnp.float32) if k.fold > 1 else None,
+            pltpu.VMEM((tiling.block_kv, k.lanes), jnp.float32) if k.fold > 1 else None,
             pltpu.SemaphoreType.DMA((2, 2)),
         ],
     )(
-        stored_keys.tile_ranges(args, tiling.queries, tiling.keys).reshape(-1),
+        stored_keys.tile_ranges(args, tiling.block_q, tiling.block_kv).reshape(-1),
         *(args.layer[None], table, q, weights, args.k.data, per_key),
     )
-    return stored_keys.by_position(ranks.reshape(batch, padded, width), args)
+    return stored_keys.by_position(ranks.reshape(batch, padded_queries, width), args)
 
 
-def _kernel(refs: _Refs, tiling: Tiling, heads: int) -> None:
+def _kernel(refs: _Refs, tiling: ScoreTiling, heads: int) -> None:
     sequence, tile = pl.program_id(0), pl.program_id(1)
     step, steps = sequence * pl.num_programs(1) + tile, pl.num_programs(0) * pl.num_programs(1)
     first, stop = refs.tile_ranges[step], refs.tile_ranges[steps + step]
 
     def keys_of(block: Array) -> pl.Slice:
-        return pl.ds(pl.multiple_of(block * tiling.keys, tiling.keys), tiling.keys)
+        return pl.ds(pl.multiple_of(block * tiling.block_kv, tiling.block_kv), tiling.block_kv)
 
     def fetch(block: Array) -> None:
-        slot, per_page = block & 1, tiling.k.rows // tiling.piece
+        slot = block & 1
+        per_page = tiling.k.rows // tiling.piece
         pltpu.async_copy(
             refs.per_key.at[sequence, :, keys_of(block)], refs.per_key_buffer.at[slot], refs.dma.at[0, slot]
         )
@@ -169,7 +178,8 @@ def _kernel(refs: _Refs, tiling: Tiling, heads: int) -> None:
             )
 
     def write(block: Array) -> Any:
-        source, done = refs.ranks_buffer.at[block & 1], refs.dma.at[1, block & 1]
+        source = refs.ranks_buffer.at[block & 1]
+        done = refs.dma.at[1, block & 1]
         return pltpu.make_async_copy(source, refs.ranks.at[sequence, tile, :, keys_of(block)], done)
 
     pl.when(first < stop)(lambda: fetch(first))
@@ -179,20 +189,19 @@ def _kernel(refs: _Refs, tiling: Tiling, heads: int) -> None:
     def _(block: Array) -> None:
         slot = block & 1
         pl.when(block + 1 < stop)(lambda: fetch(block + 1))
-        for buffer in (
-            refs.k_buffer,
-            refs.per_key_buffer,
-        ):  # A wait needs only the size of what it waits for.
+        # A wait needs only the size of what it waits for.
+        for buffer in (refs.k_buffer, refs.per_key_buffer):
             pltpu.make_async_copy(buffer.at[slot], buffer.at[slot], refs.dma.at[0, slot]).wait()
         pl.when(block >= first + 2)(lambda: write(block - 2).wait())
-        scores, per_key = _score_block(refs, tiling, heads, slot), refs.per_key_buffer[slot]
+        scores = _score_block(refs, tiling, heads, slot)
+        per_key = refs.per_key_buffer[slot]
         refs.ranks_buffer[slot] = jnp.where(per_key[1:] > 0, rank(scores * per_key[:1]), HIDDEN)
         write(block).start()
 
     pl.loop(jnp.maximum(stop - 2, first), stop)(lambda block: write(block).wait())
 
 
-def _score_block(refs: _Refs, tiling: Tiling, heads: int, slot: Array) -> Array:
+def _score_block(refs: _Refs, tiling: ScoreTiling, heads: int, slot: Array) -> Array:
     narrow = jnp.float32 not in (refs.q.dtype, tiling.k.dtype)
     dtype, precision = (jnp.bfloat16, lax.Precision.DEFAULT) if narrow else (jnp.float32, None)
     k = refs.k_buffer[slot].astype(jnp.float32 if tiling.k.fold > 1 else dtype).reshape(-1, tiling.k.lanes)
@@ -206,8 +215,8 @@ def _score_block(refs: _Refs, tiling: Tiling, heads: int, slot: Array) -> Array:
     products = lax.dot_general(
         refs.q[...].astype(dtype), k, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32
     )
-    weights = jnp.concatenate([refs.row_weights[: len(products)]] * (tiling.keys // TPU_LANES), 1)
-    terms = (jnp.maximum(products, 0.0) * weights).reshape(tiling.queries, tiling.heads, tiling.keys)
+    weights = jnp.concatenate([refs.row_weights[: len(products)]] * (tiling.block_kv // TPU_LANES), 1)
+    terms = (jnp.maximum(products, 0.0) * weights).reshape(tiling.block_q, tiling.heads, tiling.block_kv)
     if heads < tiling.heads:  # A head of padding gives NaN for an infinite key.
         terms = jnp.where(lax.broadcasted_iota(jnp.int32, terms.shape, 1) < heads, terms, 0.0)
     return terms.sum(1)

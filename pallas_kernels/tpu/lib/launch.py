@@ -35,7 +35,7 @@ _TYPES = (
 
 
 def refusal(target: Target, *dtypes: DTypeLike) -> str | None:
-    """Why no kernel can handle values of these types on this TPU, if so."""
+    """Returns why no kernel can handle values of these types on this TPU, or None if one can."""
     if not target.interpret and re.search(r"v[234]", target.kind):
         return f"the kernels are built for TPU v5e and later, not for {target.kind}"
     for dtype in dtypes:
@@ -45,7 +45,7 @@ def refusal(target: Target, *dtypes: DTypeLike) -> str | None:
 
 
 def resident_room(target: Target) -> int:
-    """The bytes of vector memory that a kernel may keep for its whole run, beside its tiles."""
+    """Returns the bytes of vector memory that a kernel may keep for its whole run, beside its tiles."""
     capacity = 128 << 20 if re.search(r"v5 lite|v5e|v6", target.kind) else 64 << 20
     return capacity - _BESIDE_RESIDENT - (8 << 20)
 
@@ -61,17 +61,17 @@ def launch(
     own_copies: bool = True,
     resident_bytes: int = 0,
     **grid_spec: Any,
-) -> Any:
-    """A kernel with prefetched scalars. All but the first `parallel_axes` of its grid run in order.
+) -> Callable[..., Any]:
+    """Returns a kernel with prefetched scalars. All but the first `parallel_axes` of its grid run in order.
 
     A kernel without `own_copies` has no races, so the interpreter does not look for them, which is slow.
     """
     semantics: list[Any] = [
         "parallel" if a < parallel_axes else "arbitrary" for a in range(len(grid_spec["grid"]))
     ]
-    # The kernels check every page id themselves, and the interpreter checks that they do. It has one core,
-    # and fails on the semantics of a grid that `vmap` has extended.
     limit = max(_VMEM_LIMIT, resident_bytes + _BESIDE_RESIDENT)
+    # Bounds checks are off: the kernels check every page id themselves, and the interpreter checks that they
+    # do. The interpreter has one core, and fails on the semantics of a grid that `vmap` has extended.
     params = pltpu.CompilerParams(
         None if target.interpret else semantics, vmem_limit_bytes=limit, disable_bounds_checks=True
     )
@@ -87,7 +87,7 @@ def launch(
 
 
 def laid_out_as_whole(chunk: Array, target: Target) -> Array:
-    """A chunk of a `[B, T, H, D]` array, in the layout that XLA gives such an array when it is an argument.
+    """Puts a chunk of a `[B, T, H, D]` array in the layout that XLA gives such an array as an argument.
 
     Otherwise the kernel's layout spreads to the whole array, which is then copied before or after the loop.
     An empty kernel fixes the layout, since `with_layout_constraint` cannot be exported.
@@ -103,7 +103,7 @@ def laid_out_as_whole(chunk: Array, target: Target) -> Array:
 
 
 def words_outside(pool: Array, target: Target) -> Array:
-    """A kernel takes its pool's `bitcast` to words. The interpreter lacks that, so it gets words."""
+    """Returns the pool as 32-bit words for the interpreter, which cannot `bitcast` a ref as kernels do."""
     if not target.interpret or pool.dtype.itemsize == 4:
         return pool
     rows = pool.reshape(*pool.shape[:2], -1, 4 // pool.dtype.itemsize, pool.shape[3])

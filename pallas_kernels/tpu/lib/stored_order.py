@@ -14,7 +14,7 @@ from jaxops._core.sizes import ceil_pow2, round_up
 
 
 def stored_order(shape: tuple[int, ...], dtype: DTypeLike) -> list[int]:
-    """Outermost first. The last two are the pair that tiles pad the least, and the latest such pair."""
+    """Returns the axes, outermost first. The last two are the latest pair that tiles pad the least."""
     packed = max(4 // jnp.dtype(dtype).itemsize, 1)
 
     def padding(pair: tuple[int, int]) -> float:

@@ -8,7 +8,7 @@ from jaxops._core.sizes import largest_divisor, pad_to
 
 
 def div(x: Array | int, n: int) -> Array:
-    """`x // n` for `x >= 0`. The scalar unit is slow to divide, so powers of two shift."""
+    """Returns `x // n` for `x >= 0`. The scalar unit is slow to divide, so powers of two shift."""
     x = jnp.asarray(x, jnp.int32)
     return x >> (n.bit_length() - 1) if n & (n - 1) == 0 else lax.div(x, jnp.int32(n))
 
@@ -18,17 +18,17 @@ def rem(x: Array | int, n: int) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """`x` in 32 bits, the only width at which every TPU can select and rotate single rows."""
+    """Returns `x` in 32 bits, the only width at which every TPU can select and rotate single rows."""
     return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
 
 
 def rows_within_a_page(layout: PageLayout, at_most: int) -> int:
-    """The most stored rows, in whole tiles and at least one, that divide a page."""
+    """Returns the most stored rows, in whole tiles and at least one, that divide a page."""
     return TPU_SUBLANES * largest_divisor(layout.rows // TPU_SUBLANES, at_most // TPU_SUBLANES)
 
 
 def in_token_range(shape: tuple[int, ...], layout: PageLayout, start: Array | int, end: Array) -> Array:
-    """Which elements of stored `[..., rows, lanes]` belong to its tokens `[start, end)`."""
+    """Returns which elements of a stored `[..., rows, lanes]` tile belong to its tokens `[start, end)`."""
     token = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 2)
     if layout.fold > 1:
         token = token * layout.fold + div(

@@ -16,36 +16,36 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxops._core.pool import TPU_LANES, PageLayout
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
 from jaxops.pallas_kernels.tpu.lib.tiles import div
-from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists
+from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists
 
 
 @dataclasses.dataclass(frozen=True)
-class Gather:
-    """Inside a kernel: one query's slots."""
+class DmaGather:
+    """Gathers one query's slots inside a kernel, by DMA."""
 
-    geometry: Geometry
-    lists: Lists
+    geometry: GatherGeometry
+    lists: SlotLists
     pools: Sequence[Ref]
-    """`[pages, G, rows, lanes]`, in words."""
+    """The pools as 32-bit words, each `[pages, G, rows, lanes]`."""
     buffers: Sequence[Ref]
-    """`[2, G, tile, lanes]`."""
+    """A double buffer for each pool, `[2, G, tile, lanes]`."""
     landed: Ref
     sums: Ref = None
-    """Like the pool, in the backward pass."""
+    """The gradient's sums in the backward pass, laid out like the pool."""
     sums_buffer: Ref = None
     moved: Ref = None
 
     @staticmethod
-    def scratch(geometry: Geometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
-        def tiles(pool: Array, *count: int) -> Any:
+    def scratch(geometry: GatherGeometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
+        def tiles(pool: Array, *count: int) -> pl.MemoryRef:
             words = pool.dtype if pool.dtype == jnp.float32 else jnp.uint32
             return pltpu.VMEM((*count, pool.shape[1], geometry.tile, pool.shape[3]), words)
 
         for_sums = (tiles(sums[0]), pltpu.SemaphoreType.DMA(())) if sums else ()
         return [tiles(x, 2) for x in pools], pltpu.SemaphoreType.DMA((2,)), *for_sums
 
-    def for_slots(self, tile: Array | int, body: Callable[[Any, Array, Array], None]) -> None:
-        """Calls `body(row of a buffer, page, token)`."""
+    def for_slots(self, tile: Array | int, body: Callable[[pl.Slice, Array, Array], None]) -> None:
+        """Calls `body(row of a buffer, page, token)` for each slot of a tile."""
         size = self.geometry.tile
 
         @pl.loop(0, size, unroll=self.geometry.config.copies_together)
@@ -58,7 +58,7 @@ class Gather:
             )
 
     def fetch(self, tile: Array | int) -> None:
-        def start(row: Any, page: Array, token: Array) -> None:
+        def start(row: pl.Slice, page: Array, token: Array) -> None:
             for pool, buffer, layout in zip(self.pools, self.buffers, self.geometry.layouts, strict=True):
                 words = pl.ds(div(token, layout.fold * 4 // layout.dtype.itemsize), 1)
                 pltpu.async_copy(
@@ -94,7 +94,7 @@ class Gather:
         pl.when(self.lists.tiles[0, 0] > 0)(lambda: wait_for(self.sums_buffer, self.moved))
 
     def _move_sums(self, tile: Array, write: bool) -> None:
-        def move(row: Any, page: Array, token: Array) -> None:
+        def move(row: pl.Slice, page: Array, token: Array) -> None:
             ends = self.sums.at[page, :, pl.ds(token, 1)], self.sums_buffer.at[:, row]
             pltpu.async_copy(*(ends[::-1] if write else ends), self.moved)
 
@@ -107,10 +107,11 @@ def wait_for(buffer: Ref, semaphore: Ref) -> None:
 
 
 def unpack(words: Array, layout: PageLayout, marks: Array) -> Array:
-    """float32 `[G, tile, lanes]`, zero in empty slots. A token of a folded row keeps its lanes."""
+    """Returns float32 `[G, tile, lanes]`, zero in empty slots. A token of a folded row keeps its lanes."""
     token = jnp.broadcast_to(marks, (TPU_LANES, marks.shape[1])).T
     token = jnp.concatenate([token] * (layout.lanes // TPU_LANES), 1)
-    wanted, size = token >= 0, layout.dtype.itemsize
+    wanted = token >= 0
+    size = layout.dtype.itemsize
     if layout.fold > 1:
         wanted &= div(lax.broadcasted_iota(jnp.int32, token.shape, 1), layout.head_dim) == token & (
             layout.fold - 1

@@ -12,19 +12,19 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, words_outside
 from jaxops.pallas_kernels.tpu.lib.tiles import rem
-from jaxops.pallas_kernels.tpu.sparse.fetched_rows import Gather
-from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists
+from jaxops.pallas_kernels.tpu.sparse.fetched_rows import DmaGather
+from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists
 from jaxops.pallas_kernels.tpu.sparse.resident_rows import ResidentGather
 
-AnyGather = Gather | ResidentGather
+AnyGather = DmaGather | ResidentGather
 
 
 def for_each_query(
     kernel: Callable[..., None],
     name: str,
-    geometry: Geometry,
+    geometry: GatherGeometry,
     target: Target,
-    lists: Lists,
+    lists: SlotLists,
     pools: Sequence[Array],
     *,
     sequences: int,
@@ -39,29 +39,31 @@ def for_each_query(
     `sums`, laid out like the pool, are changed in place by one query after another, and returned last.
     """
     pools = [words_outside(x, target) for x in pools]
-    in_place, queries = [] if sums is None else [sums], len(lists.tiles) // sequences
+    in_place = [] if sums is None else [sums]
+    queries_per_sequence = len(lists.tiles) // sequences
 
     def own(x: Any, **options: Any) -> pl.BlockSpec:
         return pl.BlockSpec((None, *x.shape[1:]), lambda query: (query, *[0] * (x.ndim - 1)), **options)
 
-    def body(lists: Lists, pools: list[Ref], inputs: list[Ref], *refs: Any) -> None:
+    def body(lists: SlotLists, pools: list[Ref], inputs: list[Ref], *refs: Any) -> None:
         *rest, buffers = refs[len(in_place) :]
         sums = [rest.pop(len(results)) for _ in in_place]
         if not geometry.resident:
             pools = [x if x.dtype.itemsize == 4 else x.bitcast(jnp.uint32) for x in pools]
             kernel(
-                Gather(geometry, lists, pools, buffers[0], buffers[1], *sums, *buffers[2:]), *inputs, *rest
+                DmaGather(geometry, lists, pools, buffers[0], buffers[1], *sums, *buffers[2:]), *inputs, *rest
             )
             return
-        pages, query = [x.at[lists.pages[0, 0]] for x in (*pools, *sums)], rem(pl.program_id(0), queries)
+        pages = [x.at[lists.pages[0, 0]] for x in (*pools, *sums)]
+        query = rem(pl.program_id(0), queries_per_sequence)
         pl.when(query == 0)(lambda: pltpu.sync_copy(pages, buffers[0]))
         kernel(ResidentGather(geometry, lists, *buffers), *inputs, *rest)
         if sums:
-            pl.when(query == queries - 1)(lambda: pltpu.sync_copy(buffers[0][1], pages[1]))
+            pl.when(query == queries_per_sequence - 1)(lambda: pltpu.sync_copy(buffers[0][1], pages[1]))
 
     if geometry.resident:
         lists = lists._replace(tokens=lists.tokens * geometry.token_rows)
-    buffers = (ResidentGather if geometry.resident else Gather).scratch(geometry, pools, in_place)
+    buffers = (ResidentGather if geometry.resident else DmaGather).scratch(geometry, pools, in_place)
     inputs = (lists, list(pools), [*per_query, *shared], *in_place)
     return launch(
         body,
@@ -74,7 +76,7 @@ def for_each_query(
         parallel_axes=int(sums is None and not geometry.resident),
         aliases={len(jax.tree.leaves(inputs)) - 1: len(results)} if in_place else None,
         in_specs=[
-            Lists._make([*(own(x, memory_space=pltpu.SMEM) for x in lists[:3]), own(lists.marks)]),
+            SlotLists._make([*(own(x, memory_space=pltpu.SMEM) for x in lists[:3]), own(lists.marks)]),
             [HBM] * len(pools),
             [*map(own, per_query), *(pl.BlockSpec(x.shape, lambda _, x=x: (0,) * x.ndim) for x in shared)],
             *[HBM] * len(in_place),

@@ -1,8 +1,10 @@
 """The target of the indexer's loss for TPU: each slot's attention weight, summed over heads.
 
 One grid step owns a query, and gathers its keys once, as `sparse_attention` does. Its logits stay in vector
-memory until their log-sum-exp is known. XLA takes the divergence, on `[T, K]` values. Moving the rows
-bounds it.
+memory until their log-sum-exp is known. XLA takes the divergence, on `[T, K]` values. Moving the rows bounds
+it.
+
+The loss is that of the sparse training stage of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import jax
@@ -19,7 +21,7 @@ from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
 from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
-from jaxops.pallas_kernels.tpu.sparse.plan import Lists, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.plan import SlotLists, one_pool, sparse_refusal
 from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
 
 _MOST_LOGITS = 1 << 22
@@ -33,13 +35,13 @@ def support(spec: SparseSpec, target: Target) -> Support:
 
 def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
     attention = args.attention
-    lse = args.lse
     geometry, pool = one_pool(attention, target)
     constants = per_head(geometry, attention.scale, attention.sinks[None, None])[0]
 
     def kernel(gather: AnyGather, q_ref: Ref, *refs: Ref) -> None:
         *given_lse, constants_ref, mass_ref, logits_ref = refs
-        scale, sinks = constants_ref[:, :, :1], constants_ref[:, :, 1:]
+        scale = constants_ref[:, :, :1]
+        sinks = constants_ref[:, :, 1:]
 
         def keep(
             tile: Array, marks: Array, rows: list[Array], state: tuple[Array, Array]
@@ -47,20 +49,22 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             logits = logits_ref[tile] = logits_of(geometry, q_ref[...], rows[0], scale, marks)
             if given_lse:
                 return state
-            top = jnp.maximum(state[0], logits.max(2, keepdims=True))
-            return top, state[1] * jnp.exp(state[0] - top) + jnp.exp(logits - top).sum(2, keepdims=True)
+            previous_max, denominator = state
+            running_max = jnp.maximum(previous_max, logits.max(2, keepdims=True))
+            denominator *= jnp.exp(previous_max - running_max)
+            return running_max, denominator + jnp.exp(logits - running_max).sum(2, keepdims=True)
 
-        top = jnp.maximum(sinks, FLOOR)
-        top, total = gather.fold(keep, (top, jnp.exp(sinks - top)))
-        lse = given_lse[0][...] if given_lse else top + jnp.log(total)
-        lse = jnp.where(lax.broadcasted_iota(jnp.int32, lse.shape, 1) < geometry.heads.ratio, lse, jnp.inf)
+        running_max = jnp.maximum(sinks, FLOOR)
+        running_max, denominator = gather.fold(keep, (running_max, jnp.exp(sinks - running_max)))
+        lse = given_lse[0][...] if given_lse else running_max + jnp.log(denominator)
+        lse = jnp.where(lax.broadcasted_iota(jnp.int32, lse.shape, 1) < geometry.spec.ratio, lse, jnp.inf)
 
         @pl.loop(0, gather.lists.tiles[0, 0])
         def _(tile: Array) -> None:
             mass_ref[pl.ds(tile, 1)] = jnp.exp(logits_ref[tile] - lse).sum(0).sum(0, keepdims=True)
 
     def of_chunk(chunk: Chunk) -> Array:
-        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(attention.indices))
+        lists = SlotLists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(attention.indices))
         q = geometry.by_group(chunk.queries_of(attention.q), geometry.layouts[0].lanes)
         (mass,) = for_each_query(
             kernel,
@@ -70,11 +74,11 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             lists,
             [pool],
             sequences=chunk.shape[0],
-            per_query=[q] if lse is None else [q, per_head(geometry, chunk.queries_of(lse))],
+            per_query=[q] if args.lse is None else [q, per_head(geometry, chunk.queries_of(args.lse))],
             shared=[constants],
             results=[jax.ShapeDtypeStruct(lists.marks.shape, jnp.float32)],
             scratch=[pltpu.VMEM((lists.marks.shape[1], *q.shape[1:3], geometry.tile), jnp.float32)],
         )
-        return mass.reshape(*chunk.shape, -1)[..., : geometry.heads.slots]
+        return mass.reshape(*chunk.shape, -1)[..., : geometry.spec.slots]
 
     return map_chunks(of_chunk, attention.q.shape, chunks(geometry, attention.q))

@@ -1,8 +1,10 @@
-"""The warm-up loss for TPU: the dense steps of `warmup`, each over a grid of tiles of queries and keys.
+"""The warm-up loss for TPU: the dense steps of `jaxops._core.warmup`, over tiles of queries and keys.
 
 A grid step multiplies one head's tile of queries by a tile of keys, and adds to a result that stays in vector
 memory along the grid's inner axes. Tiles that no query sees are neither fetched nor multiplied. The matrix
 unit bounds wide heads, and the exponentials narrow ones.
+
+The loss is that of the dense warm-up stage of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 import dataclasses
@@ -19,7 +21,7 @@ from jaxops._core.args.indexer import tile_range
 from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs, WarmupSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES
-from jaxops._core.sizes import ceil_div, pad_to, round_up
+from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR
@@ -32,7 +34,7 @@ _WIDEST = 1024
 @dataclasses.dataclass(frozen=True)
 class Config:
     block: int = 512
-    """Of queries, and of keys."""
+    """The most queries, and the most keys, in one tile."""
     chunk_pairs: int = warmup.CHUNK_PAIRS
 
 
@@ -57,7 +59,10 @@ def _multiply(a: Array, b: Array, axes: tuple[int, int]) -> Array:
 
 @dataclasses.dataclass
 class Steps:
-    """An array's axes are named as in `_Grid`."""
+    """The TPU's kernels for the steps that `warmup.loss` and `warmup.gradient` are made of.
+
+    An array's axes are named as in `_Grid`.
+    """
 
     target: Target
     rounds_factors = True
@@ -66,22 +71,26 @@ class Steps:
         return warmup.accelerator_chunks(args, config_for(Config, self.target).chunk_pairs)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
-        def add(z: Array, at: _At, ranges_ref: Ref, lse_ref: Ref) -> None:
-            key = at.first_key + lax.broadcasted_iota(jnp.int32, z.shape, 1)
-            logits = jnp.where((key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:]), z * at.scale, -jnp.inf)
-            top = jnp.maximum(jnp.maximum(lse_ref[...], logits.max(1, keepdims=True)), FLOOR)
-            total = jnp.exp(lse_ref[...] - top) + jnp.exp(logits - top).sum(1, keepdims=True)
-            lse_ref[...] = top + jnp.log(total)
+        def add(z: Array, tiles: _Tiles, ranges_ref: Ref, lse_ref: Ref) -> None:
+            key = tiles.first_key + lax.broadcasted_iota(jnp.int32, z.shape, 1)
+            logits = jnp.where(
+                (key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:]), z * tiles.scale, -jnp.inf
+            )
+            running_max = jnp.maximum(jnp.maximum(lse_ref[...], logits.max(1, keepdims=True)), FLOOR)
+            denominator = jnp.exp(lse_ref[...] - running_max) + jnp.exp(logits - running_max).sum(
+                1, keepdims=True
+            )
+            lse_ref[...] = running_max + jnp.log(denominator)
 
         ranges = jnp.stack([pairs.start, pairs.end], 2)
         grid = _Grid(pairs, "bhts", self.target)
         return grid.run("dense_lse", add, [(ranges, "bt.")], ("bht.", 1), start=-jnp.inf)[..., 0]
 
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
-        def add(z: Array, at: _At, per_head_ref: Ref, sums_ref: Ref) -> None:
+        def add(z: Array, tiles: _Tiles, per_head_ref: Ref, sums_ref: Ref) -> None:
             factor = per_head_ref[...]
             sums_ref[...] += (
-                jnp.exp(z * at.scale - factor) if term == "mass" else factor * jnp.maximum(z, 0.0)
+                jnp.exp(z * tiles.scale - factor) if term == "mass" else factor * jnp.maximum(z, 0.0)
             )
 
         return _Grid(pairs, "btsh", self.target).run(
@@ -89,14 +98,15 @@ class Steps:
         )
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
-        def of_queries(z: Array, at: _At, dy_ref: Ref, u_ref: Ref) -> None:
+        def of_queries(z: Array, tiles: _Tiles, dy_ref: Ref, u_ref: Ref) -> None:
             # A NaN is active, and shows.
-            u_ref[...] += _multiply(jnp.where(z <= 0, 0.0, dy_ref[...]), at.k, (1, 0))
+            u_ref[...] += _multiply(jnp.where(z <= 0, 0.0, dy_ref[...]), tiles.k, (1, 0))
 
-        def of_keys(z: Array, at: _At, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
-            dk_ref[...] += _multiply(jnp.where(z <= 0, 0.0, dy_ref[...] * weights_ref[...]), at.q, (0, 0))
+        def of_keys(z: Array, tiles: _Tiles, dy_ref: Ref, weights_ref: Ref, dk_ref: Ref) -> None:
+            dk_ref[...] += _multiply(jnp.where(z <= 0, 0.0, dy_ref[...] * weights_ref[...]), tiles.q, (0, 0))
 
-        dim, inputs = pairs.q.shape[3], [(dy, "bts"), (weights[..., None], "bht.")]
+        dim = pairs.q.shape[3]
+        inputs = [(dy, "bts"), (weights[..., None], "bht.")]
         lanes = round_up(dim, TPU_LANES)
         u = _Grid(pairs, "bhts", self.target).run("dense_dq", of_queries, inputs[:1], ("bht.", lanes))
         dk = _Grid(pairs, "bsth", self.target).run("dense_dk", of_keys, inputs, ("bs.", lanes))
@@ -104,7 +114,7 @@ class Steps:
 
 
 @dataclasses.dataclass(frozen=True)
-class _At:
+class _Tiles:
     """One grid step's tiles."""
 
     q: Array
@@ -115,7 +125,11 @@ class _At:
 
 @dataclasses.dataclass(frozen=True)
 class _Grid:
-    """Axes: `b` sequences, `h` heads, `g` key heads, `t` queries, `s` keys, and `.` one that is not cut."""
+    """A grid whose axes come in `order`, a string with a letter for each.
+
+    `b` is sequences, `h` heads, `g` key heads, `t` queries and `s` keys. In an array's axes, `.` is one that
+    is not cut.
+    """
 
     pairs: Pairs
     order: str
@@ -123,14 +137,16 @@ class _Grid:
 
     @property
     def sizes(self) -> dict[str, int]:
-        (batch, queries, heads, _), (_, keys, groups, _) = self.pairs.q.shape, self.pairs.k.shape
-        return {"b": batch, "h": heads, "g": groups, "t": queries, "s": keys}
+        batch, num_queries, num_heads, _ = self.pairs.q.shape
+        _, num_keys, num_groups, _ = self.pairs.k.shape
+        return {"b": batch, "h": num_heads, "g": num_groups, "t": num_queries, "s": num_keys}
 
     def tile(self, axis: str) -> int:
         if axis not in "ts":
             return 1
-        size, most = self.sizes[axis], config_for(Config, self.target).block
-        return round_up(ceil_div(size, ceil_div(size, most)), min(most, TPU_LANES))
+        size = self.sizes[axis]
+        most = config_for(Config, self.target).block
+        return round_up(pl.cdiv(size, pl.cdiv(size, most)), min(most, TPU_LANES))
 
     def padded(self, x: Array, axes: str) -> Array:
         return pad_to(
@@ -138,8 +154,8 @@ class _Grid:
         )
 
     def seen(self, at: dict[str, Array], ranges_ref: Ref) -> tuple[Array, Array]:
-        """The tiles of keys that this tile of queries sees."""
-        index = 2 * (at["b"] * ceil_div(self.sizes["t"], self.tile("t")) + at["t"])
+        """Returns the range of key tiles that this tile of queries sees."""
+        index = 2 * (at["b"] * pl.cdiv(self.sizes["t"], self.tile("t")) + at["t"])
         return ranges_ref[index], ranges_ref[index + 1]
 
     def spec(self, shape: Sequence[int], axes: str, is_input: bool = True) -> pl.BlockSpec:
@@ -167,8 +183,9 @@ class _Grid:
         result: tuple[str, int],
         start: float = 0,
     ) -> Array:
-        """Calls `add(products, at, *inputs, result)`. `result` is its axes and the size of its `.`."""
-        pairs, (axes, width) = self.pairs, result
+        """Calls `add(products, tiles, *inputs, result)`. `result` is its axes and the size of its `.`."""
+        pairs = self.pairs
+        axes, width = result
         dtype = jnp.bfloat16 if pairs.q.dtype == pairs.k.dtype == jnp.bfloat16 else jnp.float32
         q, k = (
             pad_to(x.astype(dtype), {3: round_up(x.shape[3], TPU_LANES)}).swapaxes(1, 2)
@@ -192,7 +209,7 @@ class _Grid:
 
             @pl.when((at["s"] >= first) & (at["s"] < stop))
             def _() -> None:
-                tiles = _At(q_ref[...], k_ref[...], at["s"] * self.tile("s"), scale_ref[0])
+                tiles = _Tiles(q_ref[...], k_ref[...], at["s"] * self.tile("s"), scale_ref[0])
                 add(_multiply(tiles.q, tiles.k, (1, 1)), tiles, *refs)
 
         found = launch(
@@ -201,7 +218,7 @@ class _Grid:
             target=self.target,
             out_shape=jax.ShapeDtypeStruct(shape, jnp.float32),
             num_scalar_prefetch=2,
-            grid=tuple(ceil_div(self.sizes[axis], self.tile(axis)) for axis in self.order),
+            grid=tuple(pl.cdiv(self.sizes[axis], self.tile(axis)) for axis in self.order),
             parallel_axes=4 - len(summed),
             own_copies=False,
             in_specs=[self.spec(x.shape, names) for x, names in inputs],

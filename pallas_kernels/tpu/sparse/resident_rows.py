@@ -14,29 +14,29 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
-from jaxops._core.sizes import ceil_div, round_up
+from jaxops._core.sizes import round_up
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
-from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists
+from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists
 
 _Places = list[tuple[pl.Slice, pl.Slice]]
 
 
-def _stride(geometry: Geometry) -> int:
+def _stride(geometry: GatherGeometry) -> int:
     return geometry.tile + 1  # Odd, so that a token's rows fall into different banks.
 
 
 @dataclasses.dataclass(frozen=True)
 class ResidentGather:
-    """Inside a kernel: one query's slots, as `Gather` has them. Tokens in `lists` are counted in rows."""
+    """Gathers one query's slots as `DmaGather` does. Tokens in `lists` are counted in rows."""
 
-    geometry: Geometry
-    lists: Lists
+    geometry: GatherGeometry
+    lists: SlotLists
     copies: Sequence[Ref]
-    """Of one page of the keys, and of their sums if there are any."""
+    """The resident copies of one page of the keys, and of their sums if there are any."""
     buffer: Ref
 
     @staticmethod
-    def scratch(geometry: Geometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
+    def scratch(geometry: GatherGeometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
         pages = (*pools, *sums)
         rows = round_up(geometry.token_rows * _stride(geometry), TPU_SUBLANES)
         return [pltpu.VMEM(x.shape[1:], x.dtype) for x in pages], pltpu.VMEM((rows, TPU_LANES), jnp.float32)
@@ -54,7 +54,7 @@ class ResidentGather:
         return lax.fori_loop(jnp.int32(0), self.lists.tiles[0, 0], body, state)
 
     def prepare_sums(self, tile: Array) -> None:
-        """They are at hand."""
+        """Does nothing, since the sums are already in vector memory."""
 
     def add_to_sums(self, tile: Array, rows: Array) -> None:
         def scatter(places: _Places) -> None:
@@ -69,21 +69,23 @@ class ResidentGather:
         self._for_slots(tile, scatter)
 
     def finish_sums(self) -> None:
-        """They are written back after their sequence's last query."""
+        """Does nothing, since the sums are written back after their sequence's last query."""
 
     def _matrices(self) -> list[list[pl.Slice]]:
-        """For each group, the buffer's rows of each 128 channels."""
+        """Returns, for each group, the buffer's rows of each 128 channels."""
         geometry = self.geometry
-        each = geometry.token_rows // geometry.heads.groups
+        each = geometry.token_rows // geometry.spec.groups
         found = [pl.ds(i * _stride(geometry), geometry.tile) for i in range(geometry.token_rows)]
         return [found[first : first + each] for first in range(0, len(found), each)]
 
     def _for_slots(self, tile: Array, body: Callable[[_Places], None]) -> None:
-        geometry, rows = self.geometry, self.geometry.token_rows
-        together = ceil_div(geometry.config.rows_together, 1 if rows <= TPU_SUBLANES else 4)
+        geometry = self.geometry
+        rows = self.geometry.token_rows
+        together = pl.cdiv(geometry.config.rows_together, 1 if rows <= TPU_SUBLANES else 4)
 
         @pl.loop(0, geometry.tile // together)
         def _(i: Array) -> None:
-            first, slots = tile * geometry.tile, [i * together + j for j in range(together)]
+            first = tile * geometry.tile
+            slots = [i * together + j for j in range(together)]
             tokens = [pl.ds(self.lists.tokens[0, first + slot], rows) for slot in slots]
             body([(pl.ds(x, rows, _stride(geometry)), token) for x, token in zip(slots, tokens, strict=True)])

@@ -3,6 +3,8 @@
 One grid step owns a query, with all its heads, and runs an online softmax over tiles of its slots. If the
 sequence's keys fit in vector memory they stay there, and the matrix unit and the row moves share the time.
 Otherwise the next tile's rows arrive from HBM, one DMA each, and the scalar unit that starts them bounds it.
+
+The operator is the sparse attention of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
 from collections.abc import Sequence
@@ -20,7 +22,7 @@ from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
 from jaxops.pallas_kernels.tpu.sparse.fetched_rows import unpack
 from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
-from jaxops.pallas_kernels.tpu.sparse.plan import Geometry, Lists, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists, one_pool, sparse_refusal
 
 
 def support(spec: SparseSpec, target: Target) -> Support:
@@ -31,44 +33,50 @@ def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, 
     geometry, pool = one_pool(args, target)
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
-        lists = Lists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(args.indices))
+        lists = SlotLists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(args.indices))
         factors = (args.scale, jnp.float32(1), args.sinks)
         return attend(geometry, chunk.queries_of(args.q), [pool], lists, factors, target, paged=False)
 
     return map_chunks(of_chunk, args.q.shape, chunks(geometry, args.q))
 
 
-def chunks(geometry: Geometry, q: Array) -> tuple[int, int]:
-    heads, lanes = geometry.heads, sum(x.lanes for x in geometry.layouts)
-    per_query = heads.groups * geometry.rows * (lanes + TPU_LANES) + 4 * heads.slots
+def chunks(geometry: GatherGeometry, q: Array) -> tuple[int, int]:
+    """Returns the sequences and the queries of one chunk."""
+    spec = geometry.spec
+    lanes = sum(x.lanes for x in geometry.layouts)
+    per_query = spec.groups * geometry.rows * (lanes + TPU_LANES) + 4 * spec.slots
     return chunk_shape(q.shape, max(geometry.config.chunk_elements // per_query, 1))
 
 
-def per_head(geometry: Geometry, *columns: Array) -> Array:
-    """`[n, G, rows, len(columns)]`, from `[b, t, H]` arrays. Heads of padding get 0."""
+def per_head(geometry: GatherGeometry, *columns: Array) -> Array:
+    """Stacks `[b, t, H]` arrays as `[n, G, rows, len(columns)]`. Heads of padding get 0."""
     return geometry.by_group(jnp.stack(jnp.broadcast_arrays(*columns), 3), len(columns))
 
 
-def logits_of(geometry: Geometry, q: Array, k: Array, scale: Array, marks: Array) -> Array:
-    """`[G, rows, tile]`, -inf in empty slots."""
+def logits_of(geometry: GatherGeometry, q: Array, k: Array, scale: Array, marks: Array) -> Array:
+    """Returns the scaled logits, `[G, rows, tile]`, with -inf in empty slots."""
     logits = geometry.multiply("grd,gsd->grs", q, k[..., : q.shape[2]])
     return jnp.where(marks[None] >= 0, logits * scale, -jnp.inf)
 
 
 def attend(
-    geometry: Geometry,
+    geometry: GatherGeometry,
     q: Array,
     pools: Sequence[Array],
-    lists: Lists,
+    lists: SlotLists,
     factors: tuple[Array, Array, Array],
     target: Target,
     paged: bool,
 ) -> tuple[Array, Array]:
-    """`factors` are the logits' and the values' scales, scalars or `[G]`, and the sinks."""
-    heads, (k_layout, v_layout) = geometry.heads, (geometry.layouts[0], geometry.layouts[-1])
-    scales = (jnp.broadcast_to(x, heads.groups).repeat(heads.ratio) for x in factors[:2])
+    """Returns the output and the log-sum-exp of one chunk of queries.
+
+    `factors` are the logits' and the values' scales, scalars or `[G]`, and the sinks.
+    """
+    spec = geometry.spec
+    k_layout, v_layout = geometry.layouts[0], geometry.layouts[-1]
+    scales = (jnp.broadcast_to(x, spec.groups).repeat(spec.ratio) for x in factors[:2])
     constants = per_head(geometry, *(x[None, None] for x in (*scales, factors[2])))[0]
-    queries = geometry.by_group(jnp.tile(q, k_layout.fold), round_up(heads.dim, TPU_LANES))
+    queries = geometry.by_group(jnp.tile(q, k_layout.fold), round_up(spec.dim, TPU_LANES))
 
     def kernel(gather: AnyGather, q_ref: Ref, constants_ref: Ref, out_ref: Ref, lse_ref: Ref) -> None:
         scale, v_scale, sinks = (constants_ref[:, :, i : i + 1] for i in range(3))
@@ -76,21 +84,24 @@ def attend(
         def step(tile: Array, marks: Array, rows: list[Array], state: tuple[Array, ...]) -> tuple[Array, ...]:
             if paged:
                 rows = [unpack(*pair, marks) for pair in zip(rows, geometry.layouts, strict=True)]
-            (old_top, total, out), rows = state, [x.astype(geometry.dtype) for x in rows]
+            previous_max, denominator, out = state
+            rows = [x.astype(geometry.dtype) for x in rows]
             logits = logits_of(geometry, q_ref[...], rows[0], scale, marks)
-            top = jnp.maximum(old_top, logits.max(2, keepdims=True))
-            decay, weights = jnp.exp(old_top - top), jnp.exp(logits - top)
+            running_max = jnp.maximum(previous_max, logits.max(2, keepdims=True))
+            rescale = jnp.exp(previous_max - running_max)
+            weights = jnp.exp(logits - running_max)
             values = geometry.multiply("grs,gsd->grd", weights, rows[-1][..., geometry.value_lanes])
-            return top, total * decay + weights.sum(2, keepdims=True), out * decay + values
+            return running_max, denominator * rescale + weights.sum(2, keepdims=True), out * rescale + values
 
-        top = jnp.maximum(sinks, FLOOR)
-        top, total, out = gather.fold(
-            step, (top, jnp.exp(sinks - top), jnp.zeros(out_ref.shape, jnp.float32))
+        running_max = jnp.maximum(sinks, FLOOR)
+        running_max, denominator, out = gather.fold(
+            step, (running_max, jnp.exp(sinks - running_max), jnp.zeros(out_ref.shape, jnp.float32))
         )
-        out_ref[...] = (out * jnp.where(total == 0, 0.0, v_scale / total)).astype(out_ref.dtype)
-        lse_ref[...] = top + jnp.log(total)
+        out_ref[...] = (out * jnp.where(denominator == 0, 0.0, v_scale / denominator)).astype(out_ref.dtype)
+        lse_ref[...] = running_max + jnp.log(denominator)
 
-    shape, lanes = queries.shape[:3], geometry.value_lanes.stop - geometry.value_lanes.start
+    shape = queries.shape[:3]
+    lanes = geometry.value_lanes.stop - geometry.value_lanes.start
     results = [
         jax.ShapeDtypeStruct((*shape, lanes), q.dtype if v_layout.fold == 1 else jnp.float32),
         jax.ShapeDtypeStruct((*shape, 1), jnp.float32),
@@ -109,4 +120,4 @@ def attend(
     )
     if v_layout.fold > 1:
         out = out.reshape(*shape, v_layout.fold, -1).sum(3).astype(q.dtype)
-    return geometry.by_head(out, q.shape[:2], heads.value_dim), geometry.by_head(lse, q.shape[:2], 1)[..., 0]
+    return geometry.by_head(out, q.shape[:2], spec.value_dim), geometry.by_head(lse, q.shape[:2], 1)[..., 0]

@@ -7,8 +7,11 @@ stays in vector memory with its sums, and the matrix unit and the row moves shar
 scalar unit, which starts three DMAs for each slot, bounds it.
 
 With 16-bit queries a first pass over the same slots corrects `delta`.
+
+As in FlashAttention-2 (arXiv:2307.08691), the weights are recomputed from the saved log-sum-exp.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,7 +27,7 @@ from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, laid_out_as_whole
 from jaxops.pallas_kernels.tpu.lib.tiles import merge_repeats
 from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
-from jaxops.pallas_kernels.tpu.sparse.plan import Lists, from_one_pool, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.plan import SlotLists, from_one_pool, one_pool, sparse_refusal
 from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
 
 
@@ -38,28 +41,33 @@ def support(spec: SparseSpec, target: Target) -> Support:
 
 def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
     forward = args.forward
-    (_, keys, _, dim), value_dim = forward.k.shape, args.cotangents.dout.shape[3]
+    _, num_keys, _, dim = forward.k.shape
+    value_dim = args.cotangents.dout.shape[3]
     geometry, pool = one_pool(forward, target, backward=True)
-    size, windows = geometry.layouts[0].page_size, geometry.windows
+    window_size = geometry.layouts[0].page_size
+    windows = geometry.windows
 
     def step(sums: Array, chunk: Chunk) -> tuple[Array, Array]:
-        known, indices = args.cotangents.part(chunk), chunk.queries_of(forward.indices)
+        cotangents = args.cotangents.part(chunk)
+        indices = chunk.queries_of(forward.indices)
         q = geometry.by_group(chunk.queries_of(forward.q), round_up(dim, TPU_LANES))
-        dout = geometry.by_group(known.dout, round_up(value_dim, TPU_LANES))
+        dout = geometry.by_group(cotangents.dout, round_up(value_dim, TPU_LANES))
         fresh = chunk.fresh[..., None].astype(jnp.float32)
 
-        def run(kernel: Any, name: str, window: Array | int, delta: Array, **results: Any) -> list[Array]:
-            first = window * size
-            slots = jnp.where((indices >= first) & (indices < keys), indices - first, size)
+        def run(
+            kernel: Callable[..., None], name: str, window: Array | int, delta: Array, **results: Any
+        ) -> list[Array]:
+            first = window * window_size
+            slots = jnp.where((indices >= first) & (indices < num_keys), indices - first, window_size)
             slots, counts = merge_repeats(slots, jnp.ones(slots.shape, jnp.float32))
             slots = jnp.where(jnp.diff(slots, axis=2, prepend=jnp.int32(-1)) > 0, slots, -1)
-            factors = per_head(geometry, forward.scale, known.lse, delta, fresh)
+            factors = per_head(geometry, forward.scale, cotangents.lse, delta, fresh)
             return for_each_query(
                 kernel,
                 name,
                 geometry,
                 target,
-                Lists.of_sequences(geometry, chunk.corner[0], slots, window),
+                SlotLists.of_sequences(geometry, chunk.corner[0], slots, window),
                 [pool],
                 sequences=chunk.shape[0],
                 per_query=[q, dout, factors, geometry.by_tile(counts, 0)],
@@ -68,16 +76,18 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
 
         def add_excess(window: Array, excess: Array) -> Array:
             result = jax.ShapeDtypeStruct(excess.shape, jnp.float32)
-            return (
-                excess
-                + run(_excess_kernel, "sparse_attention_excess", window, known.delta, results=[result])[0]
+            (part,) = run(
+                _excess_kernel, "sparse_attention_excess", window, cotangents.delta, results=[result]
             )
+            return excess + part
 
-        delta = known.delta
+        delta = cotangents.delta
         if forward.q.dtype != jnp.float32:
             zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
             excess = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_excess, zeros)
-            delta = known.corrected(geometry.by_head(excess, chunk.shape, 1)[..., 0], forward.sinks).delta
+            delta = cotangents.corrected(
+                geometry.by_head(excess, chunk.shape, 1)[..., 0], forward.sinks
+            ).delta
 
         def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
             result = jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)
@@ -103,7 +113,7 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
 def _excess_kernel(
     gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, excess_ref: Ref
 ) -> None:
-    """The sum that `Cotangents.corrected` takes."""
+    """Sums each head's `weights * (dweights - delta)`, which `Cotangents.corrected` takes."""
     geometry = gather.geometry
     scale, lse, delta = (per_head_ref[:, :, i : i + 1] for i in range(3))
 
@@ -120,12 +130,15 @@ def _excess_kernel(
 def _kernel(
     gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, dq_ref: Ref
 ) -> None:
-    geometry, key_lanes = gather.geometry, q_ref.shape[2]
+    geometry = gather.geometry
+    key_lanes = q_ref.shape[2]
     scale, lse, delta, fresh = (per_head_ref[:, :, i : i + 1] for i in range(4))
 
     def step(tile: Array, marks: Array, rows: list[Array], dq: Array) -> Array:
         gather.prepare_sums(tile)
-        q, dout, stored = q_ref[...], dout_ref[...], rows[0].astype(geometry.dtype)
+        q = q_ref[...]
+        dout = dout_ref[...]
+        stored = rows[0].astype(geometry.dtype)
         weights = jnp.exp(logits_of(geometry, q, stored, scale, marks) - lse)
         weights *= counts_ref[pl.ds(tile, 1)][None]
         dweights = geometry.multiply("grd,gsd->grs", dout, stored[..., geometry.value_lanes])

@@ -22,21 +22,21 @@ _SIGN = -(2**31)
 _MERGED = 16  # Registers of results that are merged into at once.
 
 
-class Refs(NamedTuple):
+class SelectionRefs(NamedTuple):
     x: Ref
-    """`[8, N]`, floats or their int32 ranks."""
+    """The rows, `[8, N]`, as floats or as their int32 ranks."""
     origins: Ref
-    """Like `x`: the index to report for each entry, or -1 to hide it. None stands for its position."""
+    """The index to report for each entry of `x`, or -1 to hide it. None stands for its position."""
     bounds: Ref
-    """`[3, 8, 1]`: each row's `start`, its `end`, and what to add to its positions."""
+    """Each row's `start`, its `end`, and what to add to its positions, as `[3, 8, 1]`."""
     out_values: Ref
-    """`[8, a power of two]`: the winners in 32 bits, then padding."""
+    """The winners in 32 bits and then padding, `[8, a power of two]`."""
     out_indices: Ref
     values: Ref
-    """Scratch for the results, a register at a time: `[n, 8, 128]`."""
+    """Scratch for the results, `[n, 8, 128]`, which is indexed a register at a time."""
     indices: Ref
     ranks: Ref
-    """Scratch, like `x`."""
+    """Scratch for the ranks, shaped like `x`."""
 
 
 def _pieces(tile: Array) -> list[Array]:
@@ -44,7 +44,7 @@ def _pieces(tile: Array) -> list[Array]:
 
 
 def _stack(tile: Array) -> Array:
-    """`[8, n * 128]` as `[n * 8, 128]`. It only renames registers."""
+    """Turns `[8, n * 128]` into `[n * 8, 128]`, which only renames registers."""
     return jnp.concatenate(_pieces(tile))
 
 
@@ -71,7 +71,7 @@ def _number(mask: Array, before: Array) -> tuple[Array, Array, Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Selector:
-    refs: Refs
+    refs: SelectionRefs
     k: int
     tile: int
     first: Array
@@ -90,15 +90,13 @@ class Selector:
         state = (jnp.zeros_like(ties), ties)
         lax.fori_loop(self.first, self.stop, lambda tile, state: self.keep(threshold, tile, *state), state)
         results = tuple(ref[...].reshape(-1, LANES) for ref in (self.refs.values, self.refs.indices))
-        for ref, x in zip(
-            (self.refs.out_values, self.refs.out_indices),
-            self.sort(*results) if sorted else results,
-            strict=True,
-        ):
+        results = self.sort(*results) if sorted else results
+        for ref, x in zip((self.refs.out_values, self.refs.out_indices), results, strict=True):
             ref[...] = jnp.concatenate([x[first : first + ROWS] for first in range(0, len(x), ROWS)], 1)
 
     def rank_tile(self, tile: Array) -> None:
-        x, bounds = self.refs.x[self.columns(tile)], self.refs.bounds[...]
+        x = self.refs.x[self.columns(tile)]
+        bounds = self.refs.bounds[...]
         position = tile * self.tile + lax.broadcasted_iota(jnp.int32, x.shape, 1)
         visible = (position >= bounds[0]) & (position < bounds[1])
         if self.refs.origins is not None:
@@ -108,7 +106,7 @@ class Selector:
         )
 
     def count_from(self, lowest: Array) -> Array:
-        """How many ranks in each row are at least `lowest`. Both are `[8, 128]`, the same in every lane."""
+        """Counts each row's ranks of at least `lowest`. Both are `[8, 128]`, the same in every lane."""
 
         def add(tile: Array, total: Array) -> Array:
             counts = [(x >= lowest).astype(jnp.int32) for x in _pieces(self.refs.ranks[self.columns(tile)])]
@@ -120,6 +118,8 @@ class Selector:
         return jnp.broadcast_to(total.sum(1, keepdims=True), lowest.shape).astype(jnp.int32)
 
     def find_threshold(self) -> Array:
+        """Returns each row's `k`-th best rank, found one bit at a time."""
+
         def try_bit(i: Array, lowest: Array) -> Array:
             trial = lowest ^ (1 << (31 - i))
             return jnp.where(self.count_from(trial) >= self.k, trial, lowest)
@@ -127,18 +127,18 @@ class Selector:
         return jnp.maximum(lax.fori_loop(0, 32, try_bit, jnp.full((ROWS, LANES), _SIGN, jnp.int32)), HIDDEN)
 
     def keep(self, threshold: Array, tile: Array, placed: Array, ties: Array) -> tuple[Array, Array]:
+        """Moves a tile's winners to their slots. Returns how many are placed, and how many ties are left."""
         registers = self.tile // LANES
-        ranks, threshold = (
-            _stack(self.refs.ranks[self.columns(tile)]),
-            jnp.concatenate([threshold] * registers),
-        )
+        ranks = _stack(self.refs.ranks[self.columns(tile)])
+        threshold = jnp.concatenate([threshold] * registers)
         within, before, after = _number(ranks == threshold, -ties)
         wins = (ranks > threshold) | ((ranks == threshold) & (within + before <= 0))
         within, before, placed = _number(wins, placed)
 
         # Lane `l` takes the winner whose slot is `l` modulo 128, which it finds by bisection.
         lane = lax.broadcasted_iota(jnp.int32, ranks.shape, 1)
-        nth, source = (lane - before) & (LANES - 1), jnp.zeros_like(lane)
+        nth = (lane - before) & (LANES - 1)
+        source = jnp.zeros_like(lane)
         for step in (64, 32, 16, 8, 4, 2, 1):
             source = jnp.where(_take(within, source + (step - 1)) <= nth, source + step, source)
         target = jnp.where(_take(within, source) > nth, (before + nth) >> 7, -1)
@@ -182,7 +182,8 @@ class Selector:
 
 def _bitonic_sort(ranks: Array, indices: Array, count: int) -> tuple[Array, Array]:
     """Sorts at least the first `count` slots of stacked rows: by falling rank, then by index."""
-    lane, registers = lax.broadcasted_iota(jnp.int32, ranks.shape, 1), len(ranks) // ROWS
+    lane = lax.broadcasted_iota(jnp.int32, ranks.shape, 1)
+    registers = len(ranks) // ROWS
     slot = (lax.broadcasted_iota(jnp.int32, ranks.shape, 0) >> 3) * LANES + lane
 
     def exchange(run: Array, stride: Array | int, own: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -196,7 +197,8 @@ def _bitonic_sort(ranks: Array, indices: Array, count: int) -> tuple[Array, Arra
         return jnp.where(swap, other[0], own[0]), jnp.where(swap, other[1], own[1])
 
     def merge_runs(level: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        run, widest = 2 << level, jnp.minimum(level, 6)
+        run = 2 << level
+        widest = jnp.minimum(level, 6)
         for stride in (LANES << i for i in reversed(range(registers.bit_length() - 1))):
             state = lax.cond(stride < run, functools.partial(exchange, run, stride), lambda same: same, state)
         return lax.fori_loop(0, widest + 1, lambda i, state: exchange(run, 1 << (widest - i), state), state)
