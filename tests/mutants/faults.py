@@ -15,109 +15,139 @@ class Fault(NamedTuple):
 GPU = {
     "paged_attention": Fault(
         "paged_attention",
-        "_attention_consumer.py",
-        "first = (self.work.first_tile + step) * tiling.keys",
-        "first = self.work.first_tile * tiling.keys",
+        "attention/consumer.py",
+        "first = (self.work.first_tile + step) * tiling.block_kv",
+        "first = self.work.first_tile * tiling.block_kv",
     ),
-    "merge_splits": Fault("paged_attention", "_merge_splits.py", "step * _IN_FLIGHT + i", "step * 0 + i"),
+    "merge_splits": Fault(
+        "paged_attention", "attention/merge_splits.py", "step * _IN_FLIGHT + i", "step * 0 + i"
+    ),
     "paged_cache_load": Fault(
-        "paged_cache", "paged_cache_load.py", "find_page(self.first + start)", "find_page(self.first)"
+        "paged_cache", "cache/paged_cache_load.py", "find_page(self.first + start)", "find_page(self.first)"
     ),
-    "paged_cache_store": Fault("paged_cache", "paged_cache_store.py", "block * tokens + i", "block * 0 + i"),
-    "kv_cache_shift": Fault("kv_cache", "kv_cache_shift.py", "(tile - first) * tile_width", "tile * 0"),
+    "paged_cache_store": Fault(
+        "paged_cache", "cache/paged_cache_store.py", "block * block_tokens + i", "block * 0 + i"
+    ),
+    "kv_cache_shift": Fault("kv_cache", "cache/kv_cache_shift.py", "(tile - first) * tile_width", "tile * 0"),
     "quant_rms_norm": Fault(
         "quant_rms_norm",
-        "quant_rms_norm.py",
+        "norm.py",
         "self.refs.waiting.at[:, pl.ds(i * _CHUNK, _CHUNK)]",
         "self.refs.waiting.at[:, pl.ds(0, _CHUNK)]",
     ),
     "sum": Fault("sum", "sum.py", "place, tile, step, wide", "place, tile, split * per_split, wide"),
-    "top_k": Fault("top_k", "_select.py", "jnp.minimum(tile + 1, tiles - 1)", "jnp.minimum(1, tiles - 1)"),
+    "top_k": Fault(
+        "top_k", "top_k/selection.py", "jnp.minimum(tile + 1, num_tiles - 1)", "jnp.minimum(1, num_tiles - 1)"
+    ),
     "index_scores": Fault(
         "lightning_indexer",
-        "_index_scores.py",
-        "(self.first_tile + step) * (KEYS // tiling.piece)",
-        "(self.first_tile + rem(step, tiling.stages)) * (KEYS // tiling.piece)",
+        "indexer/scores.py",
+        "(self.first_tile + step) * (BLOCK_KV // tiling.piece)",
+        "(self.first_tile + rem(step, tiling.stages)) * (BLOCK_KV // tiling.piece)",
     ),
     "lightning_indexer_grad": Fault(
-        "lightning_indexer_grad", "_gradient_block.py", "self.load_slots(tile + 2)", "self.load_slots(2)"
+        "lightning_indexer_grad",
+        "indexer/gradient_block.py",
+        "self.load_slots(tile + 2)",
+        "self.load_slots(2)",
     ),
     "lightning_indexer_sizes": Fault(
-        "lightning_indexer_grad", "_gradient_block.py", "pl.ds(tile * SLOTS, SLOTS)", "pl.ds(0, SLOTS)"
+        "lightning_indexer_grad", "indexer/gradient_block.py", "pl.ds(tile * SLOTS, SLOTS)", "pl.ds(0, SLOTS)"
     ),
     "sparse_attention": Fault(
         "sparse_attention",
-        "_sparse_gatherer.py",
+        "sparse/gatherer.py",
         "self.load_slots(tile + ahead + 1)",
         "self.load_slots(ahead + 1)",
     ),
     "paged_sparse_attention": Fault(
-        "paged_sparse_attention", "_sparse_gatherer.py", "zip(raw_of(tile),", "zip(raw_of(0),"
+        "paged_sparse_attention", "sparse/gatherer.py", "zip(raw_of(tile),", "zip(raw_of(0),"
     ),
     "sparse_attention_grad": Fault(
-        "sparse_attention", "_sparse_gradient_block.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
+        "sparse_attention", "sparse/gradient_block.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
     ),
     "sparse_attention_survey": Fault(
-        "key_offsets", "_sparse_survey.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
+        "key_offsets", "sparse/survey.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
     ),
     "attention_mass": Fault(
-        "indexer_loss", "indexer_kl_loss.py", "rem(step, self.tiling.pieces) * self.tiling.width", "step * 0"
+        "indexer_loss",
+        "sparse/indexer_kl_loss.py",
+        "rem(step, self.tiling.pieces) * self.tiling.width",
+        "step * 0",
     ),
-    "dense_lse": Fault("indexer_loss", "indexer_warmup_loss.py", "key_tile * TILE + plgpu", "plgpu"),
+    "dense_lse": Fault("indexer_loss", "sparse/indexer_warmup_loss.py", "key_tile * TILE + plgpu", "plgpu"),
     "dense_sums": Fault(
         "indexer_loss",
-        "indexer_warmup_loss.py",
+        "sparse/indexer_warmup_loss.py",
         "per_head_ref.at[sequence, head, _tile(tile)]",
         "per_head_ref.at[sequence, head % stream.ratio, _tile(tile)]",
     ),
     "dense_dq": Fault(
         "indexer_loss",
-        "indexer_warmup_loss.py",
+        "sparse/indexer_warmup_loss.py",
         "dy_ref.at[sequence, _tile(tile), _tile(key_tile)]",
         "dy_ref.at[sequence, _tile(tile), _tile(0)]",
     ),
-    "dense_dk": Fault("indexer_loss", "indexer_warmup_loss.py", "tile = split + i * splits", "tile = split"),
+    "dense_dk": Fault(
+        "indexer_loss", "sparse/indexer_warmup_loss.py", "tile = split + i * splits", "tile = split"
+    ),
 }
 
 TPU = {
     "paged_attention": Fault(
         "paged_attention",
-        "paged_attention.py",
-        "came, block * blocking.tokens",
-        "came, first * blocking.tokens",
+        "attention/paged_attention.py",
+        "has_landed, block * blocking.tokens",
+        "has_landed, first * blocking.tokens",
     ),
-    "paged_cache_load": Fault("paged_cache", "paged_cache_load.py", "pl.program_id(2) * pieces + i", "i"),
-    "paged_cache_store": Fault("paged_cache", "paged_cache_store.py", "(step * batch + i) * 4", "i * 4"),
-    "kv_cache_shift": Fault("kv_cache", "kv_cache_shift.py", "first_row + row < new", "row < new"),
-    "quant_rms_norm": Fault("quant_rms_norm", "quant_rms_norm.py", "scale_ref[i] =", "scale_ref[0] ="),
+    "paged_cache_load": Fault(
+        "paged_cache", "cache/paged_cache_load.py", "pl.program_id(2) * pieces + i", "i"
+    ),
+    "paged_cache_store": Fault(
+        "paged_cache", "cache/paged_cache_store.py", "(step * step_windows + i) * 4", "i * 4"
+    ),
+    "kv_cache_shift": Fault(
+        "kv_cache", "cache/kv_cache_shift.py", "first_row + row < new_rows", "row < new_rows"
+    ),
+    "quant_rms_norm": Fault("quant_rms_norm", "norm.py", "scale_ref[i] =", "scale_ref[0] ="),
     "sum": Fault("sum", "sum.py", "axes[a].size - i * block[a]", "axes[a].size - i * 0"),
-    "top_k": Fault("top_k", "_select.py", "pl.ds(step * count, count)", "pl.ds(0, count)"),
+    "top_k": Fault("top_k", "top_k/selection.py", "pl.ds(step * count, count)", "pl.ds(0, count)"),
     "index_scores": Fault(
-        "paged_lightning_indexer", "_index_scores.py", "block * tiling.pieces + i", "block * tiling.pieces"
+        "paged_lightning_indexer", "indexer/scores.py", "block * tiling.pieces + i", "block * tiling.pieces"
     ),
     "lightning_indexer_grad": Fault(
         "lightning_indexer_grad",
-        "lightning_indexer_grad.py",
+        "indexer/lightning_indexer_grad.py",
         "refs.rows[0, start + j]",
         "refs.rows[0, start]",
     ),
     "sparse_attention": Fault(
-        "sparse_attention", "_resident_rows.py", "tokens[0, first + slot]", "tokens[0, first + slots[0]]"
+        "sparse_attention",
+        "sparse/resident_rows.py",
+        "tokens[0, first + slot]",
+        "tokens[0, first + slots[0]]",
     ),
-    "paged_sparse_attention": Fault("paged_sparse_attention", "_sparse_rows.py", "tile * size + i", "i"),
+    "paged_sparse_attention": Fault(
+        "paged_sparse_attention", "sparse/fetched_rows.py", "tile * size + i", "i"
+    ),
     "sparse_attention_grad": Fault(
-        "sparse_attention", "_resident_rows.py", "+ self.buffer[slot] for", "+ self.buffer[places[0][0]] for"
+        "sparse_attention",
+        "sparse/resident_rows.py",
+        "+ self.buffer[slot] for",
+        "+ self.buffer[places[0][0]] for",
     ),
     "sparse_attention_excess": Fault(
-        "key_offsets", "sparse_attention_grad.py", "return excess + (weights", "return (weights"
+        "key_offsets", "sparse/sparse_attention_grad.py", "return excess + (weights", "return (weights"
     ),
     "attention_mass": Fault(
-        "indexer_loss", "indexer_kl_loss.py", "logits_ref[tile] - lse", "logits_ref[0] - lse"
+        "indexer_loss", "sparse/indexer_kl_loss.py", "logits_ref[tile] - lse", "logits_ref[0] - lse"
     ),
-    "dense_lse": Fault("indexer_loss", "indexer_warmup_loss.py", "at.first_key + lax", "lax"),
-    "dense_sums": Fault("indexer_loss", "indexer_warmup_loss.py", "sums_ref[...] += (", "sums_ref[...] = ("),
-    "dense_dq": Fault("indexer_loss", "indexer_warmup_loss.py", "u_ref[...] += ", "u_ref[...] = "),
-    "dense_dk": Fault("indexer_loss", "indexer_warmup_loss.py", "dk_ref[...] += ", "dk_ref[...] = "),
+    "dense_lse": Fault("indexer_loss", "sparse/indexer_warmup_loss.py", "tiles.first_key + lax", "lax"),
+    "dense_sums": Fault(
+        "indexer_loss", "sparse/indexer_warmup_loss.py", "sums_ref[...] += (", "sums_ref[...] = ("
+    ),
+    "dense_dq": Fault("indexer_loss", "sparse/indexer_warmup_loss.py", "u_ref[...] += ", "u_ref[...] = "),
+    "dense_dk": Fault("indexer_loss", "sparse/indexer_warmup_loss.py", "dk_ref[...] += ", "dk_ref[...] = "),
 }
 
 FAULTS = {
