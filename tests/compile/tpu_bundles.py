@@ -15,7 +15,7 @@ import tempfile
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention as jax_paged_attention
 
 from jaxops._cli.cases.inputs import BF16
-from jaxops._core.args.attention import Problem
+from jaxops._core.args.attention import PagedAttentionArgs
 from jaxops.pallas_kernels.tpu.attention.paged_attention import Config, _choose_blocking
 from tests.compile.cases import Case, Spec, cases_of, compile_for, ints
 from tests.compile.tpu_compiler import device, inner_loop_bundles
@@ -32,7 +32,7 @@ def bundles(tpu, folder, case):
 def main(tpu, folder):
     os.environ["LIBTPU_INIT_ARGS"] += f" --xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
     ours = cases_of("serving", "tpu")["attention-decode-64x8K"]
-    blocking = _choose_blocking(Problem(*ours.args("tpu")[:4], *[None] * 6), Config())
+    blocking = _choose_blocking(PagedAttentionArgs(*ours.args("tpu")[:4], *[None] * 8), Config())
     found = {"jaxops": bundles(tpu, folder, ours) / (blocking.tokens * blocking.heads)}
     pages = Spec((8, 8192, 64, 128), BF16)
     args = (Spec((64, 32, 128), BF16), pages, pages, ints(64), ints(64, 128))

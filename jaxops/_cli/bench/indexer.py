@@ -163,7 +163,7 @@ def scoring(sizes: Sizes) -> Case:
                 q, weights, start, start + sizes.length, keys, table, table[0, 0], None, selection
             )
             target = find_target(q)
-            tiling = module.Tiling.choose(q, keys.layout, target)
+            tiling = module.ScoreTiling.choose(q, keys.layout, target)
             return module.index_scores(call, tiling, target)
 
         return jitted(scores, *args, as_result=lambda ranks: unrank(ranks[:, -8:]))
