@@ -1,6 +1,5 @@
 """Every test runs under strict promotion, and every operator test on each implementation."""
 
-import contextlib
 import gc
 import os
 
@@ -9,9 +8,7 @@ import hypothesis.strategies
 import jax
 import pytest
 
-import jaxops
-from jaxops._core.config import using_configs
-from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
+from tests.support.implementations import KERNELS, execute_gpu_kernels_as_ptx, running, without_llvm_optimiser
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -33,8 +30,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("jaxops")
 
-as_ptx = None
-
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
@@ -51,9 +46,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    global as_ptx
     if config.getoption("--ptx"):
-        from tests.support.ptx.launch import as_ptx
+        execute_gpu_kernels_as_ptx()
     if config.getoption("--tf32"):
         from tests.support import tf32
 
@@ -98,49 +92,6 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@contextlib.contextmanager
-def running(name, shipped=False):
-    """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted.
-
-    The interpreter is slow, so there a kernel gets a small config, unless the `shipped` one is asked for.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jaxops.use_implementation(name))
-        if name == "gpu":  # These kernels keep 16 bits at the default precision, which is how users run them.
-            stack.enter_context(jax.default_matmul_precision(None))
-        if name == "gpu" and as_ptx:
-            stack.enter_context(as_ptx())
-        elif name in ("gpu", "tpu"):
-            on_chip = jax.default_backend() == name
-            needed = KERNELS_NEED if on_chip else INTERPRETERS_NEED
-            if jax.__version_info__ < needed:
-                pytest.skip(f"the {name} kernels need jax {needed} here; this is {jax.__version__}")
-            if not on_chip:
-                stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
-                stack.enter_context(jaxops.interpret())
-                stack.enter_context(interpreter_checks())
-                stack.enter_context(without_llvm_optimiser())
-                stack.enter_context(configs(shipped))
-        yield name
-
-
-@contextlib.contextmanager
-def interpreter_checks():
-    from tests.support import interpreters
-
-    with interpreters.checked():
-        yield
-
-
-def configs(shipped):
-    from tests.support.small_configs import CARD, SMALL
-
-    return using_configs(CARD, *() if shipped else SMALL)
-
-
-KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
-
-
 @pytest.fixture(params=["reference", "xla", *KERNELS])
 def implementation(request):
     with running(request.param, bool(request.node.get_closest_marker("shipped"))) as name:
@@ -162,17 +113,6 @@ def for_examples(implementation):
         hypothesis.settings(max_examples=count)(hypothesis.given(hypothesis.strategies.data())(check))()
 
     return run
-
-
-@contextlib.contextmanager
-def without_llvm_optimiser():
-    """XLA's own passes stay the usual ones."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    try:
-        yield
-    finally:
-        jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

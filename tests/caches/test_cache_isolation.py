@@ -10,7 +10,7 @@ from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxops
-from tests.caches.test_cache_trees import laid_out_for
+from tests.support.devices import laid_out_for
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.oracle import F32, FP8, f64
 

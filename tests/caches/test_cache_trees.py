@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-from unittest import mock
 
 import chex
 import jax
@@ -9,19 +8,13 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.target import Target
 from tests.support import oracle
+from tests.support.devices import laid_out_for
 from tests.support.oracle import BF16, F32, FP8, assert_same, f64, normal
 
 PAGED = functools.partial(jaxops.PagedKVCache.create, pages=12, page_size=16)
 KINDS = pytest.mark.parametrize("create", [PAGED, jaxops.KVCache.create], ids=["paged", "contiguous"])
 SIZES = {"layers": 2, "sequences": 3, "max_len": 40, "kv_heads": 2, "head_dim": 64}
-
-
-def laid_out_for(platform):
-    """Makes `create` choose another device's layout, which every implementation must then read."""
-    target = Target(platform, platform)
-    return mock.patch("jaxops._caches.base.find_target", lambda: target)
 
 
 @pytest.mark.thorough

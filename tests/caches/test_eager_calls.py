@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.caches.test_cache_trees_composed import CREATE, inputs, serve, trees
 from tests.support.operator_table import ALL, each_operator, only_xla
+from tests.support.served_caches import CREATE, inputs, serve, trees
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -17,7 +17,7 @@ import jaxops
 from jaxops._models import llama, serving
 from jaxops._models.hugging_face import files, generation_config
 from jaxops._models.hugging_face.text import Text
-from tests.conftest import KERNELS, running
+from tests.support.implementations import KERNELS, skip_if_jax_is_too_old_for
 from tests.support.tiny_model import (
     DATA,
     TINY,
@@ -128,8 +128,7 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
 def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
     if jax.default_backend() not in ("cpu", name):
         pytest.skip(f"the device is no {name}, and only a CPU interprets")
-    with running(name):  # It skips the test if this jax is too old for the kernels.
-        pass
+    skip_if_jax_is_too_old_for(name)
     configure(tiny, num_hidden_layers=1, eos_token_id=None)  # Each layer takes seconds to compile.
     model, ids = read_model(tiny), [12, 15, 21]
     for _ in range(2):

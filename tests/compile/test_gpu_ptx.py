@@ -5,12 +5,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops import test_indexer_loss as losses
-from tests.ops import test_key_offsets as offsets
-from tests.ops import test_sparse_attention as sparse
-from tests.ops.test_lightning_indexer import operands
-from tests.ops.test_top_k import hard_rows
 from tests.support import indexer_oracle as oracle
+from tests.support import key_offsets, losses, sparse_checks, sparse_oracle
+from tests.support.indexer_oracle import hard_rows, operands
 from tests.support.oracle import BF16, F32, FP8, f64, normal
 from tests.support.ptx.launch import as_ptx
 
@@ -56,14 +53,14 @@ def test_the_indexers_gradient(sizes, deterministic):
     [((40, 1), (576, 512), BF16, True), ((3, 1), (20, 36), F32, True), ((4, 2), (128, 128), BF16, False)],
 )
 def test_sparse_attention_and_its_gradient(heads, dims, dtype, deterministic):
-    args = sparse.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
-    sparse.assert_agrees(*args, normal(6, heads[0]), deterministic)
+    args = sparse_oracle.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
+    sparse_checks.assert_agrees(*args, normal(6, heads[0]), deterministic)
 
 
 def test_gradients_of_keys_with_an_offset():
-    offsets.check_attention(-20, 2, 0)
-    offsets.check_attention(0, 40, 0)
-    offsets.check_indexer(BF16)
+    key_offsets.check_attention(-20, 2, 0)
+    key_offsets.check_attention(0, 40, 0)
+    key_offsets.check_indexer(BF16)
 
 
 def pages(seed, dtype=BF16):
@@ -88,7 +85,7 @@ def add_and_norm(rows, width, dtype):
 
 
 def sparse_decode(heads, dims, dtype, latent):
-    q, k, v, indices = sparse.operands(1, 1, 128, 300, heads, dims, dtype, latent)
+    q, k, v, indices = sparse_oracle.operands(1, 1, 128, 300, heads, dims, dtype, latent)
     k, v = (x if isinstance(x, int) else x.reshape(2, 64, *x.shape[2:]).swapaxes(1, 2) for x in (k, v))
     return jaxops.paged_sparse_attention(
         q.astype(BF16), k, v, [[1, 0]], 120, indices, sinks=1.0, return_lse=True
@@ -96,7 +93,7 @@ def sparse_decode(heads, dims, dtype, latent):
 
 
 def selected_loss():
-    q, k, _, indices = sparse.operands(1, 1, 90, 150, (72, 1), (576, 1), BF16)
+    q, k, _, indices = sparse_oracle.operands(1, 1, 90, 150, (72, 1), (576, 1), BF16)
     return losses.selected(normal(0, indices.shape), indices, q, k)
 
 

@@ -6,19 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import AxisType
 
 import jaxops
 from jaxops._core.jax_internals import KERNELS_NEED
-from tests.conftest import running
+from tests.support.devices import A100, H100, V5E, on
+from tests.support.implementations import skip_if_jax_is_too_old_for
 
 Spec = jax.ShapeDtypeStruct
-H100, A100, V5E = ("NVIDIA H100 80GB HBM3", "gpu"), ("NVIDIA A100-SXM4-80GB", "gpu"), ("TPU v5 lite", "tpu")
-
-
-def on(device, count=1, kind=AxisType.Auto):
-    abstract = AbstractDevice(device[0], None, device[1])
-    return jax.sharding.use_abstract_mesh(AbstractMesh((count,), ("x",), (kind,), abstract_device=abstract))
 
 
 def attention_args(head_dim=128, dtype=jnp.bfloat16):
@@ -45,8 +40,7 @@ def update(cache=np.zeros((1, 8, 128), np.float32), **options):  # noqa: B008
     ],
 )
 def test_the_automatic_choice_follows_the_device(device, count, args, implementation, reason):
-    with running("gpu"):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for("gpu")
     with on(device, count):
         (choice,) = jaxops.explain(jaxops.paged_attention, *args)
     assert (choice.operator, choice.implementation) == ("paged_attention", implementation)

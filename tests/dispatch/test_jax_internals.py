@@ -16,8 +16,8 @@ from jax.experimental import checkify
 import jaxops
 from jaxops._core import jax_internals
 from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
-from tests.conftest import running
-from tests.dispatch.test_dispatch import H100, on
+from tests.support.devices import H100, on
+from tests.support.implementations import running
 from tests.support.meshes import make_mesh, place
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")

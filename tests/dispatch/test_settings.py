@@ -5,9 +5,9 @@ import pytest
 
 import jaxops
 from jaxops._dispatch.tuning import SETTINGS
-from tests.conftest import running
-from tests.dispatch.test_dispatch import H100, V5E, on
+from tests.support.devices import H100, V5E, on
 from tests.support.growth import USUAL, at_size
+from tests.support.implementations import running, skip_if_jax_is_too_old_for
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -27,8 +27,7 @@ def each(names):
 
 @each(SETTINGS)
 def test_each_setting_changes_the_program(name, operator):
-    with running(name):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for(name)
     sizes = {"T": 8192, "N": 4096, "H": 64, "G": 8} | SIZES.get(operator, {})
 
     def program(**settings):

@@ -2,7 +2,6 @@
 
 import doctest
 import inspect
-import pathlib
 import re
 import shlex
 import subprocess
@@ -14,17 +13,14 @@ import pytest
 
 import jaxops
 from jaxops._cli import command as _cli
+from tests.support.manual import FENCED, MANUAL, PAGES, ROOT, broken_links
 
-ROOT = pathlib.Path(__file__).parents[2]
-MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
-PAGES = {name: (ROOT / name).read_text("utf-8") for name in ["README.md", "notebooks/README.md", *MANUAL]}
 PUBLIC = {
     name: getattr(module, name)
     for module in (jaxops, jaxops.compat)
     for name in module.__all__
     if name != "compat"
 }
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
 
 
 def python_of(text):
@@ -34,21 +30,6 @@ def python_of(text):
         if block[1] == "python":
             script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
     return script
-
-
-def anchors_of(text):
-    headings = re.findall(r"^#+ (.*)", FENCED.sub("", text), re.M)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def broken_links(text, folder):
-    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", FENCED.sub("", text))):
-        file, _, anchor = link.partition("#")
-        target = folder / file
-        if not target.exists() or (
-            anchor and anchor not in anchors_of(target.read_text("utf-8") if file else text)
-        ):
-            yield link
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if python_of(text)])

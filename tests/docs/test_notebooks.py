@@ -7,7 +7,7 @@ import re
 import pytest
 
 import jaxops
-from tests.docs.test_docs import PAGES, ROOT, broken_links
+from tests.support.manual import PAGES, ROOT, broken_links
 
 FOLDER = ROOT / "notebooks"
 NOTEBOOKS = sorted(path.name for path in FOLDER.glob("*.ipynb"))

@@ -1,34 +1,26 @@
 """The `xla` implementations take other paths on a GPU. Here those run on whatever device there is."""
 
 import functools
-from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxops
 from jaxops._core import fixed_point
-from jaxops._core.target import Target
-from jaxops._dispatch import choice
-from tests.ops.test_lightning_indexer import operands
-from tests.ops.test_top_k import hard_rows
 from tests.support import indexer_oracle as oracle
+from tests.support.devices import as_on_a_gpu
+from tests.support.indexer_oracle import hard_rows, operands
 
 
-@pytest.fixture
-def as_on_a_gpu():
-    with mock.patch.object(choice, "find_target", lambda _: Target("gpu", "a GPU with no kernel")):
-        yield
-
-
-def test_top_k(as_on_a_gpu):
+@as_on_a_gpu()
+def test_top_k():
     oracle.assert_selects(
         jaxops.top_k(hard_rows(300), 40, sorted=False), oracle.top_k(hard_rows(300), 40, False)
     )
 
 
-def test_the_indexer_and_its_gradient(as_on_a_gpu):
+@as_on_a_gpu()
+def test_the_indexer_and_its_gradient():
     args, masks = (
         operands(3, 5, 90),
         {"k_lengths": np.array([90, 3, 70]), "key_range": (np.array([[0], [0], [66]]), 90)},

@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops import test_indexer_loss as losses
-from tests.ops import test_sparse_attention as sparse
-from tests.support import indexer_oracle, sparse_oracle
+from tests.support import indexer_oracle, losses, sparse_checks, sparse_oracle
 from tests.support.indexer_oracle import assert_near
 from tests.support.oracle import BF16, F32, assert_same, f64, normal
 
@@ -34,18 +32,18 @@ def test_a_large_factor_that_adds_nothing_leaves_the_keys_other_terms_alone(impl
 
 @pytest.mark.parametrize("factor", [2.0**70, 2.0**-70])
 def test_sparse_attentions_gradient_follows_its_cotangent(implementation, factor):
-    q, k, v, indices = sparse.operands(1, 3, 40, 24, (4, 1), (64, 64), BF16)
+    q, k, v, indices = sparse_oracle.operands(1, 3, 40, 24, (4, 1), (64, 64), BF16)
     dout = (factor * normal(4, q.shape)).astype(BF16)
     expected = sparse_oracle.sparse_attention_grad(q, k, v, indices, dout)
-    assert_near(sparse.run(q, k, v, indices, dout)[2:], expected, 2e-2)
+    assert_near(sparse_checks.run(q, k, v, indices, dout)[2:], expected, 2e-2)
 
 
 def test_a_huge_value_with_no_weight_leaves_the_other_keys_gradients_alone(implementation):
-    q, k, v, indices = sparse.operands(1, 3, 40, 24, (4, 1), (64, 64), BF16)
+    q, k, v, indices = sparse_oracle.operands(1, 3, 40, 24, (4, 1), (64, 64), BF16)
     q[..., 0], k[0, 0, 0, 0], v[0, 0], indices[..., 0] = 1, -1000, 1e9, 0
     dout = normal(4, q.shape, BF16)
     expected = sparse_oracle.sparse_attention_grad(q, k, v, indices, dout)
-    assert_near(sparse.run(q, k, v, indices, dout)[2:], expected, 2e-2)
+    assert_near(sparse_checks.run(q, k, v, indices, dout)[2:], expected, 2e-2)
 
 
 def far_above(what, heads):
@@ -62,7 +60,7 @@ def near_by(options):
 
 @pytest.mark.parametrize("what", ["lse", pytest.param("sinks", marks=thorough)])
 def test_the_selected_loss_when_other_keys_take_all_the_weight(implementation, what):
-    q, k, _, indices = sparse.operands(1, 3, 20, 7)
+    q, k, _, indices = sparse_oracle.operands(1, 3, 20, 7)
     args, options = (normal(5, indices.shape), indices, q, k), far_above(what, q.shape[:3])
     assert_near(
         losses.selected(*args, **options), sparse_oracle.indexer_kl_loss(*args, **near_by(options)), 1e-3
@@ -79,7 +77,7 @@ def test_the_warm_up_when_other_keys_take_all_the_weight(implementation, what):
 
 
 def test_under_vmap_one_entry_whose_weights_underflow_is_found():
-    q, k, _, indices = sparse.operands(1, 3, 20, 7)
+    q, k, _, indices = sparse_oracle.operands(1, 3, 20, 7)
     args, lse = (normal(5, indices.shape), indices, q, k), normal(6, q.shape[:3])
     got = jax.vmap(lambda lse: jaxops.indexer_kl_loss(*args, lse=lse))(np.stack([lse, lse + 200]))
     assert_near(got, sparse_oracle.indexer_kl_loss(*args, lse=lse)[:1] * 2, 1e-3)
@@ -100,7 +98,7 @@ def assert_sinks_take_all_or_nothing(out, lse, expected):
     "operator", ["paged", *(pytest.param(x, marks=thorough) for x in ("sparse", "both"))]
 )
 def test_sinks_at_the_ends_of_float32(implementation, operator):
-    q, k, v, _ = sparse.operands(1, 2, 8, 1, (4, 1), (32, 32))
+    q, k, v, _ = sparse_oracle.operands(1, 2, 8, 1, (4, 1), (32, 32))
     indices, pages = np.array([[range(8), [-1] * 8]]), (k.swapaxes(1, 2), v.swapaxes(1, 2), [[0]], 8)
     options = {"sinks": SINKS, "return_lse": True}
     if operator == "paged":
@@ -108,7 +106,7 @@ def test_sinks_at_the_ends_of_float32(implementation, operator):
     elif operator == "both":
         got = jaxops.paged_sparse_attention(q, *pages, indices, **options)
     else:
-        *got, dq, dk, dv, dsinks = sparse.run(q, k, v, indices, np.ones_like(q), 1.0, SINKS)
+        *got, dq, dk, dv, dsinks = sparse_checks.run(q, k, v, indices, np.ones_like(q), 1.0, SINKS)
         assert all(np.isfinite(x).all() for x in (dq, dk, dv)) and not dq[0, :, :2].any()
         assert dsinks[:3].tolist() == [2, 2, 1]
     with np.errstate(invalid="ignore"):

@@ -4,9 +4,9 @@ import jax
 import pytest
 
 import jaxops
-from tests.conftest import running
-from tests.dispatch.test_dispatch import H100, V5E, on
+from tests.support.devices import H100, V5E, on
 from tests.support.growth import AXES, USUAL, at_size, grown
+from tests.support.implementations import skip_if_jax_is_too_old_for
 from tests.support.operator_table import OPERATORS, each_operator, only_xla
 
 
@@ -31,8 +31,7 @@ def program_size(name, sizes):
     ["xla", *(pytest.param(x, marks=[pytest.mark.kernel, pytest.mark.thorough]) for x in ("gpu", "tpu"))],
 )
 def test_the_program_does_not_grow(chip, name):
-    with running(chip):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for(chip)
     with on({"gpu": H100, "tpu": V5E, "xla": ("cpu", "cpu")}[chip]), jaxops.use_implementation(chip):
         assert (
             program_size(name, grown(*AXES)) <= 1.5 * program_size(name, USUAL) + 100
@@ -65,8 +64,7 @@ def test_scratch_ignores_the_pool_and_grows_no_faster_than_the_rest(implementati
     ],
 )
 def test_a_size_past_a_kernels_limit_is_refused_or_goes_to_xla(device, name, sizes, reason):
-    with running(device[1]):
-        pass
+    skip_if_jax_is_too_old_for(device[1])
     call, arguments = at_size(name, USUAL | sizes)
     with on(device):
         with jaxops.use_implementation(device[1]), pytest.raises(jaxops.UnsupportedError, match=reason):

@@ -9,22 +9,9 @@ import pytest
 
 import jaxops
 from tests.support import indexer_oracle as oracle
-from tests.support.indexer_oracle import DEEPSEEK, assert_selects, grid
-
-BF16, F32, FP8 = jnp.bfloat16, jnp.float32, jnp.float8_e4m3fn
-
-
-def operands(batch, queries, keys, heads=3, dim=20, dtype=F32, k_dtype=None, seed=0):
-    rng = np.random.default_rng(seed)
-    q, k = grid(rng, dtype, batch, queries, heads, dim), grid(rng, k_dtype or dtype, batch, keys, dim)
-    return q, k, grid(rng, F32, batch, queries, heads)
-
-
-def check(q, k, weights, top_k, **options):
-    got = jaxops.lightning_indexer(q, k, weights, top_k=top_k, **options)
-    chex.assert_type(got, [jnp.float32, jnp.int32])
-    assert_selects(got, oracle.lightning_indexer(q, k, weights, top_k, **options))
-    return got
+from tests.support.indexer_checks import check_selection
+from tests.support.indexer_oracle import DEEPSEEK, assert_selects, grid, operands
+from tests.support.oracle import BF16, F32, FP8
 
 
 def test_lengths_at_tile_edges_and_padding_that_holds_nan(implementation):
@@ -32,7 +19,7 @@ def test_lengths_at_tile_edges_and_padding_that_holds_nan(implementation):
     q_lengths, k_lengths = np.array([3, 3, 2, 3, 0, 3]), np.array([0, 1, 255, 257, 64, 600])
     for b in range(6):
         q[b, q_lengths[b] :] = k[b, k_lengths[b] :] = weights[b, q_lengths[b] :] = np.nan
-    check(q, k, weights, 70, q_lengths=q_lengths, k_lengths=k_lengths)
+    check_selection(q, k, weights, 70, q_lengths=q_lengths, k_lengths=k_lengths)
 
 
 @pytest.mark.thorough
@@ -40,14 +27,14 @@ def test_key_ranges_over_several_chunks_of_queries(implementation):
     q, k, weights = operands(1, 35, 700)
     start = np.random.default_rng(0).integers(-20, 50, (1, 35)) + 18 * np.arange(35)
     end = start + np.random.default_rng(1).integers(-5, 150, (1, 35))
-    check(q, k, weights, 9, key_range=(start, end), sorted=False)
+    check_selection(q, k, weights, 9, key_range=(start, end), sorted=False)
 
 
 @pytest.mark.thorough
 def test_near_ties_are_told_apart(implementation):
     j = np.arange(4096)
     q, k = np.array([[[[1, 2.0**-14, 2.0**-20]]]], F32), np.stack([j * 0 + 1, j // 64, j % 64], 1).astype(F32)
-    _, indices = check(q, k[None], np.ones((1, 1, 1), F32), 2048, sorted=False)
+    _, indices = check_selection(q, k[None], np.ones((1, 1, 1), F32), 2048, sorted=False)
     assert indices[0, 0].tolist() == list(range(2048, 4096))
 
 
@@ -55,7 +42,7 @@ def test_near_ties_are_told_apart(implementation):
 def test_scores_that_are_not_finite_keep_their_keys(implementation):
     k = np.array([[[1], [np.inf], [np.nan], [2], [-1]]], BF16)
     weights = np.array([[[1], [-1]]], F32)
-    scores, indices = check(np.ones((1, 2, 1, 1), BF16), k, weights, 6, causal=False)
+    scores, indices = check_selection(np.ones((1, 2, 1, 1), BF16), k, weights, 6, causal=False)
     assert indices[0].tolist() == [[2, 1, 3, 0, 4, -1], [2, 4, 0, 3, 1, -1]]
     assert scores[0, 1, 4] == -np.inf
 
@@ -66,13 +53,15 @@ def test_scores_that_are_not_finite_keep_their_keys(implementation):
 def test_fp8_with_a_scale_on_each_key(implementation, dtype, k_dtype):
     scale = grid(np.random.default_rng(1), F32, 2, 150)
     scale[1, 100:] = np.nan
-    check(*operands(2, 5, 150, 8, 64, dtype, k_dtype), 16, k_scale=scale, k_lengths=np.array([150, 100]))
+    check_selection(
+        *operands(2, 5, 150, 8, 64, dtype, k_dtype), 16, k_scale=scale, k_lengths=np.array([150, 100])
+    )
 
 
 @pytest.mark.thorough
 def test_a_float32_weight_beside_bfloat16_keeps_its_precision(implementation):
     weights = np.array([[[1 + 2.0**-12, -1]]], F32)
-    scores, _ = check(np.ones((1, 1, 2, 1), BF16), np.ones((1, 1, 1), BF16), weights, 1)
+    scores, _ = check_selection(np.ones((1, 1, 2, 1), BF16), np.ones((1, 1, 1), BF16), weights, 1)
     assert scores.item() == 2.0**-12
 
 
@@ -89,7 +78,7 @@ def test_matches_deepseek(implementation):
 @pytest.mark.parametrize("sizes", [(0, 2, 5, 3), (2, 0, 5, 3), (2, 2, 0, 3), (2, 2, 5, 0)])
 def test_empty_sizes(implementation, sizes):
     args = operands(*sizes[:3])
-    check(*args, sizes[3])
+    check_selection(*args, sizes[3])
     gradients = jax.grad(lambda *args: jaxops.lightning_indexer(*args, top_k=sizes[3])[0].sum(), (0, 1, 2))(
         *args
     )
@@ -104,7 +93,7 @@ def test_any_sizes_and_masks(implementation, for_examples):
         dtype = data.draw(st.sampled_from([F32, BF16, jnp.float16][: 3 - (implementation == "tpu")]))
         lengths = st.lists(st.integers(-1, 310), min_size=sizes["batch"], max_size=sizes["batch"])
         options = {name: data.draw(st.booleans(), label=name) for name in ("causal", "sorted")}
-        check(
+        check_selection(
             *operands(**sizes, dtype=dtype),
             data.draw(st.integers(1, 80)),
             k_lengths=data.draw(lengths),
@@ -137,7 +126,9 @@ def test_key_range_helpers():
 def test_long_inputs_go_through_many_chunks_and_blocks_on_a_cpu():
     q, k, weights = operands(2, 70, 2500, heads=64, dim=4)
     key_range = (np.array([[0], [1900]]), 2450)
-    check(q, k, weights, 300, key_range=key_range, k_scale=grid(np.random.default_rng(1), F32, 2, 2500))
+    check_selection(
+        q, k, weights, 300, key_range=key_range, k_scale=grid(np.random.default_rng(1), F32, 2, 2500)
+    )
 
 
 def test_new_lengths_do_not_retrace():

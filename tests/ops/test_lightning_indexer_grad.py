@@ -7,19 +7,13 @@ import pytest
 
 import jaxops
 from jaxops.reference import lightning_indexer as formulas
-from tests.conftest import running
-from tests.ops.test_lightning_indexer import BF16, F32, FP8, operands
 from tests.support import indexer_oracle as oracle
-from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid
+from tests.support.implementations import running
+from tests.support.indexer_checks import check_gradient
+from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid, operands
+from tests.support.oracle import BF16, F32, FP8
 
 thorough = pytest.mark.thorough
-
-
-def check(*args, tolerance=0, deterministic=True, **lengths):
-    got = jaxops.lightning_indexer_grad(*args, deterministic=deterministic, **lengths)
-    chex.assert_trees_all_equal_shapes_and_dtypes(got, args[:3])
-    assert_near(got, oracle.lightning_indexer_grad(*args, **lengths), tolerance)
-    return got
 
 
 def normal(*shape, dtype=F32):
@@ -36,7 +30,7 @@ def test_worked_examples_and_empty_slots(implementation):
     weights = np.array([[2, -1], [1, 0], [nan, nan]], F32)[:, None]
     indices = np.array([[1, 0, 2], [0, -1, 4], [-1, -1, -1]])[:, None]
     dy = np.array([[1, 10, 100], [1, nan, nan], [nan, nan, nan]], F32)[:, None]
-    dq, dk, dweights = check(q, k, weights, indices, dy)
+    dq, dk, dweights = check_gradient(q, k, weights, indices, dy)
     assert dq[:, 0].tolist() == [[[26, 38], [-10, -120]], [[2, 0], [0, 0]], [[0, 0], [0, 0]]]
     assert dk[0].tolist() == [[20, -10], [2, 0], [0, -100], [0, 0]] and dk[1, :2, 0].tolist() == [1, 0]
     assert dweights[:, 0].tolist() == [[13, 120], [2, 0], [0, 0]]
@@ -50,13 +44,13 @@ def test_repeats_lengths_and_a_whole_tile_of_empty_slots_first(implementation, d
     indices[0, 0, :128], indices[0, 1, 100:] = -1, 7
     q[1, 1] = weights[1, 1] = k[1, 200:] = dy[indices < 0] = np.nan
     lengths = {"q_lengths": np.array([2, 1]), "k_lengths": np.array([300, 200])}
-    check(q, k, weights, indices, dy, tolerance=2**-8, deterministic=deterministic, **lengths)
+    check_gradient(q, k, weights, indices, dy, tolerance=2**-8, deterministic=deterministic, **lengths)
 
 
 @thorough
 def test_many_queries_add_to_the_same_keys(implementation):
     rng = np.random.default_rng(0)
-    check(*operands(1, 35, 5, 2, 4), rng.integers(0, 5, (1, 35, 2)), grid(rng, F32, 1, 35, 2))
+    check_gradient(*operands(1, 35, 5, 2, 4), rng.integers(0, 5, (1, 35, 2)), grid(rng, F32, 1, 35, 2))
 
 
 @thorough
@@ -94,7 +88,7 @@ def test_any_sizes(implementation, for_examples):
             (sizes["batch"], sizes["queries"], data.draw(st.integers(1, 70))),
         )
         slots = (rng.integers(-1, sizes["keys"], shape), grid(rng, dtype, *shape))
-        check(*operands(**sizes, dtype=dtype), *slots, tolerance=0 if dtype == F32 else 2**-8)
+        check_gradient(*operands(**sizes, dtype=dtype), *slots, tolerance=0 if dtype == F32 else 2**-8)
 
     for_examples(example)
 

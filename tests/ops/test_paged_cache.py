@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.conftest import running
 from tests.support import oracle
+from tests.support.implementations import running
 from tests.support.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 
 # heads, page size, head size, type

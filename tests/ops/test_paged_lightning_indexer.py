@@ -5,20 +5,11 @@ import pytest
 
 import jaxops
 from jaxops._core.pool import as_pool
-from tests.ops.test_lightning_indexer import BF16, F32, FP8, operands
 from tests.support import indexer_oracle as oracle
-from tests.support.indexer_oracle import assert_selects, grid
+from tests.support.indexer_oracle import assert_selects, grid, operands
+from tests.support.oracle import BF16, F32, FP8, paginate
 
 thorough = pytest.mark.thorough
-
-
-def paginate(x, table, pages, page_size):
-    """`[B, S, ...]` in pages, `[2, pages, page_size, ...]`, as layer 1. All else is NaN."""
-    stack = np.full((2, pages, page_size, *x.shape[2:]), np.nan, x.dtype)
-    for (b, entry), page in np.ndenumerate(table):
-        if 0 <= page < pages:
-            stack[1, page] = x[b, entry * page_size : (entry + 1) * page_size]
-    return stack
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,10 @@ import pytest
 
 import jaxops
 from jaxops._core.pool import as_pool
-from tests.ops.test_paged_lightning_indexer import paginate
-from tests.ops.test_sparse_attention import TOLERANCE, tile
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import assert_near, grid
-from tests.support.oracle import BF16, F32, FP8, f64, normal
+from tests.support.oracle import BF16, F32, FP8, f64, normal, paginate
+from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
 
 thorough = pytest.mark.thorough

@@ -6,9 +6,9 @@ import pytest
 
 import jaxops
 from jaxops._cli.bench import streams, worker
-from tests.cli.test_bench import statuses
-from tests.conftest import running
-from tests.dispatch.test_dispatch import A100, H100, V5E, on
+from tests.support.benchmarks import statuses
+from tests.support.devices import A100, H100, V5E, on
+from tests.support.implementations import running, skip_if_jax_is_too_old_for
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
 
 thorough = pytest.mark.thorough
@@ -219,8 +219,7 @@ def test_a_kernel_refuses_a_row_that_it_cannot_hold(kernel):
     ],
 )
 def test_the_automatic_choice(device, shape, dynamic, implementation, reason):
-    with running("gpu"):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for("gpu")
     args = (jax.ShapeDtypeStruct(shape, BF16), np.ones(shape[-1], F32), None)
     fn, rest = (jaxops.dynamic_quant_rms_norm, ()) if dynamic else (jaxops.quant_rms_norm, (1, None))
     with on(device):

@@ -10,12 +10,8 @@ import numpy as np
 import pytest
 
 import jaxops
-from tests.ops import test_indexer_loss as losses
-from tests.ops import test_lightning_indexer as indexer
-from tests.ops import test_lightning_indexer_grad as indexer_grad
-from tests.ops import test_paged_attention as attention
-from tests.ops import test_sparse_attention as sparse
-from tests.support import indexer_oracle, oracle, sparse_oracle
+from tests.support import attention_checks, indexer_oracle, losses, oracle, sparse_checks, sparse_oracle
+from tests.support.indexer_checks import check_gradient, check_selection
 from tests.support.indexer_oracle import assert_near, assert_selects, grid
 from tests.support.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 
@@ -24,12 +20,14 @@ pytestmark = pytest.mark.shipped
 
 def test_paged_attention(kernel):
     """A GPU merges more parts than it loads at once, and a TPU takes several blocks of pages."""
-    attention.check(attention.problem([2200, 3], heads=(2, 1), page_size=128, dims=(128, 128)))
+    attention_checks.check(attention_checks.problem([2200, 3], heads=(2, 1), page_size=128, dims=(128, 128)))
 
 
 @pytest.mark.parametrize("kernel", [pytest.param("gpu", marks=pytest.mark.kernel)], indirect=True)
 def test_paged_attention_converts_keys_wider_than_one_copy(kernel):
-    attention.check(attention.problem([150], heads=(2, 1), page_size=64, dims=(320, 64), kv_dtype=FP8))
+    attention_checks.check(
+        attention_checks.problem([150], heads=(2, 1), page_size=64, dims=(320, 64), kv_dtype=FP8)
+    )
 
 
 def test_paged_cache_load(kernel):
@@ -60,28 +58,28 @@ def test_top_k(kernel):
 def test_lightning_indexer(kernel):
     """Blocks of keys go round a GPU's ring, and through both of a TPU's buffers."""
     queries, keys = (17, 1100) if kernel == "tpu" else (2, 900)
-    indexer.check(*indexer.operands(1, queries, keys, 64, 32, BF16), 100, sorted=False)
+    check_selection(*indexer_oracle.operands(1, queries, keys, 64, 32, BF16), 100, sorted=False)
 
 
 def test_lightning_indexer_grad(kernel):
     rng, slots = np.random.default_rng(0), 40 if kernel == "tpu" else 330
     per_slot = rng.integers(-1, 400, (1, 2, slots)), grid(rng, F32, 1, 2, slots)
-    indexer_grad.check(*indexer.operands(1, 2, 400, 3, 20, BF16), *per_slot, tolerance=2**-8)
+    check_gradient(*indexer_oracle.operands(1, 2, 400, 3, 20, BF16), *per_slot, tolerance=2**-8)
 
 
 def test_sparse_attention(kernel):
-    sparse.assert_agrees(*sparse.operands(1, 1, 90, 100, (2, 1), (64, 32), BF16, latent=True))
+    sparse_checks.assert_agrees(*sparse_oracle.operands(1, 1, 90, 100, (2, 1), (64, 32), BF16, latent=True))
 
 
 def test_paged_sparse_attention(kernel):
-    q, k, _, indices = sparse.operands(1, 1, 64, 100, (2, 1), (128, 128), BF16)
+    q, k, _, indices = sparse_oracle.operands(1, 1, 64, 100, (2, 1), (128, 128), BF16)
     got = jaxops.paged_sparse_attention(q, k.swapaxes(1, 2), 128, [[0]], 64, indices)
     assert_near([got], sparse_oracle.sparse_attention(q, k, 128, indices)[:1], 2e-2)
 
 
 def test_indexer_loss_of_selected_keys(kernel):
     """A GPU takes keys this wide in pieces."""
-    q, k, _, indices = sparse.operands(1, 1, 90, 100, (72, 1), (576, 1), BF16)
+    q, k, _, indices = sparse_oracle.operands(1, 1, 90, 100, (72, 1), (576, 1), BF16)
     args = (normal(5, indices.shape), indices, q, k)
     assert_near(losses.selected(*args), sparse_oracle.indexer_kl_loss(*args), 1e-4)
 

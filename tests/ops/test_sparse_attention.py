@@ -8,37 +8,10 @@ import jaxops
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import DEEPSEEK, assert_near
 from tests.support.oracle import BF16, F16, F32, f64, normal
+from tests.support.sparse_checks import assert_agrees, run, tile
 from tests.support.sparse_oracle import operands
 
 thorough = pytest.mark.thorough
-TOLERANCE = {F32: 1e-4, BF16: 2e-2, F16: 3e-3}
-
-
-def run(q, k, v, indices, dout, dlse=0.0, sinks=None, **options):
-    """The output, the lse, and the gradients in the oracle's order."""
-
-    def attend(q, k, values, sinks):
-        values = v if values is None else values
-        return jaxops.sparse_attention(q, k, values, indices, sinks=sinks, return_lse=True, **options)
-
-    results, backward = jax.vjp(attend, q, k, None if isinstance(v, int) else v, sinks)
-    return [*results, *jax.tree.leaves(backward((dout, jnp.full_like(results[1], dlse))))]
-
-
-def assert_agrees(q, k, v, indices, sinks=None, deterministic=True):
-    dout = normal(4, (*q.shape[:3], v if isinstance(v, int) else v.shape[3]), q.dtype)
-    dlse, tolerance = normal(5, q.shape[:3]), max(TOLERANCE[x.dtype.type] for x in (q, k))
-    out, lse, *gradients = run(q, k, v, indices, dout, dlse, sinks, deterministic=deterministic)
-    expected = oracle.sparse_attention(q, k, v, indices, sinks=sinks)
-    assert (out.dtype, lse.dtype, gradients[0].dtype, gradients[1].dtype) == (q.dtype, F32, q.dtype, k.dtype)
-    np.testing.assert_allclose(lse, expected[1], atol=1e-4)
-    wanted = oracle.sparse_attention_grad(q, k, v, indices, dout, dlse, sinks=sinks)
-    assert_near([out, *gradients], [expected[0], *wanted], tolerance)
-
-
-def tile(implementation):
-    """How many slots the interpreted kernel takes at once."""
-    return 8 if implementation == "tpu" else 64
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 
 import jaxops
 from jaxops._cli.bench import streams, worker
-from tests.cli.test_bench import statuses
-from tests.conftest import running
-from tests.dispatch.test_dispatch import H100, V5E, on
+from tests.support.benchmarks import statuses
+from tests.support.devices import H100, V5E, on
+from tests.support.implementations import skip_if_jax_is_too_old_for
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
 
 thorough = pytest.mark.thorough
@@ -155,8 +155,7 @@ def test_64_bit_mode_widens_as_jnp_does():
 @pytest.mark.kernel
 @pytest.mark.parametrize("device", [H100, V5E])
 def test_the_automatic_choice_is_xla_and_an_axis_past_32_bits_is_refused(device):
-    with running("gpu"):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for("gpu")
     prime = jax.ShapeDtypeStruct((2**31 + 11,), F32)
     with on(device):
         (choice,) = jaxops.explain(jaxops.sum, jax.ShapeDtypeStruct((4096, 4096), F32))

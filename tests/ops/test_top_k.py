@@ -7,24 +7,7 @@ import pytest
 
 import jaxops
 from tests.support import indexer_oracle as oracle
-from tests.support.indexer_oracle import assert_selects
-
-
-def hard_rows(width):
-    rng = np.random.default_rng(0)
-    specials = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45, 1.0, -1.0])
-    rows = [
-        np.zeros(width),
-        rng.standard_normal(width),
-        -np.abs(rng.standard_normal(width)),
-        rng.integers(-3, 4, width),
-        rng.choice(specials, width),
-        rng.choice([0.0, -0.0], width),
-        np.where(rng.random(width) < 0.01, 1.0, -np.inf),
-        np.arange(width),
-        1 + rng.permutation(width) * 2.0**-23,
-    ]
-    return np.array(rows, np.float32)
+from tests.support.indexer_oracle import assert_selects, hard_rows
 
 
 def test_ties_zeros_nans_and_neighbouring_floats_are_ordered_exactly(implementation):

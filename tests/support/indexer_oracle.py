@@ -4,6 +4,8 @@ import pathlib
 
 import numpy as np
 
+from tests.support.oracle import F32
+
 # The first sequence of one DeepSeek-V3.2 attention layer of transformers 5.27.1, with random weights, causal,
 # and top_k 24. Its gradients and its loss are by PyTorch 2.13 in float64.
 DEEPSEEK = dict(np.load(pathlib.Path(__file__).parents[1] / "data" / "deepseek_v32_layer.npz"))
@@ -12,6 +14,30 @@ DEEPSEEK = dict(np.load(pathlib.Path(__file__).parents[1] / "data" / "deepseek_v
 def grid(rng, dtype, *shape):
     """Halves from -2 to 2. Every type holds them, their products add up exactly, and many scores tie."""
     return (rng.integers(-4, 5, shape) / 2).astype(dtype)
+
+
+def operands(batch, queries, keys, heads=3, dim=20, dtype=F32, k_dtype=None, seed=0):
+    rng = np.random.default_rng(seed)
+    q, k = grid(rng, dtype, batch, queries, heads, dim), grid(rng, k_dtype or dtype, batch, keys, dim)
+    return q, k, grid(rng, F32, batch, queries, heads)
+
+
+def hard_rows(width):
+    """Rows for `top_k`: ties, signed zeros, NaN, infinities and neighbouring floats."""
+    rng = np.random.default_rng(0)
+    specials = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45, 1.0, -1.0])
+    rows = [
+        np.zeros(width),
+        rng.standard_normal(width),
+        -np.abs(rng.standard_normal(width)),
+        rng.integers(-3, 4, width),
+        rng.choice(specials, width),
+        rng.choice([0.0, -0.0], width),
+        np.where(rng.random(width) < 0.01, 1.0, -np.inf),
+        np.arange(width),
+        1 + rng.permutation(width) * 2.0**-23,
+    ]
+    return np.array(rows, np.float32)
 
 
 def top_k(x, k, in_order=True, visible=None):

@@ -126,3 +126,12 @@ def make_pages(lengths, heads, page_size, head_dim, dtype=F32, seed=0, spare=1):
         for position, token in enumerate(normal((seed, b), (length, heads, head_dim))):
             pages[locate(pages, table[b], position)] = token
     return pages.astype(dtype), table
+
+
+def paginate(x, table, pages, page_size):
+    """`[B, S, ...]` in pages, `[2, pages, page_size, ...]`, as layer 1. All else is NaN."""
+    stack = np.full((2, pages, page_size, *x.shape[2:]), np.nan, x.dtype)
+    for (b, entry), page in np.ndenumerate(table):
+        if 0 <= page < pages:
+            stack[1, page] = x[b, entry * page_size : (entry + 1) * page_size]
+    return stack

@@ -10,8 +10,8 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxops
-from tests.caches.test_cache_trees import laid_out_for
 from tests.support import oracle
+from tests.support.devices import laid_out_for
 from tests.support.meshes import BY_HEAD, make_mesh, place, specs
 from tests.support.operator_table import (
     ALL,

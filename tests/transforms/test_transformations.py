@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
-from tests.conftest import running
+from tests.support.implementations import skip_if_jax_is_too_old_for
 from tests.support.operator_table import (
     ALL,
     DIFFERENTIABLE,
@@ -177,8 +177,7 @@ def test_an_exported_call_gives_the_same(implementation, name):
 @each_operator(OPERATORS, kernels=["gpu-paged_cache_store", "tpu-paged_cache_store", "tpu-lightning_indexer"])
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_kernel_is_exported_for_a_chip_that_is_not_there(chip, name):
-    with running(chip):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for(chip)
     kind, platform = CHIPS[chip]
     mesh = AbstractMesh((1,), ("x",), abstract_device=AbstractDevice(kind, None, platform))
     for x64 in (False, True):

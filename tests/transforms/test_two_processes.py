@@ -40,7 +40,7 @@ def work():
     import jax
     import numpy as np
 
-    from tests.caches import test_cache_trees_composed as trees
+    from tests.support import served_caches as trees
     from tests.support.meshes import BY_QUERY, make_mesh, specs
     from tests.support.operator_table import ALL, assert_close, expected_gradient
 

@@ -1,0 +1,73 @@
+"""Runs a test's calls on a named implementation: on its chip, in its interpreter or on the PTX machine."""
+
+import contextlib
+
+import jax
+import pytest
+
+import jaxops
+from jaxops._core.config import using_configs
+from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
+
+KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
+
+_as_ptx = None
+
+
+def execute_gpu_kernels_as_ptx():
+    """From now on `running("gpu")` uses the PTX machine. That needs the GPU compiler."""
+    global _as_ptx
+    from tests.support.ptx.launch import as_ptx as _as_ptx
+
+
+def skip_if_jax_is_too_old_for(name):
+    if name not in ("gpu", "tpu") or (name == "gpu" and _as_ptx):
+        return
+    needed = KERNELS_NEED if jax.default_backend() == name else INTERPRETERS_NEED
+    if jax.__version_info__ < needed:
+        pytest.skip(f"the {name} kernels need jax {needed} here; this is {jax.__version__}")
+
+
+@contextlib.contextmanager
+def running(name, shipped=False):
+    """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted.
+
+    The interpreter is slow, so there a kernel gets a small config, unless the `shipped` one is asked for.
+    """
+    skip_if_jax_is_too_old_for(name)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jaxops.use_implementation(name))
+        if name == "gpu":  # These kernels keep 16 bits at the default precision, which is how users run them.
+            stack.enter_context(jax.default_matmul_precision(None))
+        if name == "gpu" and _as_ptx:
+            stack.enter_context(_as_ptx())
+        elif name in ("gpu", "tpu") and jax.default_backend() != name:
+            stack.enter_context(_interpreted(shipped))
+        yield name
+
+
+@contextlib.contextmanager
+def _interpreted(shipped):
+    # These import Pallas's interpreters and the kernels, which an older jax cannot load.
+    from tests.support import interpreters
+    from tests.support.small_configs import CARD, SMALL
+
+    with (
+        jax.default_device(jax.devices("cpu")[0]),
+        jaxops.interpret(),
+        interpreters.checked(),
+        without_llvm_optimiser(),
+        using_configs(CARD, *() if shipped else SMALL),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def without_llvm_optimiser():
+    """Compiles faster, into slower code. XLA's own passes stay the usual ones."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
