@@ -58,18 +58,21 @@ def pytest_sessionfinish():
     gc.freeze()  # Or the collections at exit take longer than xdist waits for a worker.
 
 
+def parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def waits_for_thorough(item):
-    marker = item.get_closest_marker("thorough")
-    if marker is None or any(text in item.name for text in marker.kwargs.get("but", ())):
-        return False
-    on_xla = hasattr(item, "callspec") and item.callspec.params.get("implementation") == "xla"
-    return not (on_xla and marker.kwargs.get("xla", True))
+    """A case marked `thorough` runs by default only on the implementations in `keep`: `xla`, if not given."""
+    implementation = parameters_of(item).get("implementation")
+    return any(
+        implementation not in mark.kwargs.get("keep", ["xla"]) for mark in item.iter_markers("thorough")
+    )
 
 
 def is_left_out_on_a_chip(item):
     """The other chip's kernels would only be interpreted, as they are on any CPU."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    named = {params.get(x) for x in ("implementation", "kernel")} & {"gpu", "tpu"}
+    named = {parameters_of(item).get(x) for x in ("implementation", "kernel")} & {"gpu", "tpu"}
     return bool(named - {jax.default_backend()})
 
 
@@ -92,7 +95,7 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(params=["reference", "xla", *KERNELS])
+@pytest.fixture(params=[pytest.param("reference", marks=pytest.mark.reference), "xla", *KERNELS])
 def implementation(request):
     with running(request.param, bool(request.node.get_closest_marker("shipped"))) as name:
         yield name

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 
 import jaxops
 from tests.support.devices import laid_out_for
+from tests.support.marks import thorough_but, thorough_case
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.oracle import F32, FP8, f64
 
@@ -21,6 +22,7 @@ CREATE = {
     "contiguous": functools.partial(jaxops.KVCache.create, **SIZES),
 }
 trees = pytest.mark.parametrize("tree", CREATE)
+contiguous_by_default = pytest.mark.parametrize("tree", thorough_but(["contiguous"], CREATE))
 SECRET = 448
 
 
@@ -47,11 +49,15 @@ def reuse(cache, counts):
     return cache.free(0).rewind(np.int32([0, 153])).extend(counts)[0]
 
 
-@trees
 @pytest.mark.parametrize(
-    ("dtype", "platform"), [(F32, "tpu"), (FP8, "cpu")], ids=["padded-or-folded", "bits"]
+    ("tree", "dtype", "platform"),
+    [
+        pytest.param("paged", F32, "tpu", id="folded-paged"),
+        thorough_case("contiguous", F32, "tpu", id="padded-contiguous"),
+        thorough_case("paged", FP8, "cpu", id="bits-paged"),
+        pytest.param("contiguous", FP8, "cpu", id="bits-contiguous"),
+    ],
 )
-@pytest.mark.thorough(but=["folded-paged", "bits-contiguous"])
 def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
     cache = jax.jit(reuse)(used(tree, dtype, platform), np.int32([131, 70]))
     assert cache.lengths.tolist() == [131, 77]
@@ -61,14 +67,13 @@ def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
 
 
 @trees
-@pytest.mark.thorough()
+@pytest.mark.thorough
 def test_freeing_one_sequence_leaves_the_others_step_open(tree):
     cache = used(tree).free([0, 1]).extend([4, 4])[0].free(1).write(0, rows(4, 1), rows(4, 1))
     np.testing.assert_array_equal(cache.read(0)[1], [runs((4, 1)), runs((0, 0))])
 
 
-@trees
-@pytest.mark.thorough(but=["contiguous"])
+@contiguous_by_default
 def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
     def step(cache, k):
         cache = cache.free(np.arange(2)).extend(np.int32([40, 1]))[0].write(0, k, k)
@@ -83,9 +88,8 @@ def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
         error.throw()
 
 
-@trees
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
-@pytest.mark.thorough(but=["explicit-contiguous"])
+@contiguous_by_default
+@pytest.mark.parametrize("kind", [AxisType.Explicit, thorough_case(AxisType.Auto)], ids=["explicit", "auto"])
 def test_each_device_clears_its_own_shard_in_place(tree, kind):
     mesh = make_mesh(kind)
     specs = used(tree).partition_specs(heads="y", sequences="x" if tree == "contiguous" else None)
@@ -99,8 +103,7 @@ def test_each_device_clears_its_own_shard_in_place(tree, kind):
     assert compiled.memory_analysis().temp_size_in_bytes < shard_bytes
 
 
-@trees
-@pytest.mark.thorough(but=["contiguous"])
+@contiguous_by_default
 def test_each_cache_under_vmap_clears_its_own_rows_in_place(tree):
     caches, counts = (
         jax.tree.map(lambda x: jnp.stack([x] * 3), used(tree)),
@@ -114,8 +117,7 @@ def test_each_cache_under_vmap_clears_its_own_rows_in_place(tree):
         np.testing.assert_array_equal(cache.read(1)[0], [runs((0, 0)), runs((7, SECRET))])
 
 
-@trees
-@pytest.mark.thorough(but=["contiguous"])
+@contiguous_by_default
 def test_forgotten_tokens_get_no_gradient(tree):
     def total(k):
         cache = CREATE[tree](dtype=F32).extend(9)[0].write(0, k, k)
@@ -126,7 +128,7 @@ def test_forgotten_tokens_get_no_gradient(tree):
 
 
 @trees
-@pytest.mark.thorough()
+@pytest.mark.thorough
 def test_eager_steps_copy_the_storage_once_after_a_free(tree):
     first = used(tree).free([0, 1]).extend(1)[0]
     later = first.extend(100)[0]

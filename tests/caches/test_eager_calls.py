@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from tests.support.marks import thorough_but
 from tests.support.operator_table import ALL, each_operator, only_xla
-from tests.support.served_caches import CREATE, inputs, serve, trees
+from tests.support.served_caches import CREATE, inputs, serve
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -34,7 +35,7 @@ def test_a_compilation_is_noticed():
 
 
 @only_xla
-@each_operator(always=["key_range_from_offsets", "sum_dim"])
+@each_operator(xla=["key_range_from_offsets", "sum_dim"])
 def test_an_operator_compiles_once(implementation, name):
     op = ALL[name]
     op(op.arguments(0))
@@ -43,8 +44,7 @@ def test_an_operator_compiles_once(implementation, name):
     assert not seen
 
 
-@trees
-@pytest.mark.thorough(but=["contiguous"])
+@pytest.mark.parametrize("tree", thorough_but(["contiguous"], CREATE))
 def test_a_caches_methods_compile_once(tree):
     def use(layer):
         q, kv, counts = inputs(0)

@@ -132,11 +132,18 @@ class Without:
         return Without(getattr(self.real, name), self.path[1:])
 
 
+# An interpreted kernel takes a second, so the default run hides one name for each interpreter.
+HIDDEN_BY_DEFAULT = {
+    "jax._src.effects:remat_allowed_effects._effect_types",
+    f"{GPU_CALLBACKS}:cluster_finished",
+}
+
+
 def case(internal):
-    """An interpreted kernel takes a second, so the default run hides one name for each interpreter."""
-    interprets = INTERNALS[internal][1] in (interpreted, gpu_interpreted)
-    marks = [pytest.mark.kernel, pytest.mark.thorough(but=["_effect_types", "cluster_finished"])]
-    return pytest.param(internal, marks=marks if interprets else [])
+    if INTERNALS[internal][1] not in (interpreted, gpu_interpreted):
+        return internal
+    thorough = [] if internal in HIDDEN_BY_DEFAULT else [pytest.mark.thorough]
+    return pytest.param(internal, marks=[pytest.mark.kernel, *thorough])
 
 
 @pytest.mark.parametrize("internal", list(map(case, INTERNALS)))

@@ -39,7 +39,7 @@ def test_the_program_does_not_grow(chip, name):
 
 
 @only_xla
-@each_operator(OPERATORS, always=["paged_cache_store", "paged_attention", "paged_sparse_attention"])
+@each_operator(OPERATORS, xla=["paged_cache_store", "paged_attention", "paged_sparse_attention"])
 @pytest.mark.usefixtures("quick_compiles")
 def test_scratch_ignores_the_pool_and_grows_no_faster_than_the_rest(implementation, name):
     def scratch(*ways):

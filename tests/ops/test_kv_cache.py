@@ -7,6 +7,7 @@ import pytest
 
 import jaxops
 from tests.support import oracle
+from tests.support.marks import thorough_but
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, normal
 
 OPERATORS = ["kv_cache_update", "kv_cache_shift"]
@@ -32,8 +33,7 @@ def arrays(shape, axis, rows, dtype):
     return (8 * normal(0, shape)).astype(dtype), (8 * normal(1, update_shape)).astype(dtype)
 
 
-@pytest.mark.thorough(but=["decode", "padding"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", thorough_but(["decode", "padding_and_overflow"], CASES))
 @pytest.mark.parametrize("name", OPERATORS)
 def test_matches_the_contract(implementation, name, case):
     shape, axis, rows, step, dtype = CASES[case]

@@ -9,6 +9,7 @@ import jaxops
 from tests.support import oracle
 from tests.support.attention_checks import assert_close, check, problem
 from tests.support.implementations import running
+from tests.support.marks import thorough_but, thorough_case
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
 
 DECODE = {
@@ -23,14 +24,14 @@ DECODE = {
 }
 
 
-@pytest.mark.thorough(but=["tile_edges"])
-@pytest.mark.parametrize("case", DECODE)
+@pytest.mark.parametrize("case", thorough_but(["tile_edges"], DECODE))
 def test_decode(implementation, case):
     check(problem(**DECODE[case]))
 
 
-@pytest.mark.thorough(but=["bfloat16"])
-@pytest.mark.parametrize(("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), (F32, (3, 1), 32)])
+@pytest.mark.parametrize(
+    ("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), thorough_case(F32, (3, 1), 32)]
+)
 def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, head_dim):
     q, *rest = problem([650, 83, 40, 7], 83, heads, 64, (head_dim, head_dim), dtype)
     q_lengths = [70, 83, 1, 0]
@@ -63,8 +64,7 @@ def test_options(implementation, option, queries):
     check(problem([400, 20, 0], queries, (4, 1), 64), **OPTIONS[option])
 
 
-@pytest.mark.thorough(but=["e4m3"])
-@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), (40, jax.numpy.float8_e5m2)])
+@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), thorough_case(40, jax.numpy.float8_e5m2)])
 def test_fp8_pages_with_scales(implementation, queries, fp8):
     args = problem([700, 33], queries, page_size=32, dims=(128, 128), kv_dtype=fp8)
     check(args, k_scale=F32([0.5, 1.5]), v_scale=0.25)
@@ -86,16 +86,14 @@ def test_highest_precision_keeps_float32(implementation):
         check(problem([100], 4, dtype=F32), tolerance=2e-6)
 
 
-@pytest.mark.thorough(but=["False"])
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("causal", [thorough_case(True), False])
 def test_stale_rows_of_the_last_page_are_not_attended(implementation, causal):
     v = F32([1, 3, np.nan, np.inf]).reshape(1, 1, 4, 1)
     out = jaxops.paged_attention(np.zeros((1, 1, 1, 1), F32), v, v, [[0]], [2], causal=causal)
     assert_same(out.ravel(), [2])
 
 
-@pytest.mark.thorough(but=["bfloat16"])
-@pytest.mark.parametrize("kv_dtype", [BF16, FP8])
+@pytest.mark.parametrize("kv_dtype", [BF16, thorough_case(FP8)])
 def test_missing_pages_are_not_attended(implementation, kv_dtype):
     q, k, v, table, _ = problem([300, 40, 20], 2, (2, 1), kv_dtype=kv_dtype)
     for b, entry, missing in ((0, 1, -1), (0, 11, len(k)), (1, 2, -5), (2, 0, 2**31 - 1), (2, 1, -1)):

@@ -8,6 +8,7 @@ import pytest
 import jaxops
 from tests.support import oracle
 from tests.support.implementations import running
+from tests.support.marks import thorough_but
 from tests.support.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 
 # heads, page size, head size, type
@@ -19,10 +20,12 @@ POOLS = {
 }
 
 
-@pytest.mark.thorough(but=["usual-BSGD", "odd-BGDS"])
 @pytest.mark.parametrize(
     ("pool", "layout"),
-    [*((pool, layout) for pool in POOLS for layout in ("BSGD", "BGDS")), ("usual", "BGSD")],
+    thorough_but(
+        [("usual", "BSGD"), ("odd", "BGDS")],
+        [*((pool, layout) for pool in POOLS for layout in ("BSGD", "BGDS")), ("usual", "BGSD")],
+    ),
 )
 def test_load_at_tile_edges(implementation, pool, layout):
     heads, page_size, head_dim, dtype = POOLS[pool]
@@ -72,8 +75,9 @@ def test_load_into_fp8_saturates(implementation):
     assert_same(jaxops.paged_cache_load(pages, [[0]], [3], dtype=FP8).ravel(), [448, -448, 3])
 
 
-@pytest.mark.thorough(but=["usual-37"])
-@pytest.mark.parametrize(("pool", "rows"), [("usual", 1), *((pool, 37) for pool in POOLS)])
+@pytest.mark.parametrize(
+    ("pool", "rows"), thorough_but([("usual", 37)], [("usual", 1), *((pool, 37) for pool in POOLS)])
+)
 def test_store_writes_its_rows_and_no_others(implementation, pool, rows):
     heads, page_size, head_dim, dtype = POOLS[pool]
     steps, counts = [0, page_size - 1, page_size + 3, 2], [rows, rows, rows // 2, rows]

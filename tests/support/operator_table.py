@@ -265,13 +265,16 @@ ALL = OPERATORS | WRAPPERS
 DIFFERENTIABLE = [name for name, op in ALL.items() if op.derivative and op.floats]
 
 
-def each_operator(names=ALL, *, kernels=(), always=None):
-    """Parametrises `name`. The default run has `kernels`, such as `gpu-sum`, and `xla` on `always` or all."""
+def each_operator(names=ALL, *, xla=ALL, gpu=(), tpu=()):
+    """Parametrises `name`. Each implementation's argument lists the operators that it runs by default."""
+    default = {"xla": xla, "gpu": gpu, "tpu": tpu}
+    assert {*xla, *gpu, *tpu} <= set(ALL)
 
-    def marks(name):
-        return pytest.mark.thorough(but=[f"[{x}]" for x in kernels], xla=always is None or name in always)
+    def case(name):
+        keep = [implementation for implementation, operators in default.items() if name in operators]
+        return pytest.param(name, marks=pytest.mark.thorough(keep=keep))
 
-    return pytest.mark.parametrize("name", [pytest.param(name, marks=marks(name)) for name in names])
+    return pytest.mark.parametrize("name", list(map(case, names)))
 
 
 only_xla = pytest.mark.parametrize("implementation", ["xla"], indirect=True)

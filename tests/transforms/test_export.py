@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 import jaxops
 from tests.support import oracle
 from tests.support.devices import laid_out_for
+from tests.support.marks import thorough_case
 from tests.support.meshes import BY_HEAD, make_mesh, place, specs
 from tests.support.operator_table import (
     ALL,
@@ -34,9 +35,10 @@ def paged():
 
 
 @pytest.mark.parametrize(
-    "create", [paged, functools.partial(jaxops.KVCache.create, **CACHE)], ids=["paged", "contiguous"]
+    "create",
+    [paged, thorough_case(functools.partial(jaxops.KVCache.create, **CACHE))],
+    ids=["paged", "contiguous"],
 )
-@pytest.mark.thorough(but=["paged"])
 def test_a_step_that_takes_a_cache_is_serialised(create):
     pytest.importorskip("flatbuffers", reason="jax serialises with flatbuffers")
 
@@ -55,7 +57,7 @@ def test_a_step_that_takes_a_cache_is_serialised(create):
 
 
 @only_xla
-@each_operator(always=["sparse_attention", "paged_cache_store"])
+@each_operator(xla=["sparse_attention", "paged_cache_store"])
 def test_a_call_on_automatic_axes_is_exported(implementation, name):
     op, mesh = ALL[name], make_mesh(AxisType.Auto)
     takes_cache = any(word in name for word in ("paged", "cache"))
@@ -66,7 +68,7 @@ def test_a_call_on_automatic_axes_is_exported(implementation, name):
         assert_close(exported.call(arguments), expected(name))
 
 
-@pytest.mark.thorough()
+@pytest.mark.thorough
 def test_a_gradient_on_automatic_axes_is_exported():
     op, mesh = ALL["sparse_attention"], make_mesh(AxisType.Auto)
     with jax.set_mesh(mesh):

@@ -53,24 +53,24 @@ def check_on_shards(name, layout, kind, silent):
     assert not (name in silent and collectives)
 
 
-@each_operator(kernels=["gpu-paged_cache_store", "tpu-paged_attention"])
+@each_operator(gpu=["paged_cache_store"], tpu=["paged_attention"])
 def test_explicit_by_sequence_and_head(implementation, name):
     check_on_shards(name, BY_HEAD, AxisType.Explicit, SILENT_BY_HEAD)
 
 
-@each_operator(BY_QUERIES, kernels=["tpu-sum"])
+@each_operator(BY_QUERIES, tpu=["sum"])
 def test_explicit_by_sequence_and_query(implementation, name):
     check_on_shards(name, BY_QUERY, AxisType.Explicit, SILENT_BY_QUERY)
 
 
 @only_xla
-@each_operator(always=[name for name, op in OPERATORS.items() if op.large])
+@each_operator(xla=[name for name, op in OPERATORS.items() if op.large])
 def test_automatic_by_sequence_and_head(implementation, name):
     check_on_shards(name, BY_HEAD, AxisType.Auto, SILENT_BY_HEAD)
 
 
 @only_xla
-@each_operator(BY_QUERIES, always=["top_k", "add_quant_rms_norm", "lightning_indexer_grad"])
+@each_operator(BY_QUERIES, xla=["top_k", "add_quant_rms_norm", "lightning_indexer_grad"])
 def test_automatic_by_sequence_and_query(implementation, name):
     check_on_shards(name, BY_QUERY, AxisType.Auto, SILENT_BY_QUERY)
 
@@ -85,29 +85,29 @@ def check_gradient(name, layout, kind):
         assert all(size <= ACTIVATION or what == "all-reduce" for what, size in collectives)
 
 
-@each_operator(DIFFERENTIABLE, always=["paged_cache_store", "kv_cache_update", "add_dynamic_quant_rms_norm"])
+@each_operator(DIFFERENTIABLE, xla=["paged_cache_store", "kv_cache_update", "add_dynamic_quant_rms_norm"])
 def test_the_gradient_by_sequence_and_head(implementation, name):
     check_gradient(name, BY_HEAD, AxisType.Explicit)
 
 
-@each_operator([x for x in DIFFERENTIABLE if x in BY_QUERIES], always=["top_k", "lightning_indexer"])
+@each_operator([x for x in DIFFERENTIABLE if x in BY_QUERIES], xla=["top_k", "lightning_indexer"])
 def test_the_gradient_by_sequence_and_query_adds_up_the_keys(implementation, name):
     check_gradient(name, BY_QUERY, AxisType.Explicit)
 
 
 @only_xla
-@each_operator(DIFFERENTIABLE, always=["kv_cache_shift"])
+@each_operator(DIFFERENTIABLE, xla=["kv_cache_shift"])
 def test_the_gradient_on_automatic_axes(implementation, name):
     check_gradient(name, BY_QUERY if name in BY_QUERIES else BY_HEAD, AxisType.Auto)
 
 
-@each_operator(always=["kv_cache_update", "top_k", "paged_cache_load"])
+@each_operator(xla=["kv_cache_update", "top_k", "paged_cache_load"])
 def test_placed_arrays_need_neither_jit_nor_an_ambient_mesh(implementation, name):
     op = ALL[name]
     assert_close(op(place(op.arguments(), specs(op, BY_HEAD), make_mesh())), expected(name))
 
 
-@each_operator(always=["paged_cache_store", "paged_attention", "sum"])
+@each_operator(xla=["paged_cache_store", "paged_attention", "sum"])
 def test_vmap_over_a_sharded_axis_sends_nothing(implementation, name):
     """This is how each device gets a pool and a table of its own."""
     op, mesh = ALL[name], make_mesh()
@@ -124,7 +124,7 @@ def inside_shard_map(op, mesh):
     return jax.shard_map(op, mesh=mesh, in_specs=(specs(op, layout),), out_specs=out_specs), specs(op, layout)
 
 
-@each_operator(kernels=["gpu-kv_cache_update", "tpu-top_k"], always=["paged_attention", "kv_cache_update"])
+@each_operator(gpu=["kv_cache_update"], tpu=["top_k"], xla=["paged_attention", "kv_cache_update"])
 def test_inside_a_checked_shard_map(implementation, name):
     op, mesh = ALL[name], make_mesh()
     call, in_specs = inside_shard_map(op, mesh)
@@ -142,7 +142,7 @@ def test_shard_maps_checks_hold_for_results_and_gradients(implementation, name):
             jax.eval_shape(jax.shard_map(op, in_specs=(in_specs,), out_specs=jax.P()), arguments)
 
 
-@each_operator(DIFFERENTIABLE, always=["paged_cache_load"])
+@each_operator(DIFFERENTIABLE, xla=["paged_cache_load"])
 def test_the_gradient_inside_a_checked_shard_map(implementation, name):
     op, mesh = ALL[name], make_mesh()
     call, in_specs = inside_shard_map(op, mesh)

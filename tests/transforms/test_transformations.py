@@ -1,5 +1,6 @@
 """Every operator under each of JAX's transformations."""
 
+import itertools
 import types
 
 import chex
@@ -11,6 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
 from tests.support.implementations import skip_if_jax_is_too_old_for
+from tests.support.marks import thorough_but
 from tests.support.operator_table import (
     ALL,
     DIFFERENTIABLE,
@@ -37,7 +39,7 @@ def test_the_table_has_every_public_operator():
     assert {*jaxops.__all__, *jaxops.compat.__all__} - others - {"Tuned", "use_implementation"} == set(ALL)
 
 
-@each_operator(kernels=["gpu-kv_cache_update", "tpu-sum"])
+@each_operator(gpu=["kv_cache_update"], tpu=["sum"])
 def test_eager_and_jit_agree_and_new_values_never_retrace(implementation, name):
     op = ALL[name]
 
@@ -67,14 +69,12 @@ def check_vmap(name, names):
     assert_close(got, stack([by_reference(name)(call) for call in calls]))
 
 
-@each_operator(kernels=["tpu-paged_cache_store", "gpu-paged_cache_store"], always=OPERATORS)
+@each_operator(gpu=["paged_cache_store"], tpu=["paged_cache_store"], xla=OPERATORS)
 def test_vmap_over_every_argument(implementation, name):
     check_vmap(name, list(ALL[name].arrays))
 
 
-@each_operator(
-    [name for name, op in ALL.items() if op.large], kernels=["tpu-paged_attention"], always=OPERATORS
-)
+@each_operator([name for name, op in ALL.items() if op.large], tpu=["paged_attention"], xla=OPERATORS)
 def test_vmap_with_a_shared_cache(implementation, name):
     op = ALL[name]
     check_vmap(
@@ -82,13 +82,13 @@ def test_vmap_with_a_shared_cache(implementation, name):
     )
 
 
-@each_operator(always=["kv_cache_shift"])
+@each_operator(xla=["kv_cache_shift"])
 def test_vmap_over_each_argument_alone(implementation, name):
     for argument in ALL[name].arrays:
         check_vmap(name, [argument])
 
 
-@each_operator(always=["kv_cache_update", "paged_attention"])
+@each_operator(xla=["kv_cache_update", "paged_attention"])
 def test_nested_vmap(implementation, name):
     op = ALL[name]
     calls, arguments, in_axes = mapped(op, [x for x in op.arrays if x not in op.large])
@@ -98,7 +98,7 @@ def test_nested_vmap(implementation, name):
     assert_close(jax.jit(jax.vmap(jax.vmap(op, in_axes)))(arguments), want)
 
 
-@each_operator(kernels=["gpu-sum"], always=["paged_cache_store", "top_k"])
+@each_operator(gpu=["sum"], xla=["paged_cache_store", "top_k"])
 def test_scan(implementation, name):
     op = ALL[name]
     got = jax.lax.scan(lambda _, arguments: (None, op(arguments)), None, stack(map(op.arguments, range(2))))[
@@ -107,14 +107,14 @@ def test_scan(implementation, name):
     assert_close(got, stack([expected(name, seed) for seed in range(2)]))
 
 
-@each_operator(DIFFERENTIABLE, kernels=["tpu-kv_cache_shift", "gpu-kv_cache_shift"], always=OPERATORS)
+@each_operator(DIFFERENTIABLE, gpu=["kv_cache_shift"], tpu=["kv_cache_shift"], xla=OPERATORS)
 def test_the_gradient_under_checkpoint_is_the_references(implementation, name):
     op = ALL[name]
     got = jax.jit(lambda arguments: op.gradient(arguments, jax.checkpoint(op)))(op.arguments())
     assert_close(got, expected_gradient(name))
 
 
-@each_operator(DIFFERENTIABLE, always=["lightning_indexer", "sparse_attention"])
+@each_operator(DIFFERENTIABLE, xla=["lightning_indexer", "sparse_attention"])
 def test_gradients_for_each_example(implementation, name):
     op = ALL[name]
     got = jax.jit(jax.vmap(op.gradient))(stack([op.arguments(1), op.arguments()]))
@@ -130,12 +130,12 @@ def test_a_derivative_that_does_not_exist_says_so(name):
         jax.jit(lambda x: jax.jvp(lambda x: op(arguments | x), (x,), (x,))).lower(floats)
 
 
-@each_operator(kernels=["gpu-top_k", "tpu-top_k"])
+@each_operator(gpu=["top_k"], tpu=["top_k"])
 def test_eval_shape(implementation, name):
     assert described(jax.eval_shape(ALL[name], ALL[name].arguments())) == described(expected(name))
 
 
-@each_operator(kernels=["gpu-paged_cache_load", "tpu-paged_cache_load"], always=OPERATORS)
+@each_operator(gpu=["paged_cache_load"], tpu=["paged_cache_load"], xla=OPERATORS)
 def test_64_bit_mode_changes_nothing(implementation, name):
     op, want = ALL[name], expected(name)
     wide = {
@@ -145,7 +145,7 @@ def test_64_bit_mode_changes_nothing(implementation, name):
         assert_close(jax.jit(op)(wide), want)
 
 
-@each_operator(always=OPERATORS)
+@each_operator(xla=OPERATORS)
 def test_transformations_stack_in_64_bit_mode(implementation, name):
     op = ALL[name]
     fn = op.gradient if name in DIFFERENTIABLE else op
@@ -167,15 +167,20 @@ def test_a_donated_cache_is_written_in_place(implementation, name):
 
 
 @only_xla
-@each_operator(always=["kv_cache_update", "paged_attention"])
+@each_operator(xla=["kv_cache_update", "paged_attention"])
 def test_an_exported_call_gives_the_same(implementation, name):
     exported = jax.export.export(jax.jit(ALL[name]))(ALL[name].arguments())
     assert_close(exported.call(ALL[name].arguments(1)), expected(name, 1))
 
 
 @pytest.mark.kernel
-@each_operator(OPERATORS, kernels=["gpu-paged_cache_store", "tpu-paged_cache_store", "tpu-lightning_indexer"])
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("chip", "name"),
+    thorough_but(
+        [("gpu", "paged_cache_store"), ("tpu", "paged_cache_store"), ("tpu", "lightning_indexer")],
+        list(itertools.product(CHIPS, OPERATORS)),
+    ),
+)
 def test_a_kernel_is_exported_for_a_chip_that_is_not_there(chip, name):
     skip_if_jax_is_too_old_for(chip)
     kind, platform = CHIPS[chip]
