@@ -95,8 +95,18 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def compiles_quickly(implementation, item):
+    """LLVM's optimiser takes over half of a compilation. By default only `xla`'s usual cases get it."""
+    if jax.default_backend() != "cpu" or item.config.getoption("--thorough"):
+        return False
+    is_unusual = item.get_closest_marker("thorough") is not None
+    return implementation == "reference" or (implementation == "xla" and is_unusual)
+
+
 @pytest.fixture(params=[pytest.param("reference", marks=pytest.mark.reference), "xla", *KERNELS])
 def implementation(request):
+    if compiles_quickly(request.param, request.node):
+        request.getfixturevalue("quick_compiles")
     with running(request.param, bool(request.node.get_closest_marker("shipped"))) as name:
         yield name
 
@@ -108,11 +118,11 @@ def kernel(request):
 
 
 @pytest.fixture
-def for_examples(implementation):
-    """Calls a function with hypothesis's `data`. Kernels compile slowly, so they get fewer examples."""
+def for_examples(implementation, pytestconfig):
+    """Calls a function with hypothesis's `data`. Each example is compiled, so there are few."""
 
     def run(check):
-        count = 4 if implementation in ("gpu", "tpu") else 8
+        count = 8 if pytestconfig.getoption("--thorough") and implementation not in ("gpu", "tpu") else 4
         hypothesis.settings(max_examples=count)(hypothesis.given(hypothesis.strategies.data())(check))()
 
     return run

@@ -8,10 +8,13 @@ import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import jaxops
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 SEQUENCES, PAGES, PAGE_SIZE, MAX_LEN, ROWS = 4, 7, 3, 11, 7
 SIZES = {

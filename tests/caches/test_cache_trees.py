@@ -12,6 +12,8 @@ from tests.support import oracle
 from tests.support.devices import laid_out_for
 from tests.support.oracle import BF16, F32, FP8, assert_same, f64, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PAGED = functools.partial(jaxops.PagedKVCache.create, pages=12, page_size=16)
 KINDS = pytest.mark.parametrize("create", [PAGED, jaxops.KVCache.create], ids=["paged", "contiguous"])
 SIZES = {"layers": 2, "sequences": 3, "max_len": 40, "kv_heads": 2, "head_dim": 64}

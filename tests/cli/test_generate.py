@@ -93,6 +93,7 @@ def test_real_activations_pass_through_the_kernels(smol, kernel):
 
 
 @pytest.mark.parametrize("case", TINY["cases"])
+@pytest.mark.usefixtures("quick_compiles")
 def test_rope_scaling_and_windows_match_transformers(tiny, case):
     configure(tiny, case)
     model, ids = read_model(tiny), np.int32([TINY["ids"]])
@@ -102,6 +103,7 @@ def test_rope_scaling_and_windows_match_transformers(tiny, case):
         np.testing.assert_allclose(llama.logits(model, x)[0, -1], TINY["cases"][case]["logits"], atol=2e-4)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_chunked_batch_gives_each_prompt_its_own_tokens_and_frees_its_pages(tiny):
     model, prompts = read_model(tiny), [TINY["ids"] * 2, TINY["ids"][:1], TINY["ids"][5:14]]
 
@@ -117,6 +119,7 @@ def test_a_chunked_batch_gives_each_prompt_its_own_tokens_and_frees_its_pages(ti
     assert max(used) > used[-2] > used[-1] == 0
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
     args = ("--model", tiny, "--raw", "--max-new-tokens", 5, "--dtype", "bfloat16", "w1 w2", "w3")
     first, second = (r["text"] for r in json.loads(generate(capsys, "--json", *args)[1])["results"])

@@ -27,6 +27,8 @@ from tests.support.tiny_model import (
     words,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 FILE = DATA / "tiny_indexer_format_1.safetensors"
 PROMPTS = [TINY["ids"] * 4, TINY["ids"][:1], TINY["ids"][::-1] * 3]
 

@@ -23,6 +23,7 @@ from jaxops._models.hugging_face import checkpoint
 from jaxops._models.hugging_face.text import Text
 from jaxops._models.indexer_training import corpus, evaluation, training
 from tests.support import tiny_model
+from tests.support.implementations import without_llvm_optimiser
 from tests.support.tiny_model import (
     assert_one_line,
     configure,
@@ -32,6 +33,8 @@ from tests.support.tiny_model import (
     set_first,
     words,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 LENGTH, TOP_K, STEPS = 40, 8, 96
 IDS = np.random.default_rng(0).integers(0, 32, (40, LENGTH))
@@ -58,7 +61,11 @@ def run(tmp_path_factory):
     folder = make_model(tmp_path_factory.mktemp("model"))
     configure(folder, "mistral", sliding_window=30)
     before = training._step._cache_size()
-    with jax.default_matmul_precision("highest"), pytest.MonkeyPatch.context() as patch:
+    with (
+        jax.default_matmul_precision("highest"),
+        without_llvm_optimiser(),
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setattr(checkpoint, "default_dtype", lambda: "float32")
         status, out, err = train(folder)
     assert status == 0, err

@@ -15,6 +15,8 @@ import jaxops
 from jaxops._cli import command as _cli
 from tests.support.manual import FENCED, MANUAL, PAGES, ROOT, broken_links
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PUBLIC = {
     name: getattr(module, name)
     for module in (jaxops, jaxops.compat)
@@ -36,7 +38,8 @@ def python_of(text):
 def test_the_examples_run(page, subprocess_env):
     script = python_of(PAGES[page])
     if "jax_num_cpu_devices" in script:  # That can be set only before jax's first use.
-        subprocess.run([sys.executable, "-c", script], env=subprocess_env, check=True, timeout=600)
+        env = subprocess_env | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=600)
     else:
         exec(compile(script, ROOT / page, "exec"), {"__name__": "example"})
 

@@ -4,12 +4,15 @@ import functools
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxops
 from jaxops._core import fixed_point
 from tests.support import indexer_oracle as oracle
 from tests.support.devices import as_on_a_gpu
 from tests.support.indexer_oracle import hard_rows, operands
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @as_on_a_gpu()

@@ -7,6 +7,8 @@ from jax.experimental import checkify
 import jaxops
 from tests.support.oracle import FP8, assert_same, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 PAGES, TABLE, ROWS = normal(0, (4, 2, 8, 16)), np.array([[0, 1], [2, 3]]), normal(1, (2, 3, 2, 16))
 SIZES = {"layers": 2, "sequences": 2, "max_len": 16, "kv_heads": 2, "head_dim": 16}
 GOOD = {

@@ -14,6 +14,8 @@ from jaxops import compat
 from tests.support import oracle
 from tests.support.oracle import F16, F32, assert_same, f64, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 Q_LENGTHS, K_LENGTHS, PAGE, SLOTS = [3, 0, 5, 4], [7, 2, 9, 2], 4, 4
 
 

@@ -6,6 +6,8 @@ from jax.experimental import checkify
 
 import jaxops
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ones = np.ones
 INDEXER = {"q": ones((2, 3, 4, 8)), "k": ones((2, 5, 8)), "weights": ones((2, 3, 4))}
 CALLS = {
@@ -72,7 +74,6 @@ def test_checkify_names_a_value_out_of_range(fn, name, fine, wrong):
     assert name in checked(jnp.asarray(wrong))[0].get()
 
 
-@pytest.mark.usefixtures("quick_compiles")
 def test_a_key_range_is_broadcast_over_the_sequences():
     q, k = np.ones((2, 3, 1, 1), np.float32), np.ones((2, 3, 1), np.float32)
     start = np.arange(3)
