@@ -17,14 +17,15 @@ import jaxops
 from jaxops._models import llama, serving
 from jaxops._models.hugging_face import files, generation_config
 from jaxops._models.hugging_face.text import Text
-from tests.support.implementations import KERNELS, skip_if_jax_is_too_old_for
+from tests.support.implementations import skip_if_jax_is_too_old_for
+from tests.support.marks import thorough_case
 from tests.support.tiny_model import (
     DATA,
     TINY,
     assert_one_line,
     configure,
-    decode,
     generate,
+    greedy,
     make_model,
     read_model,
 )
@@ -107,15 +108,11 @@ def test_rope_scaling_and_windows_match_transformers(tiny, case):
 def test_a_chunked_batch_gives_each_prompt_its_own_tokens_and_frees_its_pages(tiny):
     model, prompts = read_model(tiny), [TINY["ids"] * 2, TINY["ids"][:1], TINY["ids"][5:14]]
 
-    def run(prompts, **options):
-        batch = serving.Batch(model, prompts, 6, **options)
-        steps = [(progress.ids, int(batch.cache.pages_used)) for progress in batch.run()]
-        return steps[-1][0], [used for _, used in steps]
-
-    alone = [run([prompt])[0][0] for prompt in prompts]
+    alone = [greedy(model, prompt, 6) for prompt in prompts]
     stop = next(token for x in alone for token in x[:4] if not all(token in y for y in alone))
-    ids, used = run(prompts, chunk=16, stop_ids={stop})
-    assert ids == [x[: x.index(stop) + 1] if stop in x else x for x in alone]
+    batch = serving.Batch(model, prompts, 6, chunk=16, stop_ids={stop})
+    ids, used = zip(*((progress.ids, int(batch.cache.pages_used)) for progress in batch.run()), strict=True)
+    assert ids[-1] == [x[: x.index(stop) + 1] if stop in x else x for x in alone]
     assert max(used) > used[-2] > used[-1] == 0
 
 
@@ -127,23 +124,22 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
     assert generate(capsys, *args)[1] == f"> w1 w2\n{first}\n\n> w3\n{second}\n"
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", ["gpu", thorough_case("tpu")])
 def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
     if jax.default_backend() not in ("cpu", name):
         pytest.skip(f"the device is no {name}, and only a CPU interprets")
     skip_if_jax_is_too_old_for(name)
     configure(tiny, num_hidden_layers=1, eos_token_id=None)  # Each layer takes seconds to compile.
-    model, ids = read_model(tiny), [12, 15, 21]
-    for _ in range(2):
-        ids.append(int(decode(model, ids)[0][-1].argmax()))
     options = ("--raw", "--json", "--dtype", "float32", "--max-new-tokens", 2, "--implementation", name)
     status, out, err = generate(capsys, "--model", tiny, *options, "w12 w15 w21")
     assert status == 0, err
-    assert json.loads(out)["results"][0]["ids"] == ids[3:]
+    assert json.loads(out)["results"][0]["ids"] == greedy(read_model(tiny), [12, 15, 21], 2)
     assert f"paged_attention: {name} (named" in err
     assert ("are interpreted" in err) == (jax.default_backend() == "cpu")
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_an_implementation_that_cannot_run_gets_one_line(tiny, capsys, monkeypatch):
     """Without the interpreter, the operator refuses a kernel that is for another device."""
     other = "gpu" if jax.default_backend() == "tpu" else "tpu"

@@ -40,10 +40,7 @@ def tiny(tmp_path):
 
 def greedy(model, prompt, top_k=None, count=6):
     score = functools.partial(tiny_model.index_scores, model.config, safetensors.numpy.load_file(FILE))
-    ids = list(prompt)
-    for _ in range(count):
-        ids.append(int(tiny_model.decode(model, ids, score if top_k else None, top_k)[0][-1].argmax()))
-    return ids[len(prompt) :]
+    return tiny_model.greedy(model, prompt, count, score if top_k else None, top_k)
 
 
 def run(capsys, folder, *options):

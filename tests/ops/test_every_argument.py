@@ -87,7 +87,7 @@ def out_of_range(op):
             yield name, extreme, op.arguments() | {name: wrong}
 
 
-@each_operator(INDEXED, gpu=["paged_cache_store"], tpu=["paged_cache_load"])
+@each_operator(INDEXED, gpu=["paged_cache_store"])
 def test_values_out_of_range_give_the_formulas_result(implementation, name):
     call = jax.jit(ALL[name])
     for _, _, arguments in out_of_range(ALL[name]):

@@ -31,6 +31,7 @@ def test_a_large_factor_that_adds_nothing_leaves_the_keys_other_terms_alone(impl
 
 
 @pytest.mark.parametrize("factor", [2.0**70, 2.0**-70])
+@thorough(keep=["xla", "gpu"])
 def test_sparse_attentions_gradient_follows_its_cotangent(implementation, factor):
     q, k, v, indices = sparse_oracle.operands(1, 3, 40, 24, (4, 1), (64, 64), BF16)
     dout = (factor * normal(4, q.shape)).astype(BF16)
@@ -58,7 +59,8 @@ def near_by(options):
     return {name: x - np.round(x, -2) if name == "lse" else x for name, x in options.items()}
 
 
-@pytest.mark.parametrize("what", ["lse", pytest.param("sinks", marks=thorough)])
+@thorough
+@pytest.mark.parametrize("what", ["lse", "sinks"])
 def test_the_selected_loss_when_other_keys_take_all_the_weight(implementation, what):
     q, k, _, indices = sparse_oracle.operands(1, 3, 20, 7)
     args, options = (normal(5, indices.shape), indices, q, k), far_above(what, q.shape[:3])
@@ -67,7 +69,8 @@ def test_the_selected_loss_when_other_keys_take_all_the_weight(implementation, w
     )
 
 
-@pytest.mark.parametrize("what", [pytest.param("lse", marks=thorough), "sinks"])
+@thorough
+@pytest.mark.parametrize("what", ["lse", "sinks"])
 def test_the_warm_up_when_other_keys_take_all_the_weight(implementation, what):
     args = losses.warmup_operands(1, 3, 20, (1, 32), (2, 1))
     options = far_above(what, (1, 3, 2))
@@ -76,6 +79,7 @@ def test_the_warm_up_when_other_keys_take_all_the_weight(implementation, what):
     )
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_under_vmap_one_entry_whose_weights_underflow_is_found():
     q, k, _, indices = sparse_oracle.operands(1, 3, 20, 7)
     args, lse = (normal(5, indices.shape), indices, q, k), normal(6, q.shape[:3])

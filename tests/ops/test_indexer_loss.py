@@ -57,6 +57,7 @@ def test_the_selected_loss_through_the_indexer_matches_deepseek_v32(implementati
     assert_near([found, *backward(jnp.ones_like(found))], expected, 2e-4)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_attention_gets_no_gradient_from_either_loss():
     *indexer, q, k, _ = warmup_operands(1, 3, 3)
 
@@ -115,6 +116,7 @@ def test_the_warm_up_is_the_selected_loss_with_every_key(for_examples):
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3), (2, 0, 3), (2, 2, 0)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_an_empty_axis_gives_zeros(sizes):
     args, indices = warmup_operands(*sizes), np.zeros((*sizes[:2], 4), int)
     results = [*dense(*args), *selected(indices.astype(F32), indices, *args[3:5])]
@@ -122,6 +124,7 @@ def test_an_empty_axis_gives_zeros(sizes):
     assert not any(x.any() for x in results)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_warm_up_stores_far_less_than_all_pairs():
     args = [jax.ShapeDtypeStruct((1, 16384, *x.shape[2:]), F32) for x in warmup_operands(1, 1, 1)]
     compiled = jax.jit(lambda *args: dense(*args, implementation="xla")).lower(*args).compile()

@@ -40,6 +40,7 @@ def test_the_warm_up(implementation):
 
 @as_on_a_gpu()
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the tests above take these paths")
+@pytest.mark.usefixtures("quick_compiles")
 def test_xla_as_on_an_accelerator():
     check_indexer(BF16)
     check_warm_up()

@@ -115,6 +115,7 @@ def test_packed_documents_select_what_separate_ones_do(implementation):
     assert (indices[:, 28:] == -1).all()
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_key_range_helpers():
     start, end = jaxops.key_range_from_segment_ids([[4, 4, 0, -1, 4, 4], [1, 1, 1, 1, 1, 1]])
     assert (start.tolist(), end.tolist()) == ([[0, 0, 2, 0, 4, 4], [0] * 6], [[2, 2, 3, 0, 6, 6], [6] * 6])
@@ -131,6 +132,7 @@ def test_long_inputs_go_through_many_chunks_and_blocks_on_a_cpu():
     )
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_new_lengths_do_not_retrace():
     q, k, weights = operands(2, 3, 20)
 
@@ -144,6 +146,7 @@ def test_new_lengths_do_not_retrace():
         assert_selects(index(lengths), oracle.lightning_indexer(q, k, weights, 4, k_lengths=lengths))
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_scratch_at_128k_tokens_is_within_128_mib_on_a_cpu():
     def spec(*shape, dtype=F32):
         return jax.ShapeDtypeStruct((1, 131072, *shape), dtype)

@@ -97,6 +97,7 @@ def weighted_scores(index, dy):
     return lambda *args: jnp.where((found := index(*args))[1] >= 0, found[0] * dy, 0).sum()
 
 
+@thorough(keep=["reference", "xla"])
 def test_custom_vjp_agrees_with_autodiff_of_the_formula_after_the_context_has_ended(implementation):
     args, dy = (normal(2, 3, 2, 8), normal(2, 9, 8), normal(2, 3, 2), normal(2, 9)), normal(2, 3, 4)
     masks = {"q_lengths": np.array([3, 2]), "k_lengths": np.array([9, 3])}
@@ -118,6 +119,7 @@ def test_custom_vjp_agrees_with_autodiff_of_the_formula_after_the_context_has_en
     assert [(x.operator, x.implementation) for x in chosen] == [("lightning_indexer_grad", implementation)]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_agrees_with_finite_differences_away_from_the_kink():
     args, dy = (normal(1, 5, 3, 4), normal(1, 7, 4), normal(1, 5, 3)), normal(1, 5, 3)
     assert np.abs(np.einsum("bthd,bsd->bths", *args[:2])).min() > 1e-3
@@ -131,6 +133,7 @@ def test_agrees_with_finite_differences_away_from_the_kink():
         np.testing.assert_allclose((np.asarray(gradient) * step).sum(), (above - below) / 2, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_backward_pass_saves_only_the_inputs_and_the_indices():
     args = operands(1, 6, 9)
     _, backward = jax.vjp(lambda *args: jaxops.lightning_indexer(*args, top_k=4)[0], *args)
@@ -138,6 +141,7 @@ def test_the_backward_pass_saves_only_the_inputs_and_the_indices():
     assert saved == sorted([*((x.shape, "float32") for x in args), ((1, 6, 4), "int32")])
 
 
+@thorough
 def test_repeated_runs_give_the_same_bits(implementation):
     args = (
         normal(1, 3, 2, 8),

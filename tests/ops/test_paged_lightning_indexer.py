@@ -64,6 +64,7 @@ def test_chunked_prefill_and_decode_select_what_one_call_selects(implementation)
         assert_selects([x[:, :count] for x in got], [x[:, start : start + count] for x in full])
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_layer_out_of_range_and_an_empty_pool_select_nothing():
     q, k, weights = operands(1, 2, 8)
     args = (weights, np.zeros((1, 1), int), 8)
@@ -74,6 +75,7 @@ def test_a_layer_out_of_range_and_an_empty_pool_select_nothing():
     assert (jaxops.paged_lightning_indexer(q, k[None][:0], *args, top_k=3, k_scale=2.0)[1] == -1).all()
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_its_derivative_is_that_of_the_unpaged_indexer():
     args = operands(1, 4, 8)
     table = np.zeros((1, 1), int)

@@ -58,6 +58,7 @@ def test_missing_pages_and_stale_tails_are_empty_slots(
     np.testing.assert_allclose(lse, expected[1], atol=1e-4)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_xla_reads_pages_that_are_folded_for_a_tpu():
     q, k, v, indices = operands(1, 2, 32, 9, dims=(32, 64))
     pools = (as_pool(jnp.asarray(x.swapaxes(1, 2))) for x in (k, v))
@@ -104,6 +105,7 @@ ARGUMENTS |= {"page_table": [[0], [1]], "lengths": [8, 8], "indices": INDICES}
         {"k_pages": K[:0].swapaxes(1, 2), "v_pages": 16},
     ],
 )
+@pytest.mark.usefixtures("quick_compiles")
 def test_nothing_to_read_gives_zeros_and_the_sink(change):
     out, lse = jaxops.paged_sparse_attention(**ARGUMENTS | change, sinks=2.0, return_lse=True)
     assert out.shape == (2, 1, 4, 16) and not out.any() and (lse == 2).all()

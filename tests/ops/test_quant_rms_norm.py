@@ -100,6 +100,7 @@ def test_a_cpu_holds_no_wide_copy_of_a_large_input_or_of_its_fp8_result():
         assert fn.lower(x).compile().memory_analysis().temp_size_in_bytes < 1.5 * x.size
 
 
+@thorough
 def test_the_worked_example(implementation):
     got = jaxops.quant_rms_norm([3.0, 4.0] * 4, [1] * 8, [0] * 8, 0.1, 2)
     assert_same(got, [10, 13] * 4)
@@ -255,6 +256,7 @@ def test_bad_input_is_named(changes, message):
 
 
 @pytest.mark.parametrize("form", [{}, {"dtype": FP8, "dynamic": True, "residual": True}])
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_benchmark_agrees_with_the_reference(monkeypatch, form):
     monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
     assert set(statuses(streams.norm(4, 128, **form)).values()) == {"ok"}

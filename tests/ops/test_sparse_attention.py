@@ -17,8 +17,8 @@ thorough = pytest.mark.thorough
 @pytest.mark.parametrize(
     ("heads", "dims", "dtype", "latent"),
     [
-        ((9, 3), (64, 64), F32, False),
-        ((72, 1), (576, 512), BF16, True),
+        ((6, 2), (64, 64), F32, False),
+        pytest.param((72, 1), (576, 512), BF16, True, marks=thorough(keep=["xla", "gpu", "tpu"])),
         pytest.param((3, 3), (20, 36), F32, False, marks=thorough),
         pytest.param((4, 2), (96, 40), F32, True, marks=thorough),
         pytest.param((16, 2), (192, 128), BF16, False, marks=thorough),
@@ -156,6 +156,7 @@ def test_the_scales_gradient_and_second_derivatives_follow_finite_differences(im
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 0, 4), (2, 2, 3, 0)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_an_empty_axis_gives_zeros_and_the_sinks(sizes):
     q, k, v, indices = operands(*sizes)
     sinks, shape = normal(6, 4), (*sizes[:2], 4)
@@ -166,6 +167,7 @@ def test_an_empty_axis_gives_zeros_and_the_sinks(sizes):
     assert not any(x.any() for x in (out, *gradients))
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_scratch_does_not_grow_with_the_queries():
     def scratch(queries):
         shapes = [(1, queries, 16, 128), (1, 4096, 1, 128), (1, queries, 16, 64)]

@@ -125,6 +125,7 @@ def test_vmap(implementation):
     assert_same(jax.vmap(jax.vmap(jaxops.sum), 1)(x), f64(x).sum(2).T)
 
 
+@thorough
 def test_generated_shapes_axes_and_types(for_examples):
     @for_examples
     def _(data):
@@ -192,6 +193,7 @@ def test_axes_may_be_any_integers_but_must_be_static():
         jax.jit(jaxops.sum)(x, 1)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_benchmark_agrees_with_the_reference(monkeypatch):
     monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
     assert set(statuses(streams.total((3, 4, 5), (0, 2))).values()) == {"ok"}

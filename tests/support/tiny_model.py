@@ -125,3 +125,11 @@ def decode(model, ids, score=None, top_k=None):
         x = x + gate / (1 + np.exp(-gate)) * up @ layer.down.T
         seen.append((normal, p.mean(0)))
     return rms(x, config.norm_eps) * model.final_norm @ model.unembedding.T, seen
+
+
+def greedy(model, prompt, count, score=None, top_k=None):
+    """The `count` tokens that follow `prompt` when the likeliest is taken each time."""
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(decode(model, ids, score, top_k)[0][-1].argmax()))
+    return ids[len(prompt) :]
