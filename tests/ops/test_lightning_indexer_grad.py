@@ -7,19 +7,13 @@ import pytest
 
 import jaxops
 from jaxops.reference import lightning_indexer as formulas
-from tests.conftest import running
-from tests.ops.test_lightning_indexer import BF16, F32, FP8, operands
 from tests.support import indexer_oracle as oracle
-from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid
+from tests.support.implementations import running
+from tests.support.indexer_checks import check_gradient
+from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid, operands
+from tests.support.oracle import BF16, F32, FP8
 
 thorough = pytest.mark.thorough
-
-
-def check(*args, tolerance=0, deterministic=True, **lengths):
-    got = jaxops.lightning_indexer_grad(*args, deterministic=deterministic, **lengths)
-    chex.assert_trees_all_equal_shapes_and_dtypes(got, args[:3])
-    assert_near(got, oracle.lightning_indexer_grad(*args, **lengths), tolerance)
-    return got
 
 
 def normal(*shape, dtype=F32):
@@ -36,7 +30,7 @@ def test_worked_examples_and_empty_slots(implementation):
     weights = np.array([[2, -1], [1, 0], [nan, nan]], F32)[:, None]
     indices = np.array([[1, 0, 2], [0, -1, 4], [-1, -1, -1]])[:, None]
     dy = np.array([[1, 10, 100], [1, nan, nan], [nan, nan, nan]], F32)[:, None]
-    dq, dk, dweights = check(q, k, weights, indices, dy)
+    dq, dk, dweights = check_gradient(q, k, weights, indices, dy)
     assert dq[:, 0].tolist() == [[[26, 38], [-10, -120]], [[2, 0], [0, 0]], [[0, 0], [0, 0]]]
     assert dk[0].tolist() == [[20, -10], [2, 0], [0, -100], [0, 0]] and dk[1, :2, 0].tolist() == [1, 0]
     assert dweights[:, 0].tolist() == [[13, 120], [2, 0], [0, 0]]
@@ -50,13 +44,13 @@ def test_repeats_lengths_and_a_whole_tile_of_empty_slots_first(implementation, d
     indices[0, 0, :128], indices[0, 1, 100:] = -1, 7
     q[1, 1] = weights[1, 1] = k[1, 200:] = dy[indices < 0] = np.nan
     lengths = {"q_lengths": np.array([2, 1]), "k_lengths": np.array([300, 200])}
-    check(q, k, weights, indices, dy, tolerance=2**-8, deterministic=deterministic, **lengths)
+    check_gradient(q, k, weights, indices, dy, tolerance=2**-8, deterministic=deterministic, **lengths)
 
 
 @thorough
 def test_many_queries_add_to_the_same_keys(implementation):
     rng = np.random.default_rng(0)
-    check(*operands(1, 35, 5, 2, 4), rng.integers(0, 5, (1, 35, 2)), grid(rng, F32, 1, 35, 2))
+    check_gradient(*operands(1, 35, 5, 2, 4), rng.integers(0, 5, (1, 35, 2)), grid(rng, F32, 1, 35, 2))
 
 
 @thorough
@@ -94,7 +88,7 @@ def test_any_sizes(implementation, for_examples):
             (sizes["batch"], sizes["queries"], data.draw(st.integers(1, 70))),
         )
         slots = (rng.integers(-1, sizes["keys"], shape), grid(rng, dtype, *shape))
-        check(*operands(**sizes, dtype=dtype), *slots, tolerance=0 if dtype == F32 else 2**-8)
+        check_gradient(*operands(**sizes, dtype=dtype), *slots, tolerance=0 if dtype == F32 else 2**-8)
 
     for_examples(example)
 
@@ -103,6 +97,7 @@ def weighted_scores(index, dy):
     return lambda *args: jnp.where((found := index(*args))[1] >= 0, found[0] * dy, 0).sum()
 
 
+@thorough(keep=["reference", "xla"])
 def test_custom_vjp_agrees_with_autodiff_of_the_formula_after_the_context_has_ended(implementation):
     args, dy = (normal(2, 3, 2, 8), normal(2, 9, 8), normal(2, 3, 2), normal(2, 9)), normal(2, 3, 4)
     masks = {"q_lengths": np.array([3, 2]), "k_lengths": np.array([9, 3])}
@@ -124,6 +119,7 @@ def test_custom_vjp_agrees_with_autodiff_of_the_formula_after_the_context_has_en
     assert [(x.operator, x.implementation) for x in chosen] == [("lightning_indexer_grad", implementation)]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_agrees_with_finite_differences_away_from_the_kink():
     args, dy = (normal(1, 5, 3, 4), normal(1, 7, 4), normal(1, 5, 3)), normal(1, 5, 3)
     assert np.abs(np.einsum("bthd,bsd->bths", *args[:2])).min() > 1e-3
@@ -137,6 +133,7 @@ def test_agrees_with_finite_differences_away_from_the_kink():
         np.testing.assert_allclose((np.asarray(gradient) * step).sum(), (above - below) / 2, rtol=1e-4)
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_backward_pass_saves_only_the_inputs_and_the_indices():
     args = operands(1, 6, 9)
     _, backward = jax.vjp(lambda *args: jaxops.lightning_indexer(*args, top_k=4)[0], *args)
@@ -144,6 +141,7 @@ def test_the_backward_pass_saves_only_the_inputs_and_the_indices():
     assert saved == sorted([*((x.shape, "float32") for x in args), ((1, 6, 4), "int32")])
 
 
+@thorough
 def test_repeated_runs_give_the_same_bits(implementation):
     args = (
         normal(1, 3, 2, 8),

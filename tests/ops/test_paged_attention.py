@@ -1,37 +1,16 @@
 import contextlib
 
-import chex
 import hypothesis.strategies as st
 import jax
 import numpy as np
 import pytest
 
 import jaxops
-from tests.conftest import running
 from tests.support import oracle
-from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, make_pages, normal
-
-TOLERANCE = {F32: 2e-4, BF16: 2e-2, F16: 3e-3}
-
-
-def problem(lengths, queries=1, heads=(4, 2), page_size=16, dims=(64, 64), dtype=BF16, kv_dtype=None):
-    k, table = make_pages(lengths, heads[1], page_size, dims[0], kv_dtype or dtype, seed=1)
-    v, _ = make_pages(lengths, heads[1], page_size, dims[1], kv_dtype or dtype, seed=2)
-    return normal(3, (len(lengths), queries, heads[0], dims[0]), dtype), k, v, table, np.array(lengths)
-
-
-def assert_close(got, want, dtype, tolerance=None):
-    chex.assert_type(got, [dtype, F32])
-    tolerance = tolerance or TOLERANCE[dtype]
-    for got_part, want_part in zip(got, want, strict=True):
-        assert got_part.shape == want_part.shape
-        np.testing.assert_allclose(f64(got_part), want_part, atol=tolerance, rtol=tolerance, equal_nan=False)
-
-
-def check(args, tolerance=None, **options):
-    got = jaxops.paged_attention(*args, return_lse=True, **options)
-    assert_close(got, oracle.paged_attention(*args, **options), args[0].dtype.type, tolerance)
-
+from tests.support.attention_checks import assert_close, check, problem
+from tests.support.implementations import running
+from tests.support.marks import thorough_but, thorough_case
+from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
 
 DECODE = {
     "tile_edges": {"lengths": [0, 1, 127, 128, 129], "heads": (4, 1), "page_size": 64, "dims": (128, 128)},
@@ -45,14 +24,14 @@ DECODE = {
 }
 
 
-@pytest.mark.thorough(but=["tile_edges"])
-@pytest.mark.parametrize("case", DECODE)
+@pytest.mark.parametrize("case", thorough_but(["tile_edges"], DECODE))
 def test_decode(implementation, case):
     check(problem(**DECODE[case]))
 
 
-@pytest.mark.thorough(but=["bfloat16"])
-@pytest.mark.parametrize(("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), (F32, (3, 1), 32)])
+@pytest.mark.parametrize(
+    ("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), thorough_case(F32, (3, 1), 32)]
+)
 def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, head_dim):
     q, *rest = problem([650, 83, 40, 7], 83, heads, 64, (head_dim, head_dim), dtype)
     q_lengths = [70, 83, 1, 0]
@@ -85,8 +64,7 @@ def test_options(implementation, option, queries):
     check(problem([400, 20, 0], queries, (4, 1), 64), **OPTIONS[option])
 
 
-@pytest.mark.thorough(but=["e4m3"])
-@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), (40, jax.numpy.float8_e5m2)])
+@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), thorough_case(40, jax.numpy.float8_e5m2)])
 def test_fp8_pages_with_scales(implementation, queries, fp8):
     args = problem([700, 33], queries, page_size=32, dims=(128, 128), kv_dtype=fp8)
     check(args, k_scale=F32([0.5, 1.5]), v_scale=0.25)
@@ -108,16 +86,14 @@ def test_highest_precision_keeps_float32(implementation):
         check(problem([100], 4, dtype=F32), tolerance=2e-6)
 
 
-@pytest.mark.thorough(but=["False"])
-@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("causal", [thorough_case(True), False])
 def test_stale_rows_of_the_last_page_are_not_attended(implementation, causal):
     v = F32([1, 3, np.nan, np.inf]).reshape(1, 1, 4, 1)
     out = jaxops.paged_attention(np.zeros((1, 1, 1, 1), F32), v, v, [[0]], [2], causal=causal)
     assert_same(out.ravel(), [2])
 
 
-@pytest.mark.thorough(but=["bfloat16"])
-@pytest.mark.parametrize("kv_dtype", [BF16, FP8])
+@pytest.mark.parametrize("kv_dtype", [BF16, thorough_case(FP8)])
 def test_missing_pages_are_not_attended(implementation, kv_dtype):
     q, k, v, table, _ = problem([300, 40, 20], 2, (2, 1), kv_dtype=kv_dtype)
     for b, entry, missing in ((0, 1, -1), (0, 11, len(k)), (1, 2, -5), (2, 0, 2**31 - 1), (2, 1, -1)):

@@ -5,20 +5,11 @@ import pytest
 
 import jaxops
 from jaxops._core.pool import as_pool
-from tests.ops.test_lightning_indexer import BF16, F32, FP8, operands
 from tests.support import indexer_oracle as oracle
-from tests.support.indexer_oracle import assert_selects, grid
+from tests.support.indexer_oracle import assert_selects, grid, operands
+from tests.support.oracle import BF16, F32, FP8, paginate
 
 thorough = pytest.mark.thorough
-
-
-def paginate(x, table, pages, page_size):
-    """`[B, S, ...]` in pages, `[2, pages, page_size, ...]`, as layer 1. All else is NaN."""
-    stack = np.full((2, pages, page_size, *x.shape[2:]), np.nan, x.dtype)
-    for (b, entry), page in np.ndenumerate(table):
-        if 0 <= page < pages:
-            stack[1, page] = x[b, entry * page_size : (entry + 1) * page_size]
-    return stack
 
 
 @pytest.mark.parametrize(
@@ -73,6 +64,7 @@ def test_chunked_prefill_and_decode_select_what_one_call_selects(implementation)
         assert_selects([x[:, :count] for x in got], [x[:, start : start + count] for x in full])
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_a_layer_out_of_range_and_an_empty_pool_select_nothing():
     q, k, weights = operands(1, 2, 8)
     args = (weights, np.zeros((1, 1), int), 8)
@@ -83,6 +75,7 @@ def test_a_layer_out_of_range_and_an_empty_pool_select_nothing():
     assert (jaxops.paged_lightning_indexer(q, k[None][:0], *args, top_k=3, k_scale=2.0)[1] == -1).all()
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_its_derivative_is_that_of_the_unpaged_indexer():
     args = operands(1, 4, 8)
     table = np.zeros((1, 1), int)

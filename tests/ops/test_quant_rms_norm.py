@@ -6,9 +6,9 @@ import pytest
 
 import jaxops
 from jaxops._cli.bench import streams, worker
-from tests.cli.test_bench import statuses
-from tests.conftest import running
-from tests.dispatch.test_dispatch import A100, H100, V5E, on
+from tests.support.benchmarks import statuses
+from tests.support.devices import A100, H100, V5E, on
+from tests.support.implementations import running, skip_if_jax_is_too_old_for
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
 
 thorough = pytest.mark.thorough
@@ -100,6 +100,7 @@ def test_a_cpu_holds_no_wide_copy_of_a_large_input_or_of_its_fp8_result():
         assert fn.lower(x).compile().memory_analysis().temp_size_in_bytes < 1.5 * x.size
 
 
+@thorough
 def test_the_worked_example(implementation):
     got = jaxops.quant_rms_norm([3.0, 4.0] * 4, [1] * 8, [0] * 8, 0.1, 2)
     assert_same(got, [10, 13] * 4)
@@ -219,8 +220,7 @@ def test_a_kernel_refuses_a_row_that_it_cannot_hold(kernel):
     ],
 )
 def test_the_automatic_choice(device, shape, dynamic, implementation, reason):
-    with running("gpu"):  # Skips where jax is too old for kernels.
-        pass
+    skip_if_jax_is_too_old_for("gpu")
     args = (jax.ShapeDtypeStruct(shape, BF16), np.ones(shape[-1], F32), None)
     fn, rest = (jaxops.dynamic_quant_rms_norm, ()) if dynamic else (jaxops.quant_rms_norm, (1, None))
     with on(device):
@@ -256,6 +256,7 @@ def test_bad_input_is_named(changes, message):
 
 
 @pytest.mark.parametrize("form", [{}, {"dtype": FP8, "dynamic": True, "residual": True}])
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_benchmark_agrees_with_the_reference(monkeypatch, form):
     monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
     assert set(statuses(streams.norm(4, 128, **form)).values()) == {"ok"}
