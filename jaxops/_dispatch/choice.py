@@ -149,6 +149,8 @@ def _automatic(operator: Operator[Spec, Args, Result], target: Target, spec: Spe
 
 
 def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> Support:
+    if not operator.has_kernel(name):
+        return Support(f"{operator.name} has no {name.upper()} kernel")
     what, needed = ("interpreters", INTERPRETERS_NEED) if target.interpret else ("kernels", KERNELS_NEED)
     if jax.__version_info__ < needed:
         version = ".".join(map(str, needed))

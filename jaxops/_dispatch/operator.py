@@ -48,11 +48,13 @@ class Operator(Generic[Spec, Args, Result]):
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
 
+    def has_kernel(self, name: Name) -> bool:
+        return {"gpu": self.gpu, "tpu": self.tpu}.get(name) is not None
+
     def kernel(self, name: Name) -> Kernel[Spec, Args, Result]:
-        """Loads the GPU or the TPU kernel, or raises `UnsupportedError`."""
+        """Loads a kernel that the operator has, or raises `UnsupportedError`."""
         load = self.gpu if name == "gpu" else self.tpu
-        if load is None:
-            raise UnsupportedError(f"{self.name} has no {name.upper()} kernel")
+        assert load is not None
         try:
             return load()
         except (ImportError, AttributeError) as error:  # Pallas is experimental, and its names move.
@@ -63,6 +65,6 @@ class Operator(Generic[Spec, Args, Result]):
         if self.forward:
             return self.forward.settings(name)
         config = self.xla_config if name == "xla" else None
-        if (name == "gpu" and self.gpu) or (name == "tpu" and self.tpu):
+        if self.has_kernel(name):
             config = self.kernel(name).config
         return settings_of(config) if config else {}

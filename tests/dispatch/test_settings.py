@@ -4,13 +4,14 @@ import jax
 import pytest
 
 import jaxops
-from jaxops._dispatch.tuning import SETTINGS
+from jaxops._dispatch.tuning import tunable_operators
 from tests.support.devices import H100, V5E, on
 from tests.support.growth import USUAL, at_size
 from tests.support.implementations import running, skip_if_jax_is_too_old_for
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
+SETTINGS = {name: tunable_operators(name) for name in ("gpu", "tpu", "xla")}
 DEVICES = {"gpu": H100, "tpu": V5E, "xla": ("cpu", "cpu")}
 DECODE = {"B": 64, "T": 1, "K": 1024}
 SIZES = {"paged_attention": DECODE, "paged_sparse_attention": DECODE, "top_k": DECODE | {"S": 1 << 20}}

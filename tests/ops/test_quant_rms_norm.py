@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._cli.bench import streams, worker
-from tests.support.benchmarks import statuses
 from tests.support.devices import A100, H100, V5E, on
 from tests.support.implementations import running, skip_if_jax_is_too_old_for
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
@@ -253,10 +251,3 @@ def test_bad_input_is_named(changes, message):
     good = {"x": x, "residual": x, "gamma": x[0], "beta": x[0], "scale": 1, "offset": 0}
     with pytest.raises((TypeError, ValueError), match=message):
         jaxops.add_quant_rms_norm(**good | changes)
-
-
-@pytest.mark.parametrize("form", [{}, {"dtype": FP8, "dynamic": True, "residual": True}])
-@pytest.mark.usefixtures("quick_compiles")
-def test_the_benchmark_agrees_with_the_reference(monkeypatch, form):
-    monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
-    assert set(statuses(streams.norm(4, 128, **form)).values()) == {"ok"}

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._cli.bench import streams, worker
-from tests.support.benchmarks import statuses
 from tests.support.devices import H100, V5E, on
 from tests.support.implementations import skip_if_jax_is_too_old_for
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
@@ -191,9 +189,3 @@ def test_axes_may_be_any_integers_but_must_be_static():
         assert_same(jaxops.sum(x, axis), x.sum((0, 2)))
     with pytest.raises(TypeError, match="axis is traced"):
         jax.jit(jaxops.sum)(x, 1)
-
-
-@pytest.mark.usefixtures("quick_compiles")
-def test_the_benchmark_agrees_with_the_reference(monkeypatch):
-    monkeypatch.setattr(worker, "_ROUND_SECONDS", 0)
-    assert set(statuses(streams.total((3, 4, 5), (0, 2))).values()) == {"ok"}

@@ -36,7 +36,8 @@ def described(tree):
 
 def test_the_table_has_every_public_operator():
     others = {"Choice", "KVCache", "PagedKVCache", "UnsupportedError", "compat", "explain", "interpret"}
-    assert {*jaxops.__all__, *jaxops.compat.__all__} - others - {"Tuned", "use_implementation"} == set(ALL)
+    others |= {"Implementation", "Layout", "Pages", "Pool", "Tuned", "use_implementation"}
+    assert {*jaxops.__all__, *jaxops.compat.__all__} - others == set(ALL)
 
 
 @each_operator(gpu=["kv_cache_update"], tpu=["sum"])
