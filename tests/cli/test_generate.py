@@ -226,6 +226,6 @@ def test_without_the_extra_the_decoder_imports_and_the_command_gets_one_line(sub
     prelude = (
         "import sys; from jaxops._cli import command as _cli\n"
         "sys.modules.update(dict.fromkeys(_cli._MODELS_EXTRA))\n"
-        "from jaxops.examples import indexer, llama, serving, sparse_llama"
+        "from jaxops._models import indexer, llama, serving, sparse_llama"
     )
     assert_one_line(*run_command(subprocess_env, prelude), "extra 'models'")

@@ -44,7 +44,7 @@ def test_the_examples_run(page, subprocess_env):
         exec(compile(script, ROOT / page, "exec"), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("name", [name for name, member in PUBLIC.items() if ">>>" in member.__doc__])
+@pytest.mark.parametrize("name", [name for name, member in PUBLIC.items() if ">>>" in str(member.__doc__)])
 def test_the_docstrings_examples_give_what_they_show(name):
     names = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
     examples = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), names, name, None, None)
