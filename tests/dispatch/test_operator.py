@@ -61,5 +61,5 @@ def test_the_labels_give_it_vmap_and_sharding(gain):
         compiled = jax.jit(gain).lower(*arguments).compile()
         np.testing.assert_array_equal(compiled(*arguments), WANT)
         assert not sent(compiled)
-        with pytest.raises(ValueError, match=r"x is sharded .*an inner axis"):
+        with pytest.raises(ValueError, match=r"x has an inner axis sharded"):
             gain(*place((X.swapaxes(1, 2), GAIN[:3]), (jax.P(None, None, "x"), jax.P()), mesh))
