@@ -11,6 +11,9 @@ FILTER ?=
 # Test workers. They can share a GPU, but only one process can hold a TPU.
 WORKERS ?= $(if $(findstring tpu,$(EXTRAS)),0,auto)
 
+# pip compiles no bytecode below, so Python must keep that of the modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # $(call find_python,VERSIONS): the first of these, on PATH or under pyenv, that can make an environment.
 find_python = $(shell for v in $(1); do \
 	for p in python$$v "$${PYENV_ROOT:-$$HOME/.pyenv}"/versions/$$v.*/bin/python python3; do \
@@ -103,7 +106,7 @@ python:
 clean:
 	rm -rf .venv .venv-* build dist *.egg-info
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml setup.py $(wildcard jaxops/_cpu/native/*)
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
 
 $(VENV)/notebooks-installed: $(INSTALLED)

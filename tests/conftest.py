@@ -8,7 +8,13 @@ import hypothesis.strategies
 import jax
 import pytest
 
-from tests.support.implementations import KERNELS, execute_gpu_kernels_as_ptx, running, without_llvm_optimiser
+from tests.support.implementations import (
+    CPU_OPERATORS,
+    KERNELS,
+    execute_gpu_kernels_as_ptx,
+    running,
+    without_llvm_optimiser,
+)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -17,6 +23,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 # For this process and those that it starts: several share a GPU, so none may take its memory at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Nor may the commands that the tests run fill the user's compilation cache, or be served from it.
+jax.config.update("jax_enable_compilation_cache", False)
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 # Tracing makes many objects that live on in jax's caches, and each full collection walks them all.
 gc.set_threshold(100_000, 50, 100)
@@ -63,21 +72,33 @@ def parameters_of(item):
 
 
 def waits_for_thorough(item):
-    """A case marked `thorough` runs by default only on the implementations in `keep`: `xla`, if not given."""
+    """A case marked `thorough` runs by default only on the implementations in `keep`: `xla`, if not given.
+
+    `cpu` compiles quickly, so it runs wherever `xla` does.
+    """
     implementation = parameters_of(item).get("implementation")
+    implementation = "xla" if implementation == "cpu" else implementation
     return any(
         implementation not in mark.kwargs.get("keep", ["xla"]) for mark in item.iter_markers("thorough")
     )
 
 
+def lacks_its_kernel(item):
+    """`cpu` runs the tests marked `has_cpu_kernel`, and the rows of the operator table that have one."""
+    parameters = parameters_of(item)
+    has_kernel = item.get_closest_marker("has_cpu_kernel") or parameters.get("name") in CPU_OPERATORS
+    return parameters.get("implementation") == "cpu" and not has_kernel
+
+
 def is_left_out_on_a_chip(item):
     """The other chip's kernels would only be interpreted, as they are on any CPU."""
-    named = {parameters_of(item).get(x) for x in ("implementation", "kernel")} & {"gpu", "tpu"}
+    named = {parameters_of(item).get(x) for x in ("implementation", "kernel")} & {"gpu", "tpu", "cpu"}
     return bool(named - {jax.default_backend()})
 
 
 def pytest_collection_modifyitems(config, items):
     """Each new shape takes seconds to compile, so on a CPU the less usual cases run only on `xla`."""
+    items[:] = [item for item in items if not lacks_its_kernel(item)]
     if config.getoption("--thorough"):
         return
     left_out = set(
@@ -100,10 +121,17 @@ def compiles_quickly(implementation, item):
     if jax.default_backend() != "cpu" or item.config.getoption("--thorough"):
         return False
     is_unusual = item.get_closest_marker("thorough") is not None
-    return implementation == "reference" or (implementation == "xla" and is_unusual)
+    return implementation in ("reference", "cpu") or (implementation == "xla" and is_unusual)
 
 
-@pytest.fixture(params=[pytest.param("reference", marks=pytest.mark.reference), "xla", *KERNELS])
+@pytest.fixture(
+    params=[
+        pytest.param("reference", marks=pytest.mark.reference),
+        "xla",
+        pytest.param("cpu", marks=pytest.mark.cpu),
+        *KERNELS,
+    ]
+)
 def implementation(request):
     if compiles_quickly(request.param, request.node):
         request.getfixturevalue("quick_compiles")

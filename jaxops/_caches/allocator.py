@@ -1,109 +1,193 @@
-"""The page allocator: reference counts and page tables, as pure functions that run under `jit`.
+"""The page allocator: a page table and its ledger, as pure functions that run under `jit`.
 
 A sequence of length `n` owns the first `ceil(n / page_size)` entries of its row, and the rest are -1. Only a
 `write` with too few rows leaves it more, until the next call here.
-`references[p]` counts the entries that hold page `p`; a page with none is free.
+
+No function passes over the whole table or over all pages. Each visits the entries that change, a chunk at a
+time, so a step costs the same whatever the table's width and the pool's size.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+import dataclasses
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.ragged import starts_of
+from jaxops._caches.loops import Items, for_items, indices_of, repeat
 from jaxops._core.sizes import ceil_div
-from jaxops._parallel.sharding import variance, vary
+from jaxops._dispatch.export import serializable
 
-State = TypeVar("State")
+_CHUNK_ENTRIES = 256
+_CHUNK_COLUMNS = 32
+
+
+@serializable
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """Its counts are `[1]`, so that a sharding which fits the other arrays fits them too."""
+
+    owned: Array
+    """`[B]`: how many entries of each row hold a page."""
+    references: Array
+    """`[P]`: how many entries hold each page."""
+    free_pages: Array
+    """`[P]`: a stack, whose first `num_free` entries are the pages that no entry holds."""
+    num_free: Array
+    num_blank: Array
+    """How many pages at the bottom of the stack are known to be zero."""
+
+    @classmethod
+    def empty(cls, sequences: int, pages: int) -> Self:
+        return cls(
+            owned=jnp.zeros(sequences, jnp.int32),
+            references=jnp.zeros(pages, jnp.int32),
+            free_pages=jnp.arange(pages - 1, -1, -1, dtype=jnp.int32),
+            num_free=jnp.full(1, pages, jnp.int32),
+            num_blank=jnp.full(1, pages, jnp.int32),
+        )
+
+    @property
+    def pages(self) -> int:
+        return len(self.references)
 
 
 class Reservation(NamedTuple):
     page_table: Array
-    references: Array
+    ledger: Ledger
     admitted: Array
-    taken_pages: Array
-    """`[P]`: whether a page was free, and is now in use."""
+    num_taken: Array
+    """The pages that were taken lie on the ledger's stack still, just above its top."""
     old_last_page: Array
     """`[B]`: the page of each sequence's last token."""
     new_last_page: Array
     """`[B]`: the same, or the page to copy it to, if it is shared and the sequence will write into it."""
 
 
-def trim(page_table: Array, lengths: Array, page_size: int, pages: int) -> tuple[Array, Array]:
-    """Drops the entries past each length. Returns the table and its reference counts."""
-    entry = jnp.arange(page_table.shape[1], dtype=jnp.int32)[None]
-    page_table = jnp.where(entry < ceil_div(lengths, page_size)[:, None], page_table, -1)
-    references = jnp.zeros(pages, jnp.int32).at[page_table].add(1, mode="drop", wrap_negative_indices=False)
-    return page_table, references
+def trim(page_table: Array, ledger: Ledger, lengths: Array, page_size: int) -> tuple[Array, Ledger]:
+    """Drops the entries past each length."""
+    kept = ceil_div(lengths, page_size)
+
+    def drop(items: Items, state: tuple[Array, Ledger]) -> tuple[Array, Ledger]:
+        page_table, ledger = state
+        # The last entry goes first, so that the pages come off the stack in their old order.
+        entry = jnp.where(items.live, ledger.owned[items.run] - 1 - items.index, page_table.shape[1])
+        pages = page_table.at[items.run, entry].get(mode="fill", fill_value=ledger.pages)
+        # Taking the -1 from `pages` orders the read before the write. Otherwise XLA copies the table.
+        page_table = page_table.at[items.run, entry].set(jnp.minimum(pages, -1), mode="drop")
+        return page_table, _let_go(ledger, pages)
+
+    page_table, ledger = for_items(ledger.owned - kept, _chunk(page_table), drop, (page_table, ledger))
+    return page_table, dataclasses.replace(ledger, owned=kept)
 
 
-def _without_spare_pages(
-    page_table: Array, references: Array, lengths: Array, page_size: int
-) -> tuple[Array, Array]:
-    """`trim` if there is anything to trim. That is rare, and counting the references again is slow."""
-    has_spare = (page_table >= 0).sum(dtype=jnp.int32) > ceil_div(lengths, page_size).sum(dtype=jnp.int32)
-    state = (page_table, references)
-    varying = variance((state, lengths))
-    return lax.cond(
-        has_spare,
-        lambda: vary(trim(page_table, lengths, page_size, len(references)), varying),
-        lambda: vary(state, varying),
-    )
+def copy_rows(page_table: Array, ledger: Ledger, sources: Array) -> tuple[Array, Ledger]:
+    """Makes row `b` hold the pages that row `sources[b]` held."""
+    is_replaced = sources != jnp.arange(len(sources), dtype=jnp.int32)
+    gained = jnp.where(is_replaced, ledger.owned[sources], 0)
+    lost = jnp.where(is_replaced, ledger.owned, 0)
+
+    def hold(items: Items, ledger: Ledger) -> Ledger:
+        pages = jnp.where(items.live, page_table[sources[items.run], items.index], ledger.pages)
+        return dataclasses.replace(ledger, references=ledger.references.at[pages].add(1, mode="drop"))
+
+    def let_go(items: Items, ledger: Ledger) -> Ledger:
+        pages = page_table[items.run, lost[items.run] - 1 - items.index]
+        return _let_go(ledger, jnp.where(items.live, pages, ledger.pages))
+
+    ledger = for_items(gained, _chunk(page_table), hold, ledger)
+    ledger = for_items(lost, _chunk(page_table), let_go, ledger)
+
+    # Rows may swap, so all of them move together, a few columns at a time.
+    columns = min(_CHUNK_COLUMNS, page_table.shape[1])
+
+    def move(trip: Array, table: Array) -> Array:
+        first = jnp.minimum(trip * columns, table.shape[1] - columns)
+        old = lax.dynamic_slice_in_dim(table, first, columns, 1)
+        has_moved = first + jnp.arange(columns, dtype=jnp.int32)[None] < trip * columns
+        return lax.dynamic_update_slice_in_dim(table, jnp.where(has_moved, old, old[sources]), first, 1)
+
+    # The barrier orders the reads above before these writes.
+    moved, ledger = lax.optimization_barrier((page_table, ledger))
+    moved = repeat(ceil_div(jnp.maximum(gained, lost).max(), columns), move, moved)
+    return moved, dataclasses.replace(ledger, owned=ledger.owned[sources])
 
 
 def reserve(
-    page_table: Array, references: Array, lengths: Array, counts: Array, fits: Array, page_size: int
+    page_table: Array, ledger: Ledger, lengths: Array, counts: Array, fits: Array, page_size: int
 ) -> Reservation:
     """Finds pages for `counts` more tokens in each sequence that `fits`.
 
     Sequences are served in order, whole or not at all. A refusal does not hold back later sequences.
     """
-    page_table, references = _without_spare_pages(page_table, references, lengths, page_size)
+    page_table, ledger = trim(page_table, ledger, lengths, page_size)
     counts = jnp.where(fits, counts, 0)
-    owned = ceil_div(lengths, page_size)
-    growth = ceil_div(lengths + counts, page_size) - owned
-    last_entry = jnp.maximum(owned - 1, 0)
-    last_page = jnp.take_along_axis(page_table, last_entry[:, None], 1)[:, 0]
-    writes_shared = (counts > 0) & (lengths % page_size > 0) & (references[last_page] > 1)
-    is_free = references == 0
+    growth = ceil_div(lengths + counts, page_size) - ledger.owned
+    last_entry = jnp.maximum(ledger.owned - 1, 0)[:, None]
+    last_page = jnp.take_along_axis(page_table, last_entry, 1)[:, 0]
+    writes_shared = (counts > 0) & (lengths % page_size > 0) & (ledger.references[last_page] > 1)
+    references, admitted, copies = _admit(ledger, fits, growth, writes_shared, last_page)
 
-    # Whether a last page is still shared depends on who copied it before, so admission is serial. It
-    # visits only the sequences that need a page: in decode, one in `page_size`.
-    def admit(b: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        references, available, admitted, copies = state
-        copy = writes_shared[b] & (references[last_page[b]] > 1)
-        need = growth[b] + jnp.int32(copy)
-        ok = (need <= available) & (b < len(fits))
-        references = references.at[last_page[b]].add(-jnp.int32(ok & copy))
-        available -= jnp.where(ok, need, 0)
-        return references, available, admitted.at[b].set(ok), copies.at[b].set(ok & copy)
+    growth = jnp.where(admitted, growth, 0)
+    taken = growth + copies
+    first_entry = ledger.owned - copies
 
-    state: tuple[Array, ...] = (references, is_free.sum(dtype=jnp.int32), fits, jnp.zeros_like(fits))
-    references, _, admitted, copies = for_each(writes_shared | (growth > 0), admit, state)
+    def take(items: Items, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        page_table, references = state
+        pages = jnp.where(items.live, ledger.free_pages[ledger.num_free[0] - 1 - items.number], ledger.pages)
+        entry = jnp.where(items.live, first_entry[items.run] + items.index, page_table.shape[1])
+        return page_table.at[items.run, entry].set(pages, mode="drop"), references.at[pages].set(
+            1, mode="drop"
+        )
 
-    taken = jnp.where(admitted, growth + jnp.int32(copies), 0)
-    free_pages = jnp.nonzero(is_free, size=len(references))[0].astype(jnp.int32)
-    nth = jnp.arange(page_table.shape[1], dtype=jnp.int32)[None] - (owned - jnp.int32(copies))[:, None]
-    fresh = free_pages.at[starts_of(taken)[:, None] + nth].get(mode="clip")
-    page_table = jnp.where((nth >= 0) & (nth < taken[:, None]), fresh, page_table)
-    taken_pages = is_free & (jnp.cumsum(is_free, dtype=jnp.int32) <= taken.sum(dtype=jnp.int32))
-    references = jnp.where(taken_pages, 1, references)
-    new_last_page = jnp.take_along_axis(page_table, last_entry[:, None], 1)[:, 0]
-    return Reservation(page_table, references, admitted, taken_pages, last_page, new_last_page)
+    page_table, references = for_items(taken, _chunk(page_table), take, (page_table, references))
+    num_taken = taken.sum(dtype=jnp.int32)
+    ledger = dataclasses.replace(
+        ledger, owned=ledger.owned + growth, references=references, num_free=ledger.num_free - num_taken
+    )
+    new_last_page = jnp.take_along_axis(page_table, last_entry, 1)[:, 0]
+    return Reservation(page_table, ledger, admitted, num_taken, last_page, new_last_page)
 
 
-# Under `vmap`, a loop whose trip count differs between entries copies its state on every trip.
-_most = jax.custom_batching.custom_vmap(lambda count: count)
-_most.def_vmap(lambda _, __, counts: (_most(counts.max(0, initial=0)), False))
+def _admit(
+    ledger: Ledger, fits: Array, growth: Array, writes_shared: Array, last_page: Array
+) -> tuple[Array, Array, Array]:
+    """The new reference counts, who is admitted, and who of those copies a last page, as 0 or 1.
 
-
-def for_each(selected: Array, body: Callable[[Array, State], State], state: State) -> State:
-    """Folds `body` over the indices at which `selected` is true, in order.
-
-    Under `vmap` there may be spare trips, with an index past the end, which must change nothing.
+    Whether a last page is still shared depends on who copied it before, so admission is serial. It visits
+    only the sequences that need a page: in decode, one in `page_size`.
     """
-    indices = jnp.nonzero(selected, size=len(selected), fill_value=len(selected))[0]
-    state = vary(state, variance(selected))
-    return lax.fori_loop(0, _most(selected.sum()), lambda i, state: body(indices[i], state), state)
+    needs_pages = writes_shared | (growth > 0)
+    sequences = indices_of(needs_pages)
+
+    def admit(trip: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        references, available, admitted, copies = state
+        b = sequences[trip]
+        copy = jnp.int32(writes_shared[b] & (references[last_page[b]] > 1))
+        ok = (growth[b] + copy <= available) & (b < len(fits))
+        references = references.at[last_page[b]].add(jnp.where(ok, -copy, 0))
+        available -= jnp.where(ok, growth[b] + copy, 0)
+        return references, available, admitted.at[b].set(ok), copies.at[b].set(jnp.where(ok, copy, 0))
+
+    state: tuple[Array, ...] = (ledger.references, ledger.num_free[0], fits, jnp.zeros_like(growth))
+    references, _, admitted, copies = repeat(needs_pages.sum(dtype=jnp.int32), admit, state)
+    return references, admitted, copies
+
+
+def _let_go(ledger: Ledger, pages: Array) -> Ledger:
+    """Takes a reference off each of `pages`, and stacks those left with none. The id `P` is skipped."""
+    references = ledger.references.at[pages].add(-1, mode="drop")
+    is_repeat = jnp.tril(pages[:, None] == pages[None], -1).any(1)
+    is_freed = (references.at[pages].get(mode="fill", fill_value=1) == 0) & ~is_repeat
+    place = jnp.where(is_freed, ledger.num_free[0] + jnp.cumsum(is_freed, dtype=jnp.int32) - 1, ledger.pages)
+    return dataclasses.replace(
+        ledger,
+        references=references,
+        free_pages=ledger.free_pages.at[place].set(pages, mode="drop"),
+        num_free=ledger.num_free + is_freed.sum(dtype=jnp.int32),
+    )
+
+
+def _chunk(page_table: Array) -> int:
+    return min(_CHUNK_ENTRIES, page_table.size)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._caches.allocator import for_each
+from jaxops._caches.loops import indices_of, repeat
 from jaxops._core.pool import PageLayout, Pool
 from jaxops._parallel.per_shard import per_shard
 from jaxops._parallel.sharding import mesh_of
@@ -27,12 +27,23 @@ BLOCK_ROWS = 64
 
 
 class PageCopies(NamedTuple):
-    """A list of pages to prepare, in order. Each gets the first `kept` tokens of `source`, and then zeros."""
+    """The pages to prepare. First `stack[wiped_start:wiped_end]` become zeros.
 
+    Then, in order, the `target` of each `selected` sequence gets the first `kept` tokens of its `source`, and
+    zeros after them.
+    """
+
+    stack: Array
+    wiped_start: Array
+    wiped_end: Array
     selected: Array
     source: Array
     target: Array
     kept: Array
+
+    @property
+    def num_pages(self) -> Array:
+        return self.wiped_end - self.wiped_start + self.selected.sum(dtype=jnp.int32)
 
 
 class RowRanges(NamedTuple):
@@ -78,28 +89,36 @@ def _keep_first(tokens: Array, block: Array, layout: PageLayout) -> Array:
 
 
 def _prepare_pages_in_place(pools: Pools, copies: PageCopies) -> Pools:
-    def prepare(index: Array, pools: Pools) -> Pools:
-        is_spare = index >= len(copies.selected)  # Such a trip copies the whole of page 0 onto itself.
-        source = jnp.where(is_spare, 0, copies.source[index])
-        target = jnp.where(is_spare, 0, copies.target[index])
+    sequences = indices_of(copies.selected)
+    num_wiped = copies.wiped_end - copies.wiped_start
+
+    def prepare(trip: Array, pools: Pools) -> Pools:
+        is_wipe = trip < num_wiped
+        is_spare = trip >= copies.num_pages  # Such a trip copies the whole of page 0 onto itself.
+        wiped = copies.stack[copies.wiped_start + trip]
+        b = sequences[jnp.maximum(trip - num_wiped, 0)]
+        source = jnp.where(is_spare, 0, jnp.where(is_wipe, wiped, copies.source[b]))
+        target = jnp.where(is_spare, 0, jnp.where(is_wipe, wiped, copies.target[b]))
+        kept = jnp.where(is_wipe, 0, copies.kept[b])
 
         def copy(pool: Pool) -> Array:
             page = lax.dynamic_slice_in_dim(pool.data, source, 1, axis=1)
-            page = _keep_first(
-                jnp.where(is_spare, pool.layout.page_size, copies.kept[index]), page, pool.layout
-            )
+            page = _keep_first(jnp.where(is_spare, pool.layout.page_size, kept), page, pool.layout)
             return lax.dynamic_update_slice_in_dim(pool.data, page, target, axis=1)
 
         return _each_pool(copy, pools)
 
-    return for_each(copies.selected, prepare, pools)
+    return repeat(copies.num_pages, prepare, pools)
 
 
 def _prepare_pages_by_mask(pools: Pools, copies: PageCopies) -> Pools:
     def prepare(pool: Pool) -> Array:
+        page = jnp.arange(pool.pages, dtype=jnp.int32)
+        wiped = jnp.where((page >= copies.wiped_start) & (page < copies.wiped_end), copies.stack, pool.pages)
         target = jnp.where(copies.selected, copies.target, pool.pages)
-        source = jnp.arange(pool.pages, dtype=jnp.int32).at[target].set(copies.source, mode="drop")
-        kept = jnp.full(pool.pages, pool.layout.page_size, jnp.int32).at[target].set(copies.kept, mode="drop")
+        source = page.at[target].set(copies.source, mode="drop")
+        kept = jnp.full(pool.pages, pool.layout.page_size, jnp.int32).at[wiped].set(0, mode="drop")
+        kept = kept.at[target].set(copies.kept, mode="drop")
         return _keep_first(kept.reshape(1, -1, 1, 1, 1), pool.data[:, source], pool.layout)
 
     return _each_pool(prepare, pools)

@@ -5,7 +5,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -34,9 +33,7 @@ class PagedKVCache(BaseCache):
     """`[B, max_pages]`, -1 past each sequence's pages."""
     pools: dict[str, Pool]
     """The storage added by `with_pool`."""
-    _references: Array
-    _used_before: Array
-    """`[P]`: whether a page has had an owner since it was last known to be zero."""
+    _ledger: allocator.Ledger
 
     @classmethod
     def create(
@@ -73,8 +70,7 @@ class PagedKVCache(BaseCache):
             max_len=max_len,
             page_table=jnp.full((sequences, ceil_div(max_len, page_size)), -1, jnp.int32),
             pools={},
-            _references=jnp.zeros(pages, jnp.int32),
-            _used_before=jnp.zeros(pages, bool),
+            _ledger=allocator.Ledger.empty(sequences, pages),
         )
 
     @property
@@ -83,11 +79,11 @@ class PagedKVCache(BaseCache):
 
     @property
     def pages_used(self) -> Array:
-        return (self._references > 0).sum(-1, dtype=jnp.int32)
+        return self.keys.data.shape[-4] - self.pages_free
 
     @property
     def pages_free(self) -> Array:
-        return self.keys.pages - self.pages_used
+        return self._ledger.num_free[..., 0]
 
     def with_pool(self, name: str, *, heads: int, head_dim: int, dtype: DTypeLike = jnp.bfloat16) -> Self:
         """Adds zeroed storage for more rows per token, such as an indexer's keys, under the same table."""
@@ -123,7 +119,7 @@ class PagedKVCache(BaseCache):
     def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, PageCopies]:
         for name, pool in self.pools.items():
             checks.as_written(f"the pool {name!r}", pool)
-        got = allocator.reserve(self.page_table, self._references, self.lengths, counts, fits, self.page_size)
+        got = allocator.reserve(self.page_table, self._ledger, self.lengths, counts, fits, self.page_size)
         grows = got.admitted & (counts > 0)
 
         # A last page keeps its tokens. It may be shared, or hold forgotten tokens after them.
@@ -131,43 +127,46 @@ class PagedKVCache(BaseCache):
         is_copied = got.new_last_page != got.old_last_page
         last_pages = grows & (kept > 0) & (is_copied | (self._blank_until < self.max_len))
 
-        # Any other page that was taken keeps nothing.
-        page = jnp.arange(self.keys.pages, dtype=jnp.int32)
-        copy_target = jnp.where(is_copied & last_pages, got.new_last_page, len(page))
-        wiped = (got.taken_pages & self._used_before).at[copy_target].set(False, mode="drop")
-        wiped |= clear_all & wiped.any() & self._used_before & (got.references == 0)
+        # The pages that were taken lie above the stack's new top. Those that are not blank are wiped.
+        top = got.ledger.num_free[0]
+        blank = got.ledger.num_blank[0]
+        wiped_end = top + got.num_taken
+        wipes_all = clear_all & (wiped_end > jnp.maximum(top, blank))
+        wiped_start = jnp.where(wipes_all, blank, jnp.maximum(top, blank))
+        num_blank = jnp.where(wipes_all, top, jnp.minimum(top, blank))
 
         cache = dataclasses.replace(
             self,
             page_table=got.page_table,
-            _references=got.references,
-            _used_before=(self._used_before & ~wiped) | got.taken_pages,
+            _ledger=dataclasses.replace(got.ledger, num_blank=num_blank[None]),
             _blank_until=jnp.where(grows, self.max_len, self._blank_until),
         )
         # Of those who share a page, only the last in order can keep it, so it is copied before it is cut.
         copies = PageCopies(
-            selected=jnp.concatenate([last_pages, wiped]),
-            source=jnp.concatenate([got.old_last_page, page]),
-            target=jnp.concatenate([got.new_last_page, page]),
-            kept=jnp.pad(kept, (0, len(page))),
+            got.ledger.free_pages,
+            wiped_start,
+            wiped_end,
+            last_pages,
+            got.old_last_page,
+            got.new_last_page,
+            kept,
         )
         return cache, got.admitted, copies
 
     def _prepare_rows(self, work: PageCopies) -> Self:
-        if is_concrete(work.selected) and not np.asarray(work.selected).any():
+        if all(map(is_concrete, work)) and not jax.device_get(work._replace(stack=None)).num_pages:
             return self  # An eager call would copy every pool.
         keys, values, pools = prepare_pages((self.keys, self.values, self.pools), work)
         return dataclasses.replace(self, keys=keys, values=values, pools=pools)
 
     def _release(self, cleared: Array) -> Self:
-        return self._with_table(self.page_table)
+        page_table, ledger = allocator.trim(self.page_table, self._ledger, self.lengths, self.page_size)
+        return dataclasses.replace(self, page_table=page_table, _ledger=ledger)
 
     def _take(self, sources: Array) -> Self:
-        return self._with_table(self.page_table[sources])
-
-    def _with_table(self, page_table: Array) -> Self:
-        page_table, references = allocator.trim(page_table, self.lengths, self.page_size, self.keys.pages)
-        return dataclasses.replace(self, page_table=page_table, _references=references)
+        page_table, ledger = allocator.copy_rows(self.page_table, self._ledger, sources)
+        page_table, ledger = allocator.trim(page_table, ledger, self.lengths, self.page_size)
+        return dataclasses.replace(self, page_table=page_table, _ledger=ledger)
 
     def _as_pages(self, pool: Pool) -> tuple[Pool, Array]:
         return pool, self.page_table

@@ -72,8 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--top-k", type=_positive, metavar="N", help="keys for each token (as the indexer was trained)")
     add(
         "--implementation",
-        choices=["gpu", "tpu", "xla", "reference"],
-        help="of every operator; on a CPU a kernel is interpreted (the automatic choice)",
+        choices=["gpu", "tpu", "cpu", "xla", "reference"],
+        help="of every operator; a CPU interprets gpu and tpu (the automatic choice)",
     )
 
     summary = "teach an indexer to pick the keys that a frozen model attends to, for generate --indexer"

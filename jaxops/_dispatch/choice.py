@@ -15,7 +15,7 @@ from jaxops._core.jax_internals import (
     synchronise_gpu_interpreter,
 )
 from jaxops._core.target import Support, Target, find_mesh, find_target
-from jaxops._dispatch.operator import Args, Name, Operator, Result, Spec
+from jaxops._dispatch.operator import KERNELS, Args, Name, Operator, Result, Spec
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation, Tuned, settings_for
 
@@ -52,7 +52,8 @@ def use_implementation(implementation: Implementation | None) -> Iterator[None]:
     """Names the implementation for every call traced inside that does not name its own.
 
     As with `implementation=`, a named kernel runs or raises `UnsupportedError`. None restores the
-    automatic choice. Of the settings in a `Tuned`, each operator takes those that it has.
+    automatic choice. `"cpu"` means `"xla"` for the operators that have no CPU kernel.
+    Of the settings in a `Tuned`, each operator takes those that it has.
     """
     _check_name(implementation)
     with _named(implementation):
@@ -118,9 +119,12 @@ def choose_for_later(
     _check_name(implementation)
     target = find_target(operands)
     name = implementation or _named.value
+    is_automatic = name is None
     refusal = None
     if name is None:
         name, reason = _automatic(operator, target, spec)
+    elif name == "cpu" and not implementation and not operator.has_kernel("cpu"):
+        name, reason = "xla", f"{operator.name} has no CPU kernel"
     else:
         reason = "named in the call" if implementation else "named by use_implementation"
         if isinstance(name, Tuned):
@@ -128,20 +132,21 @@ def choose_for_later(
             target = dataclasses.replace(target, settings=settings)
             name = name._name
             reason += "".join(f", {setting}={value}" for setting, value in settings)
-        if name in ("gpu", "tpu"):
-            if _interpreting.value:
+        if name in KERNELS:
+            if _interpreting.value and name != "cpu":
                 target = dataclasses.replace(target, interpret=True)
                 reason = f"{reason}, interpreted"
             refusal = _support(name, operator, target, spec).refusal
             if name == "gpu" and target.interpret and not refusal and find_mesh(operands).size > 1:
                 synchronise_gpu_interpreter()
-    return Plan(operator, name, target, reason, refusal, jax.config.jax_default_matmul_precision)
+    precision = jax.config.jax_default_matmul_precision
+    return Plan(operator, name, target, reason, refusal, precision, is_automatic)
 
 
 def _automatic(operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> tuple[Name, str]:
-    if target.platform not in ("gpu", "tpu"):
+    name = next((name for name in KERNELS if name == target.platform), None)
+    if name is None or (name == "cpu" and not operator.has_kernel(name)):
         return "xla", f"there is no kernel for {target.kind}"
-    name: Name = "gpu" if target.platform == "gpu" else "tpu"
     support = _support(name, operator, target, spec)
     if objection := support.refusal or support.drawback:
         return "xla", objection
@@ -152,11 +157,12 @@ def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target,
     if not operator.has_kernel(name):
         return Support(f"{operator.name} has no {name.upper()} kernel")
     what, needed = ("interpreters", INTERPRETERS_NEED) if target.interpret else ("kernels", KERNELS_NEED)
-    if jax.__version_info__ < needed:
+    if name != "cpu" and jax.__version_info__ < needed:
         version = ".".join(map(str, needed))
         return Support(f"the {what} need jax {version} or newer, on Python 3.12+; this is {jax.__version__}")
     if target.platform != name and not target.interpret:
-        return Support(f"the device is {target.kind}; inside `with jaxops.interpret():` it runs on the CPU")
+        hint = "" if name == "cpu" else "; inside `with jaxops.interpret():` it runs on the CPU"
+        return Support(f"the device is {target.kind}{hint}")
     if target.devices > 1:
         return Support(
             f"the mesh has automatic axes over {target.devices} devices; "

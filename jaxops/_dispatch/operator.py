@@ -11,7 +11,8 @@ from jaxops._core.config import Settings, settings_of
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.target import Support, Target
 
-Name = Literal["gpu", "tpu", "xla", "reference"]
+Name = Literal["gpu", "tpu", "cpu", "xla", "reference"]
+KERNELS: tuple[Name, ...] = ("gpu", "tpu", "cpu")
 
 Spec = TypeVar("Spec")
 """The shapes, types and options of a call, which are known before its arguments are normalised."""
@@ -42,6 +43,7 @@ class Operator(Generic[Spec, Args, Result]):
     gpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
     """A function that imports the kernel, since Pallas is slow to import. None if there is no kernel."""
     tpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
+    cpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
     forward: "Operator[Any, Any, Any] | None" = None
     """The operator whose backward pass this is. It takes that one's settings."""
 
@@ -49,11 +51,14 @@ class Operator(Generic[Spec, Args, Result]):
         OPERATORS[self.name] = self
 
     def has_kernel(self, name: Name) -> bool:
-        return {"gpu": self.gpu, "tpu": self.tpu}.get(name) is not None
+        return self._loader(name) is not None
+
+    def _loader(self, name: Name) -> Callable[[], Kernel[Spec, Args, Result]] | None:
+        return {"gpu": self.gpu, "tpu": self.tpu, "cpu": self.cpu}.get(name)
 
     def kernel(self, name: Name) -> Kernel[Spec, Args, Result]:
         """Loads a kernel that the operator has, or raises `UnsupportedError`."""
-        load = self.gpu if name == "gpu" else self.tpu
+        load = self._loader(name)
         assert load is not None
         try:
             return load()

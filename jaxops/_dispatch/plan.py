@@ -6,7 +6,8 @@ from typing import Any, Generic, Self
 
 from jaxops._core.args.record import ResultAxes
 from jaxops._core.target import Target
-from jaxops._dispatch.operator import Args, Name, Operator, Result
+from jaxops._dispatch.operator import KERNELS, Args, Name, Operator, Result
+from jaxops._parallel.exported import on_this_cpu_only
 from jaxops._parallel.per_shard import per_shard, run_per_shard
 
 
@@ -22,6 +23,7 @@ class Plan(Generic[Args, Result]):
     """Why a named kernel cannot run. A backward pass's is raised only if the call is differentiated."""
     precision: str | None = None
     """The caller's matmul precision, for a backward rule. That is traced after the caller's contexts end."""
+    is_automatic: bool = False
 
     @property
     def as_reference(self) -> Self:
@@ -29,7 +31,11 @@ class Plan(Generic[Args, Result]):
 
     def run_on_one_device(self, args: Args) -> Result:
         """Calls the implementation itself."""
-        if self.implementation in ("gpu", "tpu"):
+        if self.implementation == "cpu" and self.is_automatic:
+            named = dataclasses.replace(self, is_automatic=False)
+            portable = dataclasses.replace(named, implementation="xla")
+            return on_this_cpu_only(named.run_on_one_device, portable.run_on_one_device, args)
+        if self.implementation in KERNELS:
             return self.operator.kernel(self.implementation).run(args, self.target)
         if self.implementation == "xla" and self.operator.xla:
             return self.operator.xla(args, self.target)

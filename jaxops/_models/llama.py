@@ -62,12 +62,18 @@ def forward(model: Model, cache: Cache, tokens: Array, positions: Array) -> tupl
     return cache, x
 
 
-@jax.jit
 def embed(model: Model, tokens: Array, positions: Array) -> tuple[Array, tuple[Array, Array]]:
     """The tokens' vectors, and the cosines and sines that `rotate` needs for their positions."""
-    frequencies = jnp.asarray(model.config.frequencies, jnp.float32)
+    return _embed(model.config, model.embedding, tokens, positions)
+
+
+@jax.jit
+def _embed(
+    config: Config, table: Array, tokens: Array, positions: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    frequencies = jnp.asarray(config.frequencies, jnp.float32)
     angles = jnp.einsum("...,f->...f", positions.astype(jnp.float32), frequencies, precision="highest")
-    return model.embedding[tokens], (jnp.cos(angles)[..., None, :], jnp.sin(angles)[..., None, :])
+    return table[tokens], (jnp.cos(angles)[..., None, :], jnp.sin(angles)[..., None, :])
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

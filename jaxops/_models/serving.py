@@ -1,6 +1,10 @@
-"""Greedy generation for a batch of prompts over one pool of pages."""
+"""Greedy generation for a batch of prompts over one pool of pages.
 
-import functools
+A step is not jitted whole. It calls one jitted layer again and again, so a layer is compiled once, and sizes
+are rounded to a few buckets, so other prompts find the same programs in the compilation cache.
+"""
+
+import dataclasses
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +20,8 @@ from jaxops._models.indexer import Indexer
 
 PAGE_SIZE = 64
 PREFILL_CHUNK = 256
+_SHORT_CHUNK = 64
+_LEAST_PAGES = 16
 NOT_FINITE = -1
 """What a step gives in the place of a token if its logits are not finite."""
 
@@ -32,11 +38,7 @@ def prefill_step(
     counts: Array,
     indexer: Indexer | None = None,
 ) -> tuple[jaxops.PagedKVCache, Array]:
-    """Feeds a chunk of packed prompt tokens, `counts[b]` of them from sequence `b`.
-
-    A chunk has enough work to hide a dispatch per layer, so it is not jitted whole: that way all layers
-    share one compilation.
-    """
+    """Feeds a chunk of packed prompt tokens, `counts[b]` of them from sequence `b`."""
     cache, _ = _extend(cache, counts)
     if indexer is None:
         cache, x = llama.forward(model, cache, tokens, positions)
@@ -44,37 +46,42 @@ def prefill_step(
         owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         owners = np.pad(owners, (0, len(tokens) - len(owners)), constant_values=-1)
         cache, x = sparse_llama.forward(model, indexer, cache, tokens, positions, jnp.asarray(owners))
-    return cache, _predict_after(model, x, counts)
+    return cache, _predict(model._replace(layers=[]), _last_rows(x, counts))
 
 
 @jax.jit
-def _predict_after(model: llama.Model, x: Array, counts: Array) -> Array:
-    return _greedy(llama.logits(model, x[jnp.cumsum(counts) - 1]))
+def _last_rows(x: Array, counts: Array) -> Array:
+    return x[jnp.cumsum(counts) - 1, None]
 
 
-def _greedy(logits: Array) -> Array:
-    """`argmax` alone would take the first NaN or infinity for the best token."""
+@jax.jit
+def _predict(model: llama.Model, x: Array) -> Array:
+    """The best token after each of `x`, `[B, 1, width]`. `argmax` alone would take a NaN for the best."""
+    logits = llama.logits(model, x[:, 0])
     best = logits.argmax(-1)
     return jnp.where(jnp.isfinite(jnp.take_along_axis(logits, best[:, None], -1)[:, 0]), best, NOT_FINITE)
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
 def decode_step(
     model: llama.Model,
     cache: jaxops.PagedKVCache,
     tokens: Array,
-    running: Array,
+    positions: Array,
+    counts: Array,
     indexer: Indexer | None = None,
 ) -> tuple[jaxops.PagedKVCache, Array]:
-    """Feeds one token to each running sequence."""
-    positions = cache.lengths
-    cache, _ = cache.extend(running.astype(jnp.int32))
+    """Feeds `tokens`, `[B, 1]`, to the sequences whose count is 1."""
+    cache, _ = _extend(cache, counts)
     if indexer is None:
-        cache, x = llama.forward(model, cache, tokens[:, None], positions[:, None])
+        cache, x = llama.forward(model, cache, tokens, positions)
     else:
-        owners = jnp.where(running, jnp.arange(len(running), dtype=jnp.int32), -1)
-        cache, x = sparse_llama.forward(model, indexer, cache, tokens[:, None], positions[:, None], owners)
-    return cache, _greedy(llama.logits(model, x[:, 0]))
+        owners = jnp.where(counts > 0, jnp.arange(len(counts), dtype=jnp.int32), -1)
+        cache, x = sparse_llama.forward(model, indexer, cache, tokens, positions, owners)
+    return cache, _predict(model._replace(layers=[]), x)
+
+
+# An accelerator ends a layer of a decode step sooner than Python can start the next.
+_whole_decode_step = jax.jit(decode_step, donate_argnames="cache")
 
 
 class Progress(NamedTuple):
@@ -97,7 +104,7 @@ class Batch:
         prompts: Sequence[Sequence[int]],
         max_new_tokens: int,
         stop_ids: Collection[int] = (),
-        chunk: int = PREFILL_CHUNK,
+        chunk: int | None = None,
         indexer: Indexer | None = None,
     ) -> None:
         self._model = model
@@ -109,13 +116,14 @@ class Batch:
         self.peak_pages = 0
 
         # The pool has room for every sequence at its longest, so `extend` never refuses one.
-        longest = [len(prompt) + max_new_tokens - 1 for prompt in prompts]
-        self.pages = sum(-(-n // PAGE_SIZE) for n in longest)
+        pages_each = [-(-(len(prompt) + max_new_tokens - 1) // PAGE_SIZE) for prompt in prompts]
+        self.pages = _bucket(max(sum(pages_each), _LEAST_PAGES))
+        self._sequences = _bucket(len(prompts))
         self.cache = jaxops.PagedKVCache.create(
             layers=model.config.layers,
             pages=self.pages,
-            sequences=len(prompts),
-            max_len=max(longest),
+            sequences=self._sequences,
+            max_len=_bucket(max(*pages_each, _LEAST_PAGES)) * PAGE_SIZE,
             kv_heads=model.config.kv_heads,
             head_dim=model.config.head_dim,
             page_size=PAGE_SIZE,
@@ -123,30 +131,40 @@ class Batch:
         )
         if indexer is not None:
             self.cache = sparse_llama.with_index_keys(model, self.cache)
-        self._chunks = _pack(prompts, chunk)
+        is_short = sum(map(len, prompts)) <= PREFILL_CHUNK
+        self._chunks = _pack(prompts, chunk or (_SHORT_CHUNK if is_short else PREFILL_CHUNK), self._sequences)
+        self._decode_step = decode_step if jax.default_backend() == "cpu" else _whole_decode_step
+        self.choices = self._compile()
 
-        # Steps that feed nothing compile everything, so that the times reported later are of the work alone.
-        zeros = np.zeros(len(prompts), np.int32)
-        nobody = np.zeros(len(prompts), bool)
-        self._step(prefill_step, *self._chunks[0][:2], zeros)
-        self._step(decode_step, zeros, nobody)
-        self.cache = _free(self.cache, nobody)
-        self.choices = jaxops.explain(decode_step, model, self.cache, zeros, nobody, indexer)
+    def _compile(self) -> list[jaxops.Choice]:
+        """Takes steps that feed nothing, so that the times reported later are of the work alone."""
+        whole = self._model, self._indexer
+        one_layer = (
+            self._model._replace(layers=self._model.layers[:1]),
+            self._indexer and dataclasses.replace(self._indexer, layers=self._indexer.layers[:1]),
+        )
+        zeros = np.zeros(self._sequences, np.int32)
+        nothing = (zeros[:, None], zeros[:, None], zeros)
+        self._step(prefill_step, *one_layer, *self._chunks[0][:2], zeros)
+        self._step(self._decode_step, *one_layer if self._decode_step is decode_step else whole, *nothing)
+        self.cache = _free(self.cache, zeros > 0)
+        return jaxops.explain(decode_step, one_layer[0], self.cache, *nothing, one_layer[1])
 
     def run(self) -> Iterator[Progress]:
         """Raises `FloatingPointError` if a running sequence's logits are not finite."""
         self.prefill_seconds = self.decode_seconds = 0.0
         ids: list[list[int]] = [[] for _ in self._prompts]
-        running = np.ones(len(ids), bool)
-        tokens = np.zeros(len(ids), np.int32)
-        fed = 0
+        running = np.arange(self._sequences) < len(ids)  # The other sequences fill the bucket.
+        tokens = np.zeros(self._sequences, np.int32)
+        lengths = np.zeros(self._sequences, np.int32)
         for *chunk, counts in self._chunks:
-            predicted, seconds = self._step(prefill_step, *chunk, counts)
+            predicted, seconds = self._step(prefill_step, self._model, self._indexer, *chunk, counts)
             self.prefill_seconds += seconds
             tokens = np.where(counts > 0, predicted, tokens)
-            fed = fed + int(counts.sum())
-            yield Progress(fed, ids, running.tolist())
+            lengths = lengths + counts
+            yield Progress(int(lengths.sum()), ids, running[: len(ids)].tolist())
 
+        fed = int(lengths.sum())
         while True:
             for b in np.flatnonzero(running):
                 if tokens[b] == NOT_FINITE:
@@ -154,31 +172,45 @@ class Batch:
                         f"the logits of prompt {b + 1} are not finite at new token {len(ids[b]) + 1}"
                     )
                 ids[b].append(int(tokens[b]))
-            finished = running & [len(x) == self._max_new_tokens or x[-1] in self._stop_ids for x in ids]
+            ended = [len(x) == self._max_new_tokens or x[-1] in self._stop_ids for x in ids]
+            finished = running & np.pad(ended, (0, self._sequences - len(ids)))
             if finished.any():
                 self.peak_pages = max(self.peak_pages, int(self.cache.pages_used))
                 self.cache = _free(self.cache, finished)
                 running = running & ~finished
-            yield Progress(fed, ids, running.tolist())
+            yield Progress(fed, ids, running[: len(ids)].tolist())
             if not running.any():
                 return
-            tokens, seconds = self._step(decode_step, tokens, running)
+            inputs = tokens[:, None], lengths[:, None], running.astype(np.int32)
+            tokens, seconds = self._step(self._decode_step, self._model, self._indexer, *inputs)
+            lengths = lengths + running
             self.decode_seconds += seconds
 
-    def _step(self, step: Any, *inputs: Any) -> tuple[np.ndarray[Any, Any], float]:
+    def _step(
+        self, step: Any, model: llama.Model, indexer: Indexer | None, *inputs: Any
+    ) -> tuple[np.ndarray[Any, Any], float]:
         start = time.perf_counter()
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest" if self._model.embedding.dtype == jnp.float32 else None):
-            self.cache, predicted = step(self._model, self.cache, *inputs, self._indexer)
+            self.cache, predicted = step(model, self.cache, *inputs, indexer)
         return np.asarray(predicted, np.int32), time.perf_counter() - start
 
 
-def _pack(prompts: Sequence[Sequence[int]], most: int) -> list[tuple[np.ndarray[Any, Any], ...]]:
-    """The prompts end to end, in chunks of one size: each one's tokens, positions and counts."""
+def _bucket(size: int) -> int:
+    """Rounds up to a power of two and, past 64, where that would waste much, by at most a quarter."""
+    power = 1 << (size - 1).bit_length()
+    step = power if size <= 64 else power // 8
+    return -(-size // step) * step
+
+
+def _pack(
+    prompts: Sequence[Sequence[int]], size: int, sequences: int
+) -> list[tuple[np.ndarray[Any, Any], ...]]:
+    """The prompts end to end, in chunks of `size` rows: each one's tokens, positions and counts."""
     rows = np.array([(token, i, b) for b, ids in enumerate(prompts) for i, token in enumerate(ids)], np.int32)
-    parts = np.array_split(rows, -(-len(rows) // most))
     chunks: list[tuple[np.ndarray[Any, Any], ...]] = []
-    for part in parts:
-        tokens, positions, _ = np.pad(part, ((0, len(parts[0]) - len(part)), (0, 0))).T
-        chunks.append((tokens, positions, np.bincount(part[:, 2], minlength=len(prompts)).astype(np.int32)))
+    for start in range(0, len(rows), size):
+        part = rows[start : start + size]
+        tokens, positions, _ = np.pad(part, ((0, size - len(part)), (0, 0))).T
+        chunks.append((tokens, positions, np.bincount(part[:, 2], minlength=sequences).astype(np.int32)))
     return chunks

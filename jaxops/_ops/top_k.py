@@ -13,6 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.args.top_k import Selection, TopKArgs, TopKSpec
+from jaxops._cpu import library
+from jaxops._cpu import selection as cpu
 from jaxops._dispatch import checks
 from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
@@ -36,12 +38,18 @@ def _tpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
     return Kernel(kernel.support, kernel.top_k)
 
 
+def _cpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
+    library.load()
+    return Kernel(cpu.top_k_support, cpu.top_k)
+
+
 TOP_K = Operator(
     "top_k",
     reference=reference.top_k,
     xla=xla.top_k,
     gpu=_gpu_kernel,
     tpu=_tpu_kernel,
+    cpu=_cpu_kernel,
 )
 _Plan = Plan[TopKArgs, tuple[Array, Array]]
 
@@ -59,7 +67,7 @@ def top_k(
         x: `[..., N]`, float32, bfloat16 or float16.
         k: How many to select. Static.
         sorted: Best first. If False, the same entries in ascending index order, padding last.
-        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+        implementation: `"gpu"`, `"tpu"`, `"cpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
         The values, `[..., k]` in the type of `x`, and their int32 indices.

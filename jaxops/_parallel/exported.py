@@ -1,8 +1,8 @@
-"""Lets a sharded call take a form without Python callbacks in an exported program."""
+"""Lets a call take a portable form in an exported program, which can hold no callback and no handler."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
@@ -10,6 +10,9 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jaxops._parallel.axes import FlatFunction
+
+Args = TypeVar("Args")
+Result = TypeVar("Result")
 
 
 def unless_exported(
@@ -20,15 +23,33 @@ def unless_exported(
     One trace can be both compiled and exported, so the choice is made when it is lowered.
     """
     jaxprs = {"usual": jax.make_jaxpr(usual)(*arrays), "portable": jax.make_jaxpr(portable)(*arrays)}
-    return _unless_exported_p.bind(*arrays, **jaxprs, warning=warning)
+    return _unless_exported_p.bind(*arrays, **jaxprs, warning=warning, platform=None)
 
 
-def _lower(ctx: Any, *operands: Any, usual: Any, portable: Any, warning: str | None) -> Any:
+def on_this_cpu_only(
+    native: Callable[[Args], Result], portable: Callable[[Args], Result], args: Args
+) -> Result:
+    """`native(args)`, but `portable(args)` in a program that is exported, or lowered for another device.
+
+    Inside `jit` an array has no device, so a call that was traced for the CPU may yet run elsewhere.
+    """
+    usual, shapes = jax.make_jaxpr(native, return_shape=True)(args)
+    jaxprs = {"usual": usual, "portable": jax.make_jaxpr(portable)(args)}
+    results = _unless_exported_p.bind(*jax.tree.leaves(args), **jaxprs, warning=None, platform="cpu")
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _lower(
+    ctx: Any, *operands: Any, usual: Any, portable: Any, warning: str | None, platform: str | None
+) -> Any:
     # A jax that does not say so gets the usual form, and its `export` then names the call that it refuses.
     is_exported = getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
     if is_exported and warning:
         warnings.warn(warning, stacklevel=2)
-    return mlir.lower_fun(core.jaxpr_as_fun(portable if is_exported else usual))(ctx, *operands)
+    is_elsewhere = platform is not None and set(ctx.platforms or ctx.module_context.platforms) != {platform}
+    return mlir.lower_fun(core.jaxpr_as_fun(portable if is_exported or is_elsewhere else usual))(
+        ctx, *operands
+    )
 
 
 _unless_exported_p = core.Primitive("jaxops_unless_exported")

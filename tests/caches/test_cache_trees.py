@@ -20,6 +20,7 @@ SIZES = {"layers": 2, "sequences": 3, "max_len": 40, "kv_heads": 2, "head_dim": 
 
 
 @pytest.mark.thorough
+@pytest.mark.has_cpu_kernel
 @pytest.mark.parametrize(
     ("create", "dtype", "layout"),
     [(PAGED, FP8, "tpu"), (jaxops.KVCache.create, BF16, None)],

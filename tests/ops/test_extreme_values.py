@@ -98,6 +98,7 @@ def assert_sinks_take_all_or_nothing(out, lse, expected):
     assert_near([out[0, 0, 2:], lse[0, 0, 2:]], [x[0, 0, 2:] for x in expected], 1e-4)
 
 
+@pytest.mark.has_cpu_kernel
 @pytest.mark.parametrize(
     "operator", ["paged", *(pytest.param(x, marks=thorough) for x in ("sparse", "both"))]
 )

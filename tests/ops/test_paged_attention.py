@@ -12,6 +12,8 @@ from tests.support.implementations import running
 from tests.support.marks import thorough_but, thorough_case
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
 
+pytestmark = pytest.mark.has_cpu_kernel
+
 DECODE = {
     "tile_edges": {"lengths": [0, 1, 127, 128, 129], "heads": (4, 1), "page_size": 64, "dims": (128, 128)},
     "one_long_beside_short": {"lengths": [3, 2900], "heads": (8, 1), "page_size": 256, "dims": (128, 128)},

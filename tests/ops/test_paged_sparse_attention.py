@@ -11,6 +11,7 @@ from tests.support.oracle import BF16, F32, FP8, f64, normal, paginate
 from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
 
+pytestmark = pytest.mark.has_cpu_kernel
 thorough = pytest.mark.thorough
 
 
@@ -58,13 +59,13 @@ def test_missing_pages_and_stale_tails_are_empty_slots(
     np.testing.assert_allclose(lse, expected[1], atol=1e-4)
 
 
-@pytest.mark.usefixtures("quick_compiles")
-def test_xla_reads_pages_that_are_folded_for_a_tpu():
+@thorough
+def test_pages_that_are_folded_for_a_tpu_are_read(implementation):
     q, k, v, indices = operands(1, 2, 32, 9, dims=(32, 64))
     pools = (as_pool(jnp.asarray(x.swapaxes(1, 2))) for x in (k, v))
     pools = [pool.converted(pool.layout.for_tpu()) for pool in pools]
     assert [pool.layout.fold for pool in pools] == [4, 2]
-    got = jaxops.paged_sparse_attention(q, *pools, [[0]], 32, indices, layer=0, implementation="xla")
+    got = jaxops.paged_sparse_attention(q, *pools, [[0]], 32, indices, layer=0)
     assert_near([got], oracle.sparse_attention(q, k, v, indices)[:1], 1e-4)
 
 

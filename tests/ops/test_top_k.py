@@ -9,6 +9,8 @@ import jaxops
 from tests.support import indexer_oracle as oracle
 from tests.support.indexer_oracle import assert_selects, hard_rows
 
+pytestmark = pytest.mark.has_cpu_kernel
+
 
 def test_ties_zeros_nans_and_neighbouring_floats_are_ordered_exactly(implementation):
     x = hard_rows(4096)

@@ -8,8 +8,11 @@ import pytest
 import jaxops
 from jaxops._core.config import using_configs
 from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
+from jaxops._cpu import library
+from jaxops._dispatch.operator import OPERATORS
 
 KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
+CPU_OPERATORS = [name for name, operator in OPERATORS.items() if operator.has_kernel("cpu")]
 
 _as_ptx = None
 
@@ -28,6 +31,15 @@ def skip_if_jax_is_too_old_for(name):
         pytest.skip(f"the {name} kernels need jax {needed} here; this is {jax.__version__}")
 
 
+def skip_unless_on_a_cpu_with_its_kernels():
+    if jax.default_backend() != "cpu":
+        pytest.skip("the default device is no CPU")
+    try:
+        library.load()
+    except jaxops.UnsupportedError as missing:
+        pytest.skip(str(missing))
+
+
 @contextlib.contextmanager
 def running(name, shipped=False):
     """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted.
@@ -35,6 +47,8 @@ def running(name, shipped=False):
     The interpreter is slow, so there a kernel gets a small config, unless the `shipped` one is asked for.
     """
     skip_if_jax_is_too_old_for(name)
+    if name == "cpu":
+        skip_unless_on_a_cpu_with_its_kernels()
     with contextlib.ExitStack() as stack:
         stack.enter_context(jaxops.use_implementation(name))
         if name == "gpu":  # These kernels keep 16 bits at the default precision, which is how users run them.

@@ -30,6 +30,7 @@ def attention(call: Call) -> Case:
         contenders=contenders,
         tolerance=1e-2,
         bytes=2 * batch * length * kv_heads * dim * k.dtype.itemsize if queries == 1 else 0,
+        only_reads=True,
         flops=4 * pairs * heads * dim if queries > 1 else 0,
     )
 

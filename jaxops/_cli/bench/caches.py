@@ -84,3 +84,11 @@ def tree_write(call: Call) -> Case:
         expected=lambda: reference(call, *args)().read(1)[0],
         contenders=ours(call, *args, donate=True, as_result=lambda cache: cache.read(1)[0]) | {"jnp": plain},
     )
+
+
+def bookkeeping(call: Call) -> Case:
+    """It has no baseline: the rows of its other sizes are the comparison."""
+    cache, _ = args = call.on_device()
+    step = functools.partial(jitted, call, *args, donate=True, as_result=lambda cache: cache.lengths)
+    sizes = f"{cache.sequences} short sequences, max_len {cache.max_len}, {cache.keys.pages} pages"
+    return Case(sizes, lambda: cache.lengths, {"jaxops*": step})

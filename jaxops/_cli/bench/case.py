@@ -11,6 +11,7 @@ from jax import Array, lax
 
 import jaxops
 from jaxops._core.jax_internals import CPU_MULTIPLIES_BFLOAT16
+from jaxops._dispatch.operator import KERNELS, OPERATORS
 from jaxops._dispatch.tuning import sweep
 
 
@@ -27,6 +28,8 @@ class Contender:
     """The bytes that the compiled job needs besides its arguments and results."""
     expected: Callable[[], Any] | None = None
     """Its own reference, if it does another job than the case's, for comparison."""
+    self_timed: Callable[[], tuple[Any, list[float]]] | None = None
+    """In place of `run`, for a job in another process: its result, and the seconds of each round."""
 
 
 Builder = Callable[[], Contender]
@@ -44,6 +47,8 @@ class Case:
     """The least that the job must read and write."""
     flops: int = 0
     tokens: int = 0
+    only_reads: bool = False
+    """Whether the job writes next to nothing, so that on a CPU its ceiling is the rate of reading."""
 
 
 def jitted(fn: Callable[..., Any], *args: Any, donate: bool = False, **fields: Any) -> Contender:
@@ -112,7 +117,9 @@ def ours(
     """The automatic choice, then the other implementation that is meant to be fast on this device."""
     choice = jaxops.explain(fn, *args)[0]
     chosen = choice.implementation
-    names = dict.fromkeys([chosen, *{jax.default_backend()} & {"gpu", "tpu"}, "xla"])
+    platform = jax.default_backend()
+    has_kernel = platform in KERNELS and OPERATORS[choice.operator].has_kernel(platform)
+    names = dict.fromkeys([chosen, *[platform] * has_kernel, "xla"])
 
     def with_(implementation: Any) -> Contender:
         return build(under(implementation, fn), *args, **options)

@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from functools import partial
 
-from jaxops._cli.bench import attention, caches, ceilings, generation, indexer, sparse, streams
+from jaxops._cli.bench import attention, caches, ceilings, generation, indexer, sparse, streams, whole_command
 from jaxops._cli.bench.case import Case
 from jaxops._cli.cases.call import Call
 from jaxops._cli.cases.inputs import BF16, F32, K
 from jaxops._cli.cases.table import FAMILIES
 
-CEILINGS = ("ceiling/copy", "ceiling/matmul")
+CEILINGS = ("ceiling/copy", "ceiling/read", "ceiling/matmul")
 # These need the model, so they run only when a filter asks for them.
-ON_REQUEST = ("generate/1-prompt", "generate/4-prompts")
+ON_REQUEST: dict[str, Callable[[], Case]] = {
+    "generate/1-prompt": partial(generation.generate, 1),
+    "generate/4-prompts": partial(generation.generate, 4),
+    "generate/command": partial(whole_command.command, sentences=1, rounds=3),
+    "generate/command-after-4K": partial(whole_command.command, sentences=190, rounds=1),
+    "generate/decode-after-4K": partial(whole_command.command, sentences=190, rounds=1, only_decode=True),
+}
 _FAMILY_ORDER = ("attention", "cache", "top_k", "indexer", "sparse")  # The others follow.
 _LAST = ("norm/32768", "norm/one-row", "sum/long-rows", "sum/several")  # These exist only on accelerators.
 
@@ -20,13 +26,14 @@ def cases(platform: str) -> dict[str, Callable[[], Case]]:
     on_cpu = platform == "cpu"
     found: dict[str, Callable[[], Case]] = {
         "ceiling/copy": partial(ceilings.copy, 256 if on_cpu else 1024),
+        "ceiling/read": partial(ceilings.read, 256 if on_cpu else 1024),
         "ceiling/matmul": partial(ceilings.matmul, *((2 * K, F32) if on_cpu else (8 * K, BF16))),
     }
     families = dict.fromkeys([*_FAMILY_ORDER, *FAMILIES])
     rows = {name: call for family in families for name, call in FAMILIES[family].timed(platform).items()}
     for name in sorted(rows, key=lambda name: name in _LAST):
         found[name] = partial(benchmark_of(name, platform), rows[name])
-    return found | dict(zip(ON_REQUEST, (partial(generation.generate, n) for n in (1, 4)), strict=True))
+    return found | ON_REQUEST
 
 
 def benchmark_of(name: str, platform: str) -> Callable[[Call], Case]:
@@ -40,6 +47,7 @@ def benchmark_of(name: str, platform: str) -> Callable[[Call], Case]:
         "update/": caches.update,
         "shift/": caches.shift,
         "write/": caches.tree_write,
+        "bookkeeping/": caches.bookkeeping,
         "top_k/": indexer.top_k,
         "indexer/train": partial(indexer.training, chunk_sizes=(8,) if on_cpu else (64, 256)),
         "indexer/scores": lambda call: indexer.scoring(indexer.Sizes.of(call)),

@@ -20,6 +20,21 @@ def copy(mebibytes: int) -> Case:
     return Case(f"{mebibytes} MiB, read and written", lambda: -x, contenders, bytes=2 * x.nbytes)
 
 
+def read(mebibytes: int) -> Case:
+    """Each core has one stream of a sum to read, and a maximum or a product may be compiled better."""
+    x = jnp.ones((mebibytes * 256, 1024), jnp.float32)
+    ones = jnp.ones((x.shape[1], 2), x.dtype)
+    contenders = {
+        "sum": functools.partial(jitted, lambda x: x.sum(1), x),
+        "maximum": functools.partial(jitted, lambda x: x.max(1) * x.shape[1], x),
+        "product with two columns": functools.partial(
+            jitted, jnp.matmul, x, ones, as_result=lambda y: y[:, 0]
+        ),
+    }
+    expected = jnp.full(len(x), x.shape[1], x.dtype)
+    return Case(f"{mebibytes} MiB, only read", lambda: expected, contenders, bytes=x.nbytes, only_reads=True)
+
+
 def matmul(size: int, dtype: DTypeLike) -> Case:
     a, b = (normal(dtype, size, size).on_device(seed) for seed in range(2))
     return Case(

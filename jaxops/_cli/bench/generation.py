@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import pathlib
 from typing import Any
 
 import jax
@@ -18,16 +19,22 @@ _PROMPTS = [
     "Paged attention keeps the keys and values of a sequence in blocks, so that",
     "Once upon a time, in a village at the foot of a mountain, there lived a baker who " * 4,
 ]
-_NEW_TOKENS = 32
+NEW_TOKENS = 32
+
+
+def model_folder() -> pathlib.Path:
+    """Needs the extra `models`, and the model in the hub's cache, where `jaxops generate` leaves it."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    from jaxops._models.hugging_face import files
+
+    return files.fetch(_MODEL, files.DESCRIPTION + files.WEIGHTS, quiet=True)
 
 
 def generate(count: int) -> Case:
-    """Needs the extra `models`, and the model in the hub's cache, where `jaxops generate` leaves it."""
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    folder = model_folder()
     from jaxops._models import serving
-    from jaxops._models.hugging_face import checkpoint, files, text
+    from jaxops._models.hugging_face import checkpoint, text
 
-    folder = files.fetch(_MODEL, files.DESCRIPTION + files.WEIGHTS, quiet=True)
     model = checkpoint.read_model(folder, checkpoint.read_config(folder), np.float32)
     tokenizer = text.Text(folder)
     prompts = [tokenizer.encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
@@ -36,11 +43,11 @@ def generate(count: int) -> Case:
         return np.array(list(batch.run())[-1].ids)
 
     def served() -> Contender:
-        return Contender(functools.partial(serve, serving.Batch(model, prompts, _NEW_TOKENS)))
+        return Contender(functools.partial(serve, serving.Batch(model, prompts, NEW_TOKENS)))
 
     def expected() -> Any:
         with jaxops.use_implementation("reference"):
-            return serve(serving.Batch(model, prompts, _NEW_TOKENS))
+            return serve(serving.Batch(model, prompts, NEW_TOKENS))
 
     def transformers() -> Contender:
         torch, library = importlib.import_module("torch"), importlib.import_module("transformers")
@@ -49,12 +56,12 @@ def generate(count: int) -> Case:
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device)
-        options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         return Contender(lambda: peer.generate(ids, attention_mask=mask, **options)[:, width:].cpu().numpy())
 
     return Case(
-        f"SmolLM2-135M in float32, prompts of {[len(p) for p in prompts]} tokens, {_NEW_TOKENS} new each",
+        f"SmolLM2-135M in float32, prompts of {[len(p) for p in prompts]} tokens, {NEW_TOKENS} new each",
         expected=expected,
         contenders={"jaxops*": served, "transformers": transformers},
-        tokens=count * _NEW_TOKENS,
+        tokens=count * NEW_TOKENS,
     )

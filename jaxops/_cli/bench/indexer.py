@@ -86,6 +86,7 @@ def top_k(call: Call) -> Case:
         lambda: reference(call, x)()[0],
         contenders,
         bytes=x.nbytes,
+        only_reads=True,
     )
 
 
@@ -216,6 +217,7 @@ def decode(call: Call) -> Case:
         contenders,
         1e-3,
         bytes=pages.nbytes,
+        only_reads=True,
     )
 
 

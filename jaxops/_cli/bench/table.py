@@ -30,6 +30,7 @@ def rows(case: dict[str, Any], cases: Sequence[dict[str, Any]], width: int = 30)
         seconds, rate, share = row["seconds"], "", ""
         for work, ceiling, unit, label in _RATES:
             if case[work]:
+                ceiling = "ceiling/read" if work == "bytes" and case.get("only_reads") else ceiling
                 rate = f"{case[work] / seconds / unit:.4g} {label}"
                 best = max((r for c in cases if c["name"] == ceiling for r in _rates(c, work)), default=None)
                 share = f"{case[work] / seconds / best:.0%}" if best else ""

@@ -1,5 +1,6 @@
 """Runs cases in a process of its own, and reports each result as soon as it has it."""
 
+import functools
 import gc
 import os
 import statistics
@@ -26,7 +27,8 @@ def measure(case: Case, side_by_side: bool = True) -> Iterator[Report]:
 
     Compiling takes most of the time. `side_by_side` does it for all in threads, before any is timed.
     """
-    yield {"sizes": case.sizes, "bytes": case.bytes, "flops": case.flops, "tokens": case.tokens}
+    work = {"bytes": case.bytes, "flops": case.flops, "tokens": case.tokens}
+    yield {"sizes": case.sizes, **work, "only_reads": case.only_reads and jax.default_backend() == "cpu"}
     if not case.contenders:
         return
     builders = case.contenders
@@ -48,14 +50,21 @@ def measure(case: Case, side_by_side: bool = True) -> Iterator[Report]:
 
 
 def _check_and_time(contender: Contender, expected: Any, tolerance: float) -> dict[str, Any]:
-    if contender.run is None:
+    if contender.run is not None:
+        result, rounds = contender.run(), functools.partial(_time, contender.run, contender.wait)
+    elif contender.self_timed is not None:
+        result, measured = contender.self_timed()
+        rounds = functools.partial(list, measured)
+    else:
         note = f"{(contender.scratch or 0) / 2**20:.0f} MiB of scratch"
         return {"status": "compiled", "scratch": contender.scratch, "note": note}
     expected = contender.expected() if contender.expected else expected
-    error = float(_relative_error(contender.as_result(contender.run()), expected))
-    if error <= tolerance:
-        return {"status": "ok", "error": error, **_time(contender.run, contender.wait)}
-    return {"status": "wrong", "note": f"error {error:.2g}, above {tolerance:g}"}
+    error = float(_relative_error(contender.as_result(result), expected))
+    if not error <= tolerance:
+        return {"status": "wrong", "note": f"error {error:.2g}, above {tolerance:g}"}
+    seconds = rounds()
+    times = {"seconds": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
+    return {"status": "ok", "error": error, **times}
 
 
 def one_line(error: BaseException) -> str:
@@ -70,7 +79,7 @@ def _relative_error(got: Any, expected: Any) -> jax.Array:
     return jnp.sqrt(jnp.square(got - expected).sum() / jnp.square(expected).sum())
 
 
-def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float]:
+def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> list[float]:
     """Calls are queued back to back and waited for together, so that the device never waits for the host."""
 
     def one_round(calls: int) -> float:
@@ -90,7 +99,7 @@ def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float
         calls *= 4
     seconds = [one_round(calls)]
     seconds += [one_round(calls) for _ in range((_ROUNDS if seconds[0] < 1 else _SLOW_ROUNDS) - 1)]
-    return {"seconds": statistics.median(seconds), "fastest": min(seconds), "slowest": max(seconds)}
+    return seconds
 
 
 def _reports(name: str, tune: bool, side_by_side: bool) -> Iterator[Report]:

@@ -46,7 +46,12 @@ def _timed(platform: str) -> Rows:
             "attention/decode-full": attention([16 * K] * 4, 1),
             "attention/decode-short-float32": attention([512] * 4, 1, dtype=F32, capacity=16 * K),
             "attention/decode-full-float32": attention([16 * K] * 4, 1, dtype=F32),
+            "attention/decode-4K": attention([4 * K] * 4, 1),
+            "attention/decode-4K-float32": attention([4 * K] * 4, 1, dtype=F32),
+            "attention/decode-one-long": attention([64 * K], 1, (4, 1)),
+            "attention/decode-fp8": attention([16 * K] * 4, 1, stored=FP8),
             "attention/prefill-float32": attention([K], K, dtype=F32),
+            "attention/prefill-4K-float32": attention([4 * K], 4 * K, (8, 2), dtype=F32),
         }
     # The references hold every logit, and a TPU has as little as 16 GiB for them.
     batch = 64 if platform == "gpu" else 32

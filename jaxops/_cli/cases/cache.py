@@ -124,6 +124,24 @@ def serving_step(dim: int, dtype: DTypeLike, pages: int = 0) -> Call:
     return Call(step, arguments, scratch=24 * MIB, in_place=True)
 
 
+def bookkeeping(max_len: int, pages: int, fork: bool = False) -> Call:
+    """A decode step of 640 short sequences with tiny heads, or a fork of one. Their lengths stay."""
+    sequences = 640
+
+    def create(_: str) -> Cache:
+        sizes = {"sequences": sequences, "max_len": max_len, "pages": pages, "page_size": 16}
+        cache = jaxops.PagedKVCache.create(layers=1, kv_heads=1, head_dim=16, **sizes)
+        return cache.extend(16 + jnp.arange(sequences) % 16)[0]
+
+    def step(cache: Cache, rows: Array) -> Cache:
+        if fork:
+            return cache.fork(0, 16)
+        cache = cache.extend(1)[0].write(0, rows, rows)
+        return cache.write(0, rows, cache.attend(0, rows)).rewind(1)
+
+    return Call(step, dict(cache=Storage(create), rows=normal(BF16, sequences, 1, 1, 16)), in_place=True)
+
+
 def _timed(platform: str) -> Rows:
     def staggered(batch: int, rows: int, length: int) -> Call:
         steps = [37 * sequence % (length - rows) for sequence in range(batch)]
@@ -148,6 +166,9 @@ def _timed(platform: str) -> Rows:
         rows[f"update/{name}"] = update((4, length, 8, 128), 1).passing(step=given(length // 3))
         rows[f"write/paged-fp8-{name}"] = write(length, pages=length // 32)
         rows[f"write/contiguous-fp8-{name}"] = write(length)
+    for name, sizes in (("", (4 * K, 2 * K)), ("-128K", (128 * K, 2 * K)), ("-large-pool", (4 * K, 200 * K))):
+        rows[f"bookkeeping/step{name}"] = bookkeeping(*sizes)
+        rows[f"bookkeeping/fork{name}"] = bookkeeping(*sizes, fork=True)
     return rows
 
 

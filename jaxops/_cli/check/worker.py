@@ -13,6 +13,7 @@ import jaxops
 from jaxops._cli.check.case import Case
 from jaxops._cli.check.catalogue import CASES
 from jaxops._cli.workers import Report, serve
+from jaxops._dispatch.operator import KERNELS, OPERATORS
 
 Arrays = list[NDArray[Any]]
 
@@ -88,7 +89,9 @@ def _same_bits(first: Arrays, second: Arrays) -> bool:
 
 def _reports(name: str) -> Iterator[Report]:
     platform = jax.default_backend()
-    yield check(CASES[name], platform if platform in ("gpu", "tpu") else "xla")
+    operator = OPERATORS.get(name.partition("/")[0])  # None for a decoder, which calls several.
+    has_kernel = platform in KERNELS and (platform != "cpu" or not operator or operator.has_kernel("cpu"))
+    yield check(CASES[name], platform if has_kernel else "xla")
 
 
 if __name__ == "__main__":

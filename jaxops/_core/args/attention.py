@@ -22,6 +22,8 @@ class PagedAttentionSpec(NamedTuple):
     k: PageLayout
     v: PageLayout
     max_pages: int
+    rows: int
+    """The query rows that read each key: a sequence's queries, or their mean if packed, times `H / G`."""
 
 
 # Packed queries cannot be divided by sequence, so then nothing else is.

@@ -121,7 +121,7 @@ def paged_attention(
         v_scale: The same for values.
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         layer: Which entry of the pages' leading layer axis to read. It may be traced.
-        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+        implementation: `"gpu"`, `"tpu"`, `"cpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
@@ -149,7 +149,9 @@ def paged_attention(
     masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    spec = PagedAttentionSpec(queries.dtype, layout_of(k_pages), layout_of(v_pages), table.shape[1])
+    each = queries.shape[1] if queries.ndim == 4 else ceil_div(len(queries), max(len(table), 1))
+    layouts = layout_of(k_pages), layout_of(v_pages)
+    spec = PagedAttentionSpec(queries.dtype, *layouts, table.shape[1], each * heads // groups)
     plan = choose(PAGED_ATTENTION, implementation, (queries, k_pages), spec)
     arrays = (queries, k_pages, v_pages, table, lengths, *rows, index, factors)
     out, lse = call(_attend, plan, masking, *arrays, differentiable=False)

@@ -3,6 +3,8 @@
 from jax import Array
 
 from jaxops._core.args.indexer import IndexerArgs, IndexerGradArgs, IndexerGradSpec, IndexerSpec
+from jaxops._cpu import library
+from jaxops._cpu import selection as cpu
 from jaxops._dispatch.operator import Kernel, Operator
 from jaxops._xla import lightning_indexer as xla
 from jaxops._xla import lightning_indexer_grad as xla_grad
@@ -45,6 +47,11 @@ def _paged_tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]
     return Kernel(kernel.paged_support, kernel.lightning_indexer)
 
 
+def _paged_cpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
+    library.load()
+    return Kernel(cpu.indexer_support, cpu.paged_lightning_indexer)
+
+
 PAGED_LIGHTNING_INDEXER = Operator(
     "paged_lightning_indexer",
     reference=reference.lightning_indexer,
@@ -52,6 +59,7 @@ PAGED_LIGHTNING_INDEXER = Operator(
     xla_config=xla.Config,
     gpu=_paged_gpu_kernel,
     tpu=_paged_tpu_kernel,
+    cpu=_paged_cpu_kernel,
 )
 
 

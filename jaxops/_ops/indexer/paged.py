@@ -58,7 +58,7 @@ def paged_lightning_indexer(
             one; a pool with one head of size 1; or a scalar.
         sorted: Best first. If False, the same keys in ascending order, which is faster.
         layer: Which entry of the pages' leading layer axis to read. It may be traced.
-        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+        implementation: `"gpu"`, `"tpu"`, `"cpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
         float32 scores and int32 positions in the sequence, each `[B, T, top_k]`, padded with `(-inf, -1)`.

@@ -10,6 +10,8 @@ from jaxops._core.args.sparse import (
     SparseAttentionGradArgs,
     SparseSpec,
 )
+from jaxops._cpu import attention as cpu
+from jaxops._cpu import library
 from jaxops._dispatch.operator import Kernel, Operator
 from jaxops._xla import indexer_warmup_loss as xla_warmup
 from jaxops._xla import sparse_attention as xla
@@ -77,6 +79,11 @@ def _paged_tpu_kernel() -> Kernel[PagedSparseSpec, PagedSparseAttentionArgs, tup
     return Kernel(kernel.support, kernel.paged_sparse_attention)
 
 
+def _paged_cpu_kernel() -> Kernel[PagedSparseSpec, PagedSparseAttentionArgs, tuple[Array, Array]]:
+    library.load()
+    return Kernel(cpu.sparse_support, cpu.paged_sparse_attention)
+
+
 PAGED_SPARSE_ATTENTION = Operator(
     "paged_sparse_attention",
     reference=reference.paged_sparse_attention,
@@ -84,6 +91,7 @@ PAGED_SPARSE_ATTENTION = Operator(
     xla_config=xla.Config,
     gpu=_paged_gpu_kernel,
     tpu=_paged_tpu_kernel,
+    cpu=_paged_cpu_kernel,
 )
 
 

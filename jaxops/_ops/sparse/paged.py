@@ -102,7 +102,7 @@ def paged_sparse_attention(
         v_scale: The same for values. If they are a part of the keys, it is `k_scale` by default.
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         layer: Which entry of the pages' leading layer axis to read. It may be traced.
-        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+        implementation: `"gpu"`, `"tpu"`, `"cpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.

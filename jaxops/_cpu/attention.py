@@ -1,0 +1,67 @@
+"""Binds `native/attention.h`: `paged_attention` and `paged_sparse_attention` for few query rows."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core.args.attention import PagedAttentionArgs, PagedAttentionSpec
+from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
+from jaxops._core.pool import Pool
+from jaxops._core.target import Support, Target
+from jaxops._cpu import library
+
+MOST_ROWS = 128
+"""With more query rows for each key, the products bound the call, and not the memory."""
+
+
+def support(spec: PagedAttentionSpec, target: Target) -> Support:
+    drawback = f"{spec.rows} query rows share each key, so the matmul bounds the call"
+    return Support(library.unreadable(spec.k, spec.v), drawback if spec.rows > MOST_ROWS else None)
+
+
+def sparse_support(spec: PagedSparseSpec, target: Target) -> Support:
+    return Support(library.unreadable(*spec.layouts))
+
+
+def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
+    query = jnp.arange(args.q.shape[1], dtype=jnp.int32)[None]
+    lengths = args.lengths[:, None]
+    q_lengths = args.q_lengths[:, None]
+    end = lengths - q_lengths + query + 1 if args.masking.causal else lengths
+    end = jnp.where(query < q_lengths, end, 0)
+    start = jnp.zeros_like(end) if args.masking.window is None else jnp.maximum(end - args.masking.window, 0)
+    no_indices = jnp.zeros(0, jnp.int32)
+    return _attend(args, args.v, (start, end, no_indices), args.masking.soft_cap, target)
+
+
+def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
+    first_channels = dataclasses.replace(args.k.layout, head_dim=args.value_dim)
+    v = dataclasses.replace(args.k, layout=first_channels) if args.v is None else args.v
+    end = jnp.broadcast_to(args.lengths[:, None], args.q.shape[:2])
+    return _attend(args, v, (jnp.zeros_like(end), end, args.indices), None, target)
+
+
+def _attend(
+    args: PagedAttentionArgs | PagedSparseAttentionArgs,
+    v: Pool,
+    seen: tuple[Array, Array, Array],
+    soft_cap: float | None,
+    target: Target,
+) -> tuple[Array, Array]:
+    """`seen` is each query's first position, its end, and its indices, which are empty if it is dense."""
+    rows = args.q.shape[:3]
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*rows, v.layout.head_dim), rows)]
+    out, lse = library.call(
+        "jaxops_attention",
+        results,
+        *(args.q.astype(jnp.float32), args.k.data, v.data, args.layer, args.page_table, *seen),
+        *(args.logit_scale, args.v_scale, args.sinks),
+        k_layout=library.describe(args.k.layout),
+        v_layout=library.describe(v.layout),
+        soft_cap=np.float32(soft_cap or 0),
+        most_lanes=library.most_lanes(target),
+    )
+    return out.astype(args.q.dtype), lse

@@ -1,0 +1,104 @@
+// Attention over pages, dense or sparse: how it is divided, and how its parts are joined.
+//
+// A unit is a group of one sequence's queries with one key head, so each key is read once for all their rows.
+// Its parts each run FlashAttention's online softmax (Dao et al., arXiv:2205.14135) and are merged by their
+// maxima, as in Flash-Decoding. With few rows the roofline is the memory's bandwidth.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "tasks.h"
+
+namespace jaxops {
+
+struct Attention {
+  // For each row, the softmax over some of its keys. `out` is not yet divided by `denominator`.
+  struct Part {
+    std::vector<float> max, denominator;
+    Matrix out;
+  };
+  // Its rows are the heads of its first query that read key head `head`, then those of the next.
+  struct Unit {
+    int64_t sequence, head;
+    Range queries;  // They are numbered through the batch.
+  };
+
+  Pages k, v;
+  const float* q;                 // [B, T, H, D]
+  const int32_t* table;           // [B, table_width]
+  const int32_t *start, *end;     // [B, T]: the positions that a query sees.
+  const int32_t* indices;         // [B, T, slots], or null if it sees them all.
+  const float *logit_scale, *v_scale;  // [G]
+  const float* sinks;             // [H]
+  float *out, *lse;               // [B, T, H, Dv] and [B, T, H]
+  int64_t batch, num_queries, heads, table_width, slots;
+  float soft_cap;                 // 0 for none.
+  Part (*attend)(const Attention&, Unit, Range);
+
+  int64_t ratio() const { return heads / k.heads; }
+  int64_t block_q() const { return indices ? 1 : std::clamp<int64_t>(64 / ratio(), 1, num_queries); }
+  int64_t blocks() const { return (num_queries + block_q() - 1) / block_q(); }
+  int64_t units() const { return batch * k.heads * blocks(); }
+  int64_t most_parts() const { return std::max<int64_t>(kMostParts / blocks(), 1); }
+  int64_t work_per_key() const { return std::max<int64_t>(block_q() * ratio(), 8) * k.layout.dim * 2; }
+
+  Unit unit(int64_t index) const {
+    int64_t sequence = index / blocks() / k.heads, first = index % blocks() * block_q();
+    int64_t origin = sequence * num_queries;
+    return {sequence, index / blocks() % k.heads,
+            {origin + first, origin + std::min(first + block_q(), num_queries)}};
+  }
+
+  // A row's place in `q`, `out` and `lse`.
+  int64_t place(const Unit& unit, int64_t row) const {
+    return (unit.queries.start + row / ratio()) * heads + unit.head * ratio() + row % ratio();
+  }
+
+  Range keys(int64_t index) const {
+    if (indices) return {0, slots};
+    Range queries = unit(index).queries, seen = {INT32_MAX, 0};
+    for (int64_t query = queries.start; query < queries.end; query++) {
+      if (start[query] >= end[query]) continue;
+      seen = {std::min<int64_t>(seen.start, start[query]), std::max<int64_t>(seen.end, end[query])};
+    }
+    return seen;
+  }
+
+  Part work(int64_t index, Range keys) const {
+    Unit live = unit(index);
+    while (live.queries.size() && start[live.queries.end - 1] >= end[live.queries.end - 1]) live.queries.end--;
+    return live.queries.size() ? attend(*this, live, keys) : Part{};
+  }
+
+  void finish(int64_t index, std::vector<Part>& parts) const {
+    Unit whole = unit(index);
+    int64_t dim = v.layout.dim, live_rows = parts[0].max.size();
+    for (int64_t row = 0; row < whole.queries.size() * ratio(); row++) {
+      int64_t at = place(whole, row);
+      float* result = out + at * dim;
+      float sink = sinks[at % heads], max = std::max(sink, -FLT_MAX), weight = 0;
+      std::fill_n(result, dim, 0.f);
+      lse[at] = sink;
+      if (row >= live_rows) continue;
+
+      bool has_keys = false;
+      for (Part& part : parts) {
+        max = std::max(max, part.max[row]);
+        has_keys |= part.denominator[row] != 0;
+      }
+      if (!has_keys) continue;
+      for (Part& part : parts) weight += part.denominator[row] * std::exp(part.max[row] - max);
+      weight += std::exp(sink - max);
+      lse[at] = max + std::log(weight);
+      for (Part& part : parts) {
+        if (part.denominator[row] == 0) continue;
+        float share = std::exp(part.max[row] - max) / weight * v_scale[whole.head];
+        const float* partial = part.out[row];
+        for (int64_t i = 0; i < dim; i++) result[i] += share * partial[i];
+      }
+    }
+  }
+};
+
+}  // namespace jaxops

@@ -1,0 +1,131 @@
+// The handlers that XLA calls, and the choice of instruction set. The Python beside this folder binds them.
+
+#include <utility>
+
+#include "attention.h"
+#include "selection.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 4")
+
+// The library is built for any processor of its kind. Only the functions between these may use more.
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#else
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
+namespace jaxops::avx512 {
+#define LANES 16
+#include "loops.inc"
+#undef LANES
+}
+END_TARGET
+
+BEGIN_TARGET("avx2,fma,f16c")
+namespace jaxops::avx2 {
+#define LANES 8
+#include "loops.inc"
+#undef LANES
+}
+END_TARGET
+#endif
+
+// 128 bits: NEON on Arm, SSE2 on x86, or whatever else the compiler has.
+namespace jaxops::portable {
+#define LANES 4
+#include "loops.inc"
+#undef LANES
+}
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::Layout, StructMember<int64_t>("format"), StructMember<int64_t>("page_size"),
+                                      StructMember<int64_t>("dim"), StructMember<int64_t>("fold"));
+
+namespace jaxops {
+namespace {
+
+struct Loops {
+  decltype(Attention::attend) attend;
+  decltype(Indexer::score) score;
+};
+
+Loops widest_loops([[maybe_unused]] int64_t most_lanes) {
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA also has F16C.
+  bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  bool has_avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                    __builtin_cpu_supports("avx512vl");
+  if (most_lanes >= 16 && has_avx512) return {avx512::attend, avx512::score};
+  if (most_lanes >= 8 && has_avx2) return {avx2::attend, avx2::score};
+#endif
+  return {portable::attend, portable::score};
+}
+
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+
+// An operand that a call does not have is an empty array.
+template <class Buffer>
+auto data_or_null(Buffer buffer) {
+  return buffer.element_count() ? buffer.typed_data() : nullptr;
+}
+
+ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer, S32 table, S32 start,
+                      S32 end, S32 indices, F32 logit_scale, F32 v_scale, F32 sinks, ffi::Result<F32> out,
+                      ffi::Result<F32> lse, Layout k_layout, Layout v_layout, float soft_cap, int64_t most_lanes) {
+  auto shape = q.dimensions();
+  return run(pool, Attention{
+      {k, k_layout, *layer.typed_data()}, {v, v_layout, *layer.typed_data()},
+      q.typed_data(), table.typed_data(), start.typed_data(), end.typed_data(), data_or_null(indices),
+      logit_scale.typed_data(), v_scale.typed_data(), sinks.typed_data(), out->typed_data(), lse->typed_data(),
+      shape[0], shape[1], shape[2], table.dimensions()[1], indices.dimensions().back(),
+      soft_cap, widest_loops(most_lanes).attend});
+}
+
+ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table, S32 start, S32 end,
+                    F32 k_scale, ffi::Result<F32> scores, ffi::Result<S32> indices, Layout layout, bool sorted,
+                    int64_t most_lanes) {
+  auto shape = q.dimensions();
+  return run(pool, Indexer{
+      {k, layout, *layer.typed_data()},
+      q.typed_data(), weights.typed_data(), table.typed_data(), start.typed_data(), end.typed_data(),
+      data_or_null(k_scale), shape[0], shape[1], shape[2], table.dimensions()[1],
+      {indices->dimensions().back(), sorted, scores->typed_data(), indices->typed_data()},
+      widest_loops(most_lanes).score});
+}
+
+ffi::Future top_k(ffi::ThreadPool pool, F32 x, ffi::Result<F32> values, ffi::Result<S32> indices, bool sorted) {
+  Selection selection{indices->dimensions().back(), sorted, values->typed_data(), indices->typed_data()};
+  return run(pool, TopK{x.typed_data(), x.dimensions()[0], x.dimensions()[1], selection});
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxops_attention, attention,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+        .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+        .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
+        .Attr<Layout>("k_layout").Attr<Layout>("v_layout").Attr<float>("soft_cap").Attr<int64_t>("most_lanes"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxops_indexer, indexer,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
+        .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
+        .Ret<F32>().Ret<S32>().Attr<Layout>("layout").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxops_top_k, top_k, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Ret<F32>().Ret<S32>().Attr<bool>("sorted"));
+
+#pragma GCC visibility pop
+
+}  // namespace jaxops

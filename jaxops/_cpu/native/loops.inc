@@ -1,0 +1,116 @@
+// The loops over a part's tiles. kernels.cc includes this file once for each instruction set.
+
+#include "vectors.inc"
+#include "tiles.inc"
+
+// Sets the logits of a block's rows to -inf at the keys that they do not see, and past the tile's end.
+inline void hide_logits(const Attention& job, const Tile& tile, const Range* seen, float* logits) {
+  for (int row = 0; row < kRows; row++) {
+    // A dense tile's positions rise, and a sparse query sees its whole tile.
+    bool sees_all = job.indices || (seen[row].start <= tile.position[0] && tile.position[kTile - 1] < seen[row].end);
+    for (int key = sees_all ? tile.count : 0; key < kTile; key++) {
+      bool is_seen = key < tile.count && seen[row].start <= tile.position[key] && tile.position[key] < seen[row].end;
+      if (!is_seen) logits[key * kRows + row] = -INFINITY;
+    }
+  }
+}
+
+// One step of the online softmax. It turns `logits` into weights, and returns the factor on earlier sums.
+INLINE Floats update_softmax(float* logits, Floats& running_max, Floats& denominator) {
+  Floats max = running_max;
+  for (int quad = 0; quad < kQuads; quad++) max = larger(vector_at(logits + quad * kLanes), max);
+  max = larger(max, rotate<kRows>(max));
+  max = larger(max, rotate<2 * kRows>(max));
+  Floats rescale = exp_of(running_max - max), sum = {};
+  for (int quad = 0; quad < kQuads; quad++) {
+    Floats& x = vector_at(logits + quad * kLanes);
+    sum += x = exp_of(x - max);
+  }
+  running_max = max;
+  denominator = denominator * rescale + sum;
+  return rescale;
+}
+
+inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range range) {
+  int64_t rows = unit.queries.size() * job.ratio(), blocks = padded_rows(rows) / kRows, dim = job.k.layout.dim;
+  Matrix q(blocks * kRows, dim), out(blocks * kRows, job.v.layout.dim), max(blocks, kLanes), denominator(blocks, kLanes);
+  std::vector<Range> seen(blocks * kRows, Range{0, INT32_MAX});
+  for (int64_t row = 0; row < rows; row++) {
+    int64_t query = unit.queries.start + row / job.ratio();
+    std::copy_n(job.q + job.place(unit, row) * dim, dim, q[row]);
+    seen[row] = {job.start[query], job.end[query]};
+  }
+  // A finite floor keeps `running_max - max` defined while a row has seen nothing.
+  for (int64_t block = 0; block < blocks; block++) vector_at(max[block]) = splat(-FLT_MAX);
+
+  const int32_t* indices = job.indices ? job.indices + unit.queries.start * job.slots : nullptr;
+  int64_t length = indices ? job.end[unit.queries.start] : range.end;
+  TileStream stream{job.k, job.v, job.table + unit.sequence * job.table_width, indices, unit.head, length, range.start, range.end};
+  Reader key_reader(job.k.layout, rows), value_reader(job.v.layout, rows);
+  Floats scale = splat(job.logit_scale[unit.head]);
+  alignas(64) float logits[kTile * kRows];
+  Tile tiles[2], *tile = tiles, *next = tiles + 1;
+  for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
+    stream.fill(*next);
+    Operand keys = key_reader.read(tile->keys, next->count ? next->keys : nullptr);
+    Operand values = value_reader.read(tile->values, next->count ? next->values : nullptr);
+    for (int64_t block = 0; block < blocks; block++) {
+      multiply_keys(q[block * kRows], q.stride(), keys, logits);
+      for (int quad = 0; quad < kQuads; quad++) {
+        Floats& x = vector_at(logits + quad * kLanes);
+        x = job.soft_cap ? job.soft_cap * tanh_of(x * scale / job.soft_cap) : x * scale;
+      }
+      hide_logits(job, *tile, &seen[block * kRows], logits);
+      Floats rescale = update_softmax(logits, vector_at(max[block]), vector_at(denominator[block]));
+      add_values(logits, tile->count, values, rescale, out[block * kRows], out.stride());
+      keys.ahead = values.ahead = nullptr;
+    }
+  }
+
+  Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), std::move(out)};
+  for (int64_t row = 0; row < rows; row++) {
+    part.max[row] = max[row / kRows][row % kRows];
+    for (int key = 0; key < 4; key++) part.denominator[row] += denominator[row / kRows][key * kRows + row % kRows];
+  }
+  return part;
+}
+
+// The ranks of `Σ_h weights[h] * relu(q[h] · k[s]) * k_scale[s]` for the positions `s` in `range`.
+inline Ranks score(const Indexer& job, int64_t query, Range range) {
+  int64_t blocks = padded_rows(job.heads) / kRows, dim = job.k.layout.dim, sequence = query / job.num_queries;
+  // A row of padding is not added, since its product with an infinite key is NaN.
+  Matrix q(blocks * kRows, dim), weights(blocks, kLanes), is_head(blocks, kLanes);
+  for (int64_t head = 0; head < job.heads; head++) {
+    std::copy_n(job.q + (query * job.heads + head) * dim, dim, q[head]);
+    for (int lane = head % kRows; lane < kLanes; lane += kRows) {
+      weights[head / kRows][lane] = job.weights[query * job.heads + head];
+      is_head[head / kRows][lane] = 1;
+    }
+  }
+
+  Ranks ranks(range.size(), kHidden);
+  TileStream stream{job.k, job.k, job.table + sequence * job.table_width, nullptr, 0, range.end, range.start, range.end};
+  const float* k_scale = job.k_scale ? job.k_scale + sequence * job.table_width * job.k.layout.page_size : nullptr;
+  Reader reader(job.k.layout, job.heads);
+  Tile tiles[2], *tile = tiles, *next = tiles + 1;
+  for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
+    stream.fill(*next);
+    Operand keys = reader.read(tile->keys, next->count ? next->keys : nullptr);
+    alignas(64) float products[kTile * kRows], sums[kTile * kRows] = {};
+    for (int64_t block = 0; block < blocks; block++) {
+      multiply_keys(q[block * kRows], q.stride(), keys, products);
+      for (int quad = 0; quad < kQuads; quad++) {
+        Floats x = vector_at(products + quad * kLanes);
+        Floats term = (x < 0.f ? Floats{} : x) * vector_at(weights[block]);
+        vector_at(sums + quad * kLanes) += vector_at(is_head[block]) > 0.f ? term : Floats{};
+      }
+      keys.ahead = nullptr;
+    }
+    for (int key = 0; key < tile->count; key++) {
+      float sum = 0;
+      for (int row = 0; row < kRows; row++) sum += sums[key * kRows + row];
+      ranks[tile->position[key] - range.start] = rank(k_scale ? sum * k_scale[tile->position[key]] : sum);
+    }
+  }
+  return ranks;
+}

@@ -1,0 +1,96 @@
+// Runs a job on XLA's thread pool, with results that do not depend on the number of threads.
+//
+// A job is a list of units, each with a range of keys. A long range is cut into parts, at places that follow
+// from the range alone. Threads take parts in order, and the one that ends a unit's last part joins them all,
+// from first to last. A `Job` has:
+//
+//     int64_t units(), most_parts(), work_per_key();
+//     Range keys(unit);
+//     Part work(unit, Range);
+//     void finish(unit, std::vector<Part>&);
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "pages.h"
+
+namespace jaxops {
+
+struct Range {
+  int64_t start, end;
+  int64_t size() const { return std::max<int64_t>(end - start, 0); }
+};
+
+constexpr int64_t kLeastPartKeys = 512;
+constexpr int64_t kMostParts = 64;
+// In multiply-adds. Waking a thread takes about as long as this much work.
+constexpr int64_t kWorkPerThread = 1 << 19;
+
+template <class Job>
+class Tasks {
+ public:
+  explicit Tasks(Job job) : job_(std::move(job)), units_(job_.units()) {
+    for (int64_t unit = 0; unit < job_.units(); unit++) {
+      Range keys = job_.keys(unit);
+      int64_t parts = std::clamp<int64_t>(keys.size() / kLeastPartKeys, 1, job_.most_parts());
+      int64_t each = (keys.size() + parts * kTile - 1) / (parts * kTile) * kTile;
+      units_[unit].parts.resize(parts);
+      units_[unit].pending = parts;
+      for (int64_t part = 0; part < parts; part++) {
+        int64_t start = std::min(keys.start + part * each, keys.end);
+        tasks_.push_back({unit, part, {start, std::min(start + each, keys.end)}});
+      }
+      total_keys_ += keys.size();
+    }
+  }
+
+  int64_t useful_threads() const {
+    return std::min<int64_t>(tasks_.size(), total_keys_ * job_.work_per_key() / kWorkPerThread);
+  }
+
+  void take_until_done() {
+    for (size_t index; (index = next_++) < tasks_.size();) {
+      const Task& task = tasks_[index];
+      Unit& unit = units_[task.unit];
+      unit.parts[task.part] = job_.work(task.unit, task.keys);
+      if (--unit.pending == 0) {
+        job_.finish(task.unit, unit.parts);
+        unit.parts.clear();
+      }
+    }
+  }
+
+ private:
+  struct Task {
+    int64_t unit, part;
+    Range keys;
+  };
+  struct Unit {
+    std::vector<typename Job::Part> parts;
+    std::atomic<int64_t> pending;
+  };
+  Job job_;
+  std::vector<Unit> units_;
+  std::vector<Task> tasks_;
+  int64_t total_keys_ = 0;
+  std::atomic<size_t> next_{0};
+};
+
+// This thread works too, and never waits: it may itself be one of the pool's.
+template <class Job>
+ffi::Future run(ffi::ThreadPool& pool, Job job) {
+  auto tasks = std::make_shared<Tasks<Job>>(std::move(job));
+  int64_t threads = std::max<int64_t>(std::min(tasks->useful_threads(), pool.num_threads()), 1);
+  ffi::CountDownPromise done(threads);
+  ffi::Future future(done);
+  auto take = [tasks, done]() mutable {
+    tasks->take_until_done();
+    done.CountDown();
+  };
+  for (int64_t i = 1; i < threads; i++) pool.Schedule(decltype(take)(take));
+  take();
+  return future;
+}
+
+}  // namespace jaxops
