@@ -10,6 +10,8 @@ from jaxops._core.target import Support, Target
 from jaxops._cpu import library
 from jaxops._cpu.attention import MOST_ROWS
 
+_LEAST_WIDTH = 512
+
 
 def indexer_support(spec: IndexerSpec, target: Target) -> Support:
     rows = spec.q.shape[1] * spec.q.shape[2]
@@ -18,7 +20,7 @@ def indexer_support(spec: IndexerSpec, target: Target) -> Support:
 
 
 def top_k_support(spec: TopKSpec, target: Target) -> Support:
-    return Support()
+    return Support(drawback=f"XLA is as fast on rows of under {_LEAST_WIDTH}" if spec.width < _LEAST_WIDTH else None)
 
 
 def paged_lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:

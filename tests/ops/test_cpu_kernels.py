@@ -17,8 +17,8 @@ from jaxops._cpu import library
 from tests.support import indexer_oracle, oracle
 from tests.support.attention_checks import check, problem
 from tests.support.implementations import CPU_OPERATORS, skip_unless_on_a_cpu_with_its_kernels
-from tests.support.operator_table import ALL, assert_close, expected
-from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
+from tests.support.operator_table import ALL, assert_close, by_reference
+from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("quick_compiles")]
 FORMATS = [F32, BF16, F16, FP8, jnp.float8_e5m2]
@@ -152,11 +152,11 @@ def test_without_the_library_the_choice_is_xla_and_says_why(found, reason):
 
 @pytest.mark.parametrize("name", CPU_OPERATORS)
 def test_one_trace_runs_the_kernel_here_and_xla_anywhere_else(name):
-    arguments = ALL[name].arguments()
+    arguments = {"x": normal(0, (2, 600))} if name == "top_k" else ALL[name].arguments()
     call = jax.jit(ALL[name])
     assert "custom_call @jaxops_" in call.lower(arguments).as_text()
     assert "custom_call @jaxops_" not in call.trace(arguments).lower(lowering_platforms=("cuda",)).as_text()
-    assert_close(jax.export.export(call)(arguments).call(arguments), expected(name))
+    assert_close(jax.export.export(call)(arguments).call(arguments), by_reference(name)(arguments))
 
 
 def test_a_named_kernel_is_not_swapped_in_an_exported_program():

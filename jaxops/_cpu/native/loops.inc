@@ -3,6 +3,10 @@
 #include "vectors.inc"
 #include "tiles.inc"
 
+inline void copy_query(const float* query, Layout keys, float* target) {
+  for (int64_t c = 0; c < keys.dim; c++) target[loaded_place(keys.format, c)] = query[c];
+}
+
 // Sets the logits of a block's rows to -inf at the keys that they do not see, and past the tile's end.
 inline void hide_logits(const Attention& job, const Tile& tile, const Range* seen, float* logits) {
   for (int row = 0; row < kRows; row++) {
@@ -37,7 +41,7 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
   std::vector<Range> seen(blocks * kRows, Range{0, INT32_MAX});
   for (int64_t row = 0; row < rows; row++) {
     int64_t query = unit.queries.start + row / job.ratio();
-    std::copy_n(job.q + job.place(unit, row) * dim, dim, q[row]);
+    copy_query(job.q + job.place(unit, row) * dim, job.k.layout, q[row]);
     seen[row] = {job.start[query], job.end[query]};
   }
   // A finite floor keeps `running_max - max` defined while a row has seen nothing.
@@ -47,13 +51,19 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
   int64_t length = indices ? job.end[unit.queries.start] : range.end;
   TileStream stream{job.k, job.v, job.table + unit.sequence * job.table_width, indices, unit.head, length, range.start, range.end};
   Reader key_reader(job.k.layout, rows), value_reader(job.v.layout, rows);
+  bool is_latent = job.v.data == job.k.data && job.v.layout.format == job.k.layout.format &&
+                   job.v.token_bytes == job.k.token_bytes && job.v.layout.dim <= dim;
+  // Each product can prefetch for the other. Then half as much waits in the L1 cache, which is a fifth faster.
+  bool alternates = !is_latent && !key_reader.copies() && job.v.layout.dim == dim && job.v.layout.format == job.k.layout.format;
   Floats scale = splat(job.logit_scale[unit.head]);
   alignas(64) float logits[kTile * kRows];
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
     stream.fill(*next);
     Operand keys = key_reader.read(tile->keys, next->count ? next->keys : nullptr);
-    Operand values = value_reader.read(tile->values, next->count ? next->values : nullptr);
+    Operand values = {keys.format, padded_dim(job.v.layout.dim), keys.tokens, nullptr};
+    if (!is_latent) values = value_reader.read(tile->values, next->count ? next->values : nullptr);
+    if (alternates) values.ahead = std::exchange(keys.ahead, tile->values);
     for (int64_t block = 0; block < blocks; block++) {
       multiply_keys(q[block * kRows], q.stride(), keys, logits);
       for (int quad = 0; quad < kQuads; quad++) {
@@ -67,8 +77,9 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
     }
   }
 
-  Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), std::move(out)};
+  Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), Matrix(rows, job.v.layout.dim)};
   for (int64_t row = 0; row < rows; row++) {
+    for (int64_t c = 0; c < job.v.layout.dim; c++) part.out[row][c] = out[row][loaded_place(job.v.layout.format, c)];
     part.max[row] = max[row / kRows][row % kRows];
     for (int key = 0; key < 4; key++) part.denominator[row] += denominator[row / kRows][key * kRows + row % kRows];
   }
@@ -81,7 +92,7 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
   // A row of padding is not added, since its product with an infinite key is NaN.
   Matrix q(blocks * kRows, dim), weights(blocks, kLanes), is_head(blocks, kLanes);
   for (int64_t head = 0; head < job.heads; head++) {
-    std::copy_n(job.q + (query * job.heads + head) * dim, dim, q[head]);
+    copy_query(job.q + (query * job.heads + head) * dim, job.k.layout, q[head]);
     for (int lane = head % kRows; lane < kLanes; lane += kRows) {
       weights[head / kRows][lane] = job.weights[query * job.heads + head];
       is_head[head / kRows][lane] = 1;

@@ -60,23 +60,28 @@ struct TileStream {
   int64_t head, length, next, end;
 
   void fill(Tile& tile) {
-    int64_t page_size = keys.layout.page_size, page = -1, page_start = -page_size;
-    int count = 0;
-    for (; next < end && count < kTile; next++) {
+    int64_t page_size = keys.layout.page_size, count = 0;
+    while (next < end && count < kTile) {
       int64_t position = indices ? indices[next] : next;
-      if (position < 0 || position >= length) continue;
-      if (position < page_start || position >= page_start + page_size) {
-        int64_t entry = uint32_t(position) / uint32_t(page_size);  // A 64-bit division is three times slower.
-        page = table[entry];
-        page_start = entry * page_size;
+      if (position < 0 || position >= length) {
+        next++;
+        continue;
       }
+      int64_t entry = uint32_t(position) / uint32_t(page_size);  // A 64-bit division is three times slower.
+      int64_t page = table[entry], slot = position - entry * page_size;
+      int64_t run = indices ? 1 : std::min({page_size - slot, end - next, kTile - count});
+      next += run;
       if (page < 0 || page >= keys.count) continue;
-      tile.position[count] = position;
-      tile.keys[count] = keys.token(page, head, position - page_start);
-      tile.values[count++] = values.token(page, head, position - page_start);
+      const char *key = keys.token(page, head, slot), *value = values.token(page, head, slot);
+      for (int64_t i = 0, key_bytes = keys.token_bytes, value_bytes = values.token_bytes; i < run; i++) {
+        tile.position[count + i] = position + i;
+        tile.keys[count + i] = key + i * key_bytes;
+        tile.values[count + i] = value + i * value_bytes;
+      }
+      count += run;
     }
     tile.count = count;
-    for (int i = count; count && i < kTile; i++) {
+    for (int64_t i = count; count && i < kTile; i++) {
       tile.position[i] = tile.position[i - 1];
       tile.keys[i] = tile.keys[i - 1];
       tile.values[i] = tile.values[i - 1];
@@ -84,11 +89,11 @@ struct TileStream {
   }
 };
 
-// Zeroed float32 rows. Each starts on a cache line, and is padded to whole vectors of any width.
+// Zeroed float32 rows. Each starts on a cache line, and is padded to whole pairs of vectors of any width.
 class Matrix {
  public:
   Matrix() = default;
-  Matrix(int64_t rows, int64_t columns) : stride_((columns + 15) / 16), lines_(rows * stride_) {}
+  Matrix(int64_t rows, int64_t columns) : stride_((columns + 31) / 32 * 2), lines_(rows * stride_) {}
   float* operator[](int64_t row) { return reinterpret_cast<float*>(lines_.data() + row * stride_); }
   int64_t stride() const { return 16 * stride_; }
 

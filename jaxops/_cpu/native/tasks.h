@@ -22,7 +22,7 @@ struct Range {
   int64_t size() const { return std::max<int64_t>(end - start, 0); }
 };
 
-constexpr int64_t kLeastPartKeys = 512;
+constexpr int64_t kLeastPartKeys = 1024;
 constexpr int64_t kMostParts = 64;
 // In multiply-adds. Waking a thread takes about as long as this much work.
 constexpr int64_t kWorkPerThread = 1 << 19;

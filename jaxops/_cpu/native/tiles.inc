@@ -1,20 +1,21 @@
 // The two products of a tile of tokens with a block of query rows.
 //
 // A vector of logits holds four keys by `kRows` rows: lane `key * kRows + row`. A tile has `kQuads` of them.
-// Each product also prefetches the next tile, spread through its own work, so that memory never stands idle.
+// Each product also prefetches what is read next, spread through its own work, so memory never stands idle.
 
 constexpr int kRows = kLanes / 4, kQuads = kTile / 4;
 
 INLINE int64_t padded_rows(int64_t rows) { return (rows + kRows - 1) / kRows * kRows; }
+INLINE int64_t padded_dim(int64_t dim) { return (dim + kPair - 1) / kPair * kPair; }
 
 INLINE void prefetch(const char* start, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i, 0, 2);
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
 }
 
 // Where a product finds a tile's tokens, and those to prefetch, if any.
 struct Operand {
   Format format;
-  int64_t dim;  // A multiple of `kLanes`.
+  int64_t dim;  // A multiple of `kPair`.
   const char* const* tokens;
   const char* const* ahead;
 };
@@ -29,21 +30,23 @@ struct Operand {
   }
 
 // Gives tokens to the products. Most are read where they lie. They are first copied out as float32 if many rows
-// would each convert them, or if they end inside a vector.
+// would each convert them, or if they end inside a pair of vectors.
 class Reader {
  public:
   Reader(Layout layout, int64_t rows)
       : format_(Format(layout.format)),
         dim_(layout.dim),
-        copies_(dim_ % kLanes || (rows > 4 && format_ != kFloat32)),
+        copies_(dim_ % kPair || (rows > 4 && format_ != kFloat32)),
         scratch_(copies_ ? kTile : 0, dim_) {
     for (int i = 0; copies_ && i < kTile; i++) copied_[i] = (const char*)scratch_[i];
   }
 
+  bool copies() const { return copies_; }
+
   Operand read(const char* const* tokens, const char* const* ahead) {
     if (!copies_) return {format_, dim_, tokens, ahead};
     copy(tokens, ahead);
-    return {kFloat32, (dim_ + kLanes - 1) / kLanes * kLanes, copied_, nullptr};
+    return {kFloat32, padded_dim(dim_), copied_, nullptr};
   }
 
  private:
@@ -51,15 +54,18 @@ class Reader {
 
   template <Format format>
   void copy_as(const char* const* tokens, const char* const* ahead) {
-    int64_t whole = dim_ / kLanes * kLanes;
-    for (int i = 0; i < kTile; i++) {
-      float* target = scratch_[i];
+    int64_t whole = dim_ / kPair * kPair;
+    for (int64_t i = 0; i < kTile; i++) {
+      auto* target = (Floats*)scratch_[i];
+      const char* token = tokens[i];
       if (ahead) prefetch(ahead[i], dim_ * kItemSize<format>);
-      for (int64_t c = 0; c < whole; c += kLanes) vector_at(target + c) = load<format>(tokens[i], c);
+      for (int64_t c = 0; c < whole; c += kPair) {
+        for (int half : {0, 1}) *target++ = load<format>(token, c, half);
+      }
       if (whole == dim_) continue;
-      alignas(4) char tail[4 * kLanes] = {};
-      std::memcpy(tail, tokens[i] + whole * kItemSize<format>, (dim_ - whole) * kItemSize<format>);
-      vector_at(target + whole) = load<format>(tail, 0);
+      alignas(4) char tail[4 * kPair] = {};
+      std::memcpy(tail, token + whole * kItemSize<format>, (dim_ - whole) * kItemSize<format>);
+      for (int half : {0, 1}) *target++ = load<format>(tail, 0, half);
     }
   }
 
@@ -71,18 +77,21 @@ class Reader {
 };
 
 template <Format format>
-void multiply_keys_as(float* q, int64_t stride, const Operand& keys, float* logits) {
-  for (int quad = 0; quad < kQuads; quad++) {
+void multiply_keys_as(float* q, int64_t stride, Operand keys, float* logits) {
+  for (int64_t quad = 0; quad < kQuads; quad++) {
     Floats sums[4 * kRows] = {};
-    const char* const* four = keys.tokens + 4 * quad;
-    for (int key = 0; keys.ahead && key < 4; key++) prefetch(keys.ahead[4 * quad + key], keys.dim * kItemSize<format>);
     int64_t c = 0;
     do {
       UNROLL for (int key = 0; key < 4; key++) {
-        Floats k = load<format>(four[key], c);
-        UNROLL for (int row = 0; row < kRows; row++) sums[key * kRows + row] += vector_at(q + row * stride + c) * k;
+        if (keys.ahead) prefetch(keys.ahead[4 * quad + key] + c * kItemSize<format>, kPair * kItemSize<format>);
+        UNROLL for (int half = 0; half < 2; half++) {
+          Floats k = load<format>(keys.tokens[4 * quad + key], c, half);
+          UNROLL for (int row = 0; row < kRows; row++) {
+            sums[key * kRows + row] += vector_at(q + row * stride + c + half * kLanes) * k;
+          }
+        }
       }
-    } while ((c += kLanes) < keys.dim);
+    } while ((c += kPair) < keys.dim);
     vector_at(logits + quad * kLanes) = sum_each<kLanes>(sums);
   }
 }
@@ -100,11 +109,11 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
   UNROLL for (int row = 0; row < kRows; row++) {
     UNROLL for (int i = 0; i < width; i++) sums[row][i] = vector_at(out + row * stride + c + i * kLanes) * rescale[row];
   }
-  int key = 0;
+  int64_t key = 0;
   do {
     if (values.ahead) prefetch(values.ahead[key] + c * kItemSize<format>, width * kLanes * kItemSize<format>);
     UNROLL for (int i = 0; i < width; i++) {
-      Floats v = load<format>(values.tokens[key], c + i * kLanes);
+      Floats v = load<format>(values.tokens[key], c + i / 2 * kPair, i % 2);
       UNROLL for (int row = 0; row < kRows; row++) sums[row][i] += weights[key * kRows + row] * v;
     }
   } while (++key < count);
@@ -114,10 +123,10 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
 }
 
 template <Format format>
-void add_values_as(const float* weights, int count, const Operand& values, Floats rescale, float* out, int64_t stride) {
+void add_values_as(const float* weights, int count, Operand values, Floats rescale, float* out, int64_t stride) {
   int64_t c = 0;
   for (; c + 4 * kLanes <= values.dim; c += 4 * kLanes) add_channels<format, 4>(weights, count, values, rescale, out, stride, c);
-  for (; c < values.dim; c += kLanes) add_channels<format, 1>(weights, count, values, rescale, out, stride, c);
+  for (; c < values.dim; c += kPair) add_channels<format, 2>(weights, count, values, rescale, out, stride, c);
 }
 
 // `out[row] = out[row] * rescale[row] + Σ weights[key * kRows + row] * values[key]`, over the first `count` keys.

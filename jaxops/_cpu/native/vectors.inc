@@ -3,44 +3,56 @@
 constexpr int kLanes = LANES;
 typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
 
 #if LANES == 16
-INLINE Words widen(Halves x) { return (Words)_mm512_cvtepu16_epi32((__m256i)x); }
 INLINE Halves widen(Bytes x) { return (Halves)_mm256_cvtepi8_epi16((__m128i)x); }
 INLINE Floats from_float16(Halves x) { return (Floats)_mm512_cvtph_ps((__m256i)x); }
 #elif LANES == 8
-INLINE Words widen(Halves x) { return (Words)_mm256_cvtepu16_epi32((__m128i)x); }
 INLINE Halves widen(Bytes x) { return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)x)); }
 INLINE Floats from_float16(Halves x) { return (Floats)_mm256_cvtph_ps((__m128i)x); }
 #else
-INLINE Words widen(Halves x) { return __builtin_convertvector(x, Words); }
 INLINE Halves widen(Bytes x) { return __builtin_convertvector(x, Halves); }
 // XLA's threads flush subnormal floats to zero, so a subnormal half goes through an integer.
 INLINE Floats from_float16(Halves x) {
-  Ints bits = (Ints)(widen(x) & 0x7FFF), normal = (bits << 13) + (112 << 23);
+  Words wide = __builtin_convertvector(x, Words);
+  Ints bits = (Ints)(wide & 0x7FFF), normal = (bits << 13) + (112 << 23);
   Ints subnormal = (Ints)(__builtin_convertvector(bits, Floats) * 0x1p-24f);
   Ints magnitude = bits < 0x0400 ? subnormal : bits < 0x7C00 ? normal : normal | 0x7F800000;
-  return (Floats)((Words)magnitude | (widen(x) & 0x8000) << 16);
+  return (Floats)((Words)magnitude | (wide & 0x8000) << 16);
 }
 #endif
 
 template <Format format>
 constexpr int kItemSize = format == kFloat32 ? 4 : format <= kFloat16 ? 2 : 1;
 
-// The channels from `channel` on of one stored token.
 template <Format format>
-INLINE Floats load(const char* token, int64_t channel) {
-  const char* at = token + channel * kItemSize<format>;
+INLINE Floats convert(const char* at) {
   if (format == kFloat32) return *(const Floats*)at;
-  if (format == kBFloat16) return (Floats)(widen(*(const Halves*)at) << 16);
   if (format == kFloat16) return from_float16(*(const Halves*)at);
   if (format == kFloat8E5M2) return from_float16(widen(*(const Bytes*)at) << 8);
-  // Placed as a half's, these bits are worth a 256th. Only NaN's, all ones, carry into the spare exponent bit.
+  // Placed as a half's, e4m3's bits are worth a 256th. Only NaN's, all ones, carry into the spare bit.
   Halves bits = (widen(*(const Bytes*)at) << 7) & 0xBF80;
   return from_float16(bits | ((bits + 0x80) & 0x4000)) * 256.f;
+}
+
+constexpr int kPair = 2 * kLanes;
+
+// Vector `half` of the pair that holds a token's channels from `channel` on. bfloat16 comes as the even
+// channels and then the odd ones, which takes one instruction each where the plain order would take two.
+template <Format format>
+INLINE Floats load(const char* token, int64_t channel, int half) {
+  const char* at = token + channel * kItemSize<format>;
+  if (format != kBFloat16) return convert<format>(at + half * kLanes * kItemSize<format>);
+  Words both = *(const Words*)at;
+  return (Floats)(half ? both & 0xFFFF0000 : both << 16);
+}
+
+// Where `load` puts a channel.
+INLINE int64_t loaded_place(int64_t format, uint64_t channel) {
+  return format == kBFloat16 ? channel / kPair * kPair + channel % 2 * kLanes + channel % kPair / 2 : channel;
 }
 
 INLINE Floats& vector_at(float* x) { return *(Floats*)x; }
