@@ -46,7 +46,7 @@ define environment
 endef
 
 .PHONY: demo test check bench mutants notebooks lint compile-check compile-check-gpu compile-check-tpu
-.PHONY: tpu-digests generate-ptx gaps install-check install python clean
+.PHONY: sanitize tpu-digests generate-ptx gaps install-check install python clean
 
 demo: $(INSTALLED)
 	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
@@ -59,6 +59,9 @@ test: $(INSTALLED)
 
 check: $(INSTALLED)
 	$(VENV)/bin/jaxops check
+
+sanitize: $(INSTALLED)
+	.ci/sanitize $(VENV)/bin/python -n $(WORKERS) --maxprocesses 16 $(PYTEST_ARGS)
 
 mutants: $(INSTALLED)
 	$(VENV)/bin/python -m tests.mutants $(FILTER)
@@ -104,7 +107,7 @@ python:
 	@echo "$(PYTHON)"
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info
+	rm -rf .venv .venv-* build dist *.egg-info jaxops/_cpu/*.so
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard jaxops/_cpu/native/*)
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)

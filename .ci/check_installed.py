@@ -1,4 +1,7 @@
-"""Checks the jaxops that this Python has installed against the source folder given as the argument."""
+"""Checks the jaxops that this Python has installed against its source.
+
+The arguments are the source folder, and the implementation that a decode step must get: cpu or xla.
+"""
 
 import importlib.metadata
 import pathlib
@@ -22,13 +25,14 @@ def check_import() -> None:
     assert not kernels, f"importing jaxops imported {kernels}"
 
 
-def check_files(source: pathlib.Path) -> None:
+def check_files(source: pathlib.Path, is_built: bool) -> None:
     """Every source file is installed, and nothing else but the metadata and the command."""
     expected = {"jaxops/py.typed"} | {
         f"{installed}/{path.relative_to(source / folder).as_posix()}"
         for folder, installed in FOLDERS.items()
         for path in (source / folder).rglob("*.py")
     }
+    expected |= {"jaxops/_cpu/_kernels.abi3.so"} if is_built else set()
     files = {path.as_posix() for path in importlib.metadata.files("jaxops") or ()}
     others = (f"jaxops-{jaxops.__version__}.dist-info/", "../../../bin/jaxops")
     found = {path for path in files if not path.startswith(others)}
@@ -44,14 +48,17 @@ def check_accelerator_extras() -> None:
         assert asked and asked[1] in offered, f"the extra {extra} asks for none of jax's: {offered}"
 
 
-def check_an_operator() -> None:
+def check_an_operator(implementation: str) -> None:
     q, values = np.zeros((1, 1, 1, 1), np.float32), np.float32([1, 3, np.nan, np.inf]).reshape(1, 1, 4, 1)
     for name in ("reference", None):
         assert jaxops.paged_attention(q, values, values, [[0]], [2], implementation=name).item() == 2
+    [choice] = jaxops.explain(jaxops.paged_attention, q, values, values, [[0]], [2])
+    assert choice.implementation == implementation, choice
+    assert implementation == "cpu" or "C++17 compiler" in choice.reason, choice
 
 
 if __name__ == "__main__":
     check_import()
-    check_files(pathlib.Path(sys.argv[1]))
+    check_files(pathlib.Path(sys.argv[1]), is_built=sys.argv[2] == "cpu")
     check_accelerator_extras()
-    check_an_operator()
+    check_an_operator(sys.argv[2])

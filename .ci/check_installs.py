@@ -1,6 +1,7 @@
 """Installs the wheel, the sdist and the git URL, each in a new environment, and uses them as a user would.
 
 The argument is the oldest supported Python, which gets the wheel. The others get the one that runs this.
+The git URL is installed with no compiler.
 """
 
 import concurrent.futures
@@ -15,11 +16,16 @@ import tempfile
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 # Nothing may lead Python back to the checkout, or git to another repository.
 ENVIRON = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
+ENVIRON["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Nor may a run leave programs in the user's cache.
 
 
-def run(*command: object, cwd: pathlib.Path, status: int = 0) -> subprocess.CompletedProcess[str]:
+def run(
+    *command: object, cwd: pathlib.Path, status: int = 0, **variables: str
+) -> subprocess.CompletedProcess[str]:
     words = list(map(str, command))
-    done = subprocess.run(words, cwd=cwd, env=ENVIRON, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        words, cwd=cwd, env=ENVIRON | variables, capture_output=True, text=True, timeout=900
+    )
     if done.returncode != status:
         sys.exit(f"{shlex.join(words)}\n{done.stdout}{done.stderr}exit status {done.returncode}")
     return done
@@ -42,17 +48,20 @@ def snapshot(scratch: pathlib.Path) -> pathlib.Path:
 class Environment:
     """A virtual environment with nothing in it, not even pip, and an empty folder to work in."""
 
-    def __init__(self, folder: pathlib.Path, python: str, source: pathlib.Path) -> None:
+    def __init__(self, folder: pathlib.Path, python: str, source: pathlib.Path, has_compiler: bool) -> None:
+        self.has_compiler = has_compiler
         self.bin, self.empty, self.source = folder / "bin", folder / "empty", source
         self.empty.mkdir(parents=True)
         run(python, "-m", "venv", "--without-pip", folder, cwd=self.empty)
 
     def install(self, requirement: str) -> None:
         pip = (sys.executable, "-m", "pip", "--python", self.bin / "python")
-        run(*pip, "install", "--no-compile", requirement, cwd=self.empty)
+        tools = {} if self.has_compiler else dict.fromkeys(("CC", "CXX"), str(self.empty / "no-compiler"))
+        run(*pip, "install", "--no-compile", requirement, cwd=self.empty, **tools)
 
     def check_package(self) -> None:
-        run(self.bin / "python", ROOT / ".ci/check_installed.py", self.source, cwd=self.empty)
+        implementation = "cpu" if self.has_compiler else "xla"
+        run(self.bin / "python", ROOT / ".ci/check_installed.py", self.source, implementation, cwd=self.empty)
 
     def jaxops(self, *arguments: str, status: int = 0) -> subprocess.CompletedProcess[str]:
         done = run(self.bin / "jaxops", *arguments, cwd=self.empty, status=status)
@@ -95,7 +104,7 @@ def main(oldest_python: str) -> None:
         source = snapshot(scratch)
 
         def new(name: str, python: str = sys.executable) -> Environment:
-            return Environment(scratch / name, python, source)
+            return Environment(scratch / name, python, source, has_compiler=name != "git")
 
         trials = {"git": pool.submit(try_source, new("git"), f"jaxops[models] @ git+{source.as_uri()}")}
         # This builds the wheel from the sdist.

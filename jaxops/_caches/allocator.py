@@ -72,7 +72,7 @@ def trim(page_table: Array, ledger: Ledger, lengths: Array, page_size: int) -> t
     def drop(items: Items, state: tuple[Array, Ledger]) -> tuple[Array, Ledger]:
         page_table, ledger = state
         # The last entry goes first, so that the pages come off the stack in their old order.
-        entry = jnp.where(items.live, ledger.owned[items.run] - 1 - items.index, page_table.shape[1])
+        entry = jnp.where(items.live, ledger.owned[items.run] - 1 - items.offset, page_table.shape[1])
         pages = page_table.at[items.run, entry].get(mode="fill", fill_value=ledger.pages)
         # Taking the -1 from `pages` orders the read before the write. Otherwise XLA copies the table.
         page_table = page_table.at[items.run, entry].set(jnp.minimum(pages, -1), mode="drop")
@@ -87,13 +87,15 @@ def copy_rows(page_table: Array, ledger: Ledger, sources: Array) -> tuple[Array,
     is_replaced = sources != jnp.arange(len(sources), dtype=jnp.int32)
     gained = jnp.where(is_replaced, ledger.owned[sources], 0)
     lost = jnp.where(is_replaced, ledger.owned, 0)
+    # Under `vmap` this is sharded as the table is, which the gather below needs. `sources` may not be.
+    donors = jnp.where(gained > 0, sources, 0)
 
     def hold(items: Items, ledger: Ledger) -> Ledger:
-        pages = jnp.where(items.live, page_table[sources[items.run], items.index], ledger.pages)
+        pages = jnp.where(items.live, page_table[donors[items.run], items.offset], ledger.pages)
         return dataclasses.replace(ledger, references=ledger.references.at[pages].add(1, mode="drop"))
 
     def let_go(items: Items, ledger: Ledger) -> Ledger:
-        pages = page_table[items.run, lost[items.run] - 1 - items.index]
+        pages = page_table[items.run, lost[items.run] - 1 - items.offset]
         return _let_go(ledger, jnp.where(items.live, pages, ledger.pages))
 
     ledger = for_items(gained, _chunk(page_table), hold, ledger)
@@ -136,7 +138,7 @@ def reserve(
     def take(items: Items, state: tuple[Array, Array]) -> tuple[Array, Array]:
         page_table, references = state
         pages = jnp.where(items.live, ledger.free_pages[ledger.num_free[0] - 1 - items.number], ledger.pages)
-        entry = jnp.where(items.live, first_entry[items.run] + items.index, page_table.shape[1])
+        entry = jnp.where(items.live, first_entry[items.run] + items.offset, page_table.shape[1])
         return page_table.at[items.run, entry].set(pages, mode="drop"), references.at[pages].set(
             1, mode="drop"
         )

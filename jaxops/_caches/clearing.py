@@ -45,6 +45,11 @@ class PageCopies(NamedTuple):
     def num_pages(self) -> Array:
         return self.wiped_end - self.wiped_start + self.selected.sum(dtype=jnp.int32)
 
+    def is_empty(self) -> bool:
+        """For concrete arrays. It is worked out on the host, which takes no launch."""
+        start, end, selected = jax.device_get((self.wiped_start, self.wiped_end, self.selected))
+        return bool(start == end and not selected.any())
+
 
 class RowRanges(NamedTuple):
     """The rows `[start, end)` to clear in each sequence's buffer. An `end` past its `start` ends a block."""

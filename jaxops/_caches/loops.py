@@ -34,7 +34,7 @@ class Items(NamedTuple):
     number: Array
     """Each item's place among all of them."""
     run: Array
-    index: Array
+    offset: Array
     """Its place in its run."""
     live: Array
     """False for the padding after the last item."""

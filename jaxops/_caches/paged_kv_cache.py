@@ -154,7 +154,7 @@ class PagedKVCache(BaseCache):
         return cache, got.admitted, copies
 
     def _prepare_rows(self, work: PageCopies) -> Self:
-        if all(map(is_concrete, work)) and not jax.device_get(work._replace(stack=None)).num_pages:
+        if all(map(is_concrete, work)) and work.is_empty():
             return self  # An eager call would copy every pool.
         keys, values, pools = prepare_pages((self.keys, self.values, self.pools), work)
         return dataclasses.replace(self, keys=keys, values=values, pools=pools)

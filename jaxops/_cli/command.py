@@ -11,6 +11,7 @@ from typing import NoReturn
 import jax
 
 import jaxops
+from jaxops._cli import startup
 from jaxops._models.errors import CommandError, printable
 
 _MODELS_EXTRA = ("huggingface_hub", "safetensors", "tokenizers", "transformers", "jinja2", "optax", "rich")
@@ -108,6 +109,9 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
+        startup.collect_garbage_rarely()
+        if "model" in args:
+            startup.hide_pytorch()
         status = importlib.import_module(args.module).main(args)
         print(end="", flush=True)  # A write that fails at exit could no longer be reported.
         return status

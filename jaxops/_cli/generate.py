@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 import jaxops
-from jaxops._cli import compilation_cache, prompts
+from jaxops._cli import prompts, startup
 from jaxops._models import display, serving
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import checkpoint, files, generation_config
@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="replace")
     if args.top_k is not None and args.indexer is None:
         raise CommandError("--top-k needs --indexer FILE, which `jaxops train-indexer` makes")
-    compilation_cache.use_by_default()
+    startup.keep_compiled_programs()
     texts = prompts.read(args.prompts)
     folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
     config, tokenizer = checkpoint.read_config(folder), Text(folder)

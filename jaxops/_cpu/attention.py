@@ -13,13 +13,13 @@ from jaxops._core.pool import Pool
 from jaxops._core.target import Support, Target
 from jaxops._cpu import library
 
-MOST_ROWS = 128
+_MOST_ROWS = 128
 """With more query rows for each key, the products bound the call, and not the memory."""
 
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
     drawback = f"{spec.rows} query rows share each key, so the matmul bounds the call"
-    return Support(library.unreadable(spec.k, spec.v), drawback if spec.rows > MOST_ROWS else None)
+    return Support(library.unreadable(spec.k, spec.v), drawback if spec.rows > _MOST_ROWS else None)
 
 
 def sparse_support(spec: PagedSparseSpec, target: Target) -> Support:

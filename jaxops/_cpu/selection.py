@@ -8,19 +8,21 @@ from jaxops._core.args.indexer import IndexerArgs, IndexerSpec
 from jaxops._core.args.top_k import TopKArgs, TopKSpec
 from jaxops._core.target import Support, Target
 from jaxops._cpu import library
-from jaxops._cpu.attention import MOST_ROWS
 
+_MOST_ROWS = 64
 _LEAST_WIDTH = 512
 
 
 def indexer_support(spec: IndexerSpec, target: Target) -> Support:
     rows = spec.q.shape[1] * spec.q.shape[2]
     drawback = f"{rows} query rows share each key, so the matmul bounds the call"
-    return Support(library.unreadable(spec.k), drawback if rows > MOST_ROWS else None)
+    return Support(library.unreadable(spec.k), drawback if rows > _MOST_ROWS else None)
 
 
 def top_k_support(spec: TopKSpec, target: Target) -> Support:
-    return Support(drawback=f"XLA is as fast on rows of under {_LEAST_WIDTH}" if spec.width < _LEAST_WIDTH else None)
+    return Support(
+        drawback=f"XLA is as fast on rows of under {_LEAST_WIDTH}" if spec.width < _LEAST_WIDTH else None
+    )
 
 
 def paged_lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:

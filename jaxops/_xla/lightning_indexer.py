@@ -34,7 +34,7 @@ def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
     heads = args.q.shape[2]
     on_cpu = target.platform == "cpu"
     most_scores, most_rows, most_products = (
-        (1 << 22, 4096, 1 << 19) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
+        (1 << 22, 2048, 1 << 19) if on_cpu else (1 << 25, 1 << 15, 1 << 26)
     )
     most_queries = max(min(most_scores // args.capacity, most_rows // heads), 1)
     sequences, queries = chunk_shape(args.q.shape, most_queries)

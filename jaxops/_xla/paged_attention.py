@@ -34,7 +34,8 @@ class _Blocks(NamedTuple):
 def _choose_blocks(args: PagedAttentionArgs, target: Target) -> _Blocks:
     on_cpu = target.platform == "cpu"
     batch, num_queries, heads, _ = args.q.shape
-    block_q = ceil_div(num_queries, ceil_div(num_queries, 128 if on_cpu else 512))
+    most_queries = (256 if heads <= 12 else 128) if on_cpu else 512
+    block_q = ceil_div(num_queries, ceil_div(num_queries, most_queries))
     block_kv = 256 if on_cpu else min(max((1 << 26) // (batch * heads * max(block_q, 64)), 128), 4096)
     block_kv = config_for(Config, target).block_kv or block_kv
     piece = piece_of_page(block_kv, args.k, args.v)

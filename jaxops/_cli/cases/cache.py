@@ -129,15 +129,17 @@ def bookkeeping(max_len: int, pages: int, fork: bool = False) -> Call:
     sequences = 640
 
     def create(_: str) -> Cache:
-        sizes = {"sequences": sequences, "max_len": max_len, "pages": pages, "page_size": 16}
-        cache = jaxops.PagedKVCache.create(layers=1, kv_heads=1, head_dim=16, **sizes)
+        cache = jaxops.PagedKVCache.create(
+            layers=1, pages=pages, sequences=sequences, max_len=max_len, kv_heads=1, head_dim=16, page_size=16
+        )
         return cache.extend(16 + jnp.arange(sequences) % 16)[0]
 
     def step(cache: Cache, rows: Array) -> Cache:
         if fork:
             return cache.fork(0, 16)
         cache = cache.extend(1)[0].write(0, rows, rows)
-        return cache.write(0, rows, cache.attend(0, rows)).rewind(1)
+        # As in speculative decoding, the step's results say how many tokens to take back.
+        return cache.rewind(jnp.int32(jnp.isfinite(cache.attend(0, rows)).all((1, 2, 3))))
 
     return Call(step, dict(cache=Storage(create), rows=normal(BF16, sequences, 1, 1, 16)), in_place=True)
 

@@ -67,7 +67,9 @@ struct Attention {
 
   Part work(int64_t index, Range keys) const {
     Unit live = unit(index);
-    while (live.queries.size() && start[live.queries.end - 1] >= end[live.queries.end - 1]) live.queries.end--;
+    while (live.queries.size() && start[live.queries.end - 1] >= end[live.queries.end - 1]) {
+      live.queries.end--;
+    }
     return live.queries.size() ? attend(*this, live, keys) : Part{};
   }
 

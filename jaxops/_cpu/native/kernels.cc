@@ -11,11 +11,19 @@
 // The library is built for any processor of its kind. Only the functions between these may use more.
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
-#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define BEGIN_TARGET(features) \
+  PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else
 #define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
 #define END_TARGET PRAGMA(GCC pop_options)
+#endif
+
+// AMD's Zen 4 reads 1.6 times faster if it prefetches into its L2 cache than into its L1.
+#ifdef __x86_64__
+static const bool kPrefetchesToL2 = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool kPrefetchesToL2 = false;
 #endif
 
 #ifdef __x86_64__
@@ -45,8 +53,9 @@ namespace jaxops::portable {
 #undef LANES
 }
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::Layout, StructMember<int64_t>("format"), StructMember<int64_t>("page_size"),
-                                      StructMember<int64_t>("dim"), StructMember<int64_t>("fold"));
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::Layout, StructMember<int64_t>("format"),
+                                      StructMember<int64_t>("page_size"), StructMember<int64_t>("dim"),
+                                      StructMember<int64_t>("fold"));
 
 namespace jaxops {
 namespace {
@@ -77,21 +86,23 @@ auto data_or_null(Buffer buffer) {
   return buffer.element_count() ? buffer.typed_data() : nullptr;
 }
 
-ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer, S32 table, S32 start,
-                      S32 end, S32 indices, F32 logit_scale, F32 v_scale, F32 sinks, ffi::Result<F32> out,
-                      ffi::Result<F32> lse, Layout k_layout, Layout v_layout, float soft_cap, int64_t most_lanes) {
+ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer, S32 table,
+                      S32 start, S32 end, S32 indices, F32 logit_scale, F32 v_scale, F32 sinks,
+                      ffi::Result<F32> out, ffi::Result<F32> lse, Layout k_layout, Layout v_layout,
+                      float soft_cap, int64_t most_lanes) {
   auto shape = q.dimensions();
   return run(pool, Attention{
       {k, k_layout, *layer.typed_data()}, {v, v_layout, *layer.typed_data()},
       q.typed_data(), table.typed_data(), start.typed_data(), end.typed_data(), data_or_null(indices),
-      logit_scale.typed_data(), v_scale.typed_data(), sinks.typed_data(), out->typed_data(), lse->typed_data(),
+      logit_scale.typed_data(), v_scale.typed_data(), sinks.typed_data(),
+      out->typed_data(), lse->typed_data(),
       shape[0], shape[1], shape[2], table.dimensions()[1], indices.dimensions().back(),
       soft_cap, widest_loops(most_lanes).attend});
 }
 
-ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table, S32 start, S32 end,
-                    F32 k_scale, ffi::Result<F32> scores, ffi::Result<S32> indices, Layout layout, bool sorted,
-                    int64_t most_lanes) {
+ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table,
+                    S32 start, S32 end, F32 k_scale, ffi::Result<F32> scores, ffi::Result<S32> indices,
+                    Layout layout, bool sorted, int64_t most_lanes) {
   auto shape = q.dimensions();
   return run(pool, Indexer{
       {k, layout, *layer.typed_data()},
@@ -101,7 +112,8 @@ ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, 
       widest_loops(most_lanes).score});
 }
 
-ffi::Future top_k(ffi::ThreadPool pool, F32 x, ffi::Result<F32> values, ffi::Result<S32> indices, bool sorted) {
+ffi::Future top_k(ffi::ThreadPool pool, F32 x, ffi::Result<F32> values, ffi::Result<S32> indices,
+                  bool sorted) {
   Selection selection{indices->dimensions().back(), sorted, values->typed_data(), indices->typed_data()};
   return run(pool, TopK{x.typed_data(), x.dimensions()[0], x.dimensions()[1], selection});
 }
@@ -113,9 +125,10 @@ ffi::Future top_k(ffi::ThreadPool pool, F32 x, ffi::Result<F32> values, ffi::Res
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_attention, attention,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-        .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
-        .Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
-        .Attr<Layout>("k_layout").Attr<Layout>("v_layout").Attr<float>("soft_cap").Attr<int64_t>("most_lanes"));
+        .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>()
+        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Ret<F32>()
+        .Attr<Layout>("k_layout").Attr<Layout>("v_layout").Attr<float>("soft_cap")
+        .Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_indexer, indexer,
@@ -124,7 +137,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Ret<F32>().Ret<S32>().Attr<Layout>("layout").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jaxops_top_k, top_k, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Ret<F32>().Ret<S32>().Attr<bool>("sorted"));
+    jaxops_top_k, top_k,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Ret<F32>().Ret<S32>().Attr<bool>("sorted"));
 
 #pragma GCC visibility pop
 

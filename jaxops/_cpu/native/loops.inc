@@ -11,9 +11,11 @@ inline void copy_query(const float* query, Layout keys, float* target) {
 inline void hide_logits(const Attention& job, const Tile& tile, const Range* seen, float* logits) {
   for (int row = 0; row < kRows; row++) {
     // A dense tile's positions rise, and a sparse query sees its whole tile.
-    bool sees_all = job.indices || (seen[row].start <= tile.position[0] && tile.position[kTile - 1] < seen[row].end);
+    bool sees_all =
+        job.indices || (seen[row].start <= tile.position[0] && tile.position[kTile - 1] < seen[row].end);
     for (int key = sees_all ? tile.count : 0; key < kTile; key++) {
-      bool is_seen = key < tile.count && seen[row].start <= tile.position[key] && tile.position[key] < seen[row].end;
+      bool is_seen =
+          key < tile.count && seen[row].start <= tile.position[key] && tile.position[key] < seen[row].end;
       if (!is_seen) logits[key * kRows + row] = -INFINITY;
     }
   }
@@ -36,8 +38,10 @@ INLINE Floats update_softmax(float* logits, Floats& running_max, Floats& denomin
 }
 
 inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range range) {
-  int64_t rows = unit.queries.size() * job.ratio(), blocks = padded_rows(rows) / kRows, dim = job.k.layout.dim;
-  Matrix q(blocks * kRows, dim), out(blocks * kRows, job.v.layout.dim), max(blocks, kLanes), denominator(blocks, kLanes);
+  int64_t rows = unit.queries.size() * job.ratio(), blocks = padded_rows(rows) / kRows;
+  int64_t dim = job.k.layout.dim;
+  Matrix q(blocks * kRows, dim), out(blocks * kRows, job.v.layout.dim);
+  Matrix max(blocks, kLanes), denominator(blocks, kLanes);
   std::vector<Range> seen(blocks * kRows, Range{0, INT32_MAX});
   for (int64_t row = 0; row < rows; row++) {
     int64_t query = unit.queries.start + row / job.ratio();
@@ -49,12 +53,14 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
 
   const int32_t* indices = job.indices ? job.indices + unit.queries.start * job.slots : nullptr;
   int64_t length = indices ? job.end[unit.queries.start] : range.end;
-  TileStream stream{job.k, job.v, job.table + unit.sequence * job.table_width, indices, unit.head, length, range.start, range.end};
+  const int32_t* table = job.table + unit.sequence * job.table_width;
+  TileStream stream{job.k, job.v, table, indices, unit.head, length, range.start, range.end};
   Reader key_reader(job.k.layout, rows), value_reader(job.v.layout, rows);
   bool is_latent = job.v.data == job.k.data && job.v.layout.format == job.k.layout.format &&
                    job.v.token_bytes == job.k.token_bytes && job.v.layout.dim <= dim;
-  // Each product can prefetch for the other. Then half as much waits in the L1 cache, which is a fifth faster.
-  bool alternates = !is_latent && !key_reader.copies() && job.v.layout.dim == dim && job.v.layout.format == job.k.layout.format;
+  // Each product can prefetch for the other. Then half as much waits in the L1 cache: a fifth faster.
+  bool alternates = !is_latent && !key_reader.copies() && job.v.layout.dim == dim &&
+                    job.v.layout.format == job.k.layout.format;
   Floats scale = splat(job.logit_scale[unit.head]);
   alignas(64) float logits[kTile * kRows];
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
@@ -79,9 +85,13 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
 
   Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), Matrix(rows, job.v.layout.dim)};
   for (int64_t row = 0; row < rows; row++) {
-    for (int64_t c = 0; c < job.v.layout.dim; c++) part.out[row][c] = out[row][loaded_place(job.v.layout.format, c)];
+    for (int64_t c = 0; c < job.v.layout.dim; c++) {
+      part.out[row][c] = out[row][loaded_place(job.v.layout.format, c)];
+    }
     part.max[row] = max[row / kRows][row % kRows];
-    for (int key = 0; key < 4; key++) part.denominator[row] += denominator[row / kRows][key * kRows + row % kRows];
+    for (int key = 0; key < 4; key++) {
+      part.denominator[row] += denominator[row / kRows][key * kRows + row % kRows];
+    }
   }
   return part;
 }
@@ -100,8 +110,10 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
   }
 
   Ranks ranks(range.size(), kHidden);
-  TileStream stream{job.k, job.k, job.table + sequence * job.table_width, nullptr, 0, range.end, range.start, range.end};
-  const float* k_scale = job.k_scale ? job.k_scale + sequence * job.table_width * job.k.layout.page_size : nullptr;
+  const int32_t* table = job.table + sequence * job.table_width;
+  TileStream stream{job.k, job.k, table, nullptr, 0, range.end, range.start, range.end};
+  const float* k_scale =
+      job.k_scale ? job.k_scale + sequence * job.table_width * job.k.layout.page_size : nullptr;
   Reader reader(job.k.layout, job.heads);
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {

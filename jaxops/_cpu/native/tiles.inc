@@ -9,7 +9,9 @@ INLINE int64_t padded_rows(int64_t rows) { return (rows + kRows - 1) / kRows * k
 INLINE int64_t padded_dim(int64_t dim) { return (dim + kPair - 1) / kPair * kPair; }
 
 INLINE void prefetch(const char* start, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(start + i);
+  for (int64_t i = 0; i < bytes; i += 64) {
+    kPrefetchesToL2 ? __builtin_prefetch(start + i, 0, 1) : __builtin_prefetch(start + i);
+  }
 }
 
 // Where a product finds a tile's tokens, and those to prefetch, if any.
@@ -29,8 +31,8 @@ struct Operand {
     case kFloat8E5M2: return function<kFloat8E5M2>(__VA_ARGS__);      \
   }
 
-// Gives tokens to the products. Most are read where they lie. They are first copied out as float32 if many rows
-// would each convert them, or if they end inside a pair of vectors.
+// Gives tokens to the products. Most are read where they lie. They are first copied out as float32 if many
+// rows would each convert them, or if they end inside a pair of vectors.
 class Reader {
  public:
   Reader(Layout layout, int64_t rows)
@@ -50,7 +52,9 @@ class Reader {
   }
 
  private:
-  void copy(const char* const* tokens, const char* const* ahead) { CALL_FOR_FORMAT(format_, copy_as, tokens, ahead) }
+  void copy(const char* const* tokens, const char* const* ahead) {
+    CALL_FOR_FORMAT(format_, copy_as, tokens, ahead)
+  }
 
   template <Format format>
   void copy_as(const char* const* tokens, const char* const* ahead) {
@@ -83,7 +87,9 @@ void multiply_keys_as(float* q, int64_t stride, Operand keys, float* logits) {
     int64_t c = 0;
     do {
       UNROLL for (int key = 0; key < 4; key++) {
-        if (keys.ahead) prefetch(keys.ahead[4 * quad + key] + c * kItemSize<format>, kPair * kItemSize<format>);
+        if (keys.ahead) {
+          prefetch(keys.ahead[4 * quad + key] + c * kItemSize<format>, kPair * kItemSize<format>);
+        }
         UNROLL for (int half = 0; half < 2; half++) {
           Floats k = load<format>(keys.tokens[4 * quad + key], c, half);
           UNROLL for (int row = 0; row < kRows; row++) {
@@ -107,7 +113,9 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
                          int64_t stride, int64_t c) {
   Floats sums[kRows][width];
   UNROLL for (int row = 0; row < kRows; row++) {
-    UNROLL for (int i = 0; i < width; i++) sums[row][i] = vector_at(out + row * stride + c + i * kLanes) * rescale[row];
+    UNROLL for (int i = 0; i < width; i++) {
+      sums[row][i] = vector_at(out + row * stride + c + i * kLanes) * rescale[row];
+    }
   }
   int64_t key = 0;
   do {
@@ -123,13 +131,16 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
 }
 
 template <Format format>
-void add_values_as(const float* weights, int count, Operand values, Floats rescale, float* out, int64_t stride) {
+void add_values_as(const float* weights, int count, Operand values, Floats rescale, float* out,
+                   int64_t stride) {
   int64_t c = 0;
-  for (; c + 4 * kLanes <= values.dim; c += 4 * kLanes) add_channels<format, 4>(weights, count, values, rescale, out, stride, c);
+  for (; c + 4 * kLanes <= values.dim; c += 4 * kLanes) {
+    add_channels<format, 4>(weights, count, values, rescale, out, stride, c);
+  }
   for (; c < values.dim; c += kPair) add_channels<format, 2>(weights, count, values, rescale, out, stride, c);
 }
 
-// `out[row] = out[row] * rescale[row] + Σ weights[key * kRows + row] * values[key]`, over the first `count` keys.
+// `out[row] = out[row] * rescale[row] + Σ weights[key * kRows + row] * values[key]`, for `count` keys.
 inline void add_values(const float* weights, int count, const Operand& values, Floats rescale, float* out,
                        int64_t stride) {
   CALL_FOR_FORMAT(values.format, add_values_as, weights, count, values, rescale, out, stride)

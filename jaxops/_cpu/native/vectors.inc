@@ -86,13 +86,14 @@ INLINE Floats sum_each(const Floats* x) {
   }
 }
 
-// For `x <= 0`, to 2e-7 of the result. It keeps a NaN, and gives exactly 0 where the result would be subnormal.
+// For `x <= 0`, to 2e-7 of the result. It keeps a NaN, and gives 0 where the result would be subnormal.
 INLINE Floats exp_of(Floats x) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves a number's nearest integer in the low bits.
   Floats power = x * 1.44269504f, rounded = power + kRounder, fraction = power - (rounded - kRounder);
   // The Taylor series of 2 ** fraction.
   Floats y = splat(1.52527338e-5f);
-  for (float c : {1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.f}) {
+  for (float c :
+       {1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.f}) {
     y = y * fraction + c;
   }
   return power < -125.f ? Floats{} : y * (Floats)(((Words)rounded + 127) << 23);

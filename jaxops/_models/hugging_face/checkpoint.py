@@ -1,8 +1,11 @@
 """Reads a Hugging Face checkpoint into the decoder's `Model`, without PyTorch."""
 
 import contextlib
+import math
+import os
 import pathlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,6 +22,7 @@ from jaxops._models.llama import Config, Layer, Model
 __all__ = ["default_dtype", "explaining_overflow", "read_config", "read_model"]
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_MOST_THREADS = 4  # Each holds a layer in the host's memory while it reads.
 _WIDER = "pass --dtype bfloat16 or --dtype float32"
 
 HostArray = np.ndarray[Any, Any]
@@ -95,7 +99,8 @@ class _Reader:
         stored = self._owners[key].get_tensor(key)
         self.unread.discard(key)
         with np.errstate(over="ignore", invalid="ignore"):
-            tensor = stored.astype(self._dtype, copy=False)
+            tensor = _aligned_empty(shape, self._dtype)
+            tensor[...] = stored
             if finite and not np.isfinite(tensor).all():
                 if np.isfinite(stored).all():
                     raise _NotFinite(f"{key} holds numbers that overflow {self._dtype}; pass a wider --dtype")
@@ -112,7 +117,10 @@ def _assemble(reader: _Reader, config: Config) -> Model:
         return reader.read(f"{name}.weight", *shape)
 
     def place(*parts: HostArray) -> jax.Array:
-        return jnp.asarray(np.concatenate(parts))
+        if len(parts) == 1:
+            return jax.device_put(parts[0])
+        joined = _aligned_empty((sum(map(len, parts)), width), parts[0].dtype)
+        return jax.device_put(np.concatenate(parts, out=joined))
 
     def layer(name: str) -> Layer:
         projections = (("q", q_width), ("k", kv_width), ("v", kv_width))
@@ -125,11 +133,18 @@ def _assemble(reader: _Reader, config: Config) -> Model:
             down=place(read(f"{name}.mlp.down_proj", width, hidden)),
         )
 
-    embedding, unembedding = _read_embeddings(reader, config)
+    # A config can claim any number of layers. Reading fails at the first that is not stored.
+    names = [f"model.layers.{i}" for i in range(min(config.layers, len(reader.unread) + 1))]
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        embeddings, layers = pool.submit(_read_embeddings, reader, config), pool.map(layer, names)
+        try:
+            (embedding, unembedding), stack = embeddings.result(), list(layers)
+        finally:
+            pool.shutdown(cancel_futures=True)
     return Model(
         config=config,
         embedding=embedding,
-        layers=[layer(f"model.layers.{i}") for i in range(config.layers)],
+        layers=stack,
         final_norm=place(read("model.norm", width)),
         unembedding=unembedding,
     )
@@ -147,6 +162,13 @@ def _read_embeddings(reader: _Reader, config: Config) -> tuple[jax.Array, jax.Ar
     # A row of the embedding matters only once its token comes, and reserved tokens' rows can hold anything.
     embedding = reader.read(embedding_key, *shape, finite=embedding_key == head_key)
     head = embedding if embedding_key == head_key else reader.read(head_key, *shape)
-    placed = jnp.asarray(embedding)
+    placed = jax.device_put(embedding)
     shared = head is embedding or (config.tied and np.array_equal(head, embedding))
-    return placed, placed if shared else jnp.asarray(head)
+    return placed, placed if shared else jax.device_put(head)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+    """An array that starts on a 64-byte boundary, which a CPU device takes without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

@@ -1,13 +1,27 @@
-"""Keeps the commands' compiled programs between runs. The library itself never turns this on."""
+"""Settings of the whole process that shorten a command's start. The library itself makes none of them."""
 
+import atexit
 import contextlib
+import gc
 import os
 import pathlib
+import sys
 
 import jax
 
 
-def use_by_default() -> None:
+def collect_garbage_rarely() -> None:
+    """Imports and traces make many objects that live on, and each full collection walks them all."""
+    gc.set_threshold(100_000, 50, 100)
+    atexit.register(gc.freeze)  # Or the collections at exit take half a second.
+
+
+def hide_pytorch() -> None:
+    """transformers takes seconds to import it if it is installed, and a tokenizer has no use for it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def keep_compiled_programs() -> None:
     """In the user's cache folder, unless JAX's own settings name another or turn the cache off."""
     if jax.config.jax_compilation_cache_dir is not None or not jax.config.jax_enable_compilation_cache:
         return
