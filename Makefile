@@ -33,6 +33,7 @@ COMPILER_JAX := $(or $(JAX),0.12.1)
 INSTALLED := $(VENV)/installed-$(EXTRAS)$(JAX)
 GPU_VENV := $(VENV)-gpu-compiler$(JAX)
 TPU_VENV := $(VENV)-tpu-compiler
+TEST := -m pytest -n $(WORKERS) --maxprocesses 16 --dist worksteal
 # A compiler that hangs or aborts loses only its own case.
 COMPILE := -m pytest -n auto --dist worksteal
 
@@ -45,7 +46,7 @@ define environment
 	@touch $@
 endef
 
-.PHONY: demo test check bench mutants notebooks lint compile-check compile-check-gpu compile-check-tpu
+.PHONY: demo test test-slow check bench mutants notebooks lint compile-check compile-check-gpu compile-check-tpu
 .PHONY: sanitize tpu-digests generate-ptx gaps install-check install python clean
 
 demo: $(INSTALLED)
@@ -55,7 +56,10 @@ demo: $(INSTALLED)
 		"In two sentences, explain why a library lends books instead of selling them."
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest -n $(WORKERS) --maxprocesses 16 --dist worksteal $(PYTEST_ARGS)
+	$(VENV)/bin/python $(TEST) -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(INSTALLED)
+	$(VENV)/bin/python $(TEST) -m slow $(PYTEST_ARGS)
 
 check: $(INSTALLED)
 	$(VENV)/bin/jaxops check

@@ -96,8 +96,9 @@ def is_left_out_on_a_chip(item):
     return bool(named - {jax.default_backend()})
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(config, items):
-    """Each new shape takes seconds to compile, so on a CPU the less usual cases run only on `xla`."""
+    """Each new shape takes seconds to compile, so on a CPU the less usual cases are `slow`, and only on `xla`."""
     items[:] = [item for item in items if not lacks_its_kernel(item)]
     if config.getoption("--thorough"):
         return
@@ -106,6 +107,9 @@ def pytest_collection_modifyitems(config, items):
     )
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+    for item in items if jax.default_backend() == "cpu" else ():
+        if any("keep" not in mark.kwargs for mark in item.iter_markers("thorough")):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,7 +11,7 @@ from tests.support.meshes import make_mesh, place, sent
 from tests.support.operator_table import assert_close, stack
 from tests.support.served_caches import CREATE, inputs, serve, served, trees
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 P = jax.P
 
 

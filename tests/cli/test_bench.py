@@ -70,6 +70,7 @@ def statuses(case):
 
 @pytest.mark.usefixtures("small_programs")
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_we_and_the_baseline_agree_with_the_reference(name):
     found = statuses(small_case(name))
     ours_and_baselines = [

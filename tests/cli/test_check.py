@@ -111,6 +111,7 @@ def test_a_refused_kernel_leaves_the_case_to_xla_and_says_why():
 
 
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_a_small_decoder_agrees_with_the_reference(sparse):
     config = dataclasses.replace(decoder.SMOLLM2, layers=1, width=64, hidden=32, vocabulary=50)
     report = worker.check(decoder.decoder(config, jnp.float32, sparse), "xla")

@@ -126,6 +126,7 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("name", ["gpu", thorough_case("tpu")])
+@pytest.mark.slow
 def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
     if jax.default_backend() not in ("cpu", name):
         pytest.skip(f"the device is no {name}, and only a CPU interprets")

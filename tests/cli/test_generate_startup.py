@@ -28,10 +28,12 @@ def test_prompts_of_other_lengths_and_a_deeper_model_compile_nothing_new(tmp_pat
             list(serving.Batch(model, prompts, new_tokens).run())
         return [record.message for record in caplog.records if record.message.startswith("Compiling")]
 
+    jax.clear_caches()
     assert sum("decoder_layer" in line for line in compilations(model, [[1, 2], [3], [4]], 2)) == 2
     assert not compilations(model._replace(layers=model.layers * 2), [[5] * 70, [6] * 9, [7], [8]], 5)
 
 
+@pytest.mark.slow
 def test_a_later_run_finds_its_programs_in_the_users_cache_and_pytorch_is_not_imported(
     tmp_path, subprocess_env
 ):

@@ -45,6 +45,7 @@ def test_each_setting_changes_the_program(name, operator):
 
 @each(SETTINGS)
 @pytest.mark.parametrize("end", [0, pytest.param(-1, marks=pytest.mark.thorough)], ids=["least", "most"])
+@pytest.mark.slow
 def test_settings_change_no_result(name, operator, end):
     op, settings = ALL[operator], {x: values[end] for x, values in SETTINGS[name][operator].items()}
     with running(name), jaxops.use_implementation(jaxops.Tuned(name, **settings)):

@@ -35,6 +35,7 @@ def python_of(text):
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if python_of(text)])
+@pytest.mark.slow
 def test_the_examples_run(page, subprocess_env):
     script = python_of(PAGES[page])
     if "jax_num_cpu_devices" in script:  # That can be set only before jax's first use.

@@ -14,7 +14,7 @@ from tests.support.meshes import BY_HEAD, BY_QUERY, make_mesh, place, sent, spec
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 from tests.support.oracle import assert_same
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 P = jax.P
 HEADS, PAGE_HEADS = P(None, None, "y"), P(None, None, "y")
 

@@ -19,7 +19,7 @@ from tests.support.operator_table import (
     stack,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 
 BY_QUERIES = [name for name, op in ALL.items() if "T" in op.divides]
 # Every cache and every array of keys in the table is larger than this, even on one device.

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
+
 LOOPBACK = "127.0.0.1"
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_cache_and_a_gradient(subprocess_env):
     with socket.create_server((LOOPBACK, 0)) as free:
         address = f"{LOOPBACK}:{free.getsockname()[1]}"
