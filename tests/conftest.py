@@ -98,7 +98,7 @@ def is_left_out_on_a_chip(item):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(config, items):
-    """Each new shape takes seconds to compile, so on a CPU the less usual cases are `slow`, and only on `xla`."""
+    """Each new shape takes seconds to compile. So on a CPU the unusual cases are `slow`, and on `xla`."""
     items[:] = [item for item in items if not lacks_its_kernel(item)]
     if config.getoption("--thorough"):
         return
