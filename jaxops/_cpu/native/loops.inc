@@ -24,12 +24,12 @@ inline void hide_logits(const Attention& job, const Tile& tile, const Range* see
 // One step of the online softmax. It turns `logits` into weights, and returns the factor on earlier sums.
 INLINE Floats update_softmax(float* logits, Floats& running_max, Floats& denominator) {
   Floats max = running_max;
-  for (int quad = 0; quad < kQuads; quad++) max = larger(vector_at(logits + quad * kLanes), max);
-  max = larger(max, rotate<kRows>(max));
-  max = larger(max, rotate<2 * kRows>(max));
+  for (int i = 0; i < kVectors; i++) max = larger(vector_at(logits + i * kLanes), max);
+  if constexpr (kKeys > 1) max = larger(max, rotate<kRows>(max));
+  if constexpr (kKeys > 2) max = larger(max, rotate<2 * kRows>(max));
   Floats rescale = exp_of(running_max - max), sum = {};
-  for (int quad = 0; quad < kQuads; quad++) {
-    Floats& x = vector_at(logits + quad * kLanes);
+  for (int i = 0; i < kVectors; i++) {
+    Floats& x = vector_at(logits + i * kLanes);
     sum += x = exp_of(x - max);
   }
   running_max = max;
@@ -72,8 +72,8 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
     if (alternates) values.ahead = std::exchange(keys.ahead, tile->values);
     for (int64_t block = 0; block < blocks; block++) {
       multiply_keys(q[block * kRows], q.stride(), keys, logits);
-      for (int quad = 0; quad < kQuads; quad++) {
-        Floats& x = vector_at(logits + quad * kLanes);
+      for (int i = 0; i < kVectors; i++) {
+        Floats& x = vector_at(logits + i * kLanes);
         x = job.soft_cap ? job.soft_cap * tanh_of(x * scale / job.soft_cap) : x * scale;
       }
       hide_logits(job, *tile, &seen[block * kRows], logits);
@@ -89,7 +89,7 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
       part.out[row][c] = out[row][loaded_place(job.v.layout.format, c)];
     }
     part.max[row] = max[row / kRows][row % kRows];
-    for (int key = 0; key < 4; key++) {
+    for (int key = 0; key < kKeys; key++) {
       part.denominator[row] += denominator[row / kRows][key * kRows + row % kRows];
     }
   }
@@ -122,10 +122,10 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
     alignas(64) float products[kTile * kRows], sums[kTile * kRows] = {};
     for (int64_t block = 0; block < blocks; block++) {
       multiply_keys(q[block * kRows], q.stride(), keys, products);
-      for (int quad = 0; quad < kQuads; quad++) {
-        Floats x = vector_at(products + quad * kLanes);
+      for (int i = 0; i < kVectors; i++) {
+        Floats x = vector_at(products + i * kLanes);
         Floats term = (x < 0.f ? Floats{} : x) * vector_at(weights[block]);
-        vector_at(sums + quad * kLanes) += vector_at(is_head[block]) > 0.f ? term : Floats{};
+        vector_at(sums + i * kLanes) += vector_at(is_head[block]) > 0.f ? term : Floats{};
       }
       keys.ahead = nullptr;
     }

@@ -1,9 +1,9 @@
 // The two products of a tile of tokens with a block of query rows.
 //
-// A vector of logits holds four keys by `kRows` rows: lane `key * kRows + row`. A tile has `kQuads` of them.
+// A vector of logits holds `kKeys` keys by `kRows` rows: lane `key * kRows + row`.
 // Each product also prefetches what is read next, spread through its own work, so memory never stands idle.
 
-constexpr int kRows = kLanes / 4, kQuads = kTile / 4;
+constexpr int kRows = 4, kKeys = kLanes / kRows, kVectors = kTile / kKeys;
 
 INLINE int64_t padded_rows(int64_t rows) { return (rows + kRows - 1) / kRows * kRows; }
 INLINE int64_t padded_dim(int64_t dim) { return (dim + kPair - 1) / kPair * kPair; }
@@ -22,6 +22,20 @@ struct Operand {
   const char* const* ahead;
 };
 
+// Prefetches a tile's tokens a little at a time, in the order of their addresses. In the order in which a
+// product reads them, the processor sees no stream to follow, and a Zen 3 takes 1.5 times as long.
+struct Prefetcher {
+  const char* const* tokens;
+  int64_t token_bytes, offset = 0;
+
+  INLINE void advance(int64_t bytes) {
+    if (!tokens) return;
+    prefetch(*tokens + offset, bytes);
+    offset += bytes;
+    if (offset >= token_bytes) offset = 0, tokens++;
+  }
+};
+
 #define CALL_FOR_FORMAT(format, function, ...)                        \
   switch (format) {                                                   \
     case kFloat32: return function<kFloat32>(__VA_ARGS__);            \
@@ -38,7 +52,7 @@ class Reader {
   Reader(Layout layout, int64_t rows)
       : format_(Format(layout.format)),
         dim_(layout.dim),
-        copies_(dim_ % kPair || (rows > 4 && format_ != kFloat32)),
+        copies_(dim_ % kPair || (format_ != kFloat32 && rows > (format_ <= kFloat16 ? 8 : 4))),
         scratch_(copies_ ? kTile : 0, dim_) {
     for (int i = 0; copies_ && i < kTile; i++) copied_[i] = (const char*)scratch_[i];
   }
@@ -82,23 +96,25 @@ class Reader {
 
 template <Format format>
 void multiply_keys_as(float* q, int64_t stride, Operand keys, float* logits) {
-  for (int64_t quad = 0; quad < kQuads; quad++) {
-    Floats sums[4 * kRows] = {};
+  constexpr int kAtOnce = std::max(kKeys, 2);  // Fewer than eight sums would wait for each other.
+  Prefetcher ahead{keys.ahead, keys.dim * kItemSize<format>};
+  for (int64_t first = 0; first < kTile; first += kAtOnce) {
+    Floats sums[kAtOnce * kRows] = {};
     int64_t c = 0;
     do {
-      UNROLL for (int key = 0; key < 4; key++) {
-        if (keys.ahead) {
-          prefetch(keys.ahead[4 * quad + key] + c * kItemSize<format>, kPair * kItemSize<format>);
-        }
+      UNROLL for (int key = 0; key < kAtOnce; key++) {
+        ahead.advance(kPair * kItemSize<format>);
         UNROLL for (int half = 0; half < 2; half++) {
-          Floats k = load<format>(keys.tokens[4 * quad + key], c, half);
+          Floats k = load<format>(keys.tokens[first + key], c, half);
           UNROLL for (int row = 0; row < kRows; row++) {
             sums[key * kRows + row] += vector_at(q + row * stride + c + half * kLanes) * k;
           }
         }
       }
     } while ((c += kPair) < keys.dim);
-    vector_at(logits + quad * kLanes) = sum_each<kLanes>(sums);
+    UNROLL for (int key = 0; key < kAtOnce; key += kKeys) {
+      vector_at(logits + (first + key) * kRows) = sum_each<kLanes>(sums + key * kRows);
+    }
   }
 }
 
@@ -110,7 +126,7 @@ inline void multiply_keys(float* q, int64_t stride, const Operand& keys, float* 
 // The `width` vectors of channels from `c` on, whose sums stay in registers for the whole tile.
 template <Format format, int width>
 INLINE void add_channels(const float* weights, int count, const Operand& values, Floats rescale, float* out,
-                         int64_t stride, int64_t c) {
+                         int64_t stride, int64_t c, Prefetcher& ahead) {
   Floats sums[kRows][width];
   UNROLL for (int row = 0; row < kRows; row++) {
     UNROLL for (int i = 0; i < width; i++) {
@@ -119,7 +135,7 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
   }
   int64_t key = 0;
   do {
-    if (values.ahead) prefetch(values.ahead[key] + c * kItemSize<format>, width * kLanes * kItemSize<format>);
+    ahead.advance(width * kLanes * kItemSize<format>);
     UNROLL for (int i = 0; i < width; i++) {
       Floats v = load<format>(values.tokens[key], c + i / 2 * kPair, i % 2);
       UNROLL for (int row = 0; row < kRows; row++) sums[row][i] += weights[key * kRows + row] * v;
@@ -133,11 +149,15 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
 template <Format format>
 void add_values_as(const float* weights, int count, Operand values, Floats rescale, float* out,
                    int64_t stride) {
+  Prefetcher ahead{values.ahead, values.dim * kItemSize<format>};
   int64_t c = 0;
-  for (; c + 4 * kLanes <= values.dim; c += 4 * kLanes) {
-    add_channels<format, 4>(weights, count, values, rescale, out, stride, c);
+  // Only AVX-512 has the registers for 16 sums.
+  for (; kLanes == 16 && c + 4 * kLanes <= values.dim; c += 4 * kLanes) {
+    add_channels<format, 4>(weights, count, values, rescale, out, stride, c, ahead);
   }
-  for (; c < values.dim; c += kPair) add_channels<format, 2>(weights, count, values, rescale, out, stride, c);
+  for (; c < values.dim; c += kPair) {
+    add_channels<format, 2>(weights, count, values, rescale, out, stride, c, ahead);
+  }
 }
 
 // `out[row] = out[row] * rescale[row] + Σ weights[key * kRows + row] * values[key]`, for `count` keys.
