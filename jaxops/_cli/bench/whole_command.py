@@ -20,7 +20,7 @@ from jaxops._cli.bench.case import Case, Contender
 from jaxops._cli.bench.generation import NEW_TOKENS, model_folder
 
 _SENTENCE = "Once upon a time, in a village at the foot of a mountain, there lived a baker. "
-_SENTENCE_TOKENS = 19
+_SENTENCE_TOKENS = 20
 _PEER = pathlib.Path(__file__).with_name("transformers_command.py")
 
 
