@@ -49,6 +49,7 @@ def pytest_addoption(parser):
         "--sweep", type=int, default=3, help="accepted calls of each kernel in the compile check"
     )
     parser.addoption("--tf32", action="store_true", help="multiply float32 on the CPU as a GPU does")
+    parser.addoption("--card", default="h100", help="the GPU that the PTX machine's kernels are compiled for")
     parser.addoption(
         "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
     )
@@ -56,7 +57,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--ptx"):
-        execute_gpu_kernels_as_ptx()
+        execute_gpu_kernels_as_ptx(config.getoption("--card"))
     if config.getoption("--tf32"):
         from tests.support import tf32
 

@@ -16,6 +16,8 @@ from jaxops._core.target import Target
 Config = TypeVar("Config")
 Settings = dict[str, tuple[int, ...]]
 """The values that each setting may take."""
+PORTABLE = "portable"
+"""The setting that names, on Hopper, the kernels that every other NVIDIA card runs."""
 
 _replacements = jax.make_user_context(())  # A user context is part of jit's cache key.
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,10 @@ class Target:
     interpret: bool = False
     settings: tuple[tuple[str, int], ...] = ()
     """The block settings that the call was given, by name."""
+    capability: tuple[int, int] | None = None
+    """An NVIDIA GPU's compute capability. This and the next are None if the device does not tell."""
+    shared_bytes: int | None = None
+    """The most shared memory that one block of a GPU may have."""
 
 
 class Support(NamedTuple):
@@ -47,14 +52,29 @@ def find_target(*operands: Any) -> Target:
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array)]
     for mesh in (*(jax.typeof(x).sharding.mesh for x in arrays), jax.sharding.get_abstract_mesh()):
         if (device := mesh.abstract_device) is not None:
-            return _describe(device, device.num_cores, automatic_devices(find_mesh(arrays)))
+            target = _describe(device, device.num_cores, automatic_devices(find_mesh(arrays)))
+            return _with_card(target, _default_device()) if target.platform == "gpu" else target
     placed = (x.devices() for x in arrays if not isinstance(x, jax.core.Tracer) and x.committed)
-    device, *others = next(placed, None) or [backend.get_default_device()]
-    if isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
-    return _describe(device, getattr(device, "core_count", None), 1 + len(others))
+    device, *others = next(placed, None) or [_default_device()]
+    return _with_card(_describe(device, getattr(device, "core_count", None), 1 + len(others)), device)
+
+
+def _default_device() -> Any:
+    device = backend.get_default_device()
+    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
 
 
 def _describe(device: Any, cores: int | None, devices: int) -> Target:
     platform = "gpu" if device.platform in ("cuda", "rocm") else device.platform
     return Target(platform, device.device_kind, cores, devices)
+
+
+def _with_card(target: Target, device: Any) -> Target:
+    """Adds what `device` tells of itself, if it is an NVIDIA GPU of the target's kind."""
+    capability = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+    if not capability or device.device_kind != target.kind:
+        return target
+    shared_bytes = getattr(device, "shared_memory_per_block_optin", None)
+    return dataclasses.replace(
+        target, capability=(int(capability[1]), int(capability[2])), shared_bytes=shared_bytes
+    )

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 import jax
 
 from jaxops._core.args.record import Record
-from jaxops._core.config import Settings, settings_of
+from jaxops._core.config import PORTABLE, Settings, settings_of
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.target import Support, Target
 
@@ -29,6 +29,8 @@ class Kernel(Generic[Spec, Args, Result]):
     run: Callable[[Args, Target], Result]
     config: type | None = None
     """The config whose settings `Tuned` may change in a call of this operator."""
+    multiplies: bool = False
+    """Whether it is a GPU kernel that uses the tensor cores, and so has a portable form beside Hopper's."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +71,8 @@ class Operator(Generic[Spec, Args, Result]):
         """The block settings of one implementation."""
         if self.forward:
             return self.forward.settings(name)
-        config = self.xla_config if name == "xla" else None
-        if self.has_kernel(name):
-            config = self.kernel(name).config
-        return settings_of(config) if config else {}
+        if not self.has_kernel(name):
+            return settings_of(self.xla_config) if name == "xla" and self.xla_config else {}
+        kernel = self.kernel(name)
+        own = settings_of(kernel.config) if kernel.config else {}
+        return own | {PORTABLE: (0, 1)} if kernel.multiplies else own

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from typing import Any
 
-from jaxops._core.config import Settings
+from jaxops._core.config import PORTABLE, Settings
 from jaxops._dispatch.operator import OPERATORS, Name, Operator
 
 _TUNABLE = ("gpu", "tpu", "xla")
@@ -65,8 +65,8 @@ def settings_for(
 
 
 def sweep(name: Name, operator: str) -> list[Tuned]:
-    """Every combination of an operator's settings."""
-    table = OPERATORS[operator].settings(name)
+    """Every combination of an operator's block settings."""
+    table = {x: values for x, values in OPERATORS[operator].settings(name).items() if x != PORTABLE}
     if not table or operator == "lightning_indexer_grad":  # It accepts the forward pass's, and uses none.
         return []
     return [Tuned(name, **dict(zip(table, x, strict=True))) for x in itertools.product(*table.values())]

@@ -28,7 +28,8 @@ from jaxops._core.norm_steps import add, row_scale, sum_type
 from jaxops._core.rounding import fp8_bits, round_to, saturate
 from jaxops._core.sizes import ceil_pow2, floor_pow2
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation, launch, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.card import card_for
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, row_major_layout, store
 from jaxops.pallas_kernels.gpu.lib.reductions import store_result, threads_per_row
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, keep, move_support, vector_length
 
@@ -214,7 +215,7 @@ def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
     held_type = x.dtype if args.residual is None else sum_type(x.dtype, args.residual.dtype)
     blocking = _choose_blocking(num_rows, width, x.dtype, config_for(Config, target).block_elements)
     blocks = num_rows // blocking.rows
-    converts_to_fp8 = generation(target) != 8 and blocking.vector > 1
+    converts_to_fp8 = card_for(target).converts_fp8 and blocking.vector > 1
 
     def body(*refs: Ref) -> None:
         named = _Refs(*jax.tree.unflatten(tree, refs))

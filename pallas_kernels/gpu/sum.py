@@ -26,10 +26,10 @@ from jaxops._core.sizes import floor_pow2
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common import summing
 from jaxops.pallas_kernels.common.summing import LONGEST_AXIS, Axis
+from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.launch import (
     RegisterLayout,
     launch,
-    multiprocessors,
     row_major_layout,
     store,
 )
@@ -151,7 +151,7 @@ def _choose_splits(blocking: _Blocking, target: Target) -> int:
     config = config_for(Config, target)
     if blocking.steps <= config.steps_worth_a_launch:
         return 1
-    wanted = config.waves * multiprocessors(target) // blocking.owners
+    wanted = config.waves * card_for(target).multiprocessors // blocking.owners
     least_steps = max(pl.cdiv(config.least_per_partial, blocking.tile[blocking.along]), 2)
     return pl.cdiv(blocking.steps, max(pl.cdiv(blocking.steps, max(wanted, 1)), least_steps))
 

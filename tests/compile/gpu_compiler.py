@@ -16,19 +16,22 @@ from tests.compile.cases import compile_for
 
 # device kind, compute capability, multiprocessors, shared memory per block
 GPUS = {
-    "a100": ("NVIDIA A100-SXM4-80GB", 8, 108, 166912),
-    "h100": ("NVIDIA H100 80GB HBM3", 9, 132, 232448),
-    "b200": ("NVIDIA B200", 10, 148, 232448),
+    "a100": ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 166912),
+    "rtx3090": ("NVIDIA GeForce RTX 3090", (8, 6), 82, 101376),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", (8, 9), 128, 101376),
+    "h100": ("NVIDIA H100 80GB HBM3", (9, 0), 132, 232448),
+    "b200": ("NVIDIA B200", (10, 0), 148, 232448),
+    "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 101376),
 }
 
 
-def device(gpu):
-    kind, major, cores, shared = GPUS[gpu]
+def devices(gpu, count=1):
+    kind, (major, minor), cores, shared = GPUS[gpu]
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     config = f"""
     platform_name: "CUDA" device_description_str: "{kind}"
     gpu_device_info {{
-      cuda_compute_capability {{ major: {major} {extension} }}
+      cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
       core_count: {cores} fpus_per_core: 128 clock_rate_ghz: 1.9
       threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
       block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
@@ -37,7 +40,9 @@ def device(gpu):
       registers_per_core_limit: 65536 registers_per_block_limit: 65536
       device_memory_size: 80000000000 memory_bandwidth: 3000000000000 l2_cache_size: 50000000
     }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
+    ).devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +106,12 @@ def compile_on(gpu, case, implementation="gpu"):
         tempfile.TemporaryDirectory() as xla_folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         # Mosaic takes any GPU that is not present for a Hopper.
-        mock.patch.object(mosaic_utils, "_infer_arch", lambda: (GPUS[gpu][1], 0)),
+        mock.patch.object(mosaic_utils, "_infer_arch", lambda: GPUS[gpu][1]),
         mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
-        compiled = compile_for(device(gpu), case, implementation, xla_dump_to=xla_folder)
+        compiled = compile_for(devices(gpu)[0], case, implementation, xla_dump_to=xla_folder)
         buffers.check_dump(pathlib.Path(xla_folder))
-        return compiled, [read_report(log) for log in sorted(pathlib.Path(folder).glob("*.ptxas"))]
+        reports = [read_report(log) for log in sorted(pathlib.Path(folder).glob("*.ptxas"))]
+    # Mosaic checks this only against a GPU that is present.
+    assert all(report.shared_bytes <= GPUS[gpu][3] for report in reports), "too much shared memory"
+    return compiled, reports

@@ -13,8 +13,8 @@ from tests.support.ptx.launch import as_ptx
 
 
 @pytest.fixture(autouse=True)
-def on_the_ptx_machine():
-    with as_ptx(), jaxops.use_implementation("gpu"):
+def on_the_ptx_machine(pytestconfig):
+    with as_ptx(pytestconfig.getoption("--card")), jaxops.use_implementation("gpu"):
         yield
 
 

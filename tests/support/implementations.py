@@ -1,6 +1,7 @@
 """Runs a test's calls on a named implementation: on its chip, in its interpreter or on the PTX machine."""
 
 import contextlib
+import functools
 
 import jax
 import pytest
@@ -17,10 +18,12 @@ CPU_OPERATORS = [name for name, operator in OPERATORS.items() if operator.has_ke
 _as_ptx = None
 
 
-def execute_gpu_kernels_as_ptx():
+def execute_gpu_kernels_as_ptx(gpu):
     """From now on `running("gpu")` uses the PTX machine. That needs the GPU compiler."""
     global _as_ptx
-    from tests.support.ptx.launch import as_ptx as _as_ptx
+    from tests.support.ptx.launch import as_ptx
+
+    _as_ptx = functools.partial(as_ptx, gpu)
 
 
 def skip_if_jax_is_too_old_for(name):

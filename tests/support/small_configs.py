@@ -1,8 +1,8 @@
 """Configs with which a small input crosses a kernel's tiles and chunks. The other kernels keep their own."""
 
 from jaxops.pallas_kernels.gpu.indexer import lightning_indexer_grad as gpu_indexer_grad
-from jaxops.pallas_kernels.gpu.indexer import scores as gpu_scores
-from jaxops.pallas_kernels.gpu.lib import launch as gpu
+from jaxops.pallas_kernels.gpu.indexer import score_tiling as gpu_scores
+from jaxops.pallas_kernels.gpu.lib.card import Card
 from jaxops.pallas_kernels.gpu.sparse import indexer_kl_loss as gpu_kl_loss
 from jaxops.pallas_kernels.gpu.sparse import indexer_warmup_loss as gpu_warmup
 from jaxops.pallas_kernels.gpu.sparse import sparse_attention_grad as gpu_sparse_grad
@@ -13,7 +13,7 @@ from jaxops.pallas_kernels.tpu.sparse import plan as tpu_sparse
 from jaxops.pallas_kernels.tpu.top_k import top_k as tpu_top_k
 
 # The interpreter runs blocks one after another. On a GPU this small, few blocks do all the work.
-CARD = gpu.Card(multiprocessors=4)
+CARD = Card(multiprocessors=4)
 SMALL = (
     gpu_scores.Config(least_tiles=2, least_tiles_per_query=0, chunk_queries=32),
     gpu_indexer_grad.Config(group_queries=16),

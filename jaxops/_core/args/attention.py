@@ -24,6 +24,8 @@ class PagedAttentionSpec(NamedTuple):
     max_pages: int
     rows: int
     """The query rows that read each key: a sequence's queries, or their mean if packed, times `H / G`."""
+    pool_heads: int
+    """The `[rows, lanes]` arrays in the pool: one for each layer, page and head."""
 
 
 # Packed queries cannot be divided by sequence, so then nothing else is.

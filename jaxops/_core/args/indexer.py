@@ -20,6 +20,8 @@ class IndexerSpec(NamedTuple):
     k: PageLayout
     max_pages: int
     selection: Selection
+    pool_pages: int
+    """The pages of all layers. Keys that are not paged have one for each sequence."""
 
 
 class IndexerArgs(Record):

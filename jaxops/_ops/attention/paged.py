@@ -151,7 +151,8 @@ def paged_attention(
 
     each = queries.shape[1] if queries.ndim == 4 else ceil_div(len(queries), max(len(table), 1))
     layouts = layout_of(k_pages), layout_of(v_pages)
-    spec = PagedAttentionSpec(queries.dtype, *layouts, table.shape[1], each * heads // groups)
+    pool_heads = math.prod(k_pages.shape[:-1]) // max(layouts[0].page_size, 1)
+    spec = PagedAttentionSpec(queries.dtype, *layouts, table.shape[1], each * heads // groups, pool_heads)
     plan = choose(PAGED_ATTENTION, implementation, (queries, k_pages), spec)
     arrays = (queries, k_pages, v_pages, table, lengths, *rows, index, factors)
     out, lse = call(_attend, plan, masking, *arrays, differentiable=False)

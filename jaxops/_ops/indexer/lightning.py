@@ -91,7 +91,7 @@ def lightning_indexer(
     selection = indexer_checks.as_selection(top_k, sorted)
 
     layout = PageLayout.plain(keys.dtype, *keys.shape[1:])
-    spec = IndexerSpec(jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout, 1, selection)
+    spec = IndexerSpec(jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout, 1, selection, len(keys))
     plan = choose(LIGHTNING_INDEXER, implementation, (queries, keys), spec)
     causal = checks.as_flag("causal", causal)
     deterministic = checks.as_flag("deterministic", deterministic)

@@ -13,9 +13,9 @@ from jaxops.reference import _operators as reference
 
 def _gpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
     from jaxops.pallas_kernels.gpu.indexer import lightning_indexer as kernel
-    from jaxops.pallas_kernels.gpu.indexer import scores
+    from jaxops.pallas_kernels.gpu.indexer import score_tiling
 
-    return Kernel(kernel.support, kernel.lightning_indexer, scores.Config)
+    return Kernel(kernel.support, kernel.lightning_indexer, score_tiling.Config, multiplies=True)
 
 
 def _tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
@@ -36,9 +36,9 @@ LIGHTNING_INDEXER = Operator(
 
 def _paged_gpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
     from jaxops.pallas_kernels.gpu.indexer import lightning_indexer as kernel
-    from jaxops.pallas_kernels.gpu.indexer import scores
+    from jaxops.pallas_kernels.gpu.indexer import score_tiling
 
-    return Kernel(kernel.paged_support, kernel.lightning_indexer, scores.Config)
+    return Kernel(kernel.paged_support, kernel.lightning_indexer, score_tiling.Config, multiplies=True)
 
 
 def _paged_tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
@@ -66,7 +66,7 @@ PAGED_LIGHTNING_INDEXER = Operator(
 def _grad_gpu_kernel() -> Kernel[IndexerGradSpec, IndexerGradArgs, tuple[Array, Array, Array]]:
     from jaxops.pallas_kernels.gpu.indexer import lightning_indexer_grad as kernel
 
-    return Kernel(kernel.support, kernel.lightning_indexer_grad)
+    return Kernel(kernel.support, kernel.lightning_indexer_grad, multiplies=True)
 
 
 def _grad_tpu_kernel() -> Kernel[IndexerGradSpec, IndexerGradArgs, tuple[Array, Array, Array]]:

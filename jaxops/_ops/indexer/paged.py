@@ -1,6 +1,7 @@
 """`paged_lightning_indexer`: the lightning indexer over a paged cache of its keys."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -75,9 +76,8 @@ def paged_lightning_indexer(
     scale = _as_key_scale(k_scale, k_pages)
     options = (indexer_checks.as_selection(top_k, sorted), checks.as_flag("causal", causal))
 
-    spec = IndexerSpec(
-        jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout_of(k_pages), table.shape[1], options[0]
-    )
+    q_type = jax.ShapeDtypeStruct(queries.shape, queries.dtype)
+    spec = IndexerSpec(q_type, layout_of(k_pages), table.shape[1], options[0], math.prod(k_pages.shape[:-3]))
     plan = choose(PAGED_LIGHTNING_INDEXER, implementation, (queries, k_pages), spec)
     return call(_index, plan, options, queries, k_pages, weights, table, index, scale, *masks)
 

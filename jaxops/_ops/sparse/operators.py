@@ -22,9 +22,8 @@ def _gpu_kernel() -> Kernel[SparseSpec, SparseAttentionArgs, tuple[Array, Array]
     from jaxops.pallas_kernels.gpu.sparse import sparse_attention as kernel
     from jaxops.pallas_kernels.gpu.sparse import sparse_attention_grad
 
-    return Kernel(
-        kernel.support, kernel.sparse_attention, sparse_attention_grad.Config
-    )  # It has the settings.
+    # The backward pass has the settings.
+    return Kernel(kernel.support, kernel.sparse_attention, sparse_attention_grad.Config, multiplies=True)
 
 
 def _tpu_kernel() -> Kernel[SparseSpec, SparseAttentionArgs, tuple[Array, Array]]:
@@ -47,7 +46,7 @@ SPARSE_ATTENTION = Operator(
 def _grad_gpu_kernel() -> Kernel[SparseSpec, SparseAttentionGradArgs, tuple[Array, Array, Array | None]]:
     from jaxops.pallas_kernels.gpu.sparse import sparse_attention_grad as kernel
 
-    return Kernel(kernel.support, kernel.sparse_attention_grad)
+    return Kernel(kernel.support, kernel.sparse_attention_grad, multiplies=True)
 
 
 def _grad_tpu_kernel() -> Kernel[SparseSpec, SparseAttentionGradArgs, tuple[Array, Array, Array | None]]:
@@ -70,7 +69,7 @@ def _paged_gpu_kernel() -> Kernel[PagedSparseSpec, PagedSparseAttentionArgs, tup
     from jaxops.pallas_kernels.gpu.sparse import forward
     from jaxops.pallas_kernels.gpu.sparse import paged_sparse_attention as kernel
 
-    return Kernel(kernel.support, kernel.paged_sparse_attention, forward.Config)
+    return Kernel(kernel.support, kernel.paged_sparse_attention, forward.Config, multiplies=True)
 
 
 def _paged_tpu_kernel() -> Kernel[PagedSparseSpec, PagedSparseAttentionArgs, tuple[Array, Array]]:
@@ -98,7 +97,7 @@ PAGED_SPARSE_ATTENTION = Operator(
 def _mass_gpu_kernel() -> Kernel[SparseSpec, AttentionMassArgs, Array]:
     from jaxops.pallas_kernels.gpu.sparse import indexer_kl_loss as kernel
 
-    return Kernel(kernel.support, kernel.attention_mass)
+    return Kernel(kernel.support, kernel.attention_mass, multiplies=True)
 
 
 def _mass_tpu_kernel() -> Kernel[SparseSpec, AttentionMassArgs, Array]:
@@ -121,7 +120,7 @@ INDEXER_KL_LOSS = Operator(
 def _warmup_gpu_kernel() -> Kernel[WarmupSpec, WarmupArgs, tuple[Array, Array]]:
     from jaxops.pallas_kernels.gpu.sparse import indexer_warmup_loss as kernel
 
-    return Kernel(kernel.support, kernel.indexer_warmup_loss)
+    return Kernel(kernel.support, kernel.indexer_warmup_loss, multiplies=True)
 
 
 def _warmup_tpu_kernel() -> Kernel[WarmupSpec, WarmupArgs, tuple[Array, Array]]:
@@ -142,7 +141,7 @@ INDEXER_WARMUP_LOSS = Operator(
 def _warmup_grad_gpu_kernel() -> Kernel[WarmupSpec, WarmupGradArgs, tuple[Array, Array, Array]]:
     from jaxops.pallas_kernels.gpu.sparse import indexer_warmup_loss as kernel
 
-    return Kernel(kernel.support, kernel.indexer_warmup_loss_grad)
+    return Kernel(kernel.support, kernel.indexer_warmup_loss_grad, multiplies=True)
 
 
 def _warmup_grad_tpu_kernel() -> Kernel[WarmupSpec, WarmupGradArgs, tuple[Array, Array, Array]]:

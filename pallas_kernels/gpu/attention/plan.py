@@ -9,14 +9,16 @@ import numpy as np
 from jax import Array
 
 from jaxops._core.args.attention import Masking
-from jaxops._core.config import setting
+from jaxops._core.config import config_for, setting
 from jaxops._core.pool import PageLayout
 from jaxops._core.ragged import find_runs, starts_of
 from jaxops._core.sizes import ceil_pow2, round_up
+from jaxops._core.target import Target
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
-from jaxops.pallas_kernels.gpu.lib.tiles import SMEM_BYTES, Index, div, rem, swizzle_bytes
+from jaxops.pallas_kernels.gpu.lib.tile_ring import RingShape
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, div, rem, swizzle_bytes
 
-ROWS = 64  # wgmma's M: the query rows of one warpgroup.
+ROWS = 64  # The query rows of one warpgroup, which are wgmma's M.
 WIDEST_COPY = 256  # The elements of a TMA's box along one axis.
 _SHORTEST_SPLIT = 2  # Tiles. Below this a block is all prologue.
 
@@ -52,9 +54,11 @@ class AttentionTiling:
     consumers: int
     block_kv: int
     stages: int
-    """The depth of the ring that TMA fills."""
+    """The depth of the ring that pages land in."""
     consumer_rows: int
     """The query rows that a consumer reads and writes: 64, or fewer in decode."""
+    ring: RingShape | None = None
+    """The portable kernel's ring. It is None for Hopper's kernel."""
 
     @property
     def piece(self) -> int:
@@ -80,6 +84,8 @@ class AttentionTiling:
 
     @property
     def smem_bytes(self) -> int:
+        if self.ring:
+            return _portable_query_bytes(self.operands, self.k) + self.ring.smem_bytes
         q = self.consumers * self.operands.q_terms * ROWS * self.k.lanes * 2
         ring = (
             self.operand_stages * self.operands.kv_terms * self.block_kv * (self.k.lanes + self.v.lanes) * 2
@@ -89,13 +95,26 @@ class AttentionTiling:
         return max(q, out) + ring + raw * self.operands.staged
 
 
+def _portable_query_bytes(operands: Operands, k: PageLayout) -> int:
+    return operands.q_terms * ROWS * round_up(k.lanes, 64) * 2
+
+
 def choose_tiling(
-    q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, num_rows: int, config: Config
+    q_dtype: np.dtype[Any], k: PageLayout, v: PageLayout, num_rows: int, target: Target
 ) -> AttentionTiling | None:
     """Returns the largest tiles that fit in registers and shared memory, for `num_rows` per key head."""
-    operands = Operands.of(q_dtype, k.dtype, v.dtype)
+    config = config_for(Config, target)
+    operands = Operands.of(target, q_dtype, k.dtype, v.dtype)
     k = readable(k)
     v = readable(v)
+    if operands.card.portable:
+        stored = [(x.lanes, x.dtype) for x in (k, v)]
+        # Its tiles are half as tall as Hopper's, since the keys pass through registers too.
+        heights = [n for n in (64, 32, 16) if n <= config.block_kv // 2]
+        ring = RingShape.choose(operands, stored, _portable_query_bytes(operands, k), config.stages, heights)
+        rows = min(round_up(num_rows, 8), ROWS)
+        return ring and AttentionTiling(operands, k, v, 1, ring.rows, ring.stages, rows, ring)
+
     simple = operands.q_terms == operands.kv_terms == 1
     max_block_kv = (config.block_kv if v.lanes <= 128 else 64) // (1 if simple else 2)
     live_rows = min(round_up(num_rows, 8), ROWS) if simple else ROWS
@@ -108,7 +127,7 @@ def choose_tiling(
         for stages in depths
         if shortest_band(k.lanes, swizzle_bytes(k.lanes, operands.dtype)) <= block_kv <= max_block_kv
     )
-    return next((tiling for tiling in candidates if tiling.smem_bytes <= SMEM_BYTES), None)
+    return next((tiling for tiling in candidates if tiling.smem_bytes <= operands.card.smem_bytes), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,9 +176,9 @@ class Splits(NamedTuple):
     """A unit's row holds its first item and its number of items."""
 
 
-def spare_items(units: int, heads: int, most_tiles: int, multiprocessors: int, config: Config) -> int:
+def spare_items(units: int, heads: int, most_tiles: int, blocks_at_once: int, config: Config) -> int:
     """Returns about how many parts to cut all the live keys into."""
-    parts = multiprocessors * (config.waves or min(units, 2)) // heads
+    parts = blocks_at_once * (config.waves or min(units, 2)) // heads
     return min(parts, units * (most_tiles // _SHORTEST_SPLIT)) if most_tiles > _SHORTEST_SPLIT else 0
 
 

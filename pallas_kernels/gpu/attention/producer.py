@@ -1,4 +1,4 @@
-"""The warpgroup of the paged attention kernel that fetches pages.
+"""The warpgroup of Hopper's paged attention kernel that fetches pages.
 
 It hands the consumers 16-bit tiles in which every value row that is not a live token is zero: a masked
 weight of 0 would not remove a stale NaN from a product. Most tiles go from TMA straight to the consumers.
@@ -10,20 +10,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.pool import PageLayout
 from jaxops._core.sizes import floor_pow2
-from jaxops.pallas_kernels.gpu.attention.plan import (
-    WIDEST_COPY,
-    AttentionGeometry,
-    AttentionTiling,
-    shortest_band,
-)
+from jaxops.pallas_kernels.gpu.attention.block import BlockWork, Lookup, is_present
+from jaxops.pallas_kernels.gpu.attention.plan import WIDEST_COPY, AttentionTiling, shortest_band
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
-from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, rem, swizzled
 
 
 class PageRing(NamedTuple):
@@ -54,47 +50,18 @@ class PageRing(NamedTuple):
         )
 
 
-class BlockWork(NamedTuple):
-    """The query rows and the key tiles that one block works on."""
-
-    sequence: Array
-    first_row: Array
-    first_tile: Array
-    num_tiles: Array
-    length: Array
-    q_length: Array
-
-
-class _Lookup(NamedTuple):
-    places: list[tuple[Array, Array]]
-    """For each piece of a tile, this holds a page that is safe to read and the first row in it."""
-    present: Array
-    """Bit `i` is set if piece `i` has a page."""
-
-
-def is_present(present: Array, key: Array, tiling: AttentionTiling) -> Array:
-    """Returns whether each `key` of a tile is on a page that exists."""
-    piece = lax.shift_right_logical(key, jnp.int32(tiling.piece.bit_length() - 1))
-    return (lax.shift_right_logical(jnp.broadcast_to(present, key.shape), piece) & 1) == 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Producer:
-    geometry: AttentionGeometry
     work: BlockWork
     layer: Array
-    kv_head: Array
-    table_ref: Ref
-    k_ref: Ref
-    v_ref: Ref
     k: PageRing
     v: PageRing
     present_ref: Ref
-    """Each stage's `_Lookup.present`, which the consumers read with its key tile."""
+    """Each stage's `Lookup.present`, which the consumers read with its key tile."""
 
     @property
     def tiling(self) -> AttentionTiling:
-        return self.geometry.tiling
+        return self.work.geometry.tiling
 
     def run(self) -> None:
         if not self.tiling.operands.staged:
@@ -106,18 +73,18 @@ class Producer:
     def pass_tile(self, step: Array) -> None:
         """Fetches a tile that needs no conversion straight into the consumers' ring."""
         slot = rem(step, self.tiling.stages)
-        lookup = self.look_up(step)
+        lookup = self.work.look_up(step)
         self.wait_until_free(self.k, step)
         self.present_ref[slot] = lookup.present
-        self.fetch(self.k_ref, lookup, self.k.tiles.at[slot, 0], self.k.full.at[slot])
+        self.fetch(self.work.refs.k, lookup, self.k.tiles.at[slot, 0], self.k.full.at[slot])
         self.wait_until_free(self.v, step)
         tile = self.v.tiles.at[slot, 0]
         edge = self.is_edge(step, lookup)
-        pl.when(~edge)(lambda: self.fetch(self.v_ref, lookup, tile, self.v.full.at[slot]))
+        pl.when(~edge)(lambda: self.fetch(self.work.refs.v, lookup, tile, self.v.full.at[slot]))
 
         @pl.when(edge)
         def _() -> None:
-            self.fetch(self.v_ref, lookup, tile, self.v.landed.at[0])
+            self.fetch(self.work.refs.v, lookup, tile, self.v.landed.at[0])
             plgpu.barrier_wait(self.v.landed.at[0])
             self.zero_dead_rows(step, lookup, slot)
             plgpu.commit_smem()
@@ -126,15 +93,15 @@ class Producer:
 
     def fetch_raw(self, step: Array) -> None:
         slot = rem(step, self.tiling.stages)
-        lookup = self.look_up(step)
-        for ring, pages in ((self.k, self.k_ref), (self.v, self.v_ref)):
+        lookup = self.work.look_up(step)
+        for ring, pages in ((self.k, self.work.refs.k), (self.v, self.work.refs.v)):
             self.fetch(pages, lookup, ring.raw.at[slot], ring.landed.at[slot])
 
     def convert_tile(self, step: Array) -> None:
         """Converts a fetched tile to 16-bit terms, and starts the fetch that reuses its buffer."""
         raw_slot = rem(step, self.tiling.stages)
         slot = rem(step, self.tiling.operand_stages)
-        lookup = self.look_up(step)
+        lookup = self.work.look_up(step)
         for ring in (self.k, self.v):
             plgpu.barrier_wait(ring.landed.at[raw_slot])
             self.wait_until_free(ring, step)
@@ -148,40 +115,18 @@ class Producer:
         ahead = step + self.tiling.stages
         pl.when(ahead < self.work.num_tiles)(lambda: self.fetch_raw(ahead))
 
-    def look_up(self, step: Array) -> _Lookup:
-        tiling = self.tiling
-        rows = self.tiling.k.rows
-        # Pieces past the length read the last live page again, from L2, so that every tile counts alike.
-        last_entry = div(self.geometry.slot_of(self.work.length - 1), rows)
-        places = []
-        present = jnp.int32(0)
-        for i in range(tiling.pieces):
-            first = (self.work.first_tile + step) * tiling.block_kv + i * tiling.piece
-            page = self.table_ref[self.work.sequence, jnp.minimum(div(first, rows), last_entry)]
-            exists = (page >= 0) & (page < self.k_ref.shape[1])
-            row = rem(div(first, tiling.piece), rows // tiling.piece) * tiling.piece
-            places.append((jnp.where(exists, page, 0), row))
-            present |= jnp.where(exists, jnp.int32(1 << i), 0)
-        return _Lookup(places, present)
-
-    def fetch(self, pages: Ref, lookup: _Lookup, tile: Ref, barrier: Ref) -> None:
+    def fetch(self, pages: Ref, lookup: Lookup, tile: Ref, barrier: Ref) -> None:
         size = self.tiling.piece
         for i, (page, row) in enumerate(lookup.places):
-            source = pages.at[self.layer, page, self.kv_head, pl.ds(row, size)]
+            source = pages.at[self.layer, page, self.work.kv_head, pl.ds(row, size)]
             plgpu.copy_gmem_to_smem(source, tile.at[pl.ds(i * size, size)], barrier)
 
     def wait_until_free(self, ring: PageRing, step: Array) -> None:
         stages = self.tiling.operand_stages
         pl.when(step >= stages)(lambda: plgpu.barrier_wait(ring.free.at[rem(step, stages)]))
 
-    def live_keys(self, step: Array) -> tuple[Array, Array]:
-        """Returns the part of this tile that any query of the sequence may see, from the tile's start."""
-        first = (self.work.first_tile + step) * self.tiling.block_kv
-        start, _ = self.geometry.visible(0, self.work.length, self.work.q_length)
-        return start - first, self.geometry.slot_of(self.work.length) - first
-
-    def is_edge(self, step: Array, lookup: _Lookup) -> Array:
-        start, end = self.live_keys(step)
+    def is_edge(self, step: Array, lookup: Lookup) -> Array:
+        start, end = self.work.live_keys(step)
         return (start > 0) | (end < self.tiling.block_kv) | (lookup.present != (1 << self.tiling.pieces) - 1)
 
     def for_bands(self, ring: PageRing, body: Callable[[Index, int, RegisterLayout], None]) -> None:
@@ -204,8 +149,8 @@ class Producer:
 
         self.for_bands(ring, convert_band)
 
-    def zero_dead_rows(self, step: Array, lookup: _Lookup, slot: Array) -> None:
-        start, end = self.live_keys(step)
+    def zero_dead_rows(self, step: Array, lookup: Lookup, slot: Array) -> None:
+        start, end = self.work.live_keys(step)
 
         def zero_band(first: Index, rows: int, layout: RegisterLayout) -> None:
             key = first + plgpu.broadcasted_iota(jnp.int32, (rows, self.tiling.v.lanes), 0, layout=layout)

@@ -24,7 +24,8 @@ from jaxops._core.pool import PageLayout, copy_drawback
 from jaxops._core.scaling import cast, dequantize, is_fp8
 from jaxops._core.sizes import floor_pow2, round_up
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, store
+from jaxops.pallas_kernels.gpu.lib.card import Card, card_for
+from jaxops.pallas_kernels.gpu.lib.launch import launch, store
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     BLOCK_VECTORS,
     Index,
@@ -40,6 +41,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     row_index,
     swizzled,
     vector_length,
+    widened,
 )
 
 
@@ -59,12 +61,6 @@ def _rounds_to_fp8(stored: DTypeLike, dtype: DTypeLike, scaled: bool) -> bool:
 
 def support(spec: PagedLoadSpec, target: Target) -> Support:
     refusal = move_support(target, spec.layout.dtype).refusal or move_support(target, spec.dtype).refusal
-    if (
-        generation(target) == 8
-        and is_fp8(spec.layout.dtype)
-        and (spec.scaled or spec.dtype != spec.layout.dtype)
-    ):
-        refusal = f"{target.kind} has no instruction that converts fp8"
     if _rounds_to_fp8(spec.layout.dtype, spec.dtype, spec.scaled):
         return Support(refusal, "the kernel would take a second pass to round to fp8")
     return Support(refusal, copy_drawback(spec.layout, _readable(spec.layout)))
@@ -109,6 +105,7 @@ def _choose_blocking(page: PageLayout, max_len: int, layout: str, dtype: DTypeLi
 class _Block:
     """Moves one head's tokens of one sequence, from position `first`."""
 
+    card: Card
     page_size: int
     layer: Array
     sequence: Array
@@ -149,7 +146,7 @@ class _Block:
 
     def convert(self, tile: Array) -> Array:
         if tile.dtype != self.out_ref.dtype:  # fp8 converts to other types only by way of float32.
-            tile = tile.astype(jnp.float32)
+            tile = widened(tile, self.card).astype(jnp.float32)
         return dequantize(tile, self.scale, self.out_ref.dtype)
 
     def destination(self, start: int, rows: int, columns: pl.Slice, blocking: _Blocking) -> Ref:
@@ -175,7 +172,8 @@ def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
         sequence, span, head = block_index(spans, pool.heads)
         place = (layer_ref[0], sequence, head, span * blocking.span, lengths_ref[sequence])
         factor = None if args.scale is None else scale_ref[head]
-        block = _Block(pool.layout.page_size, *place, factor, pool_ref, table_ref, out_ref, tuple(smem))
+        buffers = (pool_ref, table_ref, out_ref, tuple(smem))
+        block = _Block(card_for(target), pool.layout.page_size, *place, factor, *buffers)
         if whole:
             pl.when(span < whole)(lambda: block.move(blocking.span, blocking))
         if rest:

@@ -15,21 +15,22 @@ from jax.typing import DTypeLike
 
 from jaxops._core import fixed_point
 from jaxops._core.sizes import round_up
+from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, store
-from jaxops.pallas_kernels.gpu.lib.operands import Operands, multiply, terms_of
+from jaxops.pallas_kernels.gpu.lib.operands import Operands, terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
     PER_COLUMN,
     PER_ROW,
-    SMEM_BYTES,
     Ref,
     broadcast_along,
+    keep,
     rem,
     swizzled,
 )
 
-SLOTS = HEADS = 64  # Each is wgmma's M in one of the products.
+SLOTS = HEADS = 64  # Each is the rows of one of the products.
 BAND = 64  # The columns of `dk` that are in registers at once. Each limb of each band has its own sums.
 _STAGED_COLUMNS = 128
 _STAGING = (SLOTS, _STAGED_COLUMNS + 8)  # The spare columns spread rows over the banks.
@@ -46,12 +47,12 @@ class GradTiling:
     stages: int
 
     @classmethod
-    def choose(cls, q: Shaped, k: Shaped, weights: DTypeLike) -> "GradTiling | None":
+    def choose(cls, target: Target, q: Shaped, k: Shaped, weights: DTypeLike) -> "GradTiling | None":
         # A gradient can be too small for float16.
-        operands = Operands.of(q.dtype, k.dtype, k.dtype, allow_float16=False)
+        operands = Operands.of(target, q.dtype, k.dtype, k.dtype, allow_float16=False)
         factor_terms = max(operands.q_terms, operands.kv_terms, 1 if weights == jnp.bfloat16 else 2)
         candidates = (cls(operands, factor_terms, round_up(q.shape[3], 64), stages) for stages in (2, 1))
-        return next((x for x in candidates if x.smem_bytes <= SMEM_BYTES), None)
+        return next((x for x in candidates if x.smem_bytes <= operands.card.smem_bytes), None)
 
     @property
     def dy_terms(self) -> int:
@@ -62,9 +63,15 @@ class GradTiling:
         return max(self.factor_terms, 2)
 
     @property
+    def adds_in_bulk(self) -> bool:
+        """Whether rows of `dk` go to their sums from shared memory, as Hopper can, or from the registers."""
+        return not self.operands.card.portable
+
+    @property
     def smem_bytes(self) -> int:
         rows = self.operands.q_terms * HEADS + self.stages * self.operands.kv_terms * SLOTS
-        return 2 * rows * self.lanes + 2 * self.dy_terms * SLOTS * HEADS + 4 * math.prod(_STAGING)
+        staging = 4 * math.prod(_STAGING) * self.adds_in_bulk
+        return 2 * rows * self.lanes + 2 * self.dy_terms * SLOTS * HEADS + staging
 
 
 class IndexerGradScratch(NamedTuple):
@@ -84,7 +91,7 @@ class IndexerGradScratch(NamedTuple):
             swizzled((operands.q_terms, HEADS, tiling.lanes), operands.dtype),
             swizzled((tiling.stages, operands.kv_terms, SLOTS, tiling.lanes), operands.dtype),
             swizzled((tiling.dy_terms, SLOTS, HEADS), operands.dtype) if sums_dtype is not None else None,
-            plgpu.SMEM(_STAGING, sums_dtype) if sums_dtype is not None else None,
+            plgpu.SMEM(_STAGING, sums_dtype) if sums_dtype is not None and tiling.adds_in_bulk else None,
         )
 
 
@@ -101,7 +108,6 @@ class GradBlock:
     """One block's refs, already narrowed to its query. `z` is a head's product `q · k` before the ReLU."""
 
     tiling: GradTiling
-    threads: ModuleType
     shared: IndexerGradScratch
     q: Ref
     weights: Ref
@@ -115,6 +121,10 @@ class GradBlock:
     terms: int = 0
     """The most terms that are added to one integer sum."""
 
+    @property
+    def threads(self) -> ModuleType:
+        return self.tiling.operands.threads
+
     def run(self, dq_ref: Ref, dweights_ref: Ref) -> None:
         shape = (HEADS, self.tiling.lanes)
         u = self.fold(self.add_tile, lambda: plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX))
@@ -125,8 +135,9 @@ class GradBlock:
         dweights = jnp.where(u == 0, 0.0, u * self.load_q().astype(jnp.float32)).sum(axis=1)
         head = self.heads(PER_ROW)
         self.threads.scatter(dweights_ref, head, dweights, PER_ROW, head < self.q.shape[0])
-        self.threads.wait_for_fetches()
-        self.threads.wait_for_additions()
+        self.tiling.operands.wait_for_fetches()
+        if self.tiling.adds_in_bulk:
+            self.threads.wait_for_additions()
 
     def measure(self, sizes_ref: Ref) -> None:
         """Stores the largest element of each slot's row of `dk`, before it is multiplied by `dy`."""
@@ -137,7 +148,7 @@ class GradBlock:
             store(sizes_ref.at[pl.ds(tile * SLOTS, SLOTS)], size.astype(sizes_ref.dtype))
 
         self.fold(measure_tile, lambda: None)
-        self.threads.wait_for_fetches()
+        self.tiling.operands.wait_for_fetches()
 
     def fold(
         self, step: Callable[[Array, _Slots, list[Array], Ref, Any], Any], start: Callable[[], Any]
@@ -154,7 +165,7 @@ class GradBlock:
         def body(tile: Array, carry: tuple[Any, _Slots, _Slots]) -> tuple[Any, _Slots, _Slots]:
             state, slots, following = carry
             later = self.load_slots(tile + 2)
-            self.threads.wait_for_fetches()  # Every warp is also done with the tile before.
+            self.tiling.operands.wait_for_fetches()  # Every warp is also done with the tile before.
             if tiling.stages == 2:
                 self.fetch(following, tile + 1)
             state = step(tile, slots, weights, self.shared.k.at[rem(tile, tiling.stages)], state)
@@ -214,14 +225,14 @@ class GradBlock:
 
     def find_active(self, k: Ref) -> Array:
         """Returns `[slots, heads]` with 1 where `z > 0`. A NaN counts as active, so that it shows."""
-        z = multiply(terms_of(k), terms_of(self.shared.q, transposed=True))
+        z = self.tiling.operands.multiply(terms_of(k), terms_of(self.shared.q, transposed=True))
         return jnp.where(z <= 0, 0.0, jnp.float32(1)).astype(self.tiling.operands.dtype)
 
     def bands(self, active: Array, weights: list[Array]) -> Iterator[Array]:
         """Yields each slot's `Σ_h active * weights * q`, a band of columns at a time."""
         weighted = [active * broadcast_along(term, active.shape, 1) for term in weights]
         for first in range(0, self.tiling.lanes, BAND):
-            yield multiply(weighted, terms_of(self.shared.q, slice(first, first + BAND)))
+            yield self.tiling.operands.multiply(weighted, terms_of(self.shared.q, slice(first, first + BAND)))
 
     def add_tile(self, _: Array, slots: _Slots, weights: list[Array], k: Ref, u: Array) -> Array:
         tiling = self.tiling
@@ -232,10 +243,11 @@ class GradBlock:
         active = self.find_active(k)
         for term, dy in enumerate(tiling.operands.split(jnp.where(filled, slots.dy, 0.0), tiling.dy_terms)):
             self.shared.active[term] = active * broadcast_along(dy, active.shape, 0)
-        plgpu.commit_smem()
-        u = multiply(terms_of(self.shared.active, transposed=True), terms_of(k), u)
+        tiling.operands.commit()
+        u = self.tiling.operands.multiply(terms_of(self.shared.active, transposed=True), terms_of(k), u)
 
         done = 0
+        add = self.stage_band if tiling.adds_in_bulk else self.add_band
         limbs = self.sums.shape[1] // tiling.lanes
         for rows in self.bands(active, weights):
             parts = [rows * broadcast_along(slots.dy, rows.shape, 0)]
@@ -244,12 +256,19 @@ class GradBlock:
                     parts[0] * broadcast_along(per_unit, rows.shape, 0), limbs, self.terms
                 )
             for band in parts:
-                self.add_band(band, slots.keys, done)
+                add(band, slots.keys, done)
                 done += BAND
         return u
 
     def add_band(self, band: Array, keys: Array, column: int) -> None:
-        """Adds to the sums from `column` on. Bands are sent when the buffer is full or the row ends."""
+        """Adds to the sums from `column` on. An empty slot adds zeros, to a row that few others choose."""
+        spare = rem(plgpu.broadcasted_iota(jnp.int32, (SLOTS,), 0, layout=PER_ROW), self.sums.shape[0])
+        band = keep(broadcast_along(keys, band.shape, 0) >= 0, band)
+        rows = jnp.where(keys >= 0, keys, spare)
+        self.threads.add_pairs(self.sums.at[:, column : column + BAND], rows, band, portable=True)
+
+    def stage_band(self, band: Array, keys: Array, column: int) -> None:
+        """Does `add_band` in bulk. Bands are sent when the buffer is full or the row ends."""
         staged = column % _STAGED_COLUMNS
         if staged == 0:
             self.threads.wait_for_staging()

@@ -1,4 +1,4 @@
-"""The lightning indexer for Hopper: for each chunk of queries, `scores` and then the top-k kernel.
+"""The lightning indexer on a GPU: for each chunk of queries, `scores` and then the top-k kernel.
 
 A chunk's scores pass through global memory. That is 4 bytes for 16,384 operations at the published sizes, so
 the tensor cores bound the whole.
@@ -13,15 +13,14 @@ from jaxops._core.config import config_for
 from jaxops._core.pool import copy_drawback
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.stored_keys import score_and_select
-from jaxops.pallas_kernels.gpu.indexer.scores import MOST_HEADS, Config, ScoreTiling, index_scores, readable
-from jaxops.pallas_kernels.gpu.lib.launch import generation
+from jaxops.pallas_kernels.gpu.indexer.score_tiling import MOST_HEADS, Config, ScoreTiling, readable
+from jaxops.pallas_kernels.gpu.indexer.scores import index_scores
+from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.tiles import move_support
 from jaxops.pallas_kernels.gpu.top_k import top_k
 
 
 def support(spec: IndexerSpec, target: Target) -> Support:
-    if generation(target) != 9:
-        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
     if refusal := move_support(target, spec.q.dtype).refusal or move_support(target, spec.k.dtype).refusal:
         return Support(refusal)
     if spec.q.shape[2] > MOST_HEADS:
@@ -29,9 +28,10 @@ def support(spec: IndexerSpec, target: Target) -> Support:
             f"{spec.q.shape[2]} heads do not fit in a warpgroup's registers; the limit is {MOST_HEADS}"
         )
     if ScoreTiling.choose(spec.q, spec.k, target) is None:
-        return Support(
-            f"{spec.q.shape[2]} {spec.q.dtype} heads of size {spec.k.head_dim} do not fit in shared memory"
-        )
+        heads = f"{spec.q.shape[2]} {spec.q.dtype} heads of size {spec.k.head_dim}"
+        return Support(card_for(target).no_room(heads))
+    if card_for(target).portable and spec.pool_pages * readable(spec.k).rows >= 1 << 31:
+        return Support("there are too many keys, counting each layer's, for 32-bit row numbers")
     return Support(top_k.selection_refusal(target, spec.max_pages * spec.k.page_size, spec.selection))
 
 

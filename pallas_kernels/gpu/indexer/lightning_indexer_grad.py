@@ -1,9 +1,9 @@
-"""The lightning indexer's gradient for Hopper.
+"""The lightning indexer's gradient on a GPU.
 
 One block, a single warpgroup, owns 64 heads of one query, and walks its slots 64 at a time. It gathers the
 next tile's keys while it multiplies this one's three times: for `z`, for `u = Σ dy * (z > 0) * k`, and for
 each slot's row of `dk`. At the end `dq = weights * u` and `dweights = q · u`. The rows of `dk` go to L2 as
-bulk atomic additions, whose rate bounds the kernel. They are floats, or `fixed_point` integers, whose sum
+atomic additions, whose rate bounds the kernel. They are floats, or `fixed_point` integers, whose sum
 does not depend on their order. A first kernel finds the integers' units from the size of each slot's row.
 
 The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
@@ -11,7 +11,6 @@ The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 
 import dataclasses
 import math
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +32,8 @@ from jaxops.pallas_kernels.gpu.indexer.gradient_block import (
     GradTiling,
     IndexerGradScratch,
 )
-from jaxops.pallas_kernels.gpu.lib.launch import generation, launch, launch_in_place, threads_for
+from jaxops.pallas_kernels.gpu.lib.card import card_for, card_refusal
+from jaxops.pallas_kernels.gpu.lib.launch import launch, launch_in_place
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, div, rem
 
 
@@ -46,14 +46,14 @@ class Config:
 
 
 def support(spec: IndexerGradSpec, target: Target) -> Support:
-    if generation(target) != 9:
-        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
+    if refusal := card_refusal(target):
+        return Support(refusal)
     if spec.q.shape[3] > 256:
         return Support(
             f"heads of size {spec.q.shape[3]} do not fit in a warpgroup's registers; the limit is 256"
         )
-    if GradTiling.choose(spec.q, spec.k, jnp.float32) is None:
-        return Support(f"tiles of {spec.k.dtype} keys of size {spec.q.shape[3]} do not fit in shared memory")
+    if GradTiling.choose(target, spec.q, spec.k, jnp.float32) is None:
+        return Support(card_for(target).no_room(f"tiles of {spec.k.dtype} keys of size {spec.q.shape[3]}"))
     if (
         spec.deterministic
         and _terms(spec.q, spec.slots, _group_size(spec.q, spec.k, target)) > fixed_point.MOST_TERMS
@@ -93,7 +93,7 @@ class _Inputs(NamedTuple):
 def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
     q = args.q
     batch, num_keys, dim = args.k.shape
-    tiling = GradTiling.choose(q, args.k, args.weights.dtype)
+    tiling = GradTiling.choose(target, q, args.k, args.weights.dtype)
     assert tiling is not None
     k = jnp.stack(
         tiling.operands.split_outside_kernel(pad_to(args.k, {2: tiling.lanes}), tiling.operands.kv_terms)
@@ -111,6 +111,8 @@ def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array
     unit = _units(args, _measure(inputs, tiling, target), group_size, terms)
     zeros = jnp.zeros((*unit.shape, limbs * tiling.lanes), jnp.int32)
     dq, sums, dweights = _run(inputs._replace(per_unit=1 / unit), zeros, group_size, tiling, target)
+    if not tiling.adds_in_bulk:
+        sums = tiling.operands.threads.separate_pairs(sums)
     bands = sums.reshape(*unit.shape, -1, limbs, BAND)
     sums_by_limb = [bands[..., limb, :].reshape(*unit.shape, -1)[..., :dim] for limb in range(limbs)]
     return dq, fixed_point.decode(sums_by_limb, unit, terms).sum(0), dweights
@@ -144,7 +146,6 @@ def _block(
     refs: _Inputs,
     item: Array,
     tiling: GradTiling,
-    threads: ModuleType,
     shared: IndexerGradScratch,
     **adding: Any,
 ) -> GradBlock:
@@ -154,9 +155,7 @@ def _block(
     )
     keys = refs.k.at[:, sequence]
     limit = refs.limits[sequence, query]
-    return GradBlock(
-        tiling, threads, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS, **adding
-    )
+    return GradBlock(tiling, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS, **adding)
 
 
 def _measure(inputs: _Inputs, tiling: GradTiling, target: Target) -> Array:
@@ -169,7 +168,7 @@ def _measure(inputs: _Inputs, tiling: GradTiling, target: Target) -> Array:
 
     def kernel(refs: _Inputs, sizes_ref: Ref, shared: IndexerGradScratch) -> None:
         item = lax.axis_index("block")
-        _block(refs, item, tiling, threads_for(target), shared).measure(sizes_ref.at[_place(refs, item)])
+        _block(refs, item, tiling, shared).measure(sizes_ref.at[_place(refs, item)])
 
     return launch(
         kernel,
@@ -187,7 +186,7 @@ def _run(
 ) -> tuple[Array, Array, Array]:
     batch, num_queries, num_heads, _ = inputs.q.shape
     items = batch * num_queries * pl.cdiv(num_heads, HEADS)
-    threads = threads_for(target)
+    threads = tiling.operands.threads
     terms = _terms(inputs.q, inputs.indices.shape[2], group_size)
 
     def kernel(
@@ -198,7 +197,7 @@ def _run(
             group = (div(query, group_size), sequence)
             per_unit = None if refs.per_unit is None else refs.per_unit.at[group]
             adding = {"sums": sums_ref.at[group], "per_unit": per_unit, "terms": terms}
-            block = _block(refs, item, tiling, threads, shared, **adding)
+            block = _block(refs, item, tiling, shared, **adding)
             block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
 
         threads.for_own_items(items, work_on, between=threads.sync)

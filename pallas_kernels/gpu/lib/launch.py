@@ -1,8 +1,6 @@
-"""How kernels are launched, and all that depends on jax's version, its internals or the GPU's generation."""
+"""How kernels are launched, and all that depends on jax's version, its internals or the interpreter."""
 
-import dataclasses
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -13,14 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops._core.config import config_for
 from jaxops._core.target import Target
 
-_GENERATIONS = {
-    8: r"\b(A100|A800|A30)\b",
-    9: r"\b(G?H100|G?H200|H800|H20)\b",
-    10: r"\b(G?B100|G?B200|G?B300)\b",
-}
 # From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
 READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 RefUnion: Any = getattr(pl, "RefUnion", None) or plgpu.RefUnion
@@ -37,12 +29,6 @@ for _class, _parameters in (
         raise ImportError(f"Mosaic GPU's {_class.__name__} has no parameter {min(_missing)}")
 
 
-@dataclasses.dataclass(frozen=True)
-class Card:
-    multiprocessors: int = 132
-    """The SMs to assume for a device that does not tell, such as the interpreter. An H100 has 132."""
-
-
 def threads_for(target: Target) -> ModuleType:
     """Returns the module `threads`, or `threads_interpreter_stub` if the kernel is interpreted."""
     # Imported here, since `threads` imports this module.
@@ -51,15 +37,9 @@ def threads_for(target: Target) -> ModuleType:
     return threads_interpreter_stub if target.interpret else threads
 
 
-def generation(target: Target) -> int | None:
-    """Returns the compute capability's major number, or None if the kernels are not built for this GPU."""
-    if target.interpret:
-        return 9
-    return next((major for major, names in _GENERATIONS.items() if re.search(names, target.kind)), None)
-
-
-def multiprocessors(target: Target) -> int:
-    return target.cores or config_for(Card, target).multiprocessors
+def is_on_a_chip(target: Target) -> bool:
+    """Returns False in the interpreter, where the `Card` config says which GPU to stand in for."""
+    return not target.interpret
 
 
 def launch(

@@ -1,7 +1,13 @@
-"""How inputs of any float type become wgmma operands, and their products."""
+"""How inputs of any float type become operands of the tensor cores, and their products.
+
+This is where a portable kernel differs from Hopper's: it multiplies with `mma`, from registers, where that
+uses wgmma, which reads shared memory by itself.
+"""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +17,33 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.scaling import is_fp8
-from jaxops.pallas_kernels.gpu.lib.tiles import Ref
+from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.lib.card import Card, card_for
+from jaxops.pallas_kernels.gpu.lib.launch import threads_for
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref, widened, zeros
+
+
+class Tile(NamedTuple):
+    """A swizzled matrix in shared memory, as an operand."""
+
+    ref: Ref
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ref.shape[::-1] if self.transposed else self.ref.shape
+
+    @property
+    def view(self) -> Ref:
+        return self.ref.transpose((1, 0)) if self.transposed else self.ref
+
+
+def terms_of(ref: Ref, columns: slice | pl.Slice = slice(None), transposed: bool = False) -> list[Tile]:
+    """Turns a `[terms, rows, lanes]` buffer in shared memory into an operand of `Operands.multiply`."""
+    return [
+        Tile(ref.at[term] if columns == slice(None) else ref.at[term, :, columns], transposed)
+        for term in range(ref.shape[0])
+    ]
 
 
 def product_terms(a: int, b: int) -> list[tuple[int, int]]:
@@ -19,38 +51,17 @@ def product_terms(a: int, b: int) -> list[tuple[int, int]]:
     return [(i, j) for i in reversed(range(a)) for j in reversed(range(b)) if i + j < max(a, b)]
 
 
-def multiply(a: list[Ref], b: list[Ref], onto: Array | None = None) -> Array:
-    """Returns `onto + sum(a) @ sum(b)` by wgmma, without the products that are too small to matter."""
-
-    def add(accumulator: Ref) -> None:
-        for i, j in product_terms(len(a), len(b)):
-            plgpu.wgmma(accumulator, a[i], b[j])
-
-    def from_zero(accumulator: Ref) -> Array:
-        add(accumulator)
-        return accumulator[...]
-
-    if onto is None:
-        return pl.run_scoped(from_zero, plgpu.ACC((a[0].shape[0], b[0].shape[1]), jnp.float32))
-    return pl.run_state(add)(plgpu.ACC.init(onto))
-
-
-def terms_of(ref: Ref, columns: slice | pl.Slice = slice(None), transposed: bool = False) -> list[Ref]:
-    """Turns a `[terms, rows, lanes]` buffer in shared memory into an operand of `multiply`."""
-    terms = [
-        ref.at[term] if columns == slice(None) else ref.at[term, :, columns] for term in range(ref.shape[0])
-    ]
-    return [x.transpose((1, 0)) for x in terms] if transposed else terms
-
-
 @dataclasses.dataclass(frozen=True)
 class Operands:
     """The 16-bit type in which a kernel multiplies, and how many terms of it each input takes.
 
-    wgmma transposes only 16-bit values, and would round float32 to tf32. So everything is multiplied in one
-    16-bit type, and a wider value is a sum of terms of that type: two keep 16 bits, and three keep all 24.
+    The tensor cores transpose only 16-bit values, and would round float32 to tf32. So everything is
+    multiplied in one 16-bit type, and a wider value is a sum of terms of that type: two keep 16 bits, and
+    three keep all 24.
     """
 
+    card: Card
+    threads: ModuleType
     dtype: np.dtype[Any]
     q_terms: int
     kv_terms: int
@@ -59,7 +70,7 @@ class Operands:
 
     @classmethod
     def of(
-        cls, q: np.dtype[Any], k: np.dtype[Any], v: np.dtype[Any], allow_float16: bool = True
+        cls, target: Target, q: np.dtype[Any], k: np.dtype[Any], v: np.dtype[Any], allow_float16: bool = True
     ) -> "Operands":
         half = allow_float16 and q == jnp.float16 and all(t == q or is_fp8(t) for t in (k, v))
         dtype = jnp.dtype(jnp.float16 if half else jnp.bfloat16)
@@ -68,7 +79,8 @@ class Operands:
         def terms(t: np.dtype[Any]) -> int:
             return 1 if t == dtype or is_fp8(t) else 3 if t == jnp.float32 and exact else 2
 
-        return cls(dtype, terms(q), max(terms(k), terms(v)), staged=not k == v == dtype)
+        staged = not k == v == dtype
+        return cls(card_for(target), threads_for(target), dtype, terms(q), max(terms(k), terms(v)), staged)
 
     @property
     def products(self) -> list[tuple[int, int]]:
@@ -76,8 +88,8 @@ class Operands:
 
     def split(self, x: Array, terms: int) -> list[Array]:
         """Splits `x` into `terms` operands that add up to it, the largest first."""
+        x = widened(x, self.card)
         if terms == 1:
-            # fp8 converts directly only to float16.
             return [(x if self.dtype == jnp.float16 else x.astype(jnp.float32)).astype(self.dtype)]
         head = x.astype(jnp.float32).astype(self.dtype)
         return [head, *self.split(x.astype(jnp.float32) - head.astype(jnp.float32), terms - 1)]
@@ -89,3 +101,49 @@ class Operands:
             terms.append(jax.lax.reduce_precision(q.astype(jnp.float32), exponent_bits=8, mantissa_bits=7))
             q = q.astype(jnp.float32) - terms[-1]
         return [x.astype(self.dtype) for x in (*terms, q)]
+
+    def convert(self, raw: Ref, converted: Ref) -> None:
+        """Splits `[32 * m, 64 * n]` keys, in plain shared memory, into a swizzled buffer of their terms."""
+        layout = plgpu.Layout.SMEM_GMEM_COPY((32, 64), self.dtype, swizzle=128)
+
+        @pl.loop(0, raw.shape[0] // 32)
+        def _(band: Array) -> None:
+            for first in range(0, raw.shape[1], 64):
+                where = (pl.ds(band * 32, 32), pl.ds(first, 64))
+                values = plgpu.load(raw.at[where], layout=layout, optimized=False)
+                for term, part in enumerate(self.split(values, self.kv_terms)):
+                    converted[(term, *where)] = part
+
+    def commit(self) -> None:
+        """Waits for the warpgroup. Then what it has written to shared memory may be multiplied."""
+        if self.card.portable:
+            self.threads.sync()
+        else:
+            plgpu.commit_smem()
+
+    def wait_for_fetches(self, but_groups: int = 0) -> None:
+        """Waits for every thread's fetches, but for its latest groups. Then they may be multiplied."""
+        self.threads.wait_for_own_fetches(but_groups)
+        self.commit()
+
+    def multiply(self, a: Sequence[Tile | Array], b: Sequence[Tile], onto: Array | None = None) -> Array:
+        """Returns `onto + sum(a) @ sum(b)`, without the products that are too small to matter."""
+        pairs = [(a[i], b[j]) for i, j in product_terms(len(a), len(b))]
+        shape = (a[0].shape[0], b[0].shape[1])
+        if self.card.portable:
+            total = zeros(*shape) if onto is None else onto
+            for left, right in pairs:
+                total = self.threads.mma(total, left, right)
+            return total
+
+        def add(accumulator: Ref) -> None:
+            for left, right in pairs:
+                plgpu.wgmma(accumulator, left.view if isinstance(left, Tile) else left, right.view)
+
+        def from_zero(accumulator: Ref) -> Array:
+            add(accumulator)
+            return accumulator[...]
+
+        if onto is None:
+            return pl.run_scoped(from_zero, plgpu.ACC(shape, jnp.float32))
+        return pl.run_state(add)(plgpu.ACC.init(onto))

@@ -56,6 +56,10 @@ def space(ref: Any) -> str:
     return "shared" if mgpu.utils.is_smem_ref(ref) else "global"
 
 
+def element_bytes(ref: Any) -> int:
+    return mgpu.bytewidth(ref.type.element_type)
+
+
 def row_stride(ref: Any) -> int:
     return ref.type.get_strides_and_offset()[0][0]
 
@@ -63,7 +67,7 @@ def row_stride(ref: Any) -> int:
 def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
     """Returns the address of element `row * stride + index`: 32 bits in shared memory, 64 in global."""
     kind = _int(32 if space(ref) == "shared" else 64)
-    size = mgpu.bytewidth(ref.type.element_type)
+    size = element_bytes(ref)
     found = llvm.ptrtoint(kind, mgpu.utils.memref_ptr(ref))
     for count, factor in ((row, stride * size), (index, size)):
         count = _value(count) if kind.width == 32 else arith.extsi(kind, _value(count))
@@ -80,6 +84,12 @@ def elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
     for registers in zip(*(x.registers.flat for x in arrays), strict=True):
         for i in range(arrays[0].layout.vector_length):
             yield tuple(llvm.extractelement(register, mgpu.c(i, _int(32))) for register in registers)
+
+
+def relabel(x: Any, layout: Any) -> Any:
+    """Returns the same registers of floats, in the same order, as an array in another layout."""
+    registers = x.registers.reshape(layout.registers_shape(x.shape))
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
 
 
 def assemble(bits: Sequence[Any], like: Any, dtype: DTypeLike) -> Any:

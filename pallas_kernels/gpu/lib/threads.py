@@ -1,20 +1,23 @@
-"""Gathers, scatters and atomics, in which each thread has its own address.
+"""Gathers, scatters and atomics, in which each thread has its own address, and products from registers.
 
 Pallas cannot express these, so they are inline PTX. The interpreter cannot run PTX, so
 `threads_interpreter_stub` has the same functions in plain Pallas, and `launch.threads_for` picks a module. An
 indexed ref is contiguous and counts as flat. Nothing here waits for other threads unless it says so.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.lib import ptx
 from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
+from jaxops.pallas_kernels.gpu.lib.operands import Tile
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
 
 _WRITABLE = plgpu.RefType()
@@ -120,12 +123,41 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
     return emit(x, scratch)
 
 
+def _fetch_row(
+    to: Any, source: Any, row: Any, column: Any, pieces: int, steps: tuple[int, int], on: Any
+) -> None:
+    """Starts this thread's copies of 16 bytes, from `source[row, column]` on.
+
+    They are `steps` bytes apart in shared and in global memory, and are zeros where the row is negative or
+    has ended. If `on` is given, it says whether to copy at all.
+    """
+    width = source.type.shape[1]
+    columns = steps[1] // ptx.element_bytes(source)
+    row_start = functools.partial(
+        ptx.address, source, row=row.max(ptx.integer(0)), stride=ptx.row_stride(source)
+    )
+    start = row_start(column)
+    for piece in range(pieces):
+        exists, at, offset = row >= 0, start, piece * steps[1]
+        if (piece + 1) * columns > width:  # A copy of no bytes still gets an address within the row.
+            inside = column + piece * columns < width
+            exists, at, offset = (
+                exists & inside,
+                row_start(inside.select(column + piece * columns, column * 0)),
+                0,
+            )
+        size = exists.select(ptx.integer(16), ptx.integer(0))
+        copy = f"cp.async.cg.shared.global [$0+{piece * steps[0]}], [$1+{offset}], 16, $2;"
+        ptx.asm(copy if on is None else f"@$3 {copy}", to, at, size, *[on] * (on is not None))
+
+
 def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
     """Starts `tile[i] = source[rows[i]]`, or zeros where `rows[i] < 0`. `rows` is `[64]` in `PER_ROW`.
 
-    `source` is `[n, 64 * m]` of 16 bits, in global memory, with any stride. `tile` is swizzled by 128 bytes.
+    `source` is `[n, 8 * m]` of 16 bits, in global memory, with any stride. `tile` is swizzled by 128 bytes,
+    and has up to 64 rows. If it is wider than `source`, the rest is zeros.
     """
-    columns = source.shape[1]
+    height, columns = tile.shape
 
     @_inline((READ_ONLY, PER_ROW, _SWIZZLED))
     def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
@@ -134,62 +166,76 @@ def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
         warp, lane = ptx.warp_and_lane()
         row_in_piece = lane // 4
         for band, (row,) in enumerate(ptx.elements(rows)):
-            row = ptx.integer(row)
-            size = (row >= 0).select(ptx.integer(16), ptx.integer(0))
             first_piece = (warp * 2 + band) * (columns // 64)
+            on = warp * 16 + band * 8 < height if height < 64 else None
             for half in range(2):
                 chunk = lane % 8 ^ (half * 4)  # Odd rows take their halves in the other order, for the banks.
                 to = ptx.address(tile, first_piece * 512 + row_in_piece * 64 + (chunk ^ row_in_piece) * 8)
-                start = ptx.address(
-                    source, chunk * 8, row=row.max(ptx.integer(0)), stride=ptx.row_stride(source)
-                )
-                for piece in range(columns // 64):
-                    ptx.asm(
-                        f"cp.async.cg.shared.global [$0+{1024 * piece}], [$1+{128 * piece}], 16, $2;",
-                        to,
-                        start,
-                        size,
-                    )
+                _fetch_row(to, source, ptx.integer(row), chunk * 8, columns // 64, (1024, 128), on)
 
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
 
 
 def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
-    """Like `fetch_rows`, for `[n, 64 * m]` of any type, into a tile that is not swizzled."""
-    columns = source.shape[1]
+    """Like `fetch_rows`, for any type in rows of a multiple of 16 bytes, into a tile with no swizzle."""
+    height, columns = tile.shape
     per_chunk = 16 // source.dtype.itemsize
 
     @_inline((READ_ONLY, PER_ROW, _WRITABLE))
     def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
         warp, lane = ptx.warp_and_lane()
+        column = lane % 4 * per_chunk
         for band, (row,) in enumerate(ptx.elements(rows)):
-            row, column = ptx.integer(row), lane % 4 * per_chunk
-            size = (row >= 0).select(ptx.integer(16), ptx.integer(0))
+            on = warp * 16 + band * 8 < height if height < 64 else None
             to = ptx.address(tile, column, row=warp * 16 + band * 8 + lane // 4, stride=columns)
-            start = ptx.address(source, column, row=row.max(ptx.integer(0)), stride=columns)
-            for at in range(0, 16 * columns // per_chunk, 64):
-                ptx.asm(f"cp.async.cg.shared.global [$0+{at}], [$1+{at}], 16, $2;", to, start, size)
+            _fetch_row(to, source, ptx.integer(row), column, columns // per_chunk // 4, (64, 64), on)
 
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
 
 
 def end_group_of_fetches() -> None:
-    """Closes a group of this thread's fetches, which `wait_for_fetches` counts as one."""
+    """Closes a group of this thread's fetches, which `wait_for_own_fetches` counts as one."""
     _inline(())(lambda _: ptx.asm("cp.async.commit_group;"))()
 
 
-def wait_for_fetches(but_groups: int = 0) -> None:
-    """Waits for every thread's fetches, but for its latest groups. Then wgmma may read the tiles."""
+def wait_for_own_fetches(but_groups: int = 0) -> None:
+    """Waits for this thread's fetches, but for its latest groups."""
     wait = f"cp.async.wait_group {but_groups};" if but_groups else "cp.async.wait_all;"
     _inline(())(lambda _: ptx.asm(wait))()
-    plgpu.commit_smem()
+
+
+def mma(total: Array, a: Tile | Array, b: Tile) -> Array:
+    """Returns `total + a @ b`, by `mma`. `total`, and `a` if it is in registers, are in `MATRIX`."""
+    dtype = b.ref.dtype
+    left, right = plgpu.Layout.MMA_LHS(dtype), plgpu.Layout.MMA_RHS(dtype)
+
+    def load(tile: Tile, axis: int, first: int, size: int, layout: RegisterLayout) -> Array:
+        along = pl.ds(first, size)
+        ref = tile.ref.at[:, along] if axis != tile.transposed else tile.ref.at[along]
+        return plgpu.load(Tile(ref, tile.transposed).view, layout=layout)
+
+    # Each warp needs all of `b` in registers, so it comes in pieces: 16 of its stored rows, or a swizzle of
+    # its stored columns.
+    total = plgpu.layout_cast(total, plgpu.Layout.MMA_ACC(dtype))
+    depth = b.shape[0]
+    step = 64 if b.transposed else 16
+    for first in range(0, depth, 64):
+        size = min(depth - first, 64)
+        if isinstance(a, Tile):
+            columns = load(a, 1, first, size, left)
+        else:  # Mosaic has no cast between these layouts, though their registers are the same.
+            part = a[:, first : first + size]
+            columns = _inline((MATRIX,), part, left)(lambda _, x: ptx.relabel(x, left.to_mgpu()))(part)
+        for at in range(0, size, step):
+            total = plgpu.mma(total, columns[:, at : at + step], load(b, 0, first + at, step, right))
+    return plgpu.layout_cast(total, MATRIX)
 
 
 def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
     """Emits `instruction` for each two neighbours of `values`, `[64, n]` in `MATRIX`.
 
-    In it `{at}` is their place in `ref`, `$1` and `$2` are their bits, and `$3` is whether their row is not
-    -1.
+    In it `{at}` and `{next}` are their places in `ref`, `$1` and `$2` are their bits, and `$3` is whether
+    their row is not -1.
     """
     size = ref.dtype.itemsize
 
@@ -201,7 +247,8 @@ def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
         starts = [ptx.address(ref, lane % 4 * 2, row=row, stride=stride) for row in rows]
         bits = [ptx.as_bits(value) for (value,) in ptx.elements(values)]
         for pair in range(len(bits) // 2):  # Down the thread's two rows, and then 8 columns on.
-            text = instruction.replace("{at}", f"[$0+{pair // 2 * 8 * size}]")
+            offset = pair // 2 * 8 * size
+            text = instruction.replace("{at}", f"[$0+{offset}]").replace("{next}", f"[$0+{offset + size}]")
             ptx.asm(text, starts[pair % 2], *bits[2 * pair : 2 * pair + 2], rows[pair % 2] >= 0)
 
     emit(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
@@ -214,15 +261,18 @@ def store_first_rows(ref: Ref, values: Array) -> None:
     _for_pairs(ref, jnp.where(row < ref.shape[0], row, -1), values, store)
 
 
-def add_pairs(total: Ref, rows: Array, values: Array) -> None:
+def add_pairs(total: Ref, rows: Array, values: Array, portable: bool) -> None:
     """Does `total[rows] += values` atomically. `values` is `[64, n]` in `MATRIX`.
 
     Every row must exist, since ptxas would put a branch around each atomic that has a predicate. Integers
-    have no vector atomics, so two go as one of 64 bits. Read their sums with `separate_pairs`.
+    have no vector atomics, so two go as one of 64 bits. Read their sums with `separate_pairs`. Floats have
+    them from Hopper on, so a `portable` kernel adds each by itself.
     """
     pack = "{ .reg .b32 hi; .reg .b64 both; shr.s32 hi, $1, 31; add.s32 hi, hi, $2; mov.b64 both, {$1, hi};"
     add_integers = "red.global.add.u64 {at}, both; }"
     add_floats = "red.global.add.v2.f32 {at}, {$1, $2};"
+    if portable:
+        add_floats = "red.global.add.f32 {at}, $1; red.global.add.f32 {next}, $2;"
     _for_pairs(total, rows, values, add_floats if total.dtype == jnp.float32 else f"{pack} {add_integers}")
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops._core.sizes import pad_to
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
+from jaxops.pallas_kernels.gpu.lib.operands import Tile
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 
 
@@ -31,8 +32,8 @@ def sync() -> None:
 wait_for_staging = wait_for_additions = end_group_of_fetches = sync
 
 
-def wait_for_fetches(but_groups: int = 0) -> None:
-    plgpu.commit_smem()
+def wait_for_own_fetches(but_groups: int = 0) -> None:
+    pass
 
 
 def _where(ref: Ref, index: Array, mask: Array | None) -> Any:
@@ -58,19 +59,28 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
 
 
 def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
-    tile[...] = jnp.where(
-        rows[:, None] >= 0, source[...].at[rows].get(mode="fill"), jnp.zeros((), tile.dtype)
-    )
+    rows = rows[: tile.shape[0]]
+    found = jnp.where(rows[:, None] >= 0, source[...].at[rows].get(mode="fill"), jnp.zeros((), tile.dtype))
+    tile[...] = pad_to(found, {1: tile.shape[1]})
 
 
 fetch_plain_rows = fetch_rows
+
+
+def mma(total: Array, a: Tile | Array, b: Tile) -> Array:
+    def read(x: Tile | Array) -> Array:
+        if isinstance(x, Tile):
+            return read(x.ref[...].T if x.transposed else x.ref[...])
+        return x.astype(jnp.float32)
+
+    return total + jnp.matmul(read(a), read(b), precision="highest")
 
 
 def store_first_rows(ref: Ref, values: Array) -> None:
     ref[...] = values[: ref.shape[0]]
 
 
-def add_pairs(total: Ref, rows: Array, values: Array) -> None:
+def add_pairs(total: Ref, rows: Array, values: Array, portable: bool) -> None:
     total[...] = total[...].at[rows].add(values)
 
 

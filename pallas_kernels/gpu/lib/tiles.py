@@ -14,15 +14,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._core.scaling import is_fp8
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation, row_major_layout
+from jaxops.pallas_kernels.gpu.lib.card import Card, card_refusal
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, row_major_layout
 
 # The vectors that one block has in flight: eight per thread, or 16 KiB at full width.
 BLOCK_VECTORS = 8 * 128
 
-SMEM_BYTES = 224 << 10  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
-
-# MATRIX is the layout of wgmma's accumulator. The other two hold one value for each of its rows or columns.
+# MATRIX is the layout of the tensor cores' results. The other two hold one value for each row or column.
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 BLOCKED = plgpu.Layout.TILED(plgpu.Tiling(((128, 4), (32, 4))), (-4,), (-2,), -1)
@@ -96,6 +96,25 @@ def broadcast_along(x: Array, shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), MATRIX)
 
 
+def zeros(*shape: int) -> Array:
+    """Returns float32 zeros: a `MATRIX`, or a vector in `PER_ROW`."""
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
+
+
+def widened(x: Array, card: Card) -> Array:
+    """Returns `x`, as float16 if it is fp8 and the card has no instruction that converts it."""
+    if card.converts_fp8 or not is_fp8(x.dtype):
+        return x
+    # The sign is extended, so that it lands on float16's sign whichever way the bits are shifted.
+    bits = lax.bitcast_convert_type(x, jnp.int8).astype(jnp.int16)
+    if x.dtype == jnp.float8_e5m2:  # It is the upper half of a float16.
+        return lax.bitcast_convert_type(bits << 8, jnp.float16)
+    # e4m3's exponent has one bit less, so its bias is 8 less. Its NaN, with all seven bits set, is the one
+    # value that carries into an eighth, which then sets the bit that float16's exponent lacks.
+    is_nan = ((bits & 0x7F) + 1) & 0x80
+    return lax.bitcast_convert_type(((bits & ~0x80) | is_nan) << 7, jnp.float16) * 256
+
+
 def swizzle_bytes(columns: int, dtype: DTypeLike) -> int:
     return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
 
@@ -118,8 +137,8 @@ def keep(mask: Array, x: Array) -> Array:
 
 def move_support(target: Target, dtype: DTypeLike) -> Support:
     """Says whether a kernel can move values of this type on this GPU."""
-    if generation(target) is None:
-        return Support(f"the kernel is built for A100, Hopper and Blackwell GPUs, not for {target.kind}")
+    if refusal := card_refusal(target):
+        return Support(refusal)
     names = ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
     if jnp.dtype(dtype).name not in (*names, "int8", "int16", "int32", "uint8", "uint16", "uint32"):
         return Support(f"Mosaic GPU cannot move {jnp.dtype(dtype)} values")

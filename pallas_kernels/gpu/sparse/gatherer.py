@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.lib.tiles import SMEM_BYTES, Index, Ref, rem
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, rem
 from jaxops.pallas_kernels.gpu.sparse.plan import TILE, SparseGeometry, UnitWork
 
 _RAW_STAGES = 2
@@ -28,7 +28,7 @@ def choose_stages(geometry: SparseGeometry, other_bytes: int = 0) -> int:
     raw = _RAW_STAGES * sum(n * dtype.itemsize for n, dtype in zip(lanes, _raw_types(geometry), strict=False))
     fixed = other_bytes + TILE * (2 * operands.q_terms * lanes[0] + raw)
     stage = 2 * TILE * operands.kv_terms * sum(lanes)
-    room = SMEM_BYTES // 2 if fixed + 2 * stage <= SMEM_BYTES // 2 else SMEM_BYTES
+    room = operands.card.smem_bytes // operands.card.resident_blocks(fixed + 2 * stage)
     return max(min((room - fixed) // stage, 2 if operands.staged else 4), 0)
 
 
@@ -106,18 +106,18 @@ class Gatherer:
         # A tile is announced this many steps after it is started. Any later, and announcing it would wait for
         # the readers to finish the tile before.
         lag = max(self.ring.stages - 2, 0)
-        threads = self.work.threads
+        operands = self.work.operands
 
         def step(tile: Array, slots: Array) -> None:
             self.wait_until_free(tile)
             self.fetch(tile, slots)
-            threads.end_group_of_fetches()
-            threads.wait_for_fetches(but_groups=lag)
+            operands.threads.end_group_of_fetches()
+            operands.wait_for_fetches(but_groups=lag)
             pl.when(tile >= lag)(lambda: self.announce(tile - lag))
 
         self.for_tiles(0, num_tiles, step)
         if lag:
-            threads.wait_for_fetches()
+            operands.wait_for_fetches()
             pl.loop(jnp.maximum(num_tiles - lag, 0), num_tiles)(self.announce)
 
     def convert_tiles(self, num_tiles: Array) -> None:
@@ -125,12 +125,12 @@ class Gatherer:
             return [raw.at[rem(tile, _RAW_STAGES)] for raw in self.ring.raw]
 
         def step(tile: Array, following: Array) -> None:
-            self.work.threads.wait_for_fetches()
+            self.work.operands.wait_for_fetches()
             pl.when(tile + 1 < num_tiles)(lambda: self.work.fetch_slots(following, raw_of(tile + 1)))
             self.wait_until_free(tile)
             for raw, converted in zip(raw_of(tile), self.ring.at(tile), strict=True):
-                self.convert(raw.at[0], converted)
-            plgpu.commit_smem()
+                self.work.operands.convert(raw.at[0], converted)
+            self.work.operands.commit()
             self.announce(tile)
 
         self.work.fetch_slots(self.work.load_slots(0), raw_of(0))
@@ -145,18 +145,6 @@ class Gatherer:
             return following
 
         lax.fori_loop(jnp.int32(0), num_tiles, body, self.load_slots(ahead))
-
-    def convert(self, raw: Ref, converted: Ref) -> None:
-        operands = self.work.geometry.operands
-        layout = plgpu.Layout.SMEM_GMEM_COPY((32, TILE), operands.dtype, swizzle=128)
-
-        @pl.loop(0, TILE // 32)
-        def _(band: Array) -> None:
-            for first in range(0, raw.shape[1], TILE):
-                where = (pl.ds(band * 32, 32), pl.ds(first, TILE))
-                values = plgpu.load(raw.at[where], layout=layout, optimized=False)
-                for term, part in enumerate(operands.split(values, operands.kv_terms)):
-                    converted[(term, *where)] = part
 
     def wait_until_free(self, tile: Array) -> None:
         stages = self.ring.stages

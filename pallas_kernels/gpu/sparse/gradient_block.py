@@ -11,12 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core import fixed_point
 from jaxops.pallas_kernels.common.softmax import LOG2_E
-from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
+from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
     PER_COLUMN,
     PER_ROW,
-    SMEM_BYTES,
     Ref,
     broadcast_along,
     unhoistable,
@@ -41,7 +40,7 @@ def fits(geometry: SparseGeometry) -> bool:
     operands = geometry.operands
     lanes = operands.q_terms * (geometry.lanes + geometry.value_lanes) + 2 * TILE * factor_terms(geometry)
     lanes += operands.kv_terms * sum(geometry.stored_lanes)
-    return geometry.lanes <= _MOST_LANES and 2 * TILE * lanes <= SMEM_BYTES
+    return geometry.lanes <= _MOST_LANES and 2 * TILE * lanes <= operands.card.smem_bytes
 
 
 class SparseGradScratch(NamedTuple):
@@ -110,11 +109,7 @@ class GradWarpgroup:
         return 0 if self.index == 0 else middle, lanes if self.is_last else middle
 
     def meet(self) -> None:
-        if warpgroups(self.work.geometry) == 1:
-            self.work.threads.sync()
-        else:
-            plgpu.barrier_arrive(self.shared.meeting)
-            plgpu.barrier_wait(self.shared.meeting)
+        self.work.meet(self.shared.meeting, warpgroups(self.work.geometry))
 
     def run(self) -> None:
         work = self.work
@@ -139,11 +134,13 @@ class GradWarpgroup:
             this = dataclasses.replace(self, shared=self.shared.unhoistable(tile))
             shared = this.shared
             if self.index == 0:
-                work.threads.wait_for_fetches()
+                work.operands.wait_for_fetches()
             self.meet()
             dlogits_sum = this.differentiate_softmax(tile, scale, lse, delta, dlogits_sum)
             dq = [
-                multiply(terms_of(shared.dlogits), terms_of(shared.tiles[0], columns), part)
+                self.work.operands.multiply(
+                    terms_of(shared.dlogits), terms_of(shared.tiles[0], columns), part
+                )
                 for columns, part in zip(pieces, dq, strict=True)
             ]
             self.meet()  # What is left does not read the keys, so the next can land meanwhile.
@@ -172,19 +169,21 @@ class GradWarpgroup:
         alone = self.index == 0 and self.is_last
         if self.index == 0:
             slots = self.work.load_slots(tile, PER_COLUMN)
-            logits = multiply(terms_of(shared.q), terms_of(shared.tiles[0], transposed=True))
+            logits = self.work.operands.multiply(
+                terms_of(shared.q), terms_of(shared.tiles[0], transposed=True)
+            )
             weights = jnp.exp2(logits * (scale * LOG2_E) - broadcast_along(lse, shape, 0))
             weights = jnp.where(broadcast_along(slots, shape, 1) >= 0, weights, 0.0)
             self.publish(shared.weights, weights)
         if self.is_last:
             values = terms_of(shared.tiles[-1], slice(0, self.work.geometry.value_lanes), transposed=True)
-            dweights = multiply(terms_of(shared.dout), values)
+            dweights = self.work.operands.multiply(terms_of(shared.dout), values)
         if not alone:
             self.meet()
         if self.is_last:
             if not alone:
                 first, *rest = (
-                    plgpu.load(x, layout=MATRIX).astype(jnp.float32) for x in terms_of(shared.weights)
+                    plgpu.load(x.ref, layout=MATRIX).astype(jnp.float32) for x in terms_of(shared.weights)
                 )
                 weights = sum(rest, first)
             dlogits = weights * scale * (dweights - broadcast_along(delta, shape, 0))
@@ -194,11 +193,11 @@ class GradWarpgroup:
         return dlogits_sum
 
     def publish(self, ref: Ref, values: Array) -> Array:
-        """Stores `values` in shared memory as 16-bit terms for wgmma, and returns the leading term."""
-        parts = self.work.geometry.operands.split(values, ref.shape[0])
+        """Stores `values` in shared memory as 16-bit terms to multiply, and returns the leading term."""
+        parts = self.work.operands.split(values, ref.shape[0])
         for term, part in enumerate(parts):
             ref[term] = part
-        plgpu.commit_smem()
+        self.work.operands.commit()
         return parts[0]
 
     def add_rows(self, rows: Array) -> None:
@@ -227,7 +226,9 @@ class GradWarpgroup:
         band = None
         columns = pl.ds(index * TILE, TILE)
         for factors, heads in products:
-            band = multiply(terms_of(factors, transposed=True), terms_of(heads, columns), band)
+            band = self.work.operands.multiply(
+                terms_of(factors, transposed=True), terms_of(heads, columns), band
+            )
         assert band is not None
         limbs = [band]
         if per_unit is not None:
@@ -235,4 +236,6 @@ class GradWarpgroup:
                 band * broadcast_along(per_unit, band.shape, 0), sums.shape[0], self.terms
             )
         for limb, values in enumerate(limbs):
-            self.work.threads.add_pairs(sums.at[limb, :, columns], rows, values)
+            self.work.threads.add_pairs(
+                sums.at[limb, :, columns], rows, values, self.work.operands.card.portable
+            )

@@ -1,8 +1,8 @@
-"""The target of the indexer's loss for Hopper: each slot's attention weight, summed over heads.
+"""The target of the indexer's loss on a GPU: each slot's attention weight, summed over heads.
 
 One block owns up to 128 heads of one query, 64 for each of two warpgroups, so that they share the keys which
 a third gathers. Wide keys pass through the ring in pieces. If no log-sum-exp is given, a first sweep over the
-slots finds it. In the last, slots take wgmma's M axis, so the sum over heads stays within a thread but for
+slots finds it. In the last, slots are the products' rows, so the sum over heads stays within a thread but for
 two shuffles. XLA adds the units of a query and takes the divergence, on `[T, K]` values. Gathering from L2
 bounds it, except with 128 heads a key, where the tensor cores are about as busy.
 
@@ -23,13 +23,13 @@ from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.config import config_for
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
-from jaxops.pallas_kernels.gpu.lib.launch import launch, store, threads_for
-from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
+from jaxops.pallas_kernels.common.softmax import LOG2_E
+from jaxops.pallas_kernels.gpu.lib.launch import launch, store
+from jaxops.pallas_kernels.gpu.lib.operands import terms_of
+from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     PER_COLUMN,
     PER_ROW,
-    SMEM_BYTES,
     Index,
     Ref,
     broadcast_along,
@@ -45,6 +45,7 @@ from jaxops.pallas_kernels.gpu.sparse.plan import (
     UnitWork,
     refusal,
     too_large,
+    without_empty_slots,
 )
 
 
@@ -67,7 +68,7 @@ def choose_tiling(geometry: SparseGeometry) -> _MassTiling | None:
     operands = geometry.operands
     spans = geometry.lanes // TILE
     for units in (2, 1) if geometry.head_tiles % 2 == 0 else (1,):
-        room = SMEM_BYTES // (2 * TILE) - units * operands.q_terms * geometry.lanes
+        room = operands.card.smem_bytes // (2 * TILE) - units * operands.q_terms * geometry.lanes
         for pieces in (n for n in range(1, spans + 1) if spans % n == 0):
             width = geometry.lanes // pieces
             if (stages := min(room // (operands.kv_terms * width), 4)) >= 3:
@@ -77,14 +78,15 @@ def choose_tiling(geometry: SparseGeometry) -> _MassTiling | None:
 
 def support(spec: SparseSpec, target: Target) -> Support:
     return Support(
-        refusal(target, spec) or (None if choose_tiling(SparseGeometry.of(spec)) else too_large(spec))
+        refusal(target, spec)
+        or (None if choose_tiling(SparseGeometry.of(target, spec)) else too_large(target, spec))
     )
 
 
 def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
     attention = args.attention
     spec = attention.spec
-    geometry = SparseGeometry.of(spec)
+    geometry = SparseGeometry.of(target, spec)
     tables = Tables.of(geometry, attention)
     find_lse = args.lse is None
 
@@ -124,7 +126,7 @@ def _unit_mass(
         first = lax.axis_index("block") * tiling.units
 
         def of(unit: Index) -> _Warpgroup:
-            work = UnitWork(geometry, threads_for(target), tables, lists, first + unit)
+            work = UnitWork(geometry, tables, lists, first + unit)
             return _Warpgroup(work, ring, tiling, sweeps=1 + find_lse)
 
         def consume() -> None:
@@ -189,6 +191,7 @@ class _Warpgroup(Gatherer):
 
     def logits(self, q: Ref, tile: Array, steps: Array, heads_first: bool) -> Array:
         """Returns a tile's logits in base 2. `tile` keeps counting from one sweep to the next."""
+        multiply = self.work.operands.multiply
         products: Any = None
         for piece in range(self.tiling.pieces):
             step = tile * self.tiling.pieces + piece
@@ -205,25 +208,15 @@ class _Warpgroup(Gatherer):
         work = self.work
         steps = self.steps()
 
-        def add(tile: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            previous_max, denominator = state
+        def add(tile: Array, softmax: Softmax) -> Softmax:
             slots = work.load_slots(tile, PER_COLUMN)
-            logits = self.logits(q, tile, steps, heads_first=True)
-            logits += broadcast_along(jnp.where(slots >= 0, 0.0, jnp.float32(-jnp.inf)), logits.shape, 1)
-            running_max = jnp.maximum(previous_max, logits.max(axis=1))
-            weights = jnp.exp2(logits - broadcast_along(running_max, logits.shape, 0))
-            return running_max, denominator * jnp.exp2(previous_max - running_max) + weights.sum(axis=1)
+            return softmax.add(without_empty_slots(self.logits(q, tile, steps, heads_first=True), slots))[0]
 
-        sinks = work.load_per_head(sinks_ref, PER_ROW, 0.0) * LOG2_E
-        running_max = jnp.maximum(sinks, FLOOR)
-        running_max, denominator = lax.fori_loop(
-            jnp.int32(0), work.tiles(), add, (running_max, jnp.exp2(sinks - running_max))
-        )
+        sinks = work.load_per_head(sinks_ref, PER_ROW, 0.0)
+        softmax = lax.fori_loop(jnp.int32(0), work.tiles(), add, Softmax.start(sinks))
         # The result is held by row and is needed by column, so it passes through shared memory.
-        store(
-            transposed_lse,
-            jnp.where(work.heads(PER_ROW)[1], running_max + jnp.log(denominator) * LOG2_E, jnp.inf),
-        )
+        lse = softmax.running_max + jnp.log(softmax.denominator) * LOG2_E
+        store(transposed_lse, jnp.where(work.heads(PER_ROW)[1], lse, jnp.inf))
         work.threads.sync()
         return plgpu.load(transposed_lse, layout=PER_COLUMN, optimized=False)
 

@@ -1,4 +1,4 @@
-"""The warm-up loss for Hopper: the dense steps of `jaxops._core.warmup`, as streams of 64 x 64 products.
+"""The warm-up loss on a GPU: the dense steps of `jaxops._core.warmup`, as streams of 64 x 64 products.
 
 A block, one warpgroup, keeps one or two tiles of queries or keys in shared memory and streams the other's
 past them: keys for a head's log-sum-exp and for its `u`, and heads for a tile of summed terms and for a tile
@@ -27,8 +27,10 @@ from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation, multiprocessors, store
-from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
+from jaxops.pallas_kernels.gpu.lib.card import card_for, card_refusal
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, store
+from jaxops.pallas_kernels.gpu.lib.operands import terms_of
+from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
     PER_COLUMN,
@@ -37,6 +39,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     block_index,
     broadcast_along,
     div,
+    zeros,
 )
 from jaxops.pallas_kernels.gpu.sparse.tile_stream import TILE, TileStream, fits, run_streams
 
@@ -52,8 +55,8 @@ class Config:
 
 
 def support(spec: WarmupSpec, target: Target) -> Support:
-    if generation(target) != 9:
-        return Support(f"the kernel needs Hopper's wgmma, which {target.kind} lacks")
+    if refusal := card_refusal(target):
+        return Support(refusal)
     if spec.index_q.shape[3] > 256:
         return Support(
             f"indexer heads of size {spec.index_q.shape[3]} do not fit in registers; the limit is 256"
@@ -63,8 +66,8 @@ def support(spec: WarmupSpec, target: Target) -> Support:
             f"{spec.k.shape[1]} keys are too many for a tile's 32-bit offsets; the limit is {_MOST_KEYS}"
         )
     for queries, keys in ((spec.index_q, spec.index_k), (spec.q, spec.k)):
-        if not fits(queries, keys):
-            return Support(f"tiles of {keys.dtype} keys of size {keys.shape[-1]} do not fit in shared memory")
+        if not fits(target, queries, keys):
+            return Support(card_for(target).no_room(f"tiles of {keys.dtype} keys of size {keys.shape[-1]}"))
     return Support()
 
 
@@ -84,16 +87,12 @@ def _load(ref: Ref, layout: RegisterLayout) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def _zeros(*shape: int) -> Array:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), MATRIX if len(shape) == 2 else PER_ROW)
-
-
 def _whole_tiles(x: Array, *axes: int) -> Array:
     return pad_to(x, {axis: round_up(x.shape[axis], TILE) for axis in axes})
 
 
-def _heads_in_a_set(pairs: Pairs) -> int:
-    return 2 if pairs.q.shape[2] // pairs.k.shape[2] % 2 == 0 and fits(pairs.q, pairs.k, 2) else 1
+def _heads_in_a_set(target: Target, pairs: Pairs) -> int:
+    return 2 if pairs.q.shape[2] // pairs.k.shape[2] % 2 == 0 and fits(target, pairs.q, pairs.k, 2) else 1
 
 
 @dataclasses.dataclass
@@ -112,30 +111,22 @@ class Steps:
             start, end = (_load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
             scale = stream.scale[0] * LOG2_E
 
-            def add(key_tile: Array, z: Array, _: Ref, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                # The state is the running maximum and the denominator of an online softmax, in base 2.
-                previous_max, denominator = state
+            def add(key_tile: Array, z: Array, _: Ref, softmax: Softmax) -> Softmax:
                 key = key_tile * TILE + plgpu.broadcasted_iota(jnp.int32, _SQUARE, 1, layout=MATRIX)
                 visible = (key >= broadcast_along(start, _SQUARE, 0)) & (
                     key < broadcast_along(end, _SQUARE, 0)
                 )
-                logits = jnp.where(visible, z * scale, -jnp.inf)
-                running_max = jnp.maximum(previous_max, logits.max(axis=1))
-                weights = jnp.exp2(logits - broadcast_along(running_max, _SQUARE, 0))
-                return running_max, denominator * jnp.exp2(previous_max - running_max) + weights.sum(axis=1)
+                return softmax.add(jnp.where(visible, z * scale, -jnp.inf))[0]
 
-            found = stream.over_keys(
-                sequence, heads, tile, add, (_zeros(TILE) + FLOOR, _zeros(TILE)), lambda i: i
-            )
-            for head, (running_max, denominator) in zip(stream.members(heads), found, strict=True):
-                store(
-                    lse_ref.at[sequence, head, _tile(tile)], running_max * (1 / LOG2_E) + jnp.log(denominator)
-                )
+            nothing = Softmax(zeros(TILE) + FLOOR, zeros(TILE))
+            found = stream.over_keys(sequence, heads, tile, add, nothing, lambda i: i)
+            for head, softmax in zip(stream.members(heads), found, strict=True):
+                store(lse_ref.at[sequence, head, _tile(tile)], softmax.lse)
 
         batch, num_queries, num_heads, _ = pairs.q.shape
         shape = (batch, num_heads, round_up(num_queries, TILE))
         ranges = [_whole_tiles(x, 1) for x in (pairs.start, pairs.end)]
-        lse = self._run("dense_lse", kernel, pairs, shape, TILE, _heads_in_a_set(pairs), *ranges)
+        lse = self._run("dense_lse", kernel, pairs, shape, TILE, _heads_in_a_set(self.target, pairs), *ranges)
         return lse[..., :num_queries]
 
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
@@ -153,13 +144,13 @@ class Steps:
 
             @pl.when(stream.sees(sequence, tile, key_tiles))
             def _() -> None:
-                found = stream.over_heads(sequence, tile, key_tiles, load, add, [_zeros(*_SQUARE)] * resident)
+                found = stream.over_heads(sequence, tile, key_tiles, load, add, [zeros(*_SQUARE)] * resident)
                 for key_tile, sums in zip(stream.members(key_tiles), found, strict=True):
                     store(sums_ref.at[sequence, _tile(tile), _tile(key_tile)], sums)
 
         batch, num_queries, _, _ = pairs.q.shape
         num_keys = pairs.k.shape[1]
-        resident = 2 if num_keys > TILE and fits(pairs.q, pairs.k, 2) else 1
+        resident = 2 if num_keys > TILE and fits(self.target, pairs.q, pairs.k, 2) else 1
         shape = (batch, round_up(num_queries, TILE), round_up(num_keys, resident * TILE))
         sums = self._run(
             f"dense_{term}", kernel, pairs, shape, TILE * TILE, resident, _whole_tiles(per_head, 2)
@@ -172,13 +163,13 @@ class Steps:
         lanes = round_up(dim, TILE)
         dy = _whole_tiles(dy, 1, 2)
         # Few keys would leave the GPU idle, so the queries are dealt out to blocks whose sums XLA adds.
-        blocks = config_for(Config, self.target).waves * multiprocessors(self.target)
+        blocks = config_for(Config, self.target).waves * card_for(self.target).multiprocessors
         splits = max(min(blocks // (batch * dy.shape[2] // TILE), dy.shape[1] // TILE), 1)
 
         def add_active(stream: TileStream, factor: Array, z: Array, streamed: Ref, total: Array) -> Array:
             # A NaN counts as active, so that it shows.
             active = stream.operands.split(jnp.where(z <= 0, 0.0, factor), streamed.shape[0])
-            return multiply(active, terms_of(streamed), total)
+            return stream.operands.multiply(active, terms_of(streamed), total)
 
         def of_queries(stream: TileStream, dy_ref: Ref, u_ref: Ref) -> None:
             sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
@@ -187,7 +178,7 @@ class Steps:
                 return _load(dy_ref.at[sequence, _tile(tile), _tile(key_tile)], MATRIX)
 
             add = functools.partial(add_active, stream)
-            found = stream.over_keys(sequence, heads, tile, add, _zeros(TILE, lanes), load)
+            found = stream.over_keys(sequence, heads, tile, add, zeros(TILE, lanes), load)
             for head, u in zip(stream.members(heads), found, strict=True):
                 store(u_ref.at[sequence, _tile(tile), head], u)
 
@@ -207,11 +198,11 @@ class Steps:
                 return stream.over_heads(sequence, tile, key_tile, load, add, [dk], keys_first=True)[0]
 
             tiles = div(stream.query_tiles - 1 - split, splits) + 1
-            dk = lax.fori_loop(jnp.int32(0), tiles, add_queries, _zeros(TILE, lanes))
+            dk = lax.fori_loop(jnp.int32(0), tiles, add_queries, zeros(TILE, lanes))
             store(dk_ref.at[split, sequence, _tile(key_tile)], dk)
 
         # Two heads' sums fit in registers only if they are narrow.
-        resident = _heads_in_a_set(pairs) if lanes * pairs.q.dtype.itemsize <= 256 else 1
+        resident = _heads_in_a_set(self.target, pairs) if lanes * pairs.q.dtype.itemsize <= 256 else 1
         u = self._run(
             "dense_dq", of_queries, pairs, (batch, dy.shape[1], num_heads, lanes), TILE * lanes, resident, dy
         )

@@ -1,4 +1,4 @@
-"""Paged sparse attention for Hopper: `sparse_attention`'s kernel, whose table of rows is the whole pool.
+"""Paged sparse attention on a GPU: `sparse_attention`'s kernel, whose table of rows is the whole pool.
 
 Pages of another type than the queries land in a ring of their own, and the gathering warpgroup converts them.
 Decode is bound by reading the selected tokens, and at a small batch by latency.
@@ -30,16 +30,18 @@ def _readable(layout: PageLayout) -> PageLayout:
 
 
 def support(spec: PagedSparseSpec, target: Target) -> Support:
-    fits = forward.stages(SparseGeometry.of(spec.sparse, spec.layouts[0].page_size))
+    fits = forward.choose_kernel(SparseGeometry.of(target, spec.sparse, spec.layouts[0].page_size))
     drawback = next(filter(None, (copy_drawback(x, _readable(x)) for x in spec.layouts)), None)
-    return Support(refusal(target, spec.sparse) or (None if fits else too_large(spec.sparse)), drawback)
+    return Support(
+        refusal(target, spec.sparse) or (None if fits else too_large(target, spec.sparse)), drawback
+    )
 
 
 def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
     pages_of_slots, offsets = args.locate_slots()
     _, num_pages, num_groups, page_size, _ = args.k.shape
     shape = args.q.shape
-    geometry = SparseGeometry.of(args.spec, page_size)
+    geometry = SparseGeometry.of(target, args.spec, page_size)
     stored = [pool.converted(_readable(pool.layout)).data for pool in (args.k, args.v) if pool is not None]
     tables = Tables(
         geometry.table(geometry.by_unit(args.q), geometry.operands.q_terms),

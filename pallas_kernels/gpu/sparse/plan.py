@@ -16,17 +16,25 @@ from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec, filled_til
 from jaxops._core.chunks import Chunk
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, generation
+from jaxops.pallas_kernels.gpu.lib.card import card_for
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
-from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div, move_support, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib.tiles import (
+    PER_ROW,
+    Index,
+    Ref,
+    broadcast_along,
+    div,
+    move_support,
+    rem,
+    swizzled,
+)
 
-# A tile has this many slots and heads, either of which may be wgmma's M. A swizzle spans as many channels.
+# A tile has this many slots and heads, each the rows of some product. A swizzle spans as many channels.
 TILE = 64
 
 
 def refusal(target: Target, spec: SparseSpec) -> str | None:
-    if generation(target) != 9:
-        return f"the kernel needs Hopper's wgmma, which {target.kind} lacks"
     if spec.rows >= 1 << 31:
         return f"{spec.rows} keys, counting each head's, are too many for 32-bit row numbers"
     return (
@@ -35,9 +43,14 @@ def refusal(target: Target, spec: SparseSpec) -> str | None:
     )
 
 
-def too_large(spec: SparseSpec) -> str:
+def too_large(target: Target, spec: SparseSpec) -> str:
     sizes = f"keys of size {spec.dim}" + f" and values of size {spec.value_dim}" * (spec.value_dim > 0)
-    return f"tiles of {spec.k_dtype} {sizes} do not fit in shared memory and registers"
+    return card_for(target).no_room(f"tiles of {spec.k_dtype} {sizes}") + " and its registers"
+
+
+def without_empty_slots(logits: Array, slots: Array) -> Array:
+    """Sets the columns of `[heads, slots]` logits to -inf where `slots`, in `PER_COLUMN`, is negative."""
+    return logits + broadcast_along(jnp.where(slots >= 0, 0.0, jnp.float32(-jnp.inf)), logits.shape, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +65,11 @@ class SparseGeometry:
 
     @classmethod
     def of(
-        cls, spec: SparseSpec, page_rows: int | None = None, allow_float16: bool = True
+        cls, target: Target, spec: SparseSpec, page_rows: int | None = None, allow_float16: bool = True
     ) -> "SparseGeometry":
-        operands = Operands.of(spec.q_dtype, spec.k_dtype, spec.v_dtype or spec.k_dtype, allow_float16)
+        operands = Operands.of(
+            target, spec.q_dtype, spec.k_dtype, spec.v_dtype or spec.k_dtype, allow_float16
+        )
         return cls(
             spec, dataclasses.replace(operands, staged=operands.staged and bool(page_rows)), page_rows or 1
         )
@@ -162,10 +177,17 @@ class UnitWork:
     """One part of one unit's slots, as a kernel sees it."""
 
     geometry: SparseGeometry
-    threads: ModuleType
     tables: Tables
     lists: Lists
     item: Array
+
+    @property
+    def operands(self) -> Operands:
+        return self.geometry.operands
+
+    @property
+    def threads(self) -> ModuleType:
+        return self.operands.threads
 
     @property
     def place(self) -> tuple[Array, Array, Array]:
@@ -178,13 +200,21 @@ class UnitWork:
     def group(self) -> Array:
         return div(self.place[2], self.geometry.head_tiles)
 
+    def meet(self, barrier: Ref, warpgroups: int) -> None:
+        """Waits for every warp of the block. `barrier` counts its warpgroups."""
+        if warpgroups == 1:
+            self.threads.sync()
+        else:
+            plgpu.barrier_arrive(barrier)
+            plgpu.barrier_wait(barrier)
+
     def tiles(self) -> Array:
         return self.lists.tiles[self.place[:2]]
 
-    def load_slots(self, tile: Index, layout: RegisterLayout = PER_ROW) -> Array:
+    def load_slots(self, tile: Index, layout: RegisterLayout = PER_ROW, size: int = TILE) -> Array:
         """Loads a tile of `Lists.rows`. Past the end it loads the last one."""
-        tile = jnp.minimum(tile, self.lists.rows.shape[2] // TILE - 1)
-        slots = self.lists.rows.at[(*self.place[:2], pl.ds(tile * TILE, TILE))]
+        tile = jnp.minimum(tile, self.lists.rows.shape[2] // size - 1)
+        slots = self.lists.rows.at[(*self.place[:2], pl.ds(tile * size, size))]
         return plgpu.load(slots, layout=layout, optimized=False)
 
     def rows_in_group(self, slots: Array, origin: Index = 0) -> Array:
@@ -210,7 +240,7 @@ class UnitWork:
     def fetch_slots(self, slots: Array, buffers: list[Ref], columns: pl.Slice | None = None) -> None:
         """Starts to copy the keys and the values of a tile of slots. An empty one gets zeros."""
         rows = self.rows_in_group(slots, self.lists.origin[1])
-        fetch = self.threads.fetch_plain_rows if self.geometry.operands.staged else self.threads.fetch_rows
+        fetch = self.threads.fetch_plain_rows if self.operands.staged else self.threads.fetch_rows
         for table, buffer in zip(self.tables.stored, buffers, strict=True):
             for term in range(table.shape[0]):
                 fetch(

@@ -1,9 +1,9 @@
-"""Sparse attention's forward pass for Hopper.
+"""Sparse attention's forward pass on a GPU.
 
-One block owns up to 64 heads of one query, which stay in shared memory, and walks its slots 64 at a time. One
-warpgroup gathers their keys into a ring with asynchronous copies, and a second runs the online softmax.
-Values wider than 256 are accumulated by two more, so that one tile's logits overlap the last one's values.
+One block owns up to 64 heads of one query, which stay in shared memory, and walks its slots a tile at a time.
+Their keys are gathered into a ring with asynchronous copies, under the online softmax of the tile before.
 Latent values are read from the keys' own tile. Few queries are cut into parts by slot, which XLA merges.
+`hopper_forward` and `portable_forward` are the kernels.
 
 Each gathered byte meets at most 64 heads, so gathering from L2 bounds it, except in the latent form, where
 the tensor cores are about as busy.
@@ -23,12 +23,13 @@ from jaxops.pallas_kernels.gpu.sparse.plan import Lists, SparseGeometry, Tables,
 
 def support(spec: SparseSpec, target: Target) -> Support:
     return Support(
-        refusal(target, spec) or (None if forward.stages(SparseGeometry.of(spec)) else too_large(spec))
+        refusal(target, spec)
+        or (None if forward.choose_kernel(SparseGeometry.of(target, spec)) else too_large(target, spec))
     )
 
 
 def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, Array]:
-    geometry = SparseGeometry.of(args.spec)
+    geometry = SparseGeometry.of(target, args.spec)
     shape = args.q.shape
     parts = forward.choose_parts(geometry, shape[0] * shape[1], target)
     lists = Lists.of_chunk(args, Chunk.whole(shape), parts)

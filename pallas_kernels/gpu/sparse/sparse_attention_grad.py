@@ -1,4 +1,4 @@
-"""Sparse attention's backward pass for Hopper.
+"""Sparse attention's backward pass on a GPU.
 
 One block owns up to 64 heads of one query, and walks its slots 64 at a time. The queries, their cotangents
 and one tile of keys fill shared memory, and `dq` fills the registers of one or two warpgroups. Each tile's
@@ -51,19 +51,21 @@ class Config:
     """The most slots in one chunk, counted once for each unit."""
 
 
-def _geometry(spec: SparseSpec) -> SparseGeometry:
-    return SparseGeometry.of(spec, allow_float16=False)  # A gradient can be too small for float16.
+def _geometry(target: Target, spec: SparseSpec) -> SparseGeometry:
+    return SparseGeometry.of(target, spec, allow_float16=False)  # A gradient can be too small for float16.
 
 
 def support(spec: SparseSpec, target: Target) -> Support:
-    return Support(refusal(target, spec) or (None if fits(_geometry(spec)) else too_large(spec)))
+    return Support(
+        refusal(target, spec) or (None if fits(_geometry(target, spec)) else too_large(target, spec))
+    )
 
 
 def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
     forward = args.forward
     spec = forward.spec
     stored = [x for x in (forward.k, forward.v) if x is not None]
-    geometry = _geometry(spec)
+    geometry = _geometry(target, spec)
     tables = Tables.of(geometry, forward)
     dout = geometry.table(geometry.by_unit(args.cotangents.dout), geometry.operands.q_terms)
     config = config_for(Config, target)
@@ -183,7 +185,7 @@ def _run(
             @pl.when(lax.axis_index("warpgroup") == index)
             def _(index: int = index) -> None:
                 def of(item: Array) -> GradWarpgroup:
-                    work = UnitWork(geometry, threads, tables, lists, item)
+                    work = UnitWork(geometry, tables, lists, item)
                     return GradWarpgroup(work, index, shared, inputs, terms, dq, total, sums)
 
                 threads.for_own_items(items, lambda item: of(item).run(), between=of(jnp.int32(0)).meet)

@@ -2,7 +2,7 @@
 
 It finds what that kernel must know before it starts: each head's `excess`, which corrects a `delta` that was
 taken from a rounded output, and a bound on each slot's rows of `dk` and `dv`, which gives their fixed-point
-units. One block, a single warpgroup, owns a unit. Slots take wgmma's M axis, so the sums over heads stay
+units. One block, a single warpgroup, owns a unit. Slots are the products' rows, so the sums over heads stay
 within a thread but for two shuffles. Gathering the keys from L2 bounds it.
 """
 
@@ -16,8 +16,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
-from jaxops.pallas_kernels.gpu.lib.launch import launch, store, threads_for
-from jaxops.pallas_kernels.gpu.lib.operands import multiply, terms_of
+from jaxops.pallas_kernels.gpu.lib.launch import launch, store
+from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, Ref, broadcast_along, unhoistable
 from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Lists, SparseGeometry, Tables, UnitWork
 
@@ -62,7 +62,7 @@ def survey(
         dout: Ref,
         stored: list[Ref],
     ) -> None:
-        work = UnitWork(geometry, threads_for(target), tables, lists, lax.axis_index("block"))
+        work = UnitWork(geometry, tables, lists, lax.axis_index("block"))
         query, _, unit = work.place
         num_tiles = work.tiles()
         scale = tables.logit_scale[work.group] * LOG2_E
@@ -79,11 +79,11 @@ def survey(
         def step(tile: Array, excess: Array) -> Array:
             filled = work.load_slots(tile)
             following = work.load_slots(tile + 1)
-            work.threads.wait_for_fetches()
+            operands.wait_for_fetches()
             queries, cotangents, rows = unhoistable((q, dout, stored), tile)
-            logits = multiply(terms_of(rows[0]), terms_of(queries, transposed=True))
+            logits = operands.multiply(terms_of(rows[0]), terms_of(queries, transposed=True))
             values = terms_of(rows[-1], slice(0, geometry.value_lanes))
-            dweights = multiply(values, terms_of(cotangents, transposed=True))
+            dweights = operands.multiply(values, terms_of(cotangents, transposed=True))
             work.threads.sync()  # Every warp is done with the keys, so the next can land meanwhile.
             pl.when(tile + 1 < num_tiles)(lambda: work.fetch_slots(following, stored))
 

@@ -5,7 +5,6 @@ A set is the one or two tiles that stay in shared memory, and share each streame
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -19,23 +18,24 @@ from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
 from jaxops._core.warmup import Pairs
 from jaxops.pallas_kernels.common.types import Shaped
-from jaxops.pallas_kernels.gpu.lib.launch import launch, threads_for
-from jaxops.pallas_kernels.gpu.lib.operands import Operands, multiply, terms_of
-from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, SMEM_BYTES, Ref, div, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.lib.operands import Operands, terms_of
+from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, div, rem, swizzled
 
 TILE = 64
 Step = Callable[[Any, Array, Ref, Any], Any]
 """A step maps what `load` gave, the products, the streamed tile and the state to the next state."""
 
 
-def _operands(q: Shaped, k: Shaped) -> tuple[Operands, int]:
+def _operands(target: Target, q: Shaped, k: Shaped) -> tuple[Operands, int]:
     # A gradient can be too small for float16.
-    operands = Operands.of(q.dtype, k.dtype, k.dtype, allow_float16=False)
+    operands = Operands.of(target, q.dtype, k.dtype, k.dtype, allow_float16=False)
     return operands, max(operands.q_terms, operands.kv_terms)
 
 
-def fits(q: Shaped, k: Shaped, resident: int = 1) -> bool:
-    return (2 + resident) * 2 * _operands(q, k)[1] * TILE * round_up(q.shape[-1], TILE) <= SMEM_BYTES
+def fits(target: Target, q: Shaped, k: Shaped, resident: int = 1) -> bool:
+    operands, terms = _operands(target, q, k)
+    return (2 + resident) * 2 * terms * TILE * round_up(q.shape[-1], TILE) <= operands.card.smem_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,6 @@ class TileStream:
     """One block's view of the operands, with its resident tiles and a ring of two streamed ones."""
 
     operands: Operands
-    threads: ModuleType
     q: Ref
     """The queries, `[terms, B, T, H, lanes]`."""
     k: Ref
@@ -135,7 +134,7 @@ class TileStream:
 
         @pl.when(first < stop)
         def _() -> None:
-            self.threads.sync()  # Every warp is done with the buffers.
+            self.operands.threads.sync()  # Every warp is done with the buffers.
             for place, buffer in zip(resident, self.resident, strict=True):
                 self._fetch(place, buffer)
             self._fetch(streamed(first), self.ring.at[rem(first, 2)])
@@ -143,12 +142,17 @@ class TileStream:
         def body(i: Array, states: list[Any]) -> list[Any]:
             loaded = load(i)
             tile = self.ring.at[rem(i, 2)]
-            self.threads.wait_for_fetches()
+            self.operands.wait_for_fetches()
             pl.when(i + 1 < stop)(lambda: self._fetch(streamed(i + 1), self.ring.at[rem(i + 1, 2)]))
 
             def advance(buffer: Ref, state: Any) -> Any:
                 rows, columns = (buffer, tile) if resident_first else (tile, buffer)
-                return step(loaded, multiply(terms_of(rows), terms_of(columns, transposed=True)), tile, state)
+                return step(
+                    loaded,
+                    self.operands.multiply(terms_of(rows), terms_of(columns, transposed=True)),
+                    tile,
+                    state,
+                )
 
             return list(map(advance, self.resident, states))
 
@@ -159,7 +163,7 @@ class TileStream:
         token = tile * TILE + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
         rows = jnp.where(token < source.shape[2], token, -1)
         for term in range(buffer.shape[0]):
-            self.threads.fetch_rows(source.at[term, sequence, :, head], rows, buffer.at[term])
+            self.operands.threads.fetch_rows(source.at[term, sequence, :, head], rows, buffer.at[term])
 
 
 def run_streams(
@@ -173,7 +177,7 @@ def run_streams(
     target: Target,
 ) -> Array:
     """Runs `kernel(stream, *inputs, result)` in each block."""
-    operands, terms = _operands(pairs.q, pairs.k)
+    operands, terms = _operands(target, pairs.q, pairs.k)
     lanes = round_up(pairs.q.shape[3], TILE)
     q, k = (
         jnp.stack(operands.split_outside_kernel(pad_to(x, {3: lanes}), terms)) for x in (pairs.q, pairs.k)
@@ -186,9 +190,7 @@ def run_streams(
 
     def body(tables: list[Ref], inputs: Sequence[Ref], result: Ref, resident: list[Ref], ring: Ref) -> None:
         q, k, ranges, scale = tables
-        kernel(
-            TileStream(operands, threads_for(target), q, k, ranges, scale, resident, ring), *inputs, result
-        )
+        kernel(TileStream(operands, q, k, ranges, scale, resident, ring), *inputs, result)
 
     return launch(
         body,

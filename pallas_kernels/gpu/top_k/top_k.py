@@ -19,7 +19,8 @@ from jaxops._core.config import config_for, setting
 from jaxops._core.ranks import unrank
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, multiprocessors, threads_for
+from jaxops.pallas_kernels.gpu.lib.card import card_for
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, threads_for
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, div, move_support
 from jaxops.pallas_kernels.gpu.top_k.selection import PER_THREAD, TILE, SelectionScratch, Selector
 
@@ -65,7 +66,7 @@ def select(x: Array, ranges: Array | None, selection: Selection, target: Target)
     k = min(selection.k, x.shape[1])
     source = None if x.dtype == jnp.int32 else x
     inputs = _Inputs(x, ranges, None, None)
-    wanted = multiprocessors(target) * config_for(Config, target).waves // len(x)
+    wanted = card_for(target).multiprocessors * config_for(Config, target).waves // len(x)
     # A further launch pays if it sees a quarter of the row at most, and each part is a quarter at most.
     while (parts := min(wanted, inputs.rows.shape[1] // (4 * max(k, TILE // 2)))) >= 4:
         ranks, origins = _run(inputs, parts, Selection(k, sorted=False), jnp.int32, target)

@@ -20,8 +20,6 @@ from tests.compile.gpu_compiler import GPUS, compile_on
 from tests.support.ptx.machine import execute
 from tests.support.ptx.memory import TensorMap
 
-# With few multiprocessors, few blocks fill the GPU.
-TARGET = Target("gpu", GPUS["h100"][0], cores=4)
 _kernel, _get_tma_desc = plgpu.kernel, launch_context.LaunchContext._get_tma_desc
 _mentions = itertools.count()  # No kernel is like another, so none comes from a cache without its PTX.
 _argument_of = launch_context._find_kernel_argument_for_gmem_ref
@@ -62,7 +60,7 @@ def parameters(ptx):
     return [loaded[register] for register in re.findall(r"// buffer (%\w+)", ptx)]
 
 
-def emulated_kernel(body, *, out_type=(), scratch_types=(), grid, **options):
+def emulated_kernel(gpu, body, *, out_type=(), scratch_types=(), grid, **options):
     def run(*args):
         (leaves, tree), (outputs, out_tree), watcher = (
             jax.tree.flatten(args),
@@ -83,7 +81,7 @@ def emulated_kernel(body, *, out_type=(), scratch_types=(), grid, **options):
         kernel = _kernel(mentioning, out_type=results, scratch_types=scratch_types, grid=grid, **options)
         describe = functools.partialmethod(lambda *args, **options: watcher.describe(*args, **options))
         with mock.patch.object(launch_context.LaunchContext, "_get_tma_desc", describe):
-            _, (report,) = compile_on("h100", Case(kernel, lambda _: arrays))
+            _, (report,) = compile_on(gpu, Case(kernel, lambda _: arrays))
 
         def on_host(*given):
             found = []
@@ -93,9 +91,8 @@ def emulated_kernel(body, *, out_type=(), scratch_types=(), grid, **options):
                 execute(report.ptx, named, watcher.tensor_maps, *grid, backwards)
                 found.append(buffers[len(arrays) :])
             for first, second in zip(*found, strict=True):
-                if (
-                    "red.global.add.v2.f32" in report.ptx and first.dtype == np.float32
-                ):  # These round in turn.
+                # Atomic additions of floats round in turn.
+                if re.search(r"red\.global\.add\S*\.f32", report.ptx) and first.dtype == np.float32:
                     np.testing.assert_allclose(first, second, atol=1e-5 * np.abs(np.nan_to_num(first)).max())
                 else:
                     as_bytes = (x.view(np.uint8) for x in (first, second))
@@ -113,10 +110,11 @@ def emulated_kernel(body, *, out_type=(), scratch_types=(), grid, **options):
 
 
 @contextlib.contextmanager
-def as_ptx():
-    """The device seems to be an H100. A kernel runs twice, with blocks and warps in opposite orders."""
+def as_ptx(gpu="h100"):
+    """The device seems to be this GPU. A kernel runs twice, with blocks and warps in opposite orders."""
+    target = Target("gpu", GPUS[gpu][0], cores=4)  # With few multiprocessors, few blocks fill the GPU.
     with (
-        mock.patch.object(plgpu, "kernel", emulated_kernel),
-        mock.patch.object(choice, "find_target", lambda _: TARGET),
+        mock.patch.object(plgpu, "kernel", functools.partial(emulated_kernel, gpu)),
+        mock.patch.object(choice, "find_target", lambda _: target),
     ):
         yield

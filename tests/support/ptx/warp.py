@@ -1,4 +1,4 @@
-"""The instructions that reach memory: loads, stores, asynchronous copies, mbarriers and wgmma."""
+"""The instructions that reach memory: loads, stores, asynchronous copies, mbarriers, mma and wgmma."""
 
 import re
 
@@ -68,7 +68,7 @@ class Warp(Arithmetic):
                 *(len(amounts), amounts.sum()) if "expect_tx" in options else [amounts.sum()]
             )
         else:
-            assert options[:2] == ["try_wait", "parity"]
+            assert options[0] in ("try_wait", "test_wait") and options[1] == "parity"
             self.set(operands[0], self.on)
             return lambda: self.block.barriers[address].has_passed(self.get(operands[2], "s32")[0])
 
@@ -134,6 +134,25 @@ class Warp(Arithmetic):
         self.operands.append((address, self.memory.read(address, dtype.itemsize)))
         return self.operands[-1][1].view(dtype).reshape(len(rows), -1).astype("f4")
 
+    def left_operand(self, names, dtype):
+        """A 16 x 16 matrix in registers. They hold 8 x 8 pieces, down and then across."""
+        pieces = np.stack([self.get(x, "b32") for x in names]).view(dtype).reshape(2, 2, 8, 8)
+        return pieces.transpose(1, 2, 0, 3).reshape(16, 16).astype("f4")
+
+    def accumulate(self, results, onto, product):
+        """Adds a product of 16 rows. A thread holds two neighbours in two rows of each 8 columns."""
+        parts = product.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
+        sums = [self.get(name, "f32") + part for name, part in zip(onto, parts, strict=True)]
+        for name, value in zip(results, sums, strict=True):
+            self.set(name, value)
+
+    def do_mma(self, options, results, a, b, onto):
+        assert options[2:6] == ["m16n8k16", "row", "col", "f32"] and self.on.all()
+        dtype = TYPES[options[6]]
+        # Each register holds 8 rows of `b`, and four neighbouring threads hold one column of them.
+        right = np.stack([self.get(x, "b32") for x in b]).view(dtype).reshape(2, 8, 8).swapaxes(1, 2)
+        self.accumulate(results, onto, self.left_operand(a, dtype) @ right.reshape(16, 8).astype("f4"))
+
     def do_wgmma(self, options, *operands):
         if options[0] == "wait_group":
             assert operands == ("0",)
@@ -146,14 +165,9 @@ class Warp(Arithmetic):
         total, a, b, accumulate, a_sign, b_sign, *transposed = operands
         assert options[-3] == "f32" and self.get(accumulate, "pred").all() and a_sign == b_sign
         (a_type, b_type), transposed = (TYPES[x] for x in options[-2:]), transposed or ["0"]
-        if isinstance(
-            a, list
-        ):  # Registers hold 8 x 8 pieces, down and then across; a thread has two columns.
-            pieces = np.stack([self.get(x, "b32") for x in a]).view(a_type).reshape(2, 2, 8, 8)
-            a = pieces.transpose(1, 2, 0, 3).reshape(16, 16).astype("f4")
+        if isinstance(a, list):
+            a = self.left_operand(a, a_type)
         else:
             a = self.read_operand(a, self.index % 4 * 16 + np.arange(16), a_type, transposed[0])
-        product = a @ self.read_operand(b, np.arange(2 * len(total)), b_type, transposed[-1]).T
-        parts = product.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
-        for name, part in zip(total, parts, strict=True):
-            self.set(name, self.get(name, "f32") + part)
+        b = self.read_operand(b, np.arange(2 * len(total)), b_type, transposed[-1])
+        self.accumulate(total, total, a @ b.T)

@@ -1,0 +1,106 @@
+"""What one warpgroup of the indexer's scoring does, apart from fetching and multiplying."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops._core.ranks import HIDDEN, rank
+from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, ScoreTiling
+from jaxops.pallas_kernels.gpu.lib.launch import store
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, broadcast_along, div, rem
+
+Places = list[tuple[Array, Array, Array]]
+"""For each piece of a tile: a page that is safe to read, the first row in it, and whether it exists."""
+
+
+class Inputs(NamedTuple):
+    q: Ref
+    """The queries, `[terms, B, T * heads, lanes]`."""
+    weights: Ref
+    k: Ref
+    """The pool. The portable kernel gets it as a table of rows, `[1, rows, lanes]`."""
+    k_scale: Ref
+    page_table: Ref
+    layer: Ref
+    tile_ranges: Ref
+    """The range of key tiles that each tile of queries sees, `[2, B, query tiles]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreBlock:
+    """A warpgroup's queries, and its block's tiles of keys. A step counts tiles from `first_tile`."""
+
+    tiling: ScoreTiling
+    heads: int
+    num_pages: int
+    refs: Inputs
+    out: Ref
+    sequence: Array
+    query: Array
+    first_tile: Array
+    num_tiles: Array
+
+    @property
+    def columns(self) -> pl.Slice:
+        """This warpgroup's (query, head) pairs."""
+        return pl.ds(self.query * self.tiling.heads, self.tiling.columns)
+
+    def keys(self, step: Array) -> pl.Slice:
+        return pl.ds((self.first_tile + step) * BLOCK_KV, BLOCK_KV)
+
+    def pieces_of_keys(self) -> Array:
+        """Returns which piece of a tile each key lies in."""
+        return div(plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV,), 0, layout=PER_ROW), self.tiling.piece)
+
+    def load_weights(self) -> Array:
+        return plgpu.load(
+            self.refs.weights.at[self.sequence, self.columns], layout=PER_COLUMN, optimized=False
+        )
+
+    def load_scale(self, step: Array) -> Array | None:
+        if self.refs.k_scale is None:
+            return None
+        return plgpu.load(
+            self.refs.k_scale.at[self.sequence, self.keys(step)], layout=PER_ROW, optimized=False
+        )
+
+    def look_up(self, step: Array) -> Places:
+        tiling = self.tiling
+        table = self.refs.page_table
+        places = []
+        for i in range(BLOCK_KV // tiling.piece):
+            piece = (self.first_tile + step) * (BLOCK_KV // tiling.piece) + i
+            per_page = tiling.k.rows // tiling.piece
+            page = table[self.sequence, jnp.minimum(div(piece, per_page), table.shape[1] - 1)]
+            exists = (page >= 0) & (page < self.num_pages)
+            places.append((jnp.where(exists, page, 0), rem(piece, per_page) * tiling.piece, exists))
+        return places
+
+    def write(
+        self, step: Array, products: Array, weights: Array, scale: Array | None, places: Places
+    ) -> None:
+        """Turns a tile's `[keys, columns]` products into ranks."""
+        present = functools.reduce(
+            jnp.add, (jnp.where(x, jnp.int32(1 << i), 0) for i, (*_, x) in enumerate(places))
+        )
+        exists = (jnp.broadcast_to(present, (BLOCK_KV,)) >> self.pieces_of_keys()) & 1 == 1
+        for query, scores in enumerate(self.sum_heads(products, weights)):
+            ranks = rank(scores if scale is None else scores * scale)
+            store(self.out.at[query, self.keys(step)], jnp.where(exists, ranks, HIDDEN))
+
+    def sum_heads(self, products: Array, weights: Array) -> list[Array]:
+        """Returns each query's scores. Adding eight columns at a time costs a maximum and an FMA each."""
+        terms = jnp.maximum(products, 0.0) * broadcast_along(weights, products.shape, 1)
+        sums = []
+        for first in range(0, self.tiling.columns, self.tiling.heads):
+            parts = [terms[:, first + head : first + head + 8] for head in range(0, self.tiling.heads, 8)]
+            if self.heads % 8:  # A head of padding gives NaN for an infinite key.
+                head = plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV, 8), 1, layout=MATRIX)
+                parts[-1] = jnp.where(head < self.heads % 8, parts[-1], 0.0)
+            sums.append(functools.reduce(jnp.add, parts).sum(axis=1))
+        return sums

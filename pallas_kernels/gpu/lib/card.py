@@ -1,0 +1,85 @@
+"""What a GPU offers a kernel: its instructions, its shared memory and its number of multiprocessors."""
+
+import dataclasses
+import re
+
+from jaxops._core.config import PORTABLE, config_for, setting
+from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.lib.launch import is_on_a_chip
+
+# A device that is present tells all this. One that a mesh only describes, to compile ahead of time, has just
+# a name. The first match counts.
+_CAPABILITIES = {
+    r"\b(G?B100|G?B200|G?B300)\b": (10, 0),
+    r"\bRTX 50[5-9]0|\bRTX PRO .*Blackwell|\bGB10\b": (12, 0),
+    r"\b(G?H100|G?H200|H800|H20)\b": (9, 0),
+    r"\b(L4|L20|L40S?)\b|\bRTX 40[5-9]0|\bAda\b": (8, 9),
+    r"\b(A2|A10G?|A16|A40)\b|\bRTX (30[5-9]0|A\d+)": (8, 6),
+    r"\b(A100|A800|A30)\b": (8, 0),
+}
+_SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}  # The others have 99.
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """The defaults are an H100's, and stand for what a device does not tell, as in the interpreter."""
+
+    capability: tuple[int, int] = (9, 0)
+    multiprocessors: int = 132
+    shared_bytes: int = 227 << 10
+    """The most shared memory that one block may have."""
+    named_portable: int = setting(PORTABLE, 0, (0, 1))
+
+    @property
+    def portable(self) -> bool:
+        """Whether kernels keep to Ampere's `mma` and `cp.async`, in place of Hopper's wgmma and TMA.
+
+        wgmma exists on Hopper alone, so later cards take the portable kernels too.
+        """
+        return self.capability != (9, 0) or bool(self.named_portable)
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def smem_bytes(self) -> int:
+        """The shared memory that a block's buffers may fill. The rest is for barriers and alignment."""
+        return self.shared_bytes - (3 << 10)
+
+    def resident_blocks(self, smem_bytes: int) -> int:
+        """Returns whether an SM holds one block of this size or two, as registers allow single warpgroups."""
+        return 2 if 2 * smem_bytes <= self.smem_bytes else 1
+
+    def no_room(self, what: str) -> str:
+        """Words a refusal."""
+        return f"{what} do not fit in this GPU's {self.shared_bytes >> 10} KiB of shared memory"
+
+
+def _capability(target: Target) -> tuple[int, int] | None:
+    if not is_on_a_chip(target):
+        return config_for(Card, target).capability
+    by_name = (capability for names, capability in _CAPABILITIES.items() if re.search(names, target.kind))
+    return target.capability or next(by_name, None)
+
+
+def card_refusal(target: Target) -> str | None:
+    """Says why no kernel runs on this GPU, if none does."""
+    capability = _capability(target)
+    if capability is None or capability < (8, 0):
+        return f"the kernels need an NVIDIA GPU of compute capability 8.0 or later, and this is {target.kind}"
+    return None
+
+
+def card_for(target: Target) -> Card:
+    """Describes a GPU that has no `card_refusal`."""
+    card = config_for(Card, target)
+    capability = _capability(target)
+    if not is_on_a_chip(target) or capability is None:
+        return card
+    return dataclasses.replace(
+        card,
+        capability=capability,
+        multiprocessors=target.cores or card.multiprocessors,
+        shared_bytes=target.shared_bytes or _SHARED_KIB.get(capability, 99) << 10,
+    )

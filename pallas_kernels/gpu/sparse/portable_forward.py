@@ -1,0 +1,99 @@
+"""The kernel of sparse attention's forward pass for any GPU from Ampere on.
+
+A block is one warpgroup, which gathers its own keys with `cp.async` and multiplies with `mma`. Values wider
+than 256 take a second one, which reads the same tiles and finds the logits again for itself.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
+from jaxops.pallas_kernels.gpu.lib.tile_ring import RingBuffers, RingShape, TileRing
+from jaxops.pallas_kernels.gpu.lib.tiles import PER_COLUMN, PER_ROW, Ref, zeros
+from jaxops.pallas_kernels.gpu.sparse.plan import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.unit_softmax import WIDEST, UnitSoftmax
+
+_MOST_STAGES = 3
+
+
+class _Scratch(NamedTuple):
+    q: Ref
+    ring: RingBuffers
+    meeting: Ref
+
+
+def _query_bytes(geometry: SparseGeometry) -> int:
+    return 2 * geometry.operands.q_terms * TILE * geometry.lanes
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableForward:
+    geometry: SparseGeometry
+    ring: RingShape
+
+    @classmethod
+    def choose(cls, geometry: SparseGeometry) -> "PortableForward | None":
+        spec = geometry.spec
+        stored = zip(geometry.stored_lanes, (spec.k_dtype, spec.v_dtype or spec.k_dtype), strict=False)
+        ring = RingShape.choose(geometry.operands, stored, _query_bytes(geometry), _MOST_STAGES)
+        return ring and cls(geometry, ring)
+
+    @property
+    def warpgroups(self) -> int:
+        return pl.cdiv(self.geometry.value_lanes, WIDEST)
+
+    @property
+    def resident_blocks(self) -> int:
+        smem_bytes = _query_bytes(self.geometry) + self.ring.smem_bytes
+        return self.geometry.operands.card.resident_blocks(smem_bytes) if self.warpgroups == 1 else 1
+
+    def scratch(self) -> _Scratch:
+        q = self.geometry.buffer(self.geometry.operands.q_terms, self.geometry.lanes)
+        return _Scratch(q, self.ring.scratch(), plgpu.Barrier(num_arrivals=self.warpgroups))
+
+    def run(self, unit: UnitSoftmax, scratch: _Scratch) -> None:
+        for index in range(self.warpgroups):
+            pl.when(lax.axis_index("warpgroup") == index)(
+                lambda index=index: self._attend(unit, scratch, index)
+            )
+
+    def _attend(self, unit: UnitSoftmax, scratch: _Scratch, index: int) -> None:
+        """Runs one warpgroup, which owns some channels of the output. The first also fetches."""
+        work = unit.work
+        size = self.ring.rows
+        columns = slice(index * WIDEST, min((index + 1) * WIDEST, self.geometry.value_lanes))
+        tiles = work.tiles() * (TILE // size)
+        scale = unit.logit_scale()
+
+        def rows_of(tile: Array) -> Array:
+            slot = tile * size + (plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW) & (size - 1))
+            slots = work.threads.gather(work.lists.rows.at[work.place[:2]], slot, PER_ROW)
+            return work.rows_in_group(slots, work.lists.origin[1])
+
+        def meet() -> None:
+            work.meet(scratch.meeting, self.warpgroups)
+
+        ring = TileRing(self.ring, scratch.ring, work.tables.stored, rows_of, tiles, meet, fetches=index == 0)
+
+        def step(tile: Array, state: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
+            softmax, out = state
+            slots = work.load_slots(tile, PER_COLUMN, size)
+            keys = ring.take(tile, 0)
+            softmax, rescale, weights = unit.add_keys(softmax, scratch.q, keys, slots, scale)
+            values = ring.take(tile, 1) if len(ring.sources) == 2 else keys
+            return softmax, unit.add_values(out, rescale, weights, values, columns)
+
+        if index == 0:
+            work.fetch_heads(work.tables.q, scratch.q)
+        ring.start()
+        start = (unit.start(), zeros(TILE, columns.stop - columns.start))
+        softmax, out = lax.fori_loop(jnp.int32(0), tiles, step, start)
+        ring.end()
+        unit.write(out, unit.normalizer(softmax), columns)
+        if index == 0:
+            unit.write_lse(softmax)
