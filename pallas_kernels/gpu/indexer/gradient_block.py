@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
     PER_COLUMN,
     PER_ROW,
+    Index,
     Ref,
     broadcast_along,
     keep,
@@ -143,7 +144,8 @@ class GradBlock:
         """Stores the largest element of each slot's row of `dk`, before it is multiplied by `dy`."""
 
         def measure_tile(tile: Array, slots: _Slots, weights: list[Array], k: Ref, _: None) -> None:
-            bands = self.bands(self.find_active(k), weights)
+            weighted = self.weighted(self.find_active(k), weights)
+            bands = (self.band(weighted, i) for i in range(self.tiling.lanes // BAND))
             size = functools.reduce(jnp.maximum, (jnp.abs(rows).max(axis=1) for rows in bands))
             store(sizes_ref.at[pl.ds(tile * SLOTS, SLOTS)], size.astype(sizes_ref.dtype))
 
@@ -228,11 +230,12 @@ class GradBlock:
         z = self.tiling.operands.multiply(terms_of(k), terms_of(self.shared.q, transposed=True))
         return jnp.where(z <= 0, 0.0, jnp.float32(1)).astype(self.tiling.operands.dtype)
 
-    def bands(self, active: Array, weights: list[Array]) -> Iterator[Array]:
-        """Yields each slot's `Σ_h active * weights * q`, a band of columns at a time."""
-        weighted = [active * broadcast_along(term, active.shape, 1) for term in weights]
-        for first in range(0, self.tiling.lanes, BAND):
-            yield self.tiling.operands.multiply(weighted, terms_of(self.shared.q, slice(first, first + BAND)))
+    def weighted(self, active: Array, weights: list[Array]) -> list[Array]:
+        return [active * broadcast_along(term, active.shape, 1) for term in weights]
+
+    def band(self, weighted: list[Array], index: Index) -> Array:
+        """Returns a band of columns of each slot's `Σ_h active * weights * q`."""
+        return self.tiling.operands.multiply(weighted, terms_of(self.shared.q, pl.ds(index * BAND, BAND)))
 
     def add_tile(self, _: Array, slots: _Slots, weights: list[Array], k: Ref, u: Array) -> Array:
         tiling = self.tiling
@@ -246,26 +249,32 @@ class GradBlock:
         tiling.operands.commit()
         u = self.tiling.operands.multiply(terms_of(self.shared.active, transposed=True), terms_of(k), u)
 
-        done = 0
-        add = self.stage_band if tiling.adds_in_bulk else self.add_band
         limbs = self.sums.shape[1] // tiling.lanes
-        for rows in self.bands(active, weights):
+        weighted = self.weighted(active, weights)
+
+        def add(send: Callable[[Array, Array, Any], None], index: Index) -> None:
+            rows = self.band(weighted, index)
             parts = [rows * broadcast_along(slots.dy, rows.shape, 0)]
             if per_unit is not None:  # Multiplied in this order, since `dy * per_unit` can overflow.
                 parts = fixed_point.encode(
                     parts[0] * broadcast_along(per_unit, rows.shape, 0), limbs, self.terms
                 )
-            for band in parts:
-                add(band, slots.keys, done)
-                done += BAND
+            for limb, band in enumerate(parts):
+                send(band, slots.keys, (index * limbs + limb) * BAND)
+
+        if tiling.adds_in_bulk:
+            for index in range(tiling.lanes // BAND):
+                add(self.stage_band, index)
+        else:  # If this loop were unrolled, ptxas would hold several bands at once, and spill.
+            pl.loop(0, tiling.lanes // BAND)(functools.partial(add, self.add_band))
         return u
 
-    def add_band(self, band: Array, keys: Array, column: int) -> None:
+    def add_band(self, band: Array, keys: Array, column: Array) -> None:
         """Adds to the sums from `column` on. An empty slot adds zeros, to a row that few others choose."""
         spare = rem(plgpu.broadcasted_iota(jnp.int32, (SLOTS,), 0, layout=PER_ROW), self.sums.shape[0])
         band = keep(broadcast_along(keys, band.shape, 0) >= 0, band)
         rows = jnp.where(keys >= 0, keys, spare)
-        self.threads.add_pairs(self.sums.at[:, column : column + BAND], rows, band, portable=True)
+        self.threads.add_pairs(self.sums.at[:, pl.ds(column, BAND)], rows, band, portable=True)
 
     def stage_band(self, band: Array, keys: Array, column: int) -> None:
         """Does `add_band` in bulk. Bands are sent when the buffer is full or the row ends."""

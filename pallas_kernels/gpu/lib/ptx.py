@@ -17,14 +17,14 @@ _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 barrier = mgpu.warpgroup_barrier
 
 
-def _int(bits: int) -> ir.IntegerType:
+def int_type(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
 def _value(x: Any) -> Any:
     if isinstance(x, mgpu.FragmentedArray):
         return x.registers.item()
-    return mgpu.c(x, _int(32)) if isinstance(x, int) else x
+    return mgpu.c(x, int_type(32)) if isinstance(x, int) else x
 
 
 def integer(x: Any) -> Any:
@@ -43,9 +43,21 @@ def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
     values = [_value(x) for x in operands]
     constraints = [f"=&{_CONSTRAINTS[result_bits]}"] if result_bits else []
     constraints += [*(_CONSTRAINTS[x.type.width] for x in values), "~{memory}"]
-    result = _int(result_bits) if result_bits else ir.Type.parse("!llvm.void")
+    result = int_type(result_bits) if result_bits else ir.Type.parse("!llvm.void")
     emitted = llvm.inline_asm(result, values, text, ",".join(constraints), has_side_effects=True)
     return emitted if result_bits else None
+
+
+def asm_with_results(text: str, count: int, *operands: Any, floats: bool = False) -> list[Any]:
+    """Like `asm`, for one instruction with several 32-bit results. They may take its operands' registers."""
+    kind = ir.F32Type.get() if floats else int_type(32)
+    constraints = ["=f" if floats else "=r"] * count
+    constraints += ["f" if isinstance(x.type, ir.F32Type) else "r" for x in operands]
+    results = llvm.StructType.get_literal([kind] * count)
+    emitted = llvm.inline_asm(
+        results, operands, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
+    )
+    return [llvm.extractvalue(kind, emitted, [i]) for i in range(count)]
 
 
 def shuffle_up(x: Any, distance: int) -> Any:
@@ -66,7 +78,7 @@ def row_stride(ref: Any) -> int:
 
 def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
     """Returns the address of element `row * stride + index`: 32 bits in shared memory, 64 in global."""
-    kind = _int(32 if space(ref) == "shared" else 64)
+    kind = int_type(32 if space(ref) == "shared" else 64)
     size = element_bytes(ref)
     found = llvm.ptrtoint(kind, mgpu.utils.memref_ptr(ref))
     for count, factor in ((row, stride * size), (index, size)):
@@ -76,20 +88,14 @@ def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
 
 
 def as_bits(x: Any) -> Any:
-    return arith.bitcast(_int(mgpu.bitwidth(x.type)), x)
+    return arith.bitcast(int_type(mgpu.bitwidth(x.type)), x)
 
 
 def elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
     """Yields this thread's elements of arrays that share a layout, side by side."""
     for registers in zip(*(x.registers.flat for x in arrays), strict=True):
         for i in range(arrays[0].layout.vector_length):
-            yield tuple(llvm.extractelement(register, mgpu.c(i, _int(32))) for register in registers)
-
-
-def relabel(x: Any, layout: Any) -> Any:
-    """Returns the same registers of floats, in the same order, as an array in another layout."""
-    registers = x.registers.reshape(layout.registers_shape(x.shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+            yield tuple(llvm.extractelement(register, mgpu.c(i, int_type(32))) for register in registers)
 
 
 def assemble(bits: Sequence[Any], like: Any, dtype: DTypeLike) -> Any:
@@ -101,7 +107,7 @@ def assemble(bits: Sequence[Any], like: Any, dtype: DTypeLike) -> Any:
         registers[at] = llvm.mlir_undef(ir.VectorType.get((length,), kind))
         for i in range(length):
             element = arith.bitcast(kind, _value(bits[at * length + i]))
-            registers[at] = llvm.insertelement(registers[at], element, mgpu.c(i, _int(32)))
+            registers[at] = llvm.insertelement(registers[at], element, mgpu.c(i, int_type(32)))
     signed = None if jnp.issubdtype(dtype, jnp.floating) else True
     return mgpu.FragmentedArray(
         _registers=registers.reshape(like.registers.shape), _layout=like.layout, _is_signed=signed

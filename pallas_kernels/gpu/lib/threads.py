@@ -12,11 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.lib import ptx
 from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
+from jaxops.pallas_kernels.gpu.lib.mma import Blocks, multiply
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
 
@@ -206,29 +206,16 @@ def wait_for_own_fetches(but_groups: int = 0) -> None:
 
 def mma(total: Array, a: Tile | Array, b: Tile) -> Array:
     """Returns `total + a @ b`, by `mma`. `total`, and `a` if it is in registers, are in `MATRIX`."""
-    dtype = b.ref.dtype
-    left, right = plgpu.Layout.MMA_LHS(dtype), plgpu.Layout.MMA_RHS(dtype)
+    left, left_type = (a.ref, _SWIZZLED) if isinstance(a, Tile) else (plgpu.layout_cast(a, MATRIX), MATRIX)
 
-    def load(tile: Tile, axis: int, first: int, size: int, layout: RegisterLayout) -> Array:
-        along = pl.ds(first, size)
-        ref = tile.ref.at[:, along] if axis != tile.transposed else tile.ref.at[along]
-        return plgpu.load(Tile(ref, tile.transposed).view, layout=layout)
-
-    # Each warp needs all of `b` in registers, so it comes in pieces: 16 of its stored rows, or a swizzle of
-    # its stored columns.
-    total = plgpu.layout_cast(total, plgpu.Layout.MMA_ACC(dtype))
-    depth = b.shape[0]
-    step = 64 if b.transposed else 16
-    for first in range(0, depth, 64):
-        size = min(depth - first, 64)
+    @_inline((MATRIX, left_type, _SWIZZLED), total, MATRIX)
+    def emit(_: Any, total: Any, left: Any, right: Any) -> Any:
         if isinstance(a, Tile):
-            columns = load(a, 1, first, size, left)
-        else:  # Mosaic has no cast between these layouts, though their registers are the same.
-            part = a[:, first : first + size]
-            columns = _inline((MATRIX,), part, left)(lambda _, x: ptx.relabel(x, left.to_mgpu()))(part)
-        for at in range(0, size, step):
-            total = plgpu.mma(total, columns[:, at : at + step], load(b, 0, first + at, step, right))
-    return plgpu.layout_cast(total, MATRIX)
+            left = Blocks(left, is_left=True, transposed=a.transposed)
+        right = Blocks(right, is_left=False, transposed=b.transposed)
+        return multiply(total, left, right, b.shape[0], b.ref.dtype)
+
+    return emit(total, left, b.ref)
 
 
 def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:

@@ -202,7 +202,8 @@ class Steps:
             store(dk_ref.at[split, sequence, _tile(key_tile)], dk)
 
         # Two heads' sums fit in registers only if they are narrow.
-        resident = _heads_in_a_set(self.target, pairs) if lanes * pairs.q.dtype.itemsize <= 256 else 1
+        most_bytes = 128 if card_for(self.target).portable else 256
+        resident = _heads_in_a_set(self.target, pairs) if lanes * pairs.q.dtype.itemsize <= most_bytes else 1
         u = self._run(
             "dense_dq", of_queries, pairs, (batch, dy.shape[1], num_heads, lanes), TILE * lanes, resident, dy
         )

@@ -18,6 +18,7 @@ from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
 from jaxops._core.warmup import Pairs
 from jaxops.pallas_kernels.common.types import Shaped
+from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.launch import launch
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, div, rem, swizzled
@@ -33,14 +34,20 @@ def _operands(target: Target, q: Shaped, k: Shaped) -> tuple[Operands, int]:
     return operands, max(operands.q_terms, operands.kv_terms)
 
 
-def fits(target: Target, q: Shaped, k: Shaped, resident: int = 1) -> bool:
+def _tiles_that_fit(target: Target, q: Shaped, k: Shaped) -> int:
     operands, terms = _operands(target, q, k)
-    return (2 + resident) * 2 * terms * TILE * round_up(q.shape[-1], TILE) <= operands.card.smem_bytes
+    return operands.card.smem_bytes // (2 * terms * TILE * round_up(q.shape[-1], TILE))
+
+
+def fits(target: Target, q: Shaped, k: Shaped, resident: int = 1) -> bool:
+    """A portable kernel makes do with a ring of one tile, if only then one other tile fits beside it."""
+    least_stages = 1 if resident == 1 and card_for(target).portable else 2
+    return resident + least_stages <= _tiles_that_fit(target, q, k)
 
 
 @dataclasses.dataclass(frozen=True)
 class TileStream:
-    """One block's view of the operands, with its resident tiles and a ring of two streamed ones."""
+    """One block's view of the operands, with its resident tiles and a ring of one or two streamed ones."""
 
     operands: Operands
     q: Ref
@@ -131,19 +138,24 @@ class TileStream:
         resident_first: bool,
     ) -> list[Any]:
         first, stop = bounds
+        stages = self.ring.shape[0]
+
+        def fetch_next(i: Array) -> None:
+            pl.when(i + 1 < stop)(lambda: self._fetch(streamed(i + 1), self.ring.at[rem(i + 1, stages)]))
 
         @pl.when(first < stop)
         def _() -> None:
             self.operands.threads.sync()  # Every warp is done with the buffers.
             for place, buffer in zip(resident, self.resident, strict=True):
                 self._fetch(place, buffer)
-            self._fetch(streamed(first), self.ring.at[rem(first, 2)])
+            self._fetch(streamed(first), self.ring.at[rem(first, stages)])
 
         def body(i: Array, states: list[Any]) -> list[Any]:
             loaded = load(i)
-            tile = self.ring.at[rem(i, 2)]
+            tile = self.ring.at[rem(i, stages)]
             self.operands.wait_for_fetches()
-            pl.when(i + 1 < stop)(lambda: self._fetch(streamed(i + 1), self.ring.at[rem(i + 1, 2)]))
+            if stages == 2:
+                fetch_next(i)
 
             def advance(buffer: Ref, state: Any) -> Any:
                 rows, columns = (buffer, tile) if resident_first else (tile, buffer)
@@ -154,7 +166,11 @@ class TileStream:
                     state,
                 )
 
-            return list(map(advance, self.resident, states))
+            states = list(map(advance, self.resident, states))
+            if stages == 1:
+                self.operands.threads.sync()
+                fetch_next(i)
+            return states
 
         return lax.fori_loop(first, stop, body, states)
 
@@ -186,7 +202,8 @@ def run_streams(
         pad_to(x, {1: round_up(x.shape[1], TILE)}).reshape(len(x), -1, TILE) for x in (pairs.start, pairs.end)
     )
 
-    buffer, ring = (swizzled((*stages, terms, TILE, lanes), operands.dtype) for stages in ((), (2,)))
+    stages = min(_tiles_that_fit(target, pairs.q, pairs.k) - resident, 2)
+    buffer, ring = (swizzled((*outer, terms, TILE, lanes), operands.dtype) for outer in ((), (stages,)))
 
     def body(tables: list[Ref], inputs: Sequence[Ref], result: Ref, resident: list[Ref], ring: Ref) -> None:
         q, k, ranges, scale = tables
