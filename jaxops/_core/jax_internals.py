@@ -8,7 +8,7 @@ import contextlib
 import importlib
 import inspect
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -138,6 +138,13 @@ def mapped_mesh_axes_released() -> contextlib.AbstractContextManager[None]:
     except UnsupportedError as missing:
         return _blaming(missing, ValueError, "axis_names")
     return release(tuple(get_env().explicit_mesh_axis_names))
+
+
+def spec_reader(mesh: jax.sharding.AbstractMesh) -> Callable[[jax.ShapeDtypeStruct], jax.P]:
+    """Gives the function that names, by the axes of `mesh`, a sharding that XLA has chosen."""
+    feature = "a jaxops call on a mesh that mixes automatic axes with others"
+    (parse,) = _internals(feature, "jax._src.sharding_impls", "parse_flatten_op_sharding")
+    return lambda x: parse(x.sharding._to_xla_hlo_sharding(x.ndim), mesh)[0]
 
 
 def callbacks_rematerialised() -> contextlib.AbstractContextManager[None]:

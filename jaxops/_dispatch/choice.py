@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
@@ -23,6 +25,11 @@ from jaxops._dispatch.tuning import Implementation, Tuned, settings_for
 _named = jax.make_user_context(None)
 _interpreting = jax.make_user_context(False)
 _recorder = jax.make_user_context(None)
+
+_NOT_COMPILED = (
+    "on automatic mesh axes the kernel has not been through the TPU compiler; "
+    "name it, make the axes explicit, or call it inside jax.shard_map"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +108,7 @@ def resumed(plan: Plan[Args, Result]) -> Iterator[Plan[Args, Result]]:
 
 
 def _confirm(plan: Plan[Args, Result]) -> Plan[Args, Result]:
-    """Raises the plan's refusal, or tells `explain` of it."""
+    """Raises the plan's refusal, tells `explain` of it, or logs that an accelerator goes without its kernel."""
     operator = plan.operator.name
     if plan.refusal:
         raise UnsupportedError(
@@ -109,7 +116,16 @@ def _confirm(plan: Plan[Args, Result]) -> Plan[Args, Result]:
         )
     if _recorder.value is not None:
         _recorder.value.choices.append(Choice(operator, plan.implementation, plan.reason))
+    elif plan.is_fallback:
+        _log_fallback(operator, plan.target.kind, plan.reason)
     return plan
+
+
+@functools.cache  # So each is logged once.
+def _log_fallback(operator: str, device: str, reason: str) -> None:
+    logging.getLogger("jaxops").warning(
+        "%s runs as plain XLA on %s, with no kernel: %s", operator, device, reason
+    )
 
 
 def choose_for_later(
@@ -163,16 +179,19 @@ def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target,
     if target.platform != name and not target.interpret:
         hint = "" if name == "cpu" else "; inside `with jaxops.interpret():` it runs on the CPU"
         return Support(f"the device is {target.kind}{hint}")
-    if target.devices > 1:
+    if target.devices > 1 and target.interpret:  # Its callbacks cannot run in what XLA partitions.
         return Support(
             f"the mesh has automatic axes over {target.devices} devices; "
-            "a kernel needs explicit axes, or a call inside jax.shard_map"
+            "the interpreter needs explicit axes, or a call inside jax.shard_map"
         )
     try:
         kernel = operator.kernel(name)
     except UnsupportedError as missing:
         return Support(str(missing))
-    return kernel.support(spec, target)
+    support = kernel.support(spec, target)
+    if name == "tpu" and target.devices > 1:
+        return support._replace(drawback=support.drawback or _NOT_COMPILED)
+    return support
 
 
 def _check_name(implementation: object) -> None:

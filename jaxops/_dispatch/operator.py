@@ -29,8 +29,6 @@ class Kernel(Generic[Spec, Args, Result]):
     run: Callable[[Args, Target], Result]
     config: type | None = None
     """The config whose settings `Tuned` may change in a call of this operator."""
-    multiplies: bool = False
-    """Whether it is a GPU kernel that uses the tensor cores, and so has a portable form beside Hopper's."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +46,11 @@ class Operator(Generic[Spec, Args, Result]):
     cpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
     forward: "Operator[Any, Any, Any] | None" = None
     """The operator whose backward pass this is. It takes that one's settings."""
+    multiplies: bool = False
+    """Whether it uses the matrix units, as attention and the indexer do.
+
+    Its GPU kernel then has a portable form, and an accelerator that gets `xla` for it is told why.
+    """
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self
@@ -75,4 +78,4 @@ class Operator(Generic[Spec, Args, Result]):
             return settings_of(self.xla_config) if name == "xla" and self.xla_config else {}
         kernel = self.kernel(name)
         own = settings_of(kernel.config) if kernel.config else {}
-        return own | {PORTABLE: (0, 1)} if kernel.multiplies else own
+        return own | {PORTABLE: (0, 1)} if name == "gpu" and self.multiplies else own

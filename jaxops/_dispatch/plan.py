@@ -7,7 +7,7 @@ from typing import Any, Generic, Self
 from jaxops._core.args.record import ResultAxes
 from jaxops._core.target import Target
 from jaxops._dispatch.operator import KERNELS, Args, Name, Operator, Result
-from jaxops._parallel.exported import on_this_cpu_only
+from jaxops._parallel.exported import unless_moved
 from jaxops._parallel.per_shard import per_shard, run_per_shard
 
 
@@ -29,12 +29,25 @@ class Plan(Generic[Args, Result]):
     def as_reference(self) -> Self:
         return dataclasses.replace(self, implementation="reference")
 
+    @property
+    def is_fallback(self) -> bool:
+        """Whether an accelerator goes without a kernel that would have made a large difference."""
+        chose_xla = self.is_automatic and self.implementation == "xla"
+        return chose_xla and self.operator.multiplies and self.target.platform != "cpu"
+
     def run_on_one_device(self, args: Args) -> Result:
         """Calls the implementation itself."""
-        if self.implementation == "cpu" and self.is_automatic:
+        # An exported program can hold no CPU kernel, nor what divides any kernel along automatic axes.
+        if self.implementation in KERNELS and self.is_automatic:
             named = dataclasses.replace(self, is_automatic=False)
-            portable = dataclasses.replace(named, implementation="xla")
-            return on_this_cpu_only(named.run_on_one_device, portable.run_on_one_device, args)
+            forms = (
+                named.run_on_one_device,
+                dataclasses.replace(named, implementation="xla").run_on_one_device,
+            )
+            if self.implementation == "cpu":
+                return unless_moved(*forms, args, platform="cpu")
+            if self.target.devices > 1:
+                return unless_moved(*forms, args, platform=None)
         if self.implementation in KERNELS:
             return self.operator.kernel(self.implementation).run(args, self.target)
         if self.implementation == "xla" and self.operator.xla:

@@ -26,16 +26,16 @@ def unless_exported(
     return _unless_exported_p.bind(*arrays, **jaxprs, warning=warning, platform=None)
 
 
-def on_this_cpu_only(
-    native: Callable[[Args], Result], portable: Callable[[Args], Result], args: Args
+def unless_moved(
+    native: Callable[[Args], Result], portable: Callable[[Args], Result], args: Args, platform: str | None
 ) -> Result:
-    """`native(args)`, but `portable(args)` in a program that is exported, or lowered for another device.
+    """`native(args)`, but `portable(args)` in a program that is exported, or lowered for another `platform`.
 
     Inside `jit` an array has no device, so a call that was traced for the CPU may yet run elsewhere.
     """
     usual, shapes = jax.make_jaxpr(native, return_shape=True)(args)
     jaxprs = {"usual": usual, "portable": jax.make_jaxpr(portable)(args)}
-    results = _unless_exported_p.bind(*jax.tree.leaves(args), **jaxprs, warning=None, platform="cpu")
+    results = _unless_exported_p.bind(*jax.tree.leaves(args), **jaxprs, warning=None, platform=platform)
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 

@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 
 from jaxops._core.jax_internals import mapped_mesh_axes_released, without_variance
 from jaxops._core.target import automatic_devices, find_mesh
-from jaxops._parallel.axes import Axes, FlatFunction, is_cache, is_large, is_split
-from jaxops._parallel.exported import unless_exported
+from jaxops._parallel.automatic import on_automatic_shards
+from jaxops._parallel.axes import Axes, FlatFunction
 from jaxops._parallel.partition import partition
 
 
@@ -22,16 +20,14 @@ def on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
     varying = variance(arrays)
     with without_variance(arrays) as plain:
         mesh = find_mesh(plain)
-        if automatic_devices(mesh) > 1 and mesh.are_all_axes_auto:
-            results = _on_automatic_shards(axes, fn, plain)
-        elif mesh.explicit_axes:
-            _warn_if_left_to_xla(axes, mesh)
+        if automatic_devices(mesh) > 1:
+            fn = functools.partial(_on_automatic_shards, axes, fn)
+        if mesh.explicit_axes:
             # A kernel needs every axis to be manual, even one of size 1.
-            names = {*mesh.explicit_axes, *(name for name in mesh.auto_axes if mesh.shape[name] == 1)}
+            names = {*mesh.explicit_axes, *(() if automatic_devices(mesh) > 1 else mesh.auto_axes)}
             with mapped_mesh_axes_released():
                 results = _on_explicit_shards(axes, fn, plain, names)
         else:
-            _warn_if_left_to_xla(axes, mesh)
             results = fn(*plain)
     return vary(results, varying)
 
@@ -62,57 +58,8 @@ def _on_explicit_shards(
         )(*arrays)
 
 
-def _on_automatic_shards(axes: Axes, fn: FlatFunction, arrays: Sequence[Array]) -> list[Array]:
-    """Left to itself, XLA would gather every array that a loop takes slices of, caches included."""
-    precision = jax.config.jax_default_matmul_precision
-    x64 = jax.config.jax_enable_x64
-
-    def divide(mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
-        parts = partition(axes, operands, mesh.shape, explicit=False)
-
-        def run(*shards: Array) -> tuple[Array, ...]:
-            # This is traced while XLA compiles, when the caller's contexts may have ended.
-            with jax.default_matmul_precision(precision), jax.enable_x64(x64):
-                return tuple(parts.add_up(fn(*shards)))
-
-        given = (parts.spec(labels, x.ndim) for labels, x in zip(axes.operands, operands, strict=True))
-        placed = functools.partial(jax.NamedSharding, mesh)
-        return mesh, run, tuple(map(placed, map(parts.spec, axes.results))), tuple(map(placed, given))
-
-    def rule(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
-        """Tells XLA which axes are one, so that it carries shardings through the call."""
-
-        def factors(place: str, labels: str, shape: Sequence[int]) -> ArrayMapping:
-            pairs = enumerate(zip(labels.ljust(len(shape), "d"), shape, strict=False))
-            return ArrayMapping(*(f"x{ord(x)}_{n}" if is_split(x) else f"{place}_{i}" for i, (x, n) in pairs))
-
-        taken = [factors(f"a{i}", axes.operands[i], x.shape) for i, x in enumerate(operands)]
-        given = [factors(f"r{i}", axes.results[i], x.shape) for i, x in enumerate(results)]
-        return SdyShardingRule(tuple(taken), tuple(given))
-
-    jitted = jax.jit(fn)  # This keeps the function's constants out of sight, and none is allowed.
-    call = custom_partitioning(lambda *arrays: tuple(jitted(*arrays)))
-    call.def_partition(divide, sharding_rule=rule)
-
-    # The partitioning is a Python callback, which an exported program cannot hold.
-    caches = [name for name, labels in zip(axes.names, axes.operands, strict=True) if is_cache(labels)]
-    warning = None
-    if caches:
-        warning = (
-            f"{axes.operator} is exported on automatic axes, where XLA may gather {caches[0]}. "
-            "Make the axes explicit or manual around the call."
-        )
-    return unless_exported(lambda *arrays: list(call(*arrays)), jitted, arrays, warning)
-
-
-def _warn_if_left_to_xla(axes: Axes, mesh: Any) -> None:
-    large = [name for name, labels in zip(axes.names, axes.operands, strict=True) if is_large(labels)]
-    if large and automatic_devices(mesh) > 1:
-        warnings.warn(
-            f"{axes.operator} is on a mesh with both automatic and other axes, where XLA may gather "
-            f"{large[0]} along {mesh.auto_axes}. Make those axes explicit or manual around the call.",
-            stacklevel=2,
-        )
+def _on_automatic_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
+    return on_automatic_shards(axes, fn, arrays, find_mesh(arrays))
 
 
 def mesh_of(operands: Any) -> contextlib.AbstractContextManager[Any]:

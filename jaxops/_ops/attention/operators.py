@@ -14,7 +14,7 @@ def _gpu_kernel() -> Kernel[PagedAttentionSpec, PagedAttentionArgs, tuple[Array,
     from jaxops.pallas_kernels.gpu.attention import paged_attention as kernel
     from jaxops.pallas_kernels.gpu.attention import plan
 
-    return Kernel(kernel.support, kernel.paged_attention, plan.Config, multiplies=True)
+    return Kernel(kernel.support, kernel.paged_attention, plan.Config)
 
 
 def _tpu_kernel() -> Kernel[PagedAttentionSpec, PagedAttentionArgs, tuple[Array, Array]]:
@@ -36,4 +36,5 @@ PAGED_ATTENTION = Operator(
     gpu=_gpu_kernel,
     tpu=_tpu_kernel,
     cpu=_cpu_kernel,
+    multiplies=True,
 )

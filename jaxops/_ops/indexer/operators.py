@@ -15,7 +15,7 @@ def _gpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
     from jaxops.pallas_kernels.gpu.indexer import lightning_indexer as kernel
     from jaxops.pallas_kernels.gpu.indexer import score_tiling
 
-    return Kernel(kernel.support, kernel.lightning_indexer, score_tiling.Config, multiplies=True)
+    return Kernel(kernel.support, kernel.lightning_indexer, score_tiling.Config)
 
 
 def _tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
@@ -31,6 +31,7 @@ LIGHTNING_INDEXER = Operator(
     xla_config=xla.Config,
     gpu=_gpu_kernel,
     tpu=_tpu_kernel,
+    multiplies=True,
 )
 
 
@@ -38,7 +39,7 @@ def _paged_gpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]
     from jaxops.pallas_kernels.gpu.indexer import lightning_indexer as kernel
     from jaxops.pallas_kernels.gpu.indexer import score_tiling
 
-    return Kernel(kernel.paged_support, kernel.lightning_indexer, score_tiling.Config, multiplies=True)
+    return Kernel(kernel.paged_support, kernel.lightning_indexer, score_tiling.Config)
 
 
 def _paged_tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
@@ -60,13 +61,14 @@ PAGED_LIGHTNING_INDEXER = Operator(
     gpu=_paged_gpu_kernel,
     tpu=_paged_tpu_kernel,
     cpu=_paged_cpu_kernel,
+    multiplies=True,
 )
 
 
 def _grad_gpu_kernel() -> Kernel[IndexerGradSpec, IndexerGradArgs, tuple[Array, Array, Array]]:
     from jaxops.pallas_kernels.gpu.indexer import lightning_indexer_grad as kernel
 
-    return Kernel(kernel.support, kernel.lightning_indexer_grad, multiplies=True)
+    return Kernel(kernel.support, kernel.lightning_indexer_grad)
 
 
 def _grad_tpu_kernel() -> Kernel[IndexerGradSpec, IndexerGradArgs, tuple[Array, Array, Array]]:
@@ -82,4 +84,5 @@ LIGHTNING_INDEXER_GRAD = Operator(
     gpu=_grad_gpu_kernel,
     tpu=_grad_tpu_kernel,
     forward=LIGHTNING_INDEXER,
+    multiplies=True,
 )

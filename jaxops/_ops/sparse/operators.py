@@ -23,7 +23,7 @@ def _gpu_kernel() -> Kernel[SparseSpec, SparseAttentionArgs, tuple[Array, Array]
     from jaxops.pallas_kernels.gpu.sparse import sparse_attention_grad
 
     # The backward pass has the settings.
-    return Kernel(kernel.support, kernel.sparse_attention, sparse_attention_grad.Config, multiplies=True)
+    return Kernel(kernel.support, kernel.sparse_attention, sparse_attention_grad.Config)
 
 
 def _tpu_kernel() -> Kernel[SparseSpec, SparseAttentionArgs, tuple[Array, Array]]:
@@ -40,13 +40,14 @@ SPARSE_ATTENTION = Operator(
     xla_config=xla.Config,
     gpu=_gpu_kernel,
     tpu=_tpu_kernel,
+    multiplies=True,
 )
 
 
 def _grad_gpu_kernel() -> Kernel[SparseSpec, SparseAttentionGradArgs, tuple[Array, Array, Array | None]]:
     from jaxops.pallas_kernels.gpu.sparse import sparse_attention_grad as kernel
 
-    return Kernel(kernel.support, kernel.sparse_attention_grad, multiplies=True)
+    return Kernel(kernel.support, kernel.sparse_attention_grad)
 
 
 def _grad_tpu_kernel() -> Kernel[SparseSpec, SparseAttentionGradArgs, tuple[Array, Array, Array | None]]:
@@ -62,6 +63,7 @@ SPARSE_ATTENTION_GRAD = Operator(
     gpu=_grad_gpu_kernel,
     tpu=_grad_tpu_kernel,
     forward=SPARSE_ATTENTION,
+    multiplies=True,
 )
 
 
@@ -69,7 +71,7 @@ def _paged_gpu_kernel() -> Kernel[PagedSparseSpec, PagedSparseAttentionArgs, tup
     from jaxops.pallas_kernels.gpu.sparse import forward
     from jaxops.pallas_kernels.gpu.sparse import paged_sparse_attention as kernel
 
-    return Kernel(kernel.support, kernel.paged_sparse_attention, forward.Config, multiplies=True)
+    return Kernel(kernel.support, kernel.paged_sparse_attention, forward.Config)
 
 
 def _paged_tpu_kernel() -> Kernel[PagedSparseSpec, PagedSparseAttentionArgs, tuple[Array, Array]]:
@@ -91,13 +93,14 @@ PAGED_SPARSE_ATTENTION = Operator(
     gpu=_paged_gpu_kernel,
     tpu=_paged_tpu_kernel,
     cpu=_paged_cpu_kernel,
+    multiplies=True,
 )
 
 
 def _mass_gpu_kernel() -> Kernel[SparseSpec, AttentionMassArgs, Array]:
     from jaxops.pallas_kernels.gpu.sparse import indexer_kl_loss as kernel
 
-    return Kernel(kernel.support, kernel.attention_mass, multiplies=True)
+    return Kernel(kernel.support, kernel.attention_mass)
 
 
 def _mass_tpu_kernel() -> Kernel[SparseSpec, AttentionMassArgs, Array]:
@@ -114,13 +117,14 @@ INDEXER_KL_LOSS = Operator(
     xla_config=xla.Config,
     gpu=_mass_gpu_kernel,
     tpu=_mass_tpu_kernel,
+    multiplies=True,
 )
 
 
 def _warmup_gpu_kernel() -> Kernel[WarmupSpec, WarmupArgs, tuple[Array, Array]]:
     from jaxops.pallas_kernels.gpu.sparse import indexer_warmup_loss as kernel
 
-    return Kernel(kernel.support, kernel.indexer_warmup_loss, multiplies=True)
+    return Kernel(kernel.support, kernel.indexer_warmup_loss)
 
 
 def _warmup_tpu_kernel() -> Kernel[WarmupSpec, WarmupArgs, tuple[Array, Array]]:
@@ -135,13 +139,14 @@ INDEXER_WARMUP_LOSS = Operator(
     xla=xla_warmup.indexer_warmup_loss,
     gpu=_warmup_gpu_kernel,
     tpu=_warmup_tpu_kernel,
+    multiplies=True,
 )
 
 
 def _warmup_grad_gpu_kernel() -> Kernel[WarmupSpec, WarmupGradArgs, tuple[Array, Array, Array]]:
     from jaxops.pallas_kernels.gpu.sparse import indexer_warmup_loss as kernel
 
-    return Kernel(kernel.support, kernel.indexer_warmup_loss_grad, multiplies=True)
+    return Kernel(kernel.support, kernel.indexer_warmup_loss_grad)
 
 
 def _warmup_grad_tpu_kernel() -> Kernel[WarmupSpec, WarmupGradArgs, tuple[Array, Array, Array]]:
@@ -157,4 +162,5 @@ INDEXER_WARMUP_LOSS_GRAD = Operator(
     gpu=_warmup_grad_gpu_kernel,
     tpu=_warmup_grad_tpu_kernel,
     forward=INDEXER_WARMUP_LOSS,
+    multiplies=True,
 )

@@ -1,0 +1,71 @@
+"""Runs a function on the shards that XLA chooses along automatic mesh axes, by `custom_partitioning`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import AbstractMesh, AxisType, use_abstract_mesh
+
+from jaxops._core.jax_internals import spec_reader
+from jaxops._parallel.axes import Axes, FlatFunction, is_cache, is_split
+from jaxops._parallel.exported import unless_exported
+from jaxops._parallel.partition import partition
+
+
+def on_automatic_shards(
+    axes: Axes, fn: FlatFunction, arrays: Sequence[Array], mesh: AbstractMesh
+) -> list[Array]:
+    """Left to itself, XLA would gather every array that a loop takes slices of, caches included.
+
+    The other axes of `mesh`, if it has any, must be manual.
+    """
+    precision = jax.config.jax_default_matmul_precision
+    x64 = jax.config.jax_enable_x64
+    manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+
+    # Under manual axes, XLA partitions each group of devices apart, and jax leaves its shardings unnamed.
+    group = AbstractMesh(tuple(mesh.shape[name] for name in mesh.auto_axes), mesh.auto_axes)
+    read_spec = spec_reader(group) if mesh.manual_axes else None
+
+    def divide(given_mesh: Any, operands: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        placed = functools.partial(jax.NamedSharding, group if read_spec else given_mesh)
+        if read_spec:
+            operands = [x.update(sharding=placed(read_spec(x))) for x in operands]
+        parts = partition(axes, operands, mesh.shape, explicit=False)
+
+        def run(*shards: Array) -> tuple[Array, ...]:
+            # This is traced while XLA compiles, when the caller's contexts may have ended.
+            with jax.default_matmul_precision(precision), jax.enable_x64(x64), use_abstract_mesh(manual):
+                return tuple(parts.add_up(fn(*shards)))
+
+        given = (parts.spec(labels, x.ndim) for labels, x in zip(axes.operands, operands, strict=True))
+        results = map(parts.spec, axes.results)
+        return mesh if read_spec else given_mesh, run, tuple(map(placed, results)), tuple(map(placed, given))
+
+    def rule(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> SdyShardingRule:
+        """Tells XLA which axes are one, so that it carries shardings through the call."""
+
+        def factors(place: str, labels: str, shape: Sequence[int]) -> ArrayMapping:
+            pairs = enumerate(zip(labels.ljust(len(shape), "d"), shape, strict=False))
+            return ArrayMapping(*(f"x{ord(x)}_{n}" if is_split(x) else f"{place}_{i}" for i, (x, n) in pairs))
+
+        taken = [factors(f"a{i}", axes.operands[i], x.shape) for i, x in enumerate(operands)]
+        given = [factors(f"r{i}", axes.results[i], x.shape) for i, x in enumerate(results)]
+        return SdyShardingRule(tuple(taken), tuple(given))
+
+    jitted = jax.jit(fn)  # This keeps the function's constants out of sight, and none is allowed.
+    call = custom_partitioning(lambda *arrays: tuple(jitted(*arrays)))
+    call.def_partition(divide, sharding_rule=rule)
+
+    # The partitioning is a Python callback, which an exported program cannot hold.
+    caches = [name for name, labels in zip(axes.names, axes.operands, strict=True) if is_cache(labels)]
+    warning = None
+    if caches:
+        warning = (
+            f"{axes.operator} is exported on automatic axes, where XLA may gather {caches[0]}. "
+            "Make the axes explicit or manual around the call."
+        )
+    return unless_exported(lambda *arrays: list(call(*arrays)), jitted, arrays, warning)
