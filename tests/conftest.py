@@ -11,6 +11,7 @@ import pytest
 from tests.support.implementations import (
     CPU_OPERATORS,
     KERNELS,
+    PORTABLE,
     execute_gpu_kernels_as_ptx,
     running,
     without_llvm_optimiser,
@@ -75,26 +76,32 @@ def parameters_of(item):
 def waits_for_thorough(item):
     """A case marked `thorough` runs by default only on the implementations in `keep`: `xla`, if not given.
 
-    `cpu` compiles quickly, so it runs wherever `xla` does.
+    `cpu` compiles quickly, so it runs wherever `xla` does, and `portable` runs wherever `gpu` does.
     """
     implementation = parameters_of(item).get("implementation")
-    implementation = "xla" if implementation == "cpu" else implementation
+    implementation = {"cpu": "xla", "portable": "gpu"}.get(implementation, implementation)
     return any(
         implementation not in mark.kwargs.get("keep", ["xla"]) for mark in item.iter_markers("thorough")
     )
 
 
 def lacks_its_kernel(item):
-    """`cpu` runs the tests marked `has_cpu_kernel`, and the rows of the operator table that have one."""
+    """`cpu` runs the tests marked `has_cpu_kernel`, and the rows of the operator table that have one.
+
+    `portable` runs those marked `has_portable_kernel`.
+    """
     parameters = parameters_of(item)
+    if "portable" in (parameters.get("implementation"), parameters.get("kernel")):
+        return not item.get_closest_marker("has_portable_kernel")
     has_kernel = item.get_closest_marker("has_cpu_kernel") or parameters.get("name") in CPU_OPERATORS
     return parameters.get("implementation") == "cpu" and not has_kernel
 
 
 def is_left_out_on_a_chip(item):
     """The other chip's kernels would only be interpreted, as they are on any CPU."""
-    named = {parameters_of(item).get(x) for x in ("implementation", "kernel")} & {"gpu", "tpu", "cpu"}
-    return bool(named - {jax.default_backend()})
+    platforms = {"gpu": "gpu", "portable": "gpu", "tpu": "tpu", "cpu": "cpu"}
+    named = {platforms.get(parameters_of(item).get(x)) for x in ("implementation", "kernel")}
+    return bool(named - {jax.default_backend(), None})
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
@@ -135,6 +142,7 @@ def compiles_quickly(implementation, item):
         "xla",
         pytest.param("cpu", marks=pytest.mark.cpu),
         *KERNELS,
+        PORTABLE,
     ]
 )
 def implementation(request):
@@ -144,7 +152,7 @@ def implementation(request):
         yield name
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=[*KERNELS, PORTABLE])
 def kernel(request):
     with running(request.param, bool(request.node.get_closest_marker("shipped"))) as name:
         yield name

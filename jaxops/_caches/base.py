@@ -1,6 +1,7 @@
 """What `KVCache` and `PagedKVCache` share: the protocol of a step, and every method built on it."""
 
 import dataclasses
+import math
 from typing import Any, Literal, Self, overload
 
 import jax
@@ -15,13 +16,14 @@ from jaxops._core.jax_internals import checked
 from jaxops._core.pool import PageLayout, Pool
 from jaxops._core.ragged import find_runs, starts_of
 from jaxops._core.sizes import round_up
-from jaxops._core.target import find_target
+from jaxops._core.target import find_mesh, find_target
 from jaxops._dispatch import checks
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.cache.paged import paged_cache_load, paged_cache_store
 from jaxops._ops.sparse.paged import paged_sparse_attention
+from jaxops._parallel.partition import names_of
 from jaxops._parallel.sharding import gathered, is_concrete, sharded_like, variance, vary
 
 
@@ -47,6 +49,25 @@ def device_layout(dtype: DTypeLike, page_size: int, head_dim: int, tile: int | N
 def check_sizes(**sizes: Any) -> None:
     for name, size in sizes.items():
         checks.as_static_int(name, size, 1)
+
+
+def _check_division(num_heads: int, heads: Any, num_sequences: int, sequences: Any, mesh: Any) -> None:
+    """JAX would refuse these specs only where they are used, and would name neither the cause nor a fix."""
+    by_head, by_sequence = (
+        math.prod(mesh.shape.get(x, 1) for x in names_of(axes)) for axes in (heads, sequences)
+    )
+    if num_heads > 1 and num_heads % by_head:
+        total = math.lcm(num_heads, by_head)
+        raise ValueError(
+            f"heads is {heads!r}, which has {by_head} devices, but the cache has {num_heads} key heads. "
+            f"Create it with kv_heads={total}, and write jnp.repeat(x, {total // num_heads}, axis=-2) of the "
+            "keys and the values, which changes no result. Or shard the heads over fewer devices."
+        )
+    if num_sequences % by_sequence:
+        raise ValueError(
+            f"sequences is {sequences!r}, which has {by_sequence} devices, but the cache has {num_sequences} "
+            f"sequences. Create it with sequences={round_up(num_sequences, by_sequence)}, some of them idle."
+        )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -76,12 +97,15 @@ class BaseCache(CacheState):
         Args:
             heads: The mesh axis, or axes, that divide the key heads. Storage with one head is replicated.
             sequences: Those that divide the sequences of a `KVCache`.
+
+        Under `jax.set_mesh`, a division that does not come out even raises a `ValueError` with the fix.
         """
         if sequences is not None and not self.keys.contiguous:
             raise ValueError(
                 f"sequences is {sequences!r}, but a PagedKVCache's sequences share their pages. Shard it by "
                 "head, or give each device a cache of its own, under jax.vmap or jax.shard_map."
             )
+        _check_division(self.keys.heads, heads, self.sequences, sequences, find_mesh(self))
 
         def spec(x: Any) -> Any:
             if isinstance(x, Pool):

@@ -25,6 +25,7 @@ import jaxlib
 import numpy as np
 
 import jaxops
+from jaxops._core.target import find_target
 
 Report = dict[str, Any]
 
@@ -132,6 +133,7 @@ def _describe_device() -> Report:
     return {
         "platform": device.platform,
         "kind": device.device_kind,
+        "hopper": find_target().is_hopper,
         "cpu_cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "memory": (device.memory_stats() or {}).get("bytes_limit") or host_memory,
         "jax": jax.__version__,

@@ -20,7 +20,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxops._core.errors import UnsupportedError
 
-KERNELS_NEED = (0, 11, 2)
+KERNELS_NEED = (0, 11, 0)
+TPU_KERNELS_ARE_AUTOMATIC = jax.__version_info__ >= (0, 11, 2)
 INTERPRETERS_NEED = (0, 12, 1)
 # Before this, XLA's CPU back end converts a whole bfloat16 buffer to update one row of it.
 CPU_UPDATES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
@@ -144,6 +145,7 @@ def spec_reader(mesh: jax.sharding.AbstractMesh) -> Callable[[jax.ShapeDtypeStru
     """Gives the function that names, by the axes of `mesh`, a sharding that XLA has chosen."""
     feature = "a jaxops call on a mesh that mixes automatic axes with others"
     (parse,) = _internals(feature, "jax._src.sharding_impls", "parse_flatten_op_sharding")
+    _internals(feature, "jax._src.sharding", "Sharding._to_xla_hlo_sharding")
     return lambda x: parse(x.sharding._to_xla_hlo_sharding(x.ndim), mesh)[0]
 
 

@@ -25,6 +25,11 @@ class Target:
     shared_bytes: int | None = None
     """The most shared memory that one block of a GPU may have."""
 
+    @property
+    def is_hopper(self) -> bool:
+        """Whether this is a GPU that is present, and that has two forms of the kernels that multiply."""
+        return self.capability == (9, 0)
+
 
 class Support(NamedTuple):
     """A kernel's verdict on a call. With neither field set, the automatic choice takes the kernel."""

@@ -13,6 +13,7 @@ from jaxops._core.errors import UnsupportedError
 from jaxops._core.jax_internals import (
     INTERPRETERS_NEED,
     KERNELS_NEED,
+    TPU_KERNELS_ARE_AUTOMATIC,
     callbacks_rematerialised,
     synchronise_gpu_interpreter,
 )
@@ -25,11 +26,6 @@ from jaxops._dispatch.tuning import Implementation, Tuned, settings_for
 _named = jax.make_user_context(None)
 _interpreting = jax.make_user_context(False)
 _recorder = jax.make_user_context(None)
-
-_NOT_COMPILED = (
-    "on automatic mesh axes the kernel has not been through the TPU compiler; "
-    "name it, make the axes explicit, or call it inside jax.shard_map"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +104,7 @@ def resumed(plan: Plan[Args, Result]) -> Iterator[Plan[Args, Result]]:
 
 
 def _confirm(plan: Plan[Args, Result]) -> Plan[Args, Result]:
-    """Raises the plan's refusal, tells `explain` of it, or logs that an accelerator goes without its kernel."""
+    """Raises the plan's refusal, tells `explain` of it, or logs that it is a fallback."""
     operator = plan.operator.name
     if plan.refusal:
         raise UnsupportedError(
@@ -189,9 +185,17 @@ def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target,
     except UnsupportedError as missing:
         return Support(str(missing))
     support = kernel.support(spec, target)
-    if name == "tpu" and target.devices > 1:
-        return support._replace(drawback=support.drawback or _NOT_COMPILED)
-    return support
+    return support._replace(drawback=support.drawback or _not_compiled(target)) if name == "tpu" else support
+
+
+def _not_compiled(target: Target) -> str | None:
+    """Says why a TPU kernel would run in a form that the TPU compiler has not seen, if it would."""
+    unchecked = "the kernel has not been through the TPU compiler"
+    if not TPU_KERNELS_ARE_AUTOMATIC:
+        return f"on jax {jax.__version__} {unchecked}; name it, or upgrade jax"
+    if target.devices > 1:
+        return f"on automatic mesh axes {unchecked}; name it, make the axes explicit, or use jax.shard_map"
+    return None
 
 
 def _check_name(implementation: object) -> None:

@@ -88,10 +88,13 @@ def partition(axes: Axes, operands: Sequence[Any], sizes: Mapping[Any, int], *, 
         if not (rival or uneven):
             leaders[axis.label] = axis
         elif uneven and (explicit or is_cache(axis.labels)):
-            fix = (
-                f"Shard it over fewer devices, or repeat those of {uneven.operand} to a multiple of {count}."
+            times = math.lcm(uneven.size, count) // uneven.size
+            fix = "Shard it over fewer devices"
+            if axis.label == "H":
+                fix += f", or give each key head {times} times with jnp.repeat, which changes no result"
+            raise refuse(
+                f"{axis}, but the {uneven.size} of {uneven.operand} do not divide by {count}", f"{fix}."
             )
-            raise refuse(f"{axis}, but the {uneven.size} of {uneven.operand} do not divide by {count}", fix)
         elif explicit and count > 1 and not follows_cache:
             raise refuse(f"{axis}, but {rival}", f"Shard {axis.operand} another way with jax.reshard.")
 

@@ -29,7 +29,7 @@ from jaxops._core.rounding import fp8_bits, round_to, saturate
 from jaxops._core.sizes import ceil_pow2, floor_pow2
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib.card import card_for
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, load, row_major_layout, store
 from jaxops.pallas_kernels.gpu.lib.reductions import store_result, threads_per_row
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, keep, move_support, vector_length
 
@@ -196,12 +196,12 @@ class _Rows:
         return lax.fori_loop(0, self.blocking.chunks, step, state) if self.blocking.chunks else state
 
     def load(self, ref: Ref, rows: slice | pl.Slice, columns: pl.Slice) -> Array:
-        return plgpu.load(ref.at[rows, columns], layout=self.blocking.layout, optimized=False)
+        return load(ref.at[rows, columns], self.blocking.layout)
 
     def parameter(self, ref: Ref, columns: pl.Slice) -> Array:
         if ref.shape == (1,):
             return ref[0].astype(jnp.float32)
-        row = plgpu.load(ref.at[columns], layout=self.blocking.layout.reduce(0), optimized=False)
+        row = load(ref.at[columns], self.blocking.layout.reduce(0))
         return self.broadcast_along(row.astype(jnp.float32), 1, columns)
 
     def broadcast_along(self, vector: Array, axis: int, columns: pl.Slice) -> Array:

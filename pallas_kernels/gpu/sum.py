@@ -30,6 +30,7 @@ from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.launch import (
     RegisterLayout,
     launch,
+    load,
     row_major_layout,
     store,
 )
@@ -228,7 +229,7 @@ def _load_step(
     source = x_ref.at[
         *(next(places[axis.summed]) for axis in blocking.outer), *map(pl.ds, inside, blocking.tile)
     ]
-    values = plgpu.load(source, layout=blocking.layout, optimized=False)
+    values = load(source, blocking.layout)
     values = values.astype(cast).astype(summing.accumulator(cast))
     if blocking.sizes[along] % blocking.tile[along]:
         index = plgpu.broadcasted_iota(jnp.int32, blocking.tile, along, layout=blocking.layout)
@@ -251,7 +252,7 @@ def _combine_threads(total: Array, blocking: _Blocking, folded_ref: Ref) -> Arra
         store(folded_ref, total)
         columns = total.shape[1]
         layout = row_major_layout(1, columns, min(pl.cdiv(columns, 128), blocking.vector))
-        total = plgpu.load(folded_ref, layout=layout, optimized=False)
+        total = load(folded_ref, layout)
     return total.sum(blocking.along)
 
 
@@ -273,5 +274,5 @@ def _write(out_ref: Ref, result: Array, tile: Array, result_ref: Ref) -> None:
                 out_ref[first] = result_ref[source].astype(out_ref.dtype)
             else:
                 layout = row_major_layout(1, size, 1).reduce(0)
-                piece = plgpu.load(result_ref.at[pl.ds(source, size)], layout=layout, optimized=False)
+                piece = load(result_ref.at[pl.ds(source, size)], layout)
                 store_result(out_ref.at[pl.ds(first, size)], piece)

@@ -9,6 +9,7 @@ from unittest import mock
 
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import FragmentedArray
+from jax.experimental.mosaic.gpu import core as mosaic_core
 from jax.experimental.mosaic.gpu import utils as mosaic_utils
 
 from tests.compile import buffers
@@ -23,6 +24,7 @@ GPUS = {
     "b200": ("NVIDIA B200", (10, 0), 148, 232448),
     "rtx5090": ("NVIDIA GeForce RTX 5090", (12, 0), 170, 101376),
 }
+_INFERS_ARCH = mosaic_utils if hasattr(mosaic_utils, "_infer_arch") else mosaic_core  # Before jax 0.11.2.
 
 
 def devices(gpu, count=1):
@@ -69,7 +71,8 @@ class Report:
 
     @property
     def shared_bytes(self):
-        return max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", self.resources)))
+        """It is 0 on jax 0.11.0, which does not report it."""
+        return max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", self.resources)), default=0)
 
     @property
     def warnings(self):
@@ -106,7 +109,7 @@ def compile_on(gpu, case, implementation="gpu"):
         tempfile.TemporaryDirectory() as xla_folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         # Mosaic takes any GPU that is not present for a Hopper.
-        mock.patch.object(mosaic_utils, "_infer_arch", lambda: GPUS[gpu][1]),
+        mock.patch.object(_INFERS_ARCH, "_infer_arch", lambda: GPUS[gpu][1]),
         mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
         compiled = compile_for(devices(gpu)[0], case, implementation, xla_dump_to=xla_folder)

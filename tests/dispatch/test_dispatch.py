@@ -31,8 +31,10 @@ def update(cache=np.zeros((1, 8, 128), np.float32), **options):  # noqa: B008
     [
         (H100, 1, attention_args(), "gpu", "supports"),
         (H100, 1, attention_args(20), "xla", "copy the cache"),
-        (H100, 4, attention_args(), "xla", "4 devices"),
-        (A100, 1, attention_args(), "xla", "wgmma"),
+        (H100, 4, attention_args(), "gpu", "supports"),
+        (A100, 1, attention_args(), "gpu", "supports"),
+        (("Tesla T4", "gpu"), 1, attention_args(), "xla", "compute capability 8.0"),
+        (V5E, 4, attention_args(), "xla", "not been through the TPU compiler"),
         (V5E, 1, attention_args(), "tpu", "supports"),
         (V5E, 1, attention_args(64), "xla", "copy the cache"),
         (V5E, 1, attention_args(dtype=jnp.float16), "xla", "float16"),

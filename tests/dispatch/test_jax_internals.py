@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import checkify
+from jax.sharding import AxisType
 
 import jaxops
 from jaxops._core import jax_internals
@@ -39,14 +40,22 @@ def under_checkify():
     return checkify.checkify(update)(CACHE, UPDATE)[1]
 
 
-def on_mesh(fn):
-    mesh = make_mesh()
+def on_mesh(fn, *types):
+    mesh = make_mesh(*types)
     with jax.set_mesh(mesh):
         return jax.jit(fn)(*place((CACHE, UPDATE), (jax.P("x"),) * 2, mesh))
 
 
 def on_explicit_axes():
     return on_mesh(update)
+
+
+def on_automatic_axes():
+    return on_mesh(update, AxisType.Auto)
+
+
+def on_mixed_axes():
+    return on_mesh(update, AxisType.Explicit, AxisType.Auto)
 
 
 def under_sharded_vmap():
@@ -91,6 +100,8 @@ INTERNALS = {
     "jax._src.core:get_axis_env": (under_sharded_vmap, on_explicit_axes),
     "jax._src.core:remove_explicit_mesh_axis_names": (under_sharded_vmap, on_explicit_axes),
     "jax._src.core:AxisEnv.explicit_mesh_axis_names": (under_sharded_vmap, on_explicit_axes),
+    "jax._src.sharding_impls:parse_flatten_op_sharding": (on_mixed_axes, on_automatic_axes),
+    "jax._src.sharding:Sharding._to_xla_hlo_sharding": (on_mixed_axes, on_automatic_axes),
     "jax._src.effects:remat_allowed_effects._effect_types": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:IOEffect": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:OrderedIOEffect": (interpreted_under_checkpoint, interpreted),

@@ -12,6 +12,7 @@ from tests.support.oracle import BF16, F32, f64, normal
 from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
 
+pytestmark = pytest.mark.has_portable_kernel
 thorough = pytest.mark.thorough
 
 

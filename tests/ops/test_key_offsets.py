@@ -7,6 +7,7 @@ from tests.support.devices import as_on_a_gpu
 from tests.support.key_offsets import check_attention, check_indexer, check_warm_up
 from tests.support.oracle import BF16, F16, F32, normal
 
+pytestmark = pytest.mark.has_portable_kernel
 thorough = pytest.mark.thorough
 
 

@@ -13,6 +13,8 @@ from tests.support.indexer_checks import check_selection
 from tests.support.indexer_oracle import DEEPSEEK, assert_selects, grid, operands
 from tests.support.oracle import BF16, F32, FP8
 
+pytestmark = pytest.mark.has_portable_kernel
+
 
 def test_lengths_at_tile_edges_and_padding_that_holds_nan(implementation):
     q, k, weights = operands(6, 3, 600, heads=64, dim=32, dtype=BF16)

@@ -8,11 +8,12 @@ import pytest
 import jaxops
 from jaxops.reference import lightning_indexer as formulas
 from tests.support import indexer_oracle as oracle
-from tests.support.implementations import running
+from tests.support.implementations import PORTABLE, running
 from tests.support.indexer_checks import check_gradient
 from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid, operands
 from tests.support.oracle import BF16, F32, FP8
 
+pytestmark = pytest.mark.has_portable_kernel
 thorough = pytest.mark.thorough
 
 
@@ -162,12 +163,12 @@ def test_repeated_runs_give_the_same_bits(implementation):
     chex.assert_trees_all_equal(*(jaxops.lightning_indexer_grad(*args) for _ in range(3)))
 
 
-@pytest.mark.kernel
-def test_the_gpu_kernels_dk_does_not_depend_on_the_order_of_the_queries():
+@pytest.mark.parametrize("kernel", [pytest.param("gpu", marks=pytest.mark.kernel), PORTABLE])
+def test_the_gpu_kernels_dk_does_not_depend_on_the_order_of_the_queries(kernel):
     """The interpreter runs blocks in one order, so reversing the queries stands for another."""
     q, k, weights, dy = normal(1, 6, 2, 8), normal(1, 4, 8), normal(1, 6, 2), normal(1, 6, 4)
     indices = np.arange(24).reshape(1, 6, 4) % 3
-    with running("gpu"):
+    with running(kernel):
         forwards, backwards = (
             jaxops.lightning_indexer_grad(q[:, ::step], k, *(x[:, ::step] for x in (weights, indices, dy)))[1]
             for step in (1, -1)

@@ -12,7 +12,7 @@ from tests.support.implementations import running
 from tests.support.marks import thorough_but, thorough_case
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
 
-pytestmark = pytest.mark.has_cpu_kernel
+pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
 
 DECODE = {
     "tile_edges": {"lengths": [0, 1, 127, 128, 129], "heads": (4, 1), "page_size": 64, "dims": (128, 128)},

@@ -9,7 +9,7 @@ from tests.support import indexer_oracle as oracle
 from tests.support.indexer_oracle import assert_selects, grid, operands
 from tests.support.oracle import BF16, F32, FP8, paginate
 
-pytestmark = pytest.mark.has_cpu_kernel
+pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
 thorough = pytest.mark.thorough
 
 

@@ -11,7 +11,7 @@ from tests.support.oracle import BF16, F32, FP8, f64, normal, paginate
 from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
 
-pytestmark = pytest.mark.has_cpu_kernel
+pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
 thorough = pytest.mark.thorough
 
 

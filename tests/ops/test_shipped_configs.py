@@ -18,6 +18,7 @@ from tests.support.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 pytestmark = pytest.mark.shipped
 
 
+@pytest.mark.has_portable_kernel
 def test_paged_attention(kernel):
     """A GPU merges more parts than it loads at once, and a TPU takes several blocks of pages."""
     attention_checks.check(attention_checks.problem([2200, 3], heads=(2, 1), page_size=128, dims=(128, 128)))
@@ -55,28 +56,33 @@ def test_top_k(kernel):
     assert_selects(jaxops.top_k(x, 2100, sorted=False), indexer_oracle.top_k(x, 2100, False))
 
 
+@pytest.mark.has_portable_kernel
 def test_lightning_indexer(kernel):
     """Blocks of keys go round a GPU's ring, and through both of a TPU's buffers."""
     queries, keys = (17, 1100) if kernel == "tpu" else (2, 900)
     check_selection(*indexer_oracle.operands(1, queries, keys, 64, 32, BF16), 100, sorted=False)
 
 
+@pytest.mark.has_portable_kernel
 def test_lightning_indexer_grad(kernel):
     rng, slots = np.random.default_rng(0), 40 if kernel == "tpu" else 330
     per_slot = rng.integers(-1, 400, (1, 2, slots)), grid(rng, F32, 1, 2, slots)
     check_gradient(*indexer_oracle.operands(1, 2, 400, 3, 20, BF16), *per_slot, tolerance=2**-8)
 
 
+@pytest.mark.has_portable_kernel
 def test_sparse_attention(kernel):
     sparse_checks.assert_agrees(*sparse_oracle.operands(1, 1, 90, 100, (2, 1), (64, 32), BF16, latent=True))
 
 
+@pytest.mark.has_portable_kernel
 def test_paged_sparse_attention(kernel):
     q, k, _, indices = sparse_oracle.operands(1, 1, 64, 100, (2, 1), (128, 128), BF16)
     got = jaxops.paged_sparse_attention(q, k.swapaxes(1, 2), 128, [[0]], 64, indices)
     assert_near([got], sparse_oracle.sparse_attention(q, k, 128, indices)[:1], 2e-2)
 
 
+@pytest.mark.has_portable_kernel
 def test_indexer_loss_of_selected_keys(kernel):
     """A GPU takes keys this wide in pieces."""
     q, k, _, indices = sparse_oracle.operands(1, 1, 90, 100, (72, 1), (576, 1), BF16)
@@ -84,6 +90,7 @@ def test_indexer_loss_of_selected_keys(kernel):
     assert_near(losses.selected(*args), sparse_oracle.indexer_kl_loss(*args), 1e-4)
 
 
+@pytest.mark.has_portable_kernel
 def test_indexer_loss_of_the_warm_up(kernel):
     args = losses.warmup_operands(1, 66, 520, (1, 32), (2, 2), 32, BF16)
     options = {"key_range": (330, 520)}

@@ -11,6 +11,7 @@ from tests.support.oracle import BF16, F16, F32, f64, normal
 from tests.support.sparse_checks import assert_agrees, run, tile
 from tests.support.sparse_oracle import operands
 
+pytestmark = pytest.mark.has_portable_kernel
 thorough = pytest.mark.thorough
 
 

@@ -13,6 +13,7 @@ from jaxops._cpu import library
 from jaxops._dispatch.operator import OPERATORS
 
 KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
+PORTABLE = pytest.param("portable", marks=[pytest.mark.kernel, pytest.mark.slow])
 CPU_OPERATORS = [name for name, operator in OPERATORS.items() if operator.has_kernel("cpu")]
 
 _as_ptx = None
@@ -48,33 +49,36 @@ def running(name, shipped=False):
     """Names an implementation. A kernel runs on its chip if that is the default device, else interpreted.
 
     The interpreter is slow, so there a kernel gets a small config, unless the `shipped` one is asked for.
+    `"portable"` stands for the GPU kernels that every card but Hopper takes, and gives `"gpu"`.
     """
+    portable = name == "portable"
+    name = "gpu" if portable else name
     skip_if_jax_is_too_old_for(name)
     if name == "cpu":
         skip_unless_on_a_cpu_with_its_kernels()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(jaxops.use_implementation(name))
+        stack.enter_context(jaxops.use_implementation(jaxops.Tuned(name, portable=1) if portable else name))
         if name == "gpu":  # These kernels keep 16 bits at the default precision, which is how users run them.
             stack.enter_context(jax.default_matmul_precision(None))
         if name == "gpu" and _as_ptx:
             stack.enter_context(_as_ptx())
         elif name in ("gpu", "tpu") and jax.default_backend() != name:
-            stack.enter_context(_interpreted(shipped))
+            stack.enter_context(_interpreted(shipped, portable))
         yield name
 
 
 @contextlib.contextmanager
-def _interpreted(shipped):
+def _interpreted(shipped, portable):
     # These import Pallas's interpreters and the kernels, which an older jax cannot load.
     from tests.support import interpreters
-    from tests.support.small_configs import CARD, SMALL
+    from tests.support.small_configs import AMPERE, CARD, SMALL
 
     with (
         jax.default_device(jax.devices("cpu")[0]),
         jaxops.interpret(),
         interpreters.checked(),
         without_llvm_optimiser(),
-        using_configs(CARD, *() if shipped else SMALL),
+        using_configs(AMPERE if portable else CARD, *() if shipped else SMALL),
     ):
         yield
 

@@ -14,6 +14,8 @@ from jaxops.pallas_kernels.tpu.top_k import top_k as tpu_top_k
 
 # The interpreter runs blocks one after another. On a GPU this small, few blocks do all the work.
 CARD = Card(multiprocessors=4)
+# It has the fewest instructions, and Hopper's shared memory, so that it refuses none of the suites' shapes.
+AMPERE = Card(capability=(8, 0), multiprocessors=4)
 SMALL = (
     gpu_scores.Config(least_tiles=2, least_tiles_per_query=0, chunk_queries=32),
     gpu_indexer_grad.Config(group_queries=16),

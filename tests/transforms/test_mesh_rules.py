@@ -10,9 +10,10 @@ from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxops
+from tests.support.implementations import skip_unless_on_a_cpu_with_its_kernels
 from tests.support.meshes import BY_HEAD, BY_QUERY, make_mesh, place, sent, specs
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
-from tests.support.oracle import assert_same
+from tests.support.oracle import assert_same, normal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
 P = jax.P
@@ -40,7 +41,11 @@ def compile_with(name, kind, shardings, **changes):
             "k_pages has its heads unsharded, but q .* each call would copy it",
         ),
         ("paged_attention", {"k_pages": PAGE_HEADS}, "v_pages has its heads unsharded, but k_pages"),
-        ("paged_attention", {"q": P(None, None, ("x", "y"))}, "the 2 of k_pages do not divide by 4"),
+        (
+            "paged_attention",
+            {"q": P(None, None, ("x", "y"))},
+            "the 2 of k_pages do not divide by 4.* 2 times",
+        ),
         (
             "paged_attention",
             {"q": P("y"), "k_pages": PAGE_HEADS},
@@ -112,11 +117,77 @@ def test_mesh_axes_of_size_1_refuse_nothing():
     assert jax.typeof(cache) == jax.typeof(arguments["cache"])
 
 
-def test_a_mesh_with_automatic_and_explicit_axes_warns_that_xla_decides():
-    op, mesh = ALL["paged_cache_load"], make_mesh(AxisType.Auto, AxisType.Explicit)
-    with jax.set_mesh(mesh), pytest.warns(UserWarning, match=r"XLA may gather pages along \('x',\)"):
-        got = jax.jit(op)(place(op.arguments(), specs(op, BY_HEAD), mesh))
-    assert_close(got, expected("paged_cache_load"))
+MIXED = {
+    "auto, explicit": (AxisType.Auto, AxisType.Explicit),
+    "explicit, auto": (AxisType.Explicit, AxisType.Auto),
+}
+
+
+@pytest.mark.parametrize("types", MIXED)
+def test_a_mesh_with_automatic_and_explicit_axes_sends_no_cache(types):
+    op, mesh = ALL["paged_attention"], make_mesh(*MIXED[types])
+    arguments = place(op.arguments(), specs(op, BY_HEAD), mesh)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(op).lower(arguments).compile()
+    assert_close(compiled(arguments), expected("paged_attention"))
+    assert not sent(compiled)
+
+
+@pytest.mark.parametrize("types", MIXED)
+def test_a_mesh_with_automatic_and_explicit_axes_adds_up_the_keys_gradient(types):
+    op, mesh = ALL["sparse_attention"], make_mesh(*MIXED[types])
+    with jax.set_mesh(mesh):
+        got = jax.jit(op.gradient)(place(op.arguments(), specs(op, BY_QUERY), mesh))
+    assert_close(got, expected_gradient("sparse_attention"))
+
+
+def test_automatic_axes_inside_a_shard_map_over_the_others():
+    op, mesh = ALL["lightning_indexer_grad"], make_mesh(AxisType.Auto)
+    call = jax.shard_map(op, in_specs=(specs(op, {"B": "x"}),), out_specs=P("x"), axis_names={"x"})
+    arguments = place(op.arguments(), specs(op, BY_QUERY), mesh)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(call).lower(arguments).compile()
+    assert_close(compiled(arguments), expected("lightning_indexer_grad"))
+    assert {kind for kind, _ in sent(compiled)} == {"all-reduce"}
+
+
+@pytest.mark.cpu
+def test_a_cpu_kernel_runs_on_the_shards_of_automatic_axes():
+    skip_unless_on_a_cpu_with_its_kernels()
+    compiled, arguments = compile_with(
+        "paged_attention", AxisType.Auto, specs(ALL["paged_attention"], BY_HEAD)
+    )
+    assert_close(compiled(arguments), expected("paged_attention"))
+    assert "jaxops_" in compiled.as_text() and not sent(compiled)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
+def test_fewer_key_heads_than_devices_are_refused_with_a_fix_that_works(kind):
+    def create(kv_heads):
+        return jaxops.PagedKVCache.create(
+            layers=1, pages=4, sequences=1, max_len=64, kv_heads=kv_heads, head_dim=8, dtype=jnp.float32
+        )
+
+    def step(cache, q, kv):
+        return cache.extend(3)[0].write(0, kv, kv).attend(0, q)
+
+    q, kv, heads = normal(0, (1, 3, 8, 8)), normal(1, (1, 3, 2, 8)), ("x", "y")
+    want = np.asarray(jax.jit(step)(create(2), q, kv))
+    with jax.set_mesh(make_mesh(kind)):
+        with pytest.raises(
+            ValueError, match=r"4 devices, but the cache has 2 .* kv_heads=4, .*repeat\(x, 2, "
+        ):
+            jax.eval_shape(lambda: create(2)).partition_specs(heads=heads)
+        shardings = jax.eval_shape(lambda: create(4)).partition_specs(heads=heads)
+        cache = jax.jit(lambda: create(4), out_shardings=shardings)()
+        q, kv = jax.device_put((q, np.repeat(kv, 2, axis=-2)), P(None, None, heads))
+        assert_close([jax.jit(step)(cache, q, kv)], [want])
+
+
+def test_fewer_sequences_than_devices_are_refused_with_the_fix():
+    cache = jaxops.KVCache.create(layers=1, sequences=3, max_len=8, kv_heads=1, head_dim=8)
+    with jax.set_mesh(make_mesh()), pytest.raises(ValueError, match=r"has 3 sequences.* sequences=4"):
+        cache.partition_specs(sequences="x")
 
 
 def test_explicit_axes_inside_a_shard_map_over_the_others():
@@ -159,6 +230,7 @@ def test_checkify_sees_into_a_sharded_call(kind):
             assert message in error if message else error is None
 
 
-def test_a_named_kernel_on_automatic_axes_is_refused_with_the_fix(kernel):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a chip runs the kernel")
+def test_an_interpreted_kernel_on_automatic_axes_is_refused_with_the_fix(kernel):
     with pytest.raises(jaxops.UnsupportedError, match=r"explicit axes, or a call inside jax.shard_map"):
         compile_with("paged_cache_load", AxisType.Auto, {})

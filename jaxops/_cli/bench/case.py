@@ -11,6 +11,7 @@ from jax import Array, lax
 
 import jaxops
 from jaxops._core.jax_internals import CPU_MULTIPLIES_BFLOAT16
+from jaxops._core.target import find_target
 from jaxops._dispatch.operator import KERNELS, OPERATORS
 from jaxops._dispatch.tuning import sweep
 
@@ -114,7 +115,7 @@ class Ours:
 def ours(
     fn: Callable[..., Any], *args: Any, build: Callable[..., Contender] = jitted, **options: Any
 ) -> dict[str, Builder]:
-    """The automatic choice, then the other implementation that is meant to be fast on this device."""
+    """The automatic choice, then the other implementations that are meant to be fast on this device."""
     choice = jaxops.explain(fn, *args)[0]
     chosen = choice.implementation
     platform = jax.default_backend()
@@ -124,7 +125,10 @@ def ours(
     def with_(implementation: Any) -> Contender:
         return build(under(implementation, fn), *args, **options)
 
-    return {f"jaxops {name}{'*' * (name == chosen)}": Ours(name, choice.operator, with_) for name in names}
+    rows: dict[str, Any] = {f"jaxops {name}{'*' * (name == chosen)}": name for name in names}
+    if find_target().is_hopper and OPERATORS[choice.operator].multiplies:
+        rows["jaxops gpu, portable"] = jaxops.Tuned("gpu", portable=1)
+    return {label: Ours(name, choice.operator, with_) for label, name in rows.items()}
 
 
 def swept(case: Case, platform: str) -> Case:

@@ -4,6 +4,7 @@ from jaxops._cli.cases.table import FAMILIES
 from jaxops._cli.check import decoder
 from jaxops._cli.check.callers import inside_callers
 from jaxops._cli.check.case import Case
+from jaxops._dispatch import operator as records
 
 OPERATORS = {
     operator: {name: Case.of(call) for name, call in rows.items()}
@@ -21,3 +22,11 @@ CASES = {
     for operator in OPERATORS
     for name, case in _of_operator(OPERATORS[operator]).items()
 } | decoder.CASES
+
+# Hopper has kernels of its own, so there the ones that every other card takes are checked too.
+PORTABLE_CASES = {
+    f"{operator}/{name}/portable": case
+    for operator, cases in OPERATORS.items()
+    if records.OPERATORS[operator].multiplies
+    for name, case in cases.items()
+}

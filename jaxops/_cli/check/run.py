@@ -5,11 +5,11 @@ import contextlib
 import queue
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jaxops
-from jaxops._cli.check.catalogue import CASES
+from jaxops._cli.check.catalogue import CASES, PORTABLE_CASES
 from jaxops._cli.results import describe_device, matching, results_file
 from jaxops._cli.workers import Report, Worker
 
@@ -20,7 +20,7 @@ _COLUMNS = "{:<44}{:<6}{:<8}{:>9}{:>9}{:>9}"
 
 
 def main(args: argparse.Namespace) -> int:
-    names = matching(CASES, args.filters, "check") if args.filters else list(CASES)
+    names = select(CASES | PORTABLE_CASES, args.filters)
     if args.list:
         print(*names, sep="\n")
         return 0
@@ -28,6 +28,8 @@ def main(args: argparse.Namespace) -> int:
     start, cases = time.monotonic(), list[Report]()
     with contextlib.closing(Worker.of_module(_WORKER)) as first:
         device = describe_device(first, args.timeout)
+        if not device["hopper"]:
+            names = select(CASES, args.filters)
         workers = [first, *(Worker.of_module(_WORKER) for _ in range(count_workers(device) - 1))]
         with results_file(args.json, device) as store, side_by_side(workers, names, args.timeout) as result:
             print(heading(device), flush=True)
@@ -37,6 +39,10 @@ def main(args: argparse.Namespace) -> int:
                 store(cases)
     print(summary(cases, time.monotonic() - start))
     return int(any(case["status"] != "ok" for case in cases))
+
+
+def select(names: Iterable[str], filters: Sequence[str]) -> list[str]:
+    return matching(names, filters, "check") if filters else list(names)
 
 
 def count_workers(device: Report) -> int:

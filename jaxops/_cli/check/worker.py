@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import jaxops
 from jaxops._cli.check.case import Case
-from jaxops._cli.check.catalogue import CASES
+from jaxops._cli.check.catalogue import CASES, PORTABLE_CASES
 from jaxops._cli.workers import Report, serve
 from jaxops._dispatch.operator import KERNELS, OPERATORS
 
@@ -22,14 +22,15 @@ class Mismatch(Exception):
     """The implementation ran, and did something wrong."""
 
 
-def check(case: Case, implementation: Any) -> Report:
+def check(case: Case, implementation: Any, **settings: int) -> Report:
     """A kernel that refuses the call leaves it to `xla`, so that is checked in its place."""
     report: Report = {"implementation": implementation, "tolerance": case.tolerance}
     start, rng = time.perf_counter(), np.random.default_rng(0)
     try:
         inputs = [x.on_host(rng) for x in case.inputs]
         try:
-            got, again = _run(case, implementation, inputs, times=2)
+            named = jaxops.Tuned(implementation, **settings) if settings else implementation
+            got, again = _run(case, named, inputs, times=2)
         except jaxops.UnsupportedError as refusal:
             report |= {"implementation": "xla", "refusal": str(refusal)}
             got, again = _run(case, "xla", inputs, times=2)
@@ -88,6 +89,9 @@ def _same_bits(first: Arrays, second: Arrays) -> bool:
 
 
 def _reports(name: str) -> Iterator[Report]:
+    if name in PORTABLE_CASES:
+        yield check(PORTABLE_CASES[name], "gpu", portable=1)
+        return
     platform = jax.default_backend()
     operator = OPERATORS.get(name.partition("/")[0])  # None for a decoder, which calls several.
     has_kernel = platform in KERNELS and (platform != "cpu" or not operator or operator.has_kernel("cpu"))

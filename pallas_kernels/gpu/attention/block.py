@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.sizes import round_up
 from jaxops.pallas_kernels.gpu.attention.plan import ROWS, AttentionGeometry, AttentionTiling
+from jaxops.pallas_kernels.gpu.lib.launch import load
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, block_index, div, rem
 
 
@@ -144,7 +144,7 @@ class BlockWork:
 
     def load_sinks(self, first_row: Array) -> Array:
         rows = self.refs.sinks.at[self.head, pl.ds(first_row, ROWS)]
-        sinks = plgpu.load(rows, layout=PER_ROW, optimized=False)
+        sinks = load(rows, PER_ROW)
         # A sink counts once, in the first split.
         return jnp.where(self.refs.items[self.item, 3] == 1, sinks, -jnp.inf) if self.grid.split else sinks
 

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.gpu.lib import tiles
-from jaxops.pallas_kernels.gpu.lib.launch import launch, store
+from jaxops.pallas_kernels.gpu.lib.launch import launch, load, store
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 
 _ROWS = 8
@@ -50,7 +50,7 @@ def merge_splits(
             for i in range(_IN_FLIGHT):
                 index = step * _IN_FLIGHT + i
                 item = first + jnp.minimum(index, count - 1)
-                lse = plgpu.load(part_lse_ref.at[item, head, band], layout=layout.reduce(1), optimized=False)
+                lse = load(part_lse_ref.at[item, head, band], layout.reduce(1))
                 part = tiles.load_tile(parts_ref.at[item, head, band, columns], 4)
                 parts.append((part, lse + jnp.where(index < count, 0.0, -jnp.inf)))
             for part, lse in parts:

@@ -18,7 +18,7 @@ from jaxops._core.pool import PageLayout
 from jaxops._core.sizes import floor_pow2
 from jaxops.pallas_kernels.gpu.attention.block import BlockWork, Lookup, is_present
 from jaxops.pallas_kernels.gpu.attention.plan import WIDEST_COPY, AttentionTiling, shortest_band
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, rem, swizzled
 
 
@@ -143,7 +143,7 @@ class Producer:
         operands = self.tiling.operands
 
         def convert_band(first: Index, rows: int, layout: RegisterLayout) -> None:
-            raw = plgpu.load(ring.raw.at[raw_slot, pl.ds(first, rows)], layout=layout, optimized=False)
+            raw = load(ring.raw.at[raw_slot, pl.ds(first, rows)], layout)
             for term, values in enumerate(operands.split(raw, operands.kv_terms)):
                 ring.tiles[slot, term, pl.ds(first, rows)] = values
 

@@ -17,7 +17,7 @@ from jaxops._core import fixed_point
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.types import Shaped
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
@@ -202,7 +202,7 @@ class GradBlock:
 
     def load_q(self) -> Array:
         if self.is_whole:
-            return plgpu.load(self.q.at[pl.ds(self.first_head, HEADS)], layout=MATRIX, optimized=False)
+            return load(self.q.at[pl.ds(self.first_head, HEADS)], MATRIX)
         index, exists = self.place_in_q()
         return self.threads.gather(self.q, index, MATRIX, exists)
 

@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.indexer.score_block import ScoreBlock
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, ScoreTiling
+from jaxops.pallas_kernels.gpu.lib.launch import load
 from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, Ref, rem, swizzled
 
 
@@ -89,7 +90,7 @@ class _Warpgroup:
         plgpu.barrier_wait(self.shared.k_landed.at[slot])
         k = [self.shared.k.at[slot]]
         if operands.staged:
-            k = operands.split(plgpu.load(k[0], layout=MATRIX, optimized=False), operands.kv_terms)
+            k = operands.split(load(k[0], MATRIX), operands.kv_terms)
             plgpu.commit_smem()  # Orders these reads before the TMA that fills the slot again.
 
         def multiply(products: Ref) -> Array:

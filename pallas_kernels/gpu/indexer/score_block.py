@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.ranks import HIDDEN, rank
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, ScoreTiling
-from jaxops.pallas_kernels.gpu.lib.launch import store
+from jaxops.pallas_kernels.gpu.lib.launch import load, store
 from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, broadcast_along, div, rem
 
 Places = list[tuple[Array, Array, Array]]
@@ -58,16 +58,12 @@ class ScoreBlock:
         return div(plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV,), 0, layout=PER_ROW), self.tiling.piece)
 
     def load_weights(self) -> Array:
-        return plgpu.load(
-            self.refs.weights.at[self.sequence, self.columns], layout=PER_COLUMN, optimized=False
-        )
+        return load(self.refs.weights.at[self.sequence, self.columns], PER_COLUMN)
 
     def load_scale(self, step: Array) -> Array | None:
         if self.refs.k_scale is None:
             return None
-        return plgpu.load(
-            self.refs.k_scale.at[self.sequence, self.keys(step)], layout=PER_ROW, optimized=False
-        )
+        return load(self.refs.k_scale.at[self.sequence, self.keys(step)], PER_ROW)
 
     def look_up(self, step: Array) -> Places:
         tiling = self.tiling

@@ -61,7 +61,7 @@ def launch(
         reduction_scratch_bytes=reduction_bytes,  # Shared memory, for reductions across warps.
         unsafe_no_auto_barriers=not auto_barriers,
     )
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body,
         grid=(blocks,),
         grid_names=("block",),
@@ -70,6 +70,8 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
         **options,
     )
+    # jax 0.11.0 wraps it in a rule for `vmap`, which takes no refs. Operators have a rule of their own.
+    return getattr(kernel, "fun", kernel) if jax.__version_info__ < (0, 11, 1) else kernel
 
 
 def launch_in_place(
@@ -122,9 +124,21 @@ def _repeats(times: int) -> tuple[plgpu.Replicated, ...]:
     return (plgpu.Replicated(times),) if times > 1 else ()
 
 
+def _addressable(ref: Any) -> Any:
+    """jax 0.11.0 cannot load or store a tile of one row that is part of a longer row, but for this detour."""
+    if jax.__version_info__ < (0, 11, 1) and len(ref.shape) == 2 and ref.shape[0] == 1:
+        return ref.at[0].reshape(ref.shape)
+    return ref
+
+
+def load(ref: Any, layout: RegisterLayout) -> Array:
+    """Loads without asking for a proof that the access is free of bank conflicts."""
+    return plgpu.load(_addressable(ref), layout=layout, optimized=False)
+
+
 def store(ref: Any, value: Array) -> None:
-    """Stores without asking for a proof that the access is free of bank conflicts."""
+    """Stores without asking for that proof."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)
     else:  # Before jax 0.12, a plain store to global or untiled memory asks for none.
-        ref[...] = value
+        _addressable(ref)[...] = value

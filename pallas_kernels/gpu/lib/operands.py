@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops._core.scaling import is_fp8
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.gpu.lib.card import Card, card_for
-from jaxops.pallas_kernels.gpu.lib.launch import threads_for
+from jaxops.pallas_kernels.gpu.lib.launch import load, threads_for
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, widened, zeros
 
 
@@ -110,7 +110,7 @@ class Operands:
         def _(band: Array) -> None:
             for first in range(0, raw.shape[1], 64):
                 where = (pl.ds(band * 32, 32), pl.ds(first, 64))
-                values = plgpu.load(raw.at[where], layout=layout, optimized=False)
+                values = load(raw.at[where], layout)
                 for term, part in enumerate(self.split(values, self.kv_terms)):
                     converted[(term, *where)] = part
 

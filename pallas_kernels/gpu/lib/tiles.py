@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxops._core.scaling import is_fp8
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib.card import Card, card_refusal
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, row_major_layout
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load, row_major_layout
 
 # The vectors that one block has in flight: eight per thread, or 16 KiB at full width.
 BLOCK_VECTORS = 8 * 128
@@ -83,7 +83,7 @@ def tile_layout(shape: tuple[int, ...], vector: int) -> RegisterLayout:
 def load_tile(ref: Ref, vector: int) -> Array:
     if ref.shape == (1, 1):  # Mosaic stores one element only if it is held as a scalar.
         return jnp.full((1, 1), ref[0, 0])
-    return plgpu.load(ref, layout=tile_layout(ref.shape, vector), optimized=False)
+    return load(ref, tile_layout(ref.shape, vector))
 
 
 def row_index(shape: tuple[int, ...], vector: int) -> Array:

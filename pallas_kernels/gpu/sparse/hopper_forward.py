@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.lib.launch import store
+from jaxops.pallas_kernels.gpu.lib.launch import load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_COLUMN, PER_ROW, Ref, zeros
@@ -87,7 +87,7 @@ class _Handover(NamedTuple):
 
     def take(self) -> Array:
         plgpu.barrier_wait(self.offered)
-        return plgpu.load(self.factor, layout=PER_ROW, optimized=False)
+        return load(self.factor, PER_ROW)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.config import config_for
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
-from jaxops.pallas_kernels.gpu.lib.launch import launch, store
+from jaxops.pallas_kernels.gpu.lib.launch import launch, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import (
@@ -218,7 +218,7 @@ class _Warpgroup(Gatherer):
         lse = softmax.running_max + jnp.log(softmax.denominator) * LOG2_E
         store(transposed_lse, jnp.where(work.heads(PER_ROW)[1], lse, jnp.inf))
         work.threads.sync()
-        return plgpu.load(transposed_lse, layout=PER_COLUMN, optimized=False)
+        return load(transposed_lse, PER_COLUMN)
 
     def sum_heads(self, q: Ref, lse: Array, mass_ref: Ref) -> None:
         tiles = self.work.tiles()

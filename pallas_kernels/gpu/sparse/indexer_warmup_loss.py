@@ -28,7 +28,7 @@ from jaxops._core.target import Support, Target
 from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu.lib.card import card_for, card_refusal
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, store
+from jaxops.pallas_kernels.gpu.lib.launch import load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import (
@@ -83,10 +83,6 @@ def _tile(index: Array) -> pl.Slice:
     return pl.ds(index * TILE, TILE)
 
 
-def _load(ref: Ref, layout: RegisterLayout) -> Array:
-    return plgpu.load(ref, layout=layout, optimized=False)
-
-
 def _whole_tiles(x: Array, *axes: int) -> Array:
     return pad_to(x, {axis: round_up(x.shape[axis], TILE) for axis in axes})
 
@@ -108,7 +104,7 @@ class Steps:
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def kernel(stream: TileStream, start_ref: Ref, end_ref: Ref, lse_ref: Ref) -> None:
             sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
-            start, end = (_load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
+            start, end = (load(ref.at[sequence, _tile(tile)], PER_ROW) for ref in (start_ref, end_ref))
             scale = stream.scale[0] * LOG2_E
 
             def add(key_tile: Array, z: Array, _: Ref, softmax: Softmax) -> Softmax:
@@ -134,8 +130,8 @@ class Steps:
             sequence, tile, key_tiles = block_index(stream.query_tiles, stream.key_sets)
             scale = stream.scale[0] * LOG2_E
 
-            def load(head: Array) -> Array:
-                return _load(per_head_ref.at[sequence, head, _tile(tile)], PER_ROW)
+            def fetch(head: Array) -> Array:
+                return load(per_head_ref.at[sequence, head, _tile(tile)], PER_ROW)
 
             def add(factor: Array, z: Array, _: Ref, sums: Array) -> Array:
                 if term == "mass":
@@ -144,7 +140,7 @@ class Steps:
 
             @pl.when(stream.sees(sequence, tile, key_tiles))
             def _() -> None:
-                found = stream.over_heads(sequence, tile, key_tiles, load, add, [zeros(*_SQUARE)] * resident)
+                found = stream.over_heads(sequence, tile, key_tiles, fetch, add, [zeros(*_SQUARE)] * resident)
                 for key_tile, sums in zip(stream.members(key_tiles), found, strict=True):
                     store(sums_ref.at[sequence, _tile(tile), _tile(key_tile)], sums)
 
@@ -174,11 +170,11 @@ class Steps:
         def of_queries(stream: TileStream, dy_ref: Ref, u_ref: Ref) -> None:
             sequence, heads, tile = block_index(stream.head_sets, stream.query_tiles)
 
-            def load(key_tile: Array) -> Array:
-                return _load(dy_ref.at[sequence, _tile(tile), _tile(key_tile)], MATRIX)
+            def fetch(key_tile: Array) -> Array:
+                return load(dy_ref.at[sequence, _tile(tile), _tile(key_tile)], MATRIX)
 
             add = functools.partial(add_active, stream)
-            found = stream.over_keys(sequence, heads, tile, add, zeros(TILE, lanes), load)
+            found = stream.over_keys(sequence, heads, tile, add, zeros(TILE, lanes), fetch)
             for head, u in zip(stream.members(heads), found, strict=True):
                 store(u_ref.at[sequence, _tile(tile), head], u)
 
@@ -187,15 +183,15 @@ class Steps:
 
             def add_queries(i: Array, dk: Array) -> Array:
                 tile = split + i * splits
-                dy = _load(dy_ref.at[sequence, _tile(key_tile), _tile(tile)], MATRIX)
+                dy = load(dy_ref.at[sequence, _tile(key_tile), _tile(tile)], MATRIX)
 
-                def load(head: Array) -> Array:
-                    return _load(weights_ref.at[sequence, head, _tile(tile)], PER_COLUMN)
+                def fetch(head: Array) -> Array:
+                    return load(weights_ref.at[sequence, head, _tile(tile)], PER_COLUMN)
 
                 def add(weights: Array, *rest: Any) -> Array:
                     return add_active(stream, dy * broadcast_along(weights, _SQUARE, 1), *rest)
 
-                return stream.over_heads(sequence, tile, key_tile, load, add, [dk], keys_first=True)[0]
+                return stream.over_heads(sequence, tile, key_tile, fetch, add, [dk], keys_first=True)[0]
 
             tiles = div(stream.query_tiles - 1 - split, splits) + 1
             dk = lax.fori_loop(jnp.int32(0), tiles, add_queries, zeros(TILE, lanes))

@@ -17,7 +17,7 @@ from jaxops._core.chunks import Chunk
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.gpu.lib.card import card_for
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     PER_ROW,
@@ -215,7 +215,7 @@ class UnitWork:
         """Loads a tile of `Lists.rows`. Past the end it loads the last one."""
         tile = jnp.minimum(tile, self.lists.rows.shape[2] // size - 1)
         slots = self.lists.rows.at[(*self.place[:2], pl.ds(tile * size, size))]
-        return plgpu.load(slots, layout=layout, optimized=False)
+        return load(slots, layout)
 
     def rows_in_group(self, slots: Array, origin: Index = 0) -> Array:
         return jnp.where(slots >= 0, slots + (origin + self.group * self.geometry.group_stride), -1)

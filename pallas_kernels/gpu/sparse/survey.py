@@ -14,9 +14,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxops._core.sizes import pad_to
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
-from jaxops.pallas_kernels.gpu.lib.launch import launch, store
+from jaxops.pallas_kernels.gpu.lib.launch import launch, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, Ref, broadcast_along, unhoistable
 from jaxops.pallas_kernels.gpu.sparse.plan import TILE, Lists, SparseGeometry, Tables, UnitWork
@@ -50,6 +51,10 @@ def survey(
     """
     num_queries, _, num_slots = lists.rows.shape
     operands = geometry.operands
+    # A head of padding has no weights. Without it each element would need an address, in a register.
+    per_head = PerHead(
+        pad_to(per_head.lse, {2: TILE}, jnp.inf), *(pad_to(x, {2: TILE}) for x in per_head[1:])
+    )
 
     def kernel(
         tables: Tables,
@@ -67,8 +72,8 @@ def survey(
         num_tiles = work.tiles()
         scale = tables.logit_scale[work.group] * LOG2_E
 
-        def across_slots(ref: Ref, padding: float = 0.0) -> Array:
-            return broadcast_along(work.load_per_head(ref.at[query, unit], PER_COLUMN, padding), _SQUARE, 1)
+        def across_slots(ref: Ref) -> Array:
+            return broadcast_along(load(ref.at[query, unit], PER_COLUMN), _SQUARE, 1)
 
         @pl.when(num_tiles > 0)
         def start() -> None:
@@ -87,7 +92,7 @@ def survey(
             work.threads.sync()  # Every warp is done with the keys, so the next can land meanwhile.
             pl.when(tile + 1 < num_tiles)(lambda: work.fetch_slots(following, stored))
 
-            weights = jnp.exp2(logits * scale - across_slots(per_head.lse, jnp.inf) * LOG2_E)
+            weights = jnp.exp2(logits * scale - across_slots(per_head.lse) * LOG2_E)
             weights = jnp.where(broadcast_along(filled, _SQUARE, 0) >= 0, weights, 0.0)
             difference = dweights - across_slots(per_head.delta)
             largest_dlogits = weights * (jnp.abs(difference) + across_slots(per_head.slack))

@@ -6,6 +6,7 @@ the first of the ties, and places them in index order by a prefix sum. A stable 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.ranks import HIDDEN, rank
 from jaxops._core.sizes import ceil_pow2
-from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, row_major_layout, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load, row_major_layout, store
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, Ref, div, rem
 
 PER_THREAD = 16
@@ -41,6 +42,10 @@ class SelectionScratch(NamedTuple):
     def scratch(cls, k: int, sorted: bool) -> "SelectionScratch":
         kept = plgpu.SMEM((1 + sorted, max(ceil_pow2(k) // 128, 1), 128), jnp.int32)
         return cls(plgpu.SMEM(_TILE_SHAPE, jnp.int32), kept, kept, plgpu.SMEM((4,), jnp.int32))
+
+    @property
+    def smem_bytes(self) -> int:
+        return 4 * sum(math.prod(buffer.shape) for buffer in self)
 
 
 class _Search(NamedTuple):
@@ -85,12 +90,12 @@ class Selector:
         def first_row_of(tile: Array | int) -> Array:  # The last tile moves back to fit in the row.
             return jnp.minimum(first + tile * 128, self.row.shape[0] - 128)
 
-        def load(tile: Array | int) -> Array:
-            return plgpu.load(self.row.at[pl.ds(first_row_of(tile), 128)], layout=layout, optimized=False)
+        def load_ranks(tile: Array | int) -> Array:
+            return load(self.row.at[pl.ds(first_row_of(tile), 128)], layout)
 
         def step(tile: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
             values, state = carry
-            ahead = load(jnp.minimum(tile + 1, num_tiles - 1))
+            ahead = load_ranks(jnp.minimum(tile + 1, num_tiles - 1))
             index = first_row_of(tile) * PER_THREAD + _positions(_TILE_SHAPE, layout)
             visible = (index >= jnp.maximum(self.start, first * PER_THREAD + tile * TILE)) & (
                 index < self.end
@@ -98,7 +103,7 @@ class Selector:
             ranks = jnp.where(visible, values if values.dtype == jnp.int32 else rank(values), HIDDEN)
             return ahead, body(ranks, index, state)
 
-        return lax.fori_loop(0, num_tiles, step, (load(0), state))[1]
+        return lax.fori_loop(0, num_tiles, step, (load_ranks(0), state))[1]
 
     def find_threshold(self) -> tuple[Array, Array]:
         """Returns the rank above which all entries get in, and how many entries of that rank do."""
@@ -125,7 +130,7 @@ class Selector:
 
         self.for_tiles(layout, count, None)
         self.threads.sync()
-        counts = plgpu.load(bins, layout=BLOCKED, optimized=False)
+        counts = load(bins, BLOCKED)
         passed = self.prefix_sum(counts)[0] + counts < search.needed
         bin, better = (
             self.prefix_sum(x)[1] for x in (passed.astype(jnp.int32), jnp.where(passed, counts, 0))
@@ -167,7 +172,7 @@ class Selector:
         @pl.loop(0, self.shared.ranks.shape[1] // rows)
         def _(tile: Array) -> None:
             ranks, indices = (
-                plgpu.load(ref.at[copy, pl.ds(tile * rows, rows)], layout=layout, optimized=False)
+                load(ref.at[copy, pl.ds(tile * rows, rows)], layout)
                 for ref in (self.shared.ranks, self.shared.indices)
             )
             body(tile * rows * 128 + _positions((rows, 128), layout), ranks, indices, layout)

@@ -19,9 +19,9 @@ from jaxops._core.config import config_for, setting
 from jaxops._core.ranks import unrank
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.gpu.lib.card import card_for
+from jaxops.pallas_kernels.gpu.lib.card import card_for, card_refusal
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, threads_for
-from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, div, move_support
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, div
 from jaxops.pallas_kernels.gpu.top_k.selection import PER_THREAD, TILE, SelectionScratch, Selector
 
 _MOST_KEPT = 8192
@@ -39,7 +39,10 @@ def selection_refusal(target: Target, width: int, selection: Selection) -> str |
         return f"{selection.k} selected entries do not fit in shared memory; the limit is {_MOST_KEPT}"
     if width > _LONGEST_ROW:
         return f"a row of {width} entries is too long for 32-bit positions; the limit is {_LONGEST_ROW}"
-    return move_support(target, jnp.int32).refusal
+    card = card_for(target)
+    if SelectionScratch.scratch(min(selection.k, width), selection.sorted).smem_bytes > card.smem_bytes:
+        return card.no_room(f"{selection.k} entries that are to be sorted")
+    return card_refusal(target)
 
 
 def support(spec: TopKSpec, target: Target) -> Support:
