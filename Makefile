@@ -8,6 +8,7 @@ JAX ?=
 PYTEST_ARGS ?=
 NOTEBOOK_ARGS ?=
 FILTER ?=
+CARDS ?= a100 rtx3090 rtx4090 b200 rtx5090
 # Test workers. They can share a GPU, but only one process can hold a TPU.
 WORKERS ?= $(if $(findstring tpu,$(EXTRAS)),0,auto)
 
@@ -47,7 +48,7 @@ define environment
 endef
 
 .PHONY: demo test test-slow check bench mutants notebooks lint compile-check compile-check-gpu compile-check-tpu
-.PHONY: sanitize tpu-digests generate-ptx gaps install-check install python clean
+.PHONY: compile-check-cards sanitize tpu-digests generate-ptx gaps install-check install python clean
 
 demo: $(INSTALLED)
 	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
@@ -82,10 +83,17 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
-compile-check: compile-check-gpu compile-check-tpu
+compile-check: compile-check-gpu compile-check-cards compile-check-tpu
 
 compile-check-gpu: $(GPU_VENV)/installed
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu*.py tests/compile/test_sweep.py $(PYTEST_ARGS)
+
+# Mosaic keeps the first architecture that a process compiles for, so each card has a run of its own.
+compile-check-cards: $(GPU_VENV)/installed
+	for card in $(CARDS); do \
+		JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu_cards.py --card $$card $(PYTEST_ARGS) || exit; \
+	done
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu_ptx.py --card a100 -m has_portable_kernel $(PYTEST_ARGS)
 
 # Lowering for a TPU needs no libtpu. The digests hold for one jax, which this environment pins.
 tpu-digests: $(GPU_VENV)/installed

@@ -50,7 +50,7 @@ def pytest_addoption(parser):
         "--sweep", type=int, default=3, help="accepted calls of each kernel in the compile check"
     )
     parser.addoption("--tf32", action="store_true", help="multiply float32 on the CPU as a GPU does")
-    parser.addoption("--card", default="h100", help="the GPU that the PTX machine's kernels are compiled for")
+    parser.addoption("--card", default="h100", help="the GPU of the PTX machine and of test_gpu_cards.py")
     parser.addoption(
         "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
     )

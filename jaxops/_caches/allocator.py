@@ -128,8 +128,9 @@ def reserve(
     growth = ceil_div(lengths + counts, page_size) - ledger.owned
     last_entry = jnp.maximum(ledger.owned - 1, 0)[:, None]
     last_page = jnp.take_along_axis(page_table, last_entry, 1)[:, 0]
-    writes_shared = (counts > 0) & (lengths % page_size > 0) & (ledger.references[last_page] > 1)
-    references, admitted, copies = _admit(ledger, fits, growth, writes_shared, last_page)
+    holders = jnp.where((counts > 0) & (lengths % page_size > 0), ledger.references[last_page], 0)
+    admitted, copies = _admit(ledger.num_free[0], fits, growth, holders, last_page)
+    references = ledger.references.at[last_page].add(-copies)
 
     growth = jnp.where(admitted, growth, 0)
     taken = growth + copies
@@ -153,28 +154,29 @@ def reserve(
 
 
 def _admit(
-    ledger: Ledger, fits: Array, growth: Array, writes_shared: Array, last_page: Array
-) -> tuple[Array, Array, Array]:
-    """The new reference counts, who is admitted, and who of those copies a last page, as 0 or 1.
+    available: Array, fits: Array, growth: Array, holders: Array, last_page: Array
+) -> tuple[Array, Array]:
+    """Who is admitted, and who of those copies a last page, as 0 or 1.
 
-    Whether a last page is still shared depends on who copied it before, so admission is serial. It visits
-    only the sequences that need a page: in decode, one in `page_size`.
+    `holders` counts the entries that hold each last page which is to be written. Whether it is still shared
+    depends on who copied it before, so admission is serial. It visits only the sequences that need a page:
+    in decode, one in `page_size`.
     """
-    needs_pages = writes_shared | (growth > 0)
+    needs_pages = (holders > 1) | (growth > 0)
     sequences = indices_of(needs_pages)
 
     def admit(trip: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        references, available, admitted, copies = state
+        holders, available, admitted, copies = state
         b = sequences[trip]
-        copy = jnp.int32(writes_shared[b] & (references[last_page[b]] > 1))
+        copy = jnp.int32(holders[b] > 1)
         ok = (growth[b] + copy <= available) & (b < len(fits))
-        references = references.at[last_page[b]].add(jnp.where(ok, -copy, 0))
+        holders -= jnp.where(ok & (last_page == last_page[b]), copy, 0)
         available -= jnp.where(ok, growth[b] + copy, 0)
-        return references, available, admitted.at[b].set(ok), copies.at[b].set(jnp.where(ok, copy, 0))
+        return holders, available, admitted.at[b].set(ok), copies.at[b].set(jnp.where(ok, copy, 0))
 
-    state: tuple[Array, ...] = (ledger.references, ledger.num_free[0], fits, jnp.zeros_like(growth))
-    references, _, admitted, copies = repeat(needs_pages.sum(dtype=jnp.int32), admit, state)
-    return references, admitted, copies
+    state: tuple[Array, ...] = (holders, available, fits, jnp.zeros_like(growth))
+    _, _, admitted, copies = repeat(needs_pages.sum(dtype=jnp.int32), admit, state)
+    return admitted, copies
 
 
 def _let_go(ledger: Ledger, pages: Array) -> Ledger:

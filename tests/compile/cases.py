@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
@@ -17,6 +18,7 @@ from jaxops._cli.cases.table import FAMILIES
 Spec = jax.ShapeDtypeStruct
 CHIPS = {
     "h100": ("NVIDIA H100 80GB HBM3", "gpu", "cuda"),
+    "rtx4090": ("NVIDIA GeForce RTX 4090", "gpu", "cuda"),
     "v5e": ("TPU v5 lite", "tpu", "tpu"),
     "7x": ("TPU7x", "tpu", "tpu"),
 }
@@ -59,6 +61,18 @@ def cases_of(group, platform):
         cases |= {name: for_compiler(call) for name, call in rows.compiled.items()}
         cases |= {name: for_compiler(call, tuned=False) for name, call in odd.items()}
     return cases
+
+
+# One case of each kernel. CI compiles these with the older jax versions too.
+ON_EVERY_JAX = {"attention-decode-fp8", "attention-prefill-8K", "load-transposed", "shift-32K", "norm-4096"}
+ON_EVERY_JAX |= {"sum-whole", "forward-128K", "backward-128K", "training-latent-32K", "loss-latent-32K"}
+ON_EVERY_JAX |= {"warmup-grouped-4K"}
+
+
+def each_of(cases):
+    """Parametrises `name`."""
+    marked = [pytest.param(name, marks=[pytest.mark.every_jax] * (name in ON_EVERY_JAX)) for name in cases]
+    return pytest.mark.parametrize("name", marked)
 
 
 PAST_32_BITS = {

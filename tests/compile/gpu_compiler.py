@@ -1,5 +1,6 @@
 """Runs the real GPU compiler with no GPU, and reads its reports."""
 
+import contextlib
 import dataclasses
 import os
 import pathlib
@@ -47,6 +48,11 @@ def devices(gpu, count=1):
     ).devices
 
 
+def shared_bytes(resources):
+    """The most that any of these kernels takes. It is 0 on jax 0.11.0, which does not report it."""
+    return max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", resources)), default=0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Report:
     """What ptxas said of one kernel, and the code it made."""
@@ -71,8 +77,7 @@ class Report:
 
     @property
     def shared_bytes(self):
-        """It is 0 on jax 0.11.0, which does not report it."""
-        return max(map(int, re.findall(r"smem_scratch_bytes=(\d+)", self.resources)), default=0)
+        return shared_bytes(self.resources)
 
     @property
     def warnings(self):
@@ -102,19 +107,33 @@ def read_report(log):
     return Report(*texts, "".join(path.read_text() for path in resources))
 
 
-def compile_on(gpu, case, implementation="gpu"):
-    """The compiled program, and a report for each Mosaic kernel in it. Their buffers are checked."""
+@contextlib.contextmanager
+def lowering_for(gpu):
+    """Points Mosaic at this GPU, and gives the folder of its reports. Kernels must fit in shared memory."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        tempfile.TemporaryDirectory() as xla_folder,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         # Mosaic takes any GPU that is not present for a Hopper.
         mock.patch.object(_INFERS_ARCH, "_infer_arch", lambda: GPUS[gpu][1]),
         mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
-        compiled = compile_for(devices(gpu)[0], case, implementation, xla_dump_to=xla_folder)
+        yield pathlib.Path(folder)
+        resources = "".join(path.read_text() for path in pathlib.Path(folder).glob("*.resources.txt"))
+        assert shared_bytes(resources) <= GPUS[gpu][3], "a kernel takes too much shared memory"
+
+
+@contextlib.contextmanager
+def compiling_for(gpu):
+    """Gives the options to compile with, and a list that gets each kernel's report. Buffers are checked."""
+    reports = []
+    with lowering_for(gpu) as folder, tempfile.TemporaryDirectory() as xla_folder:
+        yield {"xla_dump_to": xla_folder}, reports
         buffers.check_dump(pathlib.Path(xla_folder))
-        reports = [read_report(log) for log in sorted(pathlib.Path(folder).glob("*.ptxas"))]
-    # Mosaic checks this only against a GPU that is present.
-    assert all(report.shared_bytes <= GPUS[gpu][3] for report in reports), "too much shared memory"
+        reports += [read_report(log) for log in sorted(folder.glob("*.ptxas"))]
+
+
+def compile_on(gpu, case, implementation="gpu"):
+    """The compiled program, and a report for each Mosaic kernel in it."""
+    with compiling_for(gpu) as (options, reports):
+        compiled = compile_for(devices(gpu)[0], case, implementation, **options)
     return compiled, reports

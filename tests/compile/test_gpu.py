@@ -1,29 +1,19 @@
 """Every GPU kernel through the real compiler, held to what its speed depends on."""
 
 import dataclasses
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 import jaxops
 from jaxops._cli.cases.inputs import BF16, F16, FP8
-from tests.compile.cases import PAST_32_BITS, Case, Spec, assert_no_cache_is_copied, cases_of, ints
+from tests.compile.cases import PAST_32_BITS, Case, Spec, assert_no_cache_is_copied, cases_of, each_of, ints
 from tests.compile.gpu_compiler import compile_on
 
 CASES = cases_of("serving", "gpu")
-MOVES = [
-    "load-64x8K",
-    "load-transposed",
-    "load-odd-83-tokens",
-    "store-fp8-page16",
-    "update-decode",
-    "shift-32K",
-]
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_of(CASES)
 def test_h100(name):
     case = CASES[name]
     compiled, reports = compile_on("h100", case)
@@ -49,17 +39,6 @@ def test_attention_compiles_for_keys_that_are_converted_and_wider_than_one_copy(
     assert "paged_attention" in [report.name for report in reports]
 
 
-def spills_of_moves(gpu):
-    return {name: [report.spilled_bytes for report in compile_on(gpu, CASES[name])[1]] for name in MOVES}
-
-
-@pytest.mark.parametrize("gpu", ["a100", "b200"])
-def test_kernels_without_matmuls_compile_for_other_gpus(gpu):
-    # Mosaic keeps the first architecture that a process compiles for.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        assert fresh.submit(spills_of_moves, gpu).result() == {name: [0] for name in MOVES}
-
-
 def test_a_page_past_2_to_the_31_elements_gets_a_64_bit_offset():
     _, (report,) = compile_on("h100", PAST_32_BITS["load"])
     page_bytes = 8 * 64 * 128 * 2
@@ -71,12 +50,9 @@ def test_attention_compiles_past_2_to_the_31_elements():
     assert compiled.memory_analysis().argument_size_in_bytes > 2 * 2 * 2 * 2**31
 
 
-@pytest.mark.parametrize("gpu", ["a100", "b200"])
-def test_attention_goes_to_xla_on_other_gpus(gpu):
+def test_attention_on_xla_copies_no_cache():
     case = dataclasses.replace(CASES["attention-decode-64x8K"], scratch=1 << 30)
-    with pytest.raises(jaxops.UnsupportedError, match="wgmma"):
-        compile_on(gpu, case)
-    compiled, reports = compile_on(gpu, case, implementation=None)
+    compiled, reports = compile_on("h100", case, "xla")
     assert not reports
     assert_no_cache_is_copied(compiled, case)
 

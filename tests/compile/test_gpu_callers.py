@@ -22,7 +22,16 @@ def for_the_compiler(case):
     return Case(case, lambda _: specs, len(specs) * case.donated, highest=case.precision == "highest")
 
 
-@pytest.mark.parametrize("name", IN_CALLERS)
+def on_every_jax(name):
+    """The operators whose kernels alias an operand, in the programs where XLA has dropped that."""
+    operator, caller = name.split("/")
+    aliased = ("paged_cache_store", "kv_cache_update", "lightning_indexer", "sparse_attention")
+    return operator in aliased and caller in ("beside-slices", "under-scan", "repeated-operands")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.every_jax] * on_every_jax(name)) for name in IN_CALLERS]
+)
 def test_every_aliased_operand_is_its_results_buffer(name):
     compiled, _ = compile_on("h100", for_the_compiler(IN_CALLERS[name]))
     assert "mosaic_gpu" in compiled.as_text()

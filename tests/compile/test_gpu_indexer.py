@@ -1,11 +1,8 @@
 """The GPU kernels of `top_k` and the indexer through the real compiler."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 
-from tests.compile.cases import assert_no_cache_is_copied, cases_of
+from tests.compile.cases import assert_no_cache_is_copied, cases_of, each_of
 from tests.compile.gpu_compiler import compile_on
 
 CASES = cases_of("indexer", "gpu")
@@ -17,7 +14,7 @@ NEEDED = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_of(CASES)
 def test_h100(name):
     case = CASES[name]
     compiled, reports = compile_on("h100", case, None if case.tuned else "gpu")
@@ -28,17 +25,8 @@ def test_h100(name):
         assert all(report.count(instruction) for instruction in NEEDED[report.name])
 
 
-def kernels_of(gpu, name):
-    compiled, reports = compile_on(gpu, CASES[name], None)
+@pytest.mark.parametrize("name", ["forward-128K", "backward-128K"])
+def test_xla_stays_within_the_same_memory(name):
+    compiled, reports = compile_on("h100", CASES[name], "xla")
+    assert not reports
     assert_no_cache_is_copied(compiled, CASES[name])
-    return [(report.name, report.spilled_bytes) for report in reports]
-
-
-@pytest.mark.parametrize("gpu", ["a100", "b200"])
-def test_other_gpus_get_the_top_k_kernel_and_the_xla_indexer_within_its_memory(gpu):
-    # Mosaic keeps the first architecture that a process compiles for.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        assert fresh.submit(kernels_of, gpu, "top_k-k8192").result() == [("top_k", 0)]
-        assert (
-            fresh.submit(kernels_of, gpu, "forward-128K" if gpu == "a100" else "backward-128K").result() == []
-        )

@@ -1,4 +1,7 @@
-"""Every GPU kernel, executed as the compiler left it. `pytest --ptx` does the same for the whole suite."""
+"""Every GPU kernel, executed as the compiler left it. `pytest --ptx` does the same for the whole suite.
+
+`--card` names the GPU. Any but an H100 runs the portable kernels, and CI takes those marked for that.
+"""
 
 import jax
 import numpy as np
@@ -10,6 +13,8 @@ from tests.support import key_offsets, losses, sparse_checks, sparse_oracle
 from tests.support.indexer_oracle import hard_rows, operands
 from tests.support.oracle import BF16, F32, FP8, f64, normal
 from tests.support.ptx.launch import as_ptx
+
+PORTABLE_TOO = pytest.mark.has_portable_kernel
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +33,7 @@ def test_top_k_in_two_launches():
     oracle.assert_selects(jaxops.top_k(x, 100, sorted=False), oracle.top_k(x, 100, in_order=False))
 
 
+@PORTABLE_TOO
 def test_the_indexer_with_two_warpgroups_that_wrap_the_ring():
     args = operands(1, 5, 400, 64, 128, BF16)
     oracle.assert_selects(jaxops.lightning_indexer(*args, top_k=9), oracle.lightning_indexer(*args, 9))
@@ -35,7 +41,7 @@ def test_the_indexer_with_two_warpgroups_that_wrap_the_ring():
 
 @pytest.mark.parametrize(
     ("sizes", "deterministic"),
-    [((64, 128, BF16), True), ((3, 20, F32), True), ((32, 64, BF16), False)],
+    [pytest.param((64, 128, BF16), True, marks=PORTABLE_TOO), ((3, 20, F32), True), ((32, 64, BF16), False)],
 )
 def test_the_indexers_gradient(sizes, deterministic):
     rng = np.random.default_rng(0)
@@ -50,7 +56,11 @@ def test_the_indexers_gradient(sizes, deterministic):
 
 @pytest.mark.parametrize(
     ("heads", "dims", "dtype", "deterministic"),
-    [((40, 1), (576, 512), BF16, True), ((3, 1), (20, 36), F32, True), ((4, 2), (128, 128), BF16, False)],
+    [
+        ((40, 1), (576, 512), BF16, True),
+        ((3, 1), (20, 36), F32, True),
+        pytest.param((4, 2), (128, 128), BF16, False, marks=PORTABLE_TOO),
+    ],
 )
 def test_sparse_attention_and_its_gradient(heads, dims, dtype, deterministic):
     args = sparse_oracle.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
@@ -121,7 +131,13 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+ALSO_PORTABLE = {"decode, split and merged", "decode, wide float16 keys", "prefill, two consumers"}
+ALSO_PORTABLE |= {"sparse decode, latent", "the selected loss", "the warm-up loss"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[PORTABLE_TOO] * (x in ALSO_PORTABLE)) for x in CALLS]
+)
 def test_agrees_with_the_reference(name):
     call, tolerance = CALLS[name]
     got = jax.tree.leaves(call())

@@ -1,14 +1,12 @@
 """The GPU kernels of sparse attention and the indexer's losses through the real compiler."""
 
-import pytest
-
-from tests.compile.cases import assert_no_cache_is_copied, cases_of
+from tests.compile.cases import assert_no_cache_is_copied, cases_of, each_of
 from tests.compile.gpu_compiler import compile_on
 
 CASES = cases_of("sparse", "gpu")
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_of(CASES)
 def test_h100(name):
     case = CASES[name]
     compiled, reports = compile_on("h100", case, None if case.tuned else "gpu")

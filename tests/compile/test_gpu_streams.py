@@ -1,22 +1,19 @@
 """The norm and `sum` through the real GPU compiler, held to what their speed depends on."""
 
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from jaxops._cli.cases.inputs import BF16
 from jaxops.pallas_kernels.gpu import sum as gpu_sum
-from tests.compile.cases import cases_of
+from tests.compile.cases import cases_of, each_of
 from tests.compile.gpu_compiler import compile_on
 from tests.compile.stream_cases import PAST_32_BITS, assert_one_pass, norm, passes, total
 
 CASES = cases_of("streams", "gpu")
-ELSEWHERE = ["norm-7168-dynamic-fp8", "sum-many-short-rows"]
 
 
-@pytest.mark.parametrize("name", CASES)
+@each_of(CASES)
 def test_h100(name):
     case = CASES[name]
     compiled, reports = compile_on("h100", case)
@@ -26,17 +23,6 @@ def test_h100(name):
     assert not any(report.count(r"(ATOM|RED)G?\.E") for report in reports)
     if case.tuned:  # The reports come in no fixed order, and a second stage may be narrow.
         assert any(report.count(r"LDG?\.E\.128") >= 4 for report in reports)
-
-
-def spills(gpu):
-    return {name: max(r.spilled_bytes for r in compile_on(gpu, CASES[name])[1]) for name in ELSEWHERE}
-
-
-@pytest.mark.parametrize("gpu", ["a100", "b200"])
-def test_other_gpus(gpu):
-    # Mosaic keeps the first architecture that a process compiles for.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        assert fresh.submit(spills, gpu).result() == dict.fromkeys(ELSEWHERE, 0)
 
 
 @pytest.mark.parametrize(("name", "row_bytes"), [("sum-whole", 2**31), ("sum-outer", 2**16), ("norm", 2**13)])

@@ -1,5 +1,6 @@
 """What a kernel's `support` accepts, lowers. `--sweep N` draws more calls than the default."""
 
+import contextlib
 import itertools
 
 import jax
@@ -7,17 +8,19 @@ import pytest
 
 import jaxops
 from tests.compile.cases import lower_for
+from tests.compile.gpu_compiler import GPUS, lowering_for
 from tests.compile.sweep import CALLS, draw
 
 
 @pytest.mark.parametrize("operator", CALLS)
-@pytest.mark.parametrize("chip", ["h100", "v5e"])
+@pytest.mark.parametrize("chip", ["h100", "rtx4090", "v5e"])
 def test_an_accepted_call_lowers(chip, operator, pytestconfig):
     failures, accepted, wanted = [], 0, pytestconfig.getoption("--sweep")
     for seed, case in ((seed, draw(operator, seed)) for seed in itertools.count()):
         assert seed < 40 * wanted, "the kernel refuses nearly every call"
         try:
-            lower_for(chip, case)
+            with lowering_for(chip) if chip in GPUS else contextlib.nullcontext():
+                lower_for(chip, case)
         except jaxops.UnsupportedError:
             continue
         except Exception as failure:
