@@ -68,4 +68,9 @@ def on_automatic_shards(
             f"{axes.operator} is exported on automatic axes, where XLA may gather {caches[0]}. "
             "Make the axes explicit or manual around the call."
         )
+    if caches and mesh.manual_axes:
+        warning = (
+            f"{axes.operator} is on a mesh with both automatic and other axes, where XLA may gather "
+            f"{caches[0]} along {mesh.auto_axes}. Call it under jax.set_mesh, and outside jax.export."
+        )
     return unless_exported(lambda *arrays: list(call(*arrays)), jitted, arrays, warning)

@@ -20,7 +20,8 @@ def unless_exported(
 ) -> list[Array]:
     """`usual(*arrays)`, but `portable(*arrays)` in an exported program, with the `warning` if there is one.
 
-    One trace can be both compiled and exported, so the choice is made when it is lowered.
+    So too on a mesh that mixes automatic axes with others and was not set. One trace can be both compiled
+    and exported, so the choice is made when it is lowered.
     """
     jaxprs = {"usual": jax.make_jaxpr(usual)(*arrays), "portable": jax.make_jaxpr(portable)(*arrays)}
     return _unless_exported_p.bind(*arrays, **jaxprs, warning=warning, platform=None)
@@ -39,11 +40,20 @@ def unless_moved(
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
+def _lacks_devices(axis_context: Any) -> bool:
+    """Under manual axes, jax divides a call along automatic ones only if `jax.set_mesh` gave the devices."""
+    mesh = getattr(axis_context, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return False
+    return any(size > 1 for name, size in mesh.shape.items() if name not in axis_context.manual_axes)
+
+
 def _lower(
     ctx: Any, *operands: Any, usual: Any, portable: Any, warning: str | None, platform: str | None
 ) -> Any:
     # A jax that does not say so gets the usual form, and its `export` then names the call that it refuses.
     is_exported = getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
+    is_exported = is_exported or _lacks_devices(ctx.module_context.axis_context)
     if is_exported and warning:
         warnings.warn(warning, stacklevel=2)
     is_elsewhere = platform is not None and set(ctx.platforms or ctx.module_context.platforms) != {platform}

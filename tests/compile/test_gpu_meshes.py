@@ -21,7 +21,7 @@ def on_four(name, layout, mesh):
     placed = {x: jax.NamedSharding(mesh, spec) for x, spec in specs(op, layout).items()}
     call, arguments = at_size(name, USUAL)
     arguments = [{x: a.update(sharding=placed[x]) for x, a in part.items()} for part in arguments]
-    with compiling_for("h100") as (options, reports), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with compiling_for("h100") as (options, reports), jax.set_mesh(mesh):
         compiled = jax.jit(call, donate_argnums=0).lower(*arguments).compile(options)
     large = [(arguments[0] | arguments[1])[x] for x in op.large]
     shards = [x.update(shape=x.sharding.shard_shape(x.shape), sharding=None) for x in large]

@@ -141,6 +141,13 @@ def test_a_mesh_with_automatic_and_explicit_axes_adds_up_the_keys_gradient(types
     assert_close(got, expected_gradient("sparse_attention"))
 
 
+def test_a_mixed_mesh_that_is_not_set_warns_that_xla_decides():
+    op, mesh = ALL["paged_attention"], make_mesh(AxisType.Auto, AxisType.Explicit)
+    with pytest.warns(UserWarning, match=r"XLA may gather k_pages along \('x',\).*jax.set_mesh"):
+        got = jax.jit(op)(place(op.arguments(), specs(op, BY_HEAD), mesh))
+    assert_close(got, expected("paged_attention"))
+
+
 def test_automatic_axes_inside_a_shard_map_over_the_others():
     op, mesh = ALL["lightning_indexer_grad"], make_mesh(AxisType.Auto)
     call = jax.shard_map(op, in_specs=(specs(op, {"B": "x"}),), out_specs=P("x"), axis_names={"x"})

@@ -1,13 +1,14 @@
 """Multiplies swizzled tiles with `ldmatrix` and `mma`, inside `plgpu.inline_mgpu`.
 
 `plgpu.mma` issues the same instructions. But it takes whole operands in registers, and its loads keep a
-64-bit address for each slice, so our larger kernels spilled. Here a tile has four addresses, and each
+64-bit address for each slice, so our larger kernels spilled. Here a tile has one address, and each
 16 x 16 block is loaded where it is used.
 
 Each warp owns 16 rows of the result. `ldmatrix` loads a block as four 8 x 8 quarters, one to a register, and
 each lane gives it the address of one row of one quarter.
 """
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,10 +32,7 @@ class Blocks:
             down += warp * 2
         band, chunk = (across, down) if transposed else (down, across)
         row = lane & 7
-        self.starts = [
-            ptx.address(ref, band * self.stride + row * 64 + (((chunk + first) & 7) ^ row) * 8)
-            for first in range(0, 8, 2)
-        ]
+        self.start = ptx.integer(ptx.address(ref, band * self.stride + row * 64 + (chunk ^ row) * 8))
 
     def load(self, row: int, column: int, quarters: int = 4) -> list[Any]:
         """Returns the operand's block at this corner, or with two `quarters` its first 8 columns."""
@@ -44,24 +42,29 @@ class Blocks:
         results = ", ".join(f"${i}" for i in range(quarters))
         load = f"ldmatrix.sync.aligned.m8n8.x{quarters}{self.modifier}.shared.b16"
         text = f"{load} {{{results}}}, [${quarters}+{offset}];"
-        return ptx.asm_with_results(text, quarters, self.starts[column % 64 // 16])
+        # The swizzle XORs a row's number into the column's bits of the address, so a column is XORed in too.
+        return ptx.asm_with_results(text, quarters, self.start ^ (2 * (column % 64)))
 
 
-def multiply(total: Any, left: Any, right: Blocks, depth: int, dtype: np.dtype[Any]) -> Any:
-    """Returns `total + left @ right`. `left` is `Blocks`, or an array with the layout of `total`."""
+def _left_block(term: Any, k: int) -> list[Any]:
+    if isinstance(term, Blocks):
+        return term.load(0, k)
+    # A result's registers are in the order that `mma` wants of its left operand.
+    return [mgpu.utils.bitcast(x, ptx.int_type(32)) for x in term.registers.flat[k // 4 : k // 4 + 4]]
+
+
+def multiply(total: Any, left: list[Any], right: Blocks, depth: int, dtype: np.dtype[Any]) -> Any:
+    """Returns `total + sum(left) @ right`. A term is `Blocks`, or an array with the layout of `total`."""
     kind = "f16" if dtype == jnp.float16 else "bf16"
     instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
     instruction += " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     sums = [value for (value,) in ptx.elements(total)]  # Four for each 8 columns.
     width = total.shape[1]
     for k in range(0, depth, 16):
-        if isinstance(left, Blocks):
-            a = left.load(0, k)
-        else:
-            a = [mgpu.utils.bitcast(x, ptx.int_type(32)) for x in left.registers.flat[k // 4 : k // 4 + 4]]
+        blocks = [_left_block(term, k) for term in left]
         for n in range(0, width, 16):
             b = right.load(k, n, quarters=min(width - n, 16) // 4)
-            for half in range(len(b) // 2):
+            for a, half in itertools.product(blocks, range(len(b) // 2)):
                 own = slice(n // 2 + 4 * half, n // 2 + 4 * half + 4)
                 operands = (*a, *b[2 * half : 2 * half + 2], *sums[own])
                 sums[own] = ptx.asm_with_results(instruction, 4, *operands, floats=True)

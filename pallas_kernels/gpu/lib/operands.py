@@ -128,16 +128,16 @@ class Operands:
 
     def multiply(self, a: Sequence[Tile | Array], b: Sequence[Tile], onto: Array | None = None) -> Array:
         """Returns `onto + sum(a) @ sum(b)`, without the products that are too small to matter."""
-        pairs = [(a[i], b[j]) for i, j in product_terms(len(a), len(b))]
+        pairs = product_terms(len(a), len(b))
         shape = (a[0].shape[0], b[0].shape[1])
         if self.card.portable:
             total = zeros(*shape) if onto is None else onto
-            for left, right in pairs:
-                total = self.threads.mma(total, left, right)
+            for term in reversed(range(len(b))):  # Each is loaded once, for all the terms that it meets.
+                total = self.threads.mma(total, [a[i] for i, j in pairs if j == term], b[term])
             return total
 
         def add(accumulator: Ref) -> None:
-            for left, right in pairs:
+            for left, right in ((a[i], b[j]) for i, j in pairs):
                 plgpu.wgmma(accumulator, left.view if isinstance(left, Tile) else left, right.view)
 
         def from_zero(accumulator: Ref) -> Array:

@@ -50,12 +50,13 @@ def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
 
 def asm_with_results(text: str, count: int, *operands: Any, floats: bool = False) -> list[Any]:
     """Like `asm`, for one instruction with several 32-bit results. They may take its operands' registers."""
+    values = [_value(x) for x in operands]
     kind = ir.F32Type.get() if floats else int_type(32)
     constraints = ["=f" if floats else "=r"] * count
-    constraints += ["f" if isinstance(x.type, ir.F32Type) else "r" for x in operands]
+    constraints += ["f" if isinstance(x.type, ir.F32Type) else "r" for x in values]
     results = llvm.StructType.get_literal([kind] * count)
     emitted = llvm.inline_asm(
-        results, operands, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
+        results, values, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
     )
     return [llvm.extractvalue(kind, emitted, [i]) for i in range(count)]
 

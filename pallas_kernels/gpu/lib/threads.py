@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.lib import ptx
@@ -20,6 +21,7 @@ from jaxops.pallas_kernels.gpu.lib.mma import Blocks, multiply
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
 
+_DEEPEST = 256  # A longer product is a loop, or ptxas loads so far ahead that it spills.
 _WRITABLE = plgpu.RefType()
 _SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
 
@@ -204,18 +206,34 @@ def wait_for_own_fetches(but_groups: int = 0) -> None:
     _inline(())(lambda _: ptx.asm(wait))()
 
 
-def mma(total: Array, a: Tile | Array, b: Tile) -> Array:
-    """Returns `total + a @ b`, by `mma`. `total`, and `a` if it is in registers, are in `MATRIX`."""
-    left, left_type = (a.ref, _SWIZZLED) if isinstance(a, Tile) else (plgpu.layout_cast(a, MATRIX), MATRIX)
+def mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
+    """Returns `total + sum(a) @ b`. `total`, and `a`'s terms if they are in registers, are in `MATRIX`."""
+    depth = b.shape[0]
+    tiles = [x for x in a if isinstance(x, Tile) and not x.transposed]
+    if depth <= _DEEPEST or not (tiles and b.transposed):
+        return _unrolled_mma(total, a, b)
+    size = next(n for n in (192, 128, 64) if depth % n == 0)
 
-    @_inline((MATRIX, left_type, _SWIZZLED), total, MATRIX)
-    def emit(_: Any, total: Any, left: Any, right: Any) -> Any:
-        if isinstance(a, Tile):
-            left = Blocks(left, is_left=True, transposed=a.transposed)
+    def add(i: Array, total: Array) -> Array:
+        *left, right = (x._replace(ref=x.ref.at[:, pl.ds(i * size, size)]) for x in (*tiles, b))
+        return _unrolled_mma(total, left, right)
+
+    return lax.fori_loop(0, depth // size, add, total)
+
+
+def _unrolled_mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
+    left_types = [_SWIZZLED if isinstance(x, Tile) else MATRIX for x in a]
+
+    @_inline((MATRIX, _SWIZZLED, *left_types), total, MATRIX)
+    def emit(_: Any, total: Any, right: Any, *left: Any) -> Any:
+        terms = [
+            Blocks(given, is_left=True, transposed=x.transposed) if isinstance(x, Tile) else given
+            for x, given in zip(a, left, strict=True)
+        ]
         right = Blocks(right, is_left=False, transposed=b.transposed)
-        return multiply(total, left, right, b.shape[0], b.ref.dtype)
+        return multiply(total, terms, right, b.shape[0], b.ref.dtype)
 
-    return emit(total, left, b.ref)
+    return emit(total, b.ref, *(x.ref if isinstance(x, Tile) else plgpu.layout_cast(x, MATRIX) for x in a))
 
 
 def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:

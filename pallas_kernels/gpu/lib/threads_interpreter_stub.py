@@ -1,6 +1,6 @@
 """Stands in for `threads` in the interpreter, with the same meanings, on whole refs and with no waiting."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -67,13 +67,13 @@ def fetch_rows(source: Ref, rows: Array, tile: Ref) -> None:
 fetch_plain_rows = fetch_rows
 
 
-def mma(total: Array, a: Tile | Array, b: Tile) -> Array:
+def mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
     def read(x: Tile | Array) -> Array:
         if isinstance(x, Tile):
             return read(x.ref[...].T if x.transposed else x.ref[...])
         return x.astype(jnp.float32)
 
-    return total + jnp.matmul(read(a), read(b), precision="highest")
+    return total + jnp.matmul(sum(map(read, a[1:]), read(a[0])), read(b), precision="highest")
 
 
 def store_first_rows(ref: Ref, values: Array) -> None:

@@ -165,19 +165,18 @@ class GradWarpgroup:
     ) -> Array:
         """Leaves the weights and the logits' gradient in shared memory, and adds that to `dlogits_sum`."""
         shared = self.shared
+        multiply = self.work.operands.multiply
         shape = (TILE, TILE)
         alone = self.index == 0 and self.is_last
         if self.index == 0:
+            logits = multiply(terms_of(shared.q), terms_of(shared.tiles[0], transposed=True))
             slots = self.work.load_slots(tile, PER_COLUMN)
-            logits = self.work.operands.multiply(
-                terms_of(shared.q), terms_of(shared.tiles[0], transposed=True)
-            )
             weights = jnp.exp2(logits * (scale * LOG2_E) - broadcast_along(lse, shape, 0))
             weights = jnp.where(broadcast_along(slots, shape, 1) >= 0, weights, 0.0)
             self.publish(shared.weights, weights)
         if self.is_last:
             values = terms_of(shared.tiles[-1], slice(0, self.work.geometry.value_lanes), transposed=True)
-            dweights = self.work.operands.multiply(terms_of(shared.dout), values)
+            dweights = multiply(terms_of(shared.dout), values)
         if not alone:
             self.meet()
         if self.is_last:

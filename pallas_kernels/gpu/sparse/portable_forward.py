@@ -40,7 +40,9 @@ class PortableForward:
     def choose(cls, geometry: SparseGeometry) -> "PortableForward | None":
         spec = geometry.spec
         stored = zip(geometry.stored_lanes, (spec.k_dtype, spec.v_dtype or spec.k_dtype), strict=False)
-        ring = RingShape.choose(geometry.operands, stored, _query_bytes(geometry), _MOST_STAGES)
+        # Beside the widest output, a warpgroup has no registers for the logits of 64 slots.
+        heights = (64, 32, 16) if geometry.value_lanes < WIDEST else (32, 16)
+        ring = RingShape.choose(geometry.operands, stored, _query_bytes(geometry), _MOST_STAGES, heights)
         return ring and cls(geometry, ring)
 
     @property
