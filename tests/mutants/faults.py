@@ -15,9 +15,30 @@ class Fault(NamedTuple):
 GPU = {
     "paged_attention": Fault(
         "paged_attention",
-        "attention/consumer.py",
-        "first = (self.work.first_tile + step) * tiling.block_kv",
-        "first = self.work.first_tile * tiling.block_kv",
+        "attention/rows.py",
+        "first = self.work.first_slot(step)",
+        "first = self.work.first_slot(step * 0)",
+    ),
+    "paged_attention_portable": Fault(
+        "paged_attention",
+        "attention/portable.py",
+        "lookup = work.look_up(step)",
+        "lookup = work.look_up(step * 0)",
+    ),
+    "tile_ring": Fault(
+        "paged_attention",
+        "lib/tile_ring.py",
+        "landing[index].at[rem(tile, self.shape.stages)]",
+        "landing[index].at[0]",
+    ),
+    "index_scores_portable": Fault(
+        "lightning_indexer",
+        "indexer/portable_scores.py",
+        "enumerate(block.look_up(step))",
+        "enumerate(block.look_up(step * 0))",
+    ),
+    "sparse_attention_portable": Fault(
+        "sparse_attention", "sparse/portable_forward.py", "slot = tile * size +", "slot = tile * 0 +"
     ),
     "merge_splits": Fault(
         "paged_attention", "attention/merge_splits.py", "step * _IN_FLIGHT + i", "step * 0 + i"
@@ -41,7 +62,7 @@ GPU = {
     ),
     "index_scores": Fault(
         "lightning_indexer",
-        "indexer/scores.py",
+        "indexer/score_block.py",
         "(self.first_tile + step) * (BLOCK_KV // tiling.piece)",
         "(self.first_tile + rem(step, tiling.stages)) * (BLOCK_KV // tiling.piece)",
     ),

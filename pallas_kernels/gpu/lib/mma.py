@@ -21,8 +21,9 @@ from jaxops.pallas_kernels.gpu.lib import ptx
 class Blocks:
     """Loads blocks of a stored tile, for one side of a product whose operand may be its transpose."""
 
-    def __init__(self, ref: Any, is_left: bool, transposed: bool) -> None:
+    def __init__(self, ref: Any, is_left: bool, transposed: bool, first_column: int = 0) -> None:
         self.transposed = transposed
+        self.first_column = first_column
         self.stride = ptx.row_stride(ref)  # From 8 rows to the next. Within them, 64 columns take 512.
         # `mma` wants the summed axis along a register. The quarters go down the operand, and then across.
         self.modifier = ".trans" if transposed == is_left else ""
@@ -36,6 +37,7 @@ class Blocks:
 
     def load(self, row: int, column: int, quarters: int = 4) -> list[Any]:
         """Returns the operand's block at this corner, or with two `quarters` its first 8 columns."""
+        column += self.first_column
         if self.transposed:
             row, column = column, row
         offset = 2 * (row // 8 * self.stride + column // 64 * 512)

@@ -28,10 +28,13 @@ class Tile(NamedTuple):
 
     ref: Ref
     transposed: bool = False
+    columns: slice = slice(None)
+    """A part that need not be whole swizzles, as a ref's must. Only `mma`'s right operand may have one."""
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.ref.shape[::-1] if self.transposed else self.ref.shape
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.ref.shape[::-1] if self.transposed else self.ref.shape
+        return rows, len(range(columns)[self.columns])
 
     @property
     def view(self) -> Ref:
@@ -40,6 +43,8 @@ class Tile(NamedTuple):
 
 def terms_of(ref: Ref, columns: slice | pl.Slice = slice(None), transposed: bool = False) -> list[Tile]:
     """Turns a `[terms, rows, lanes]` buffer in shared memory into an operand of `Operands.multiply`."""
+    if isinstance(columns, slice) and columns != slice(None) and (columns.start % 64 or columns.stop % 64):
+        return [Tile(ref.at[term], transposed, columns) for term in range(ref.shape[0])]
     return [
         Tile(ref.at[term] if columns == slice(None) else ref.at[term, :, columns], transposed)
         for term in range(ref.shape[0])

@@ -230,7 +230,7 @@ def _unrolled_mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
             Blocks(given, is_left=True, transposed=x.transposed) if isinstance(x, Tile) else given
             for x, given in zip(a, left, strict=True)
         ]
-        right = Blocks(right, is_left=False, transposed=b.transposed)
+        right = Blocks(right, is_left=False, transposed=b.transposed, first_column=b.columns.start or 0)
         return multiply(total, terms, right, b.shape[0], b.ref.dtype)
 
     return emit(total, b.ref, *(x.ref if isinstance(x, Tile) else plgpu.layout_cast(x, MATRIX) for x in a))

@@ -70,7 +70,7 @@ fetch_plain_rows = fetch_rows
 def mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
     def read(x: Tile | Array) -> Array:
         if isinstance(x, Tile):
-            return read(x.ref[...].T if x.transposed else x.ref[...])
+            return read(x.ref[...].T if x.transposed else x.ref[...])[:, x.columns]
         return x.astype(jnp.float32)
 
     return total + jnp.matmul(sum(map(read, a[1:]), read(a[0])), read(b), precision="highest")

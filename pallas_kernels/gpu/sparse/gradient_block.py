@@ -103,9 +103,9 @@ class GradWarpgroup:
     def is_last(self) -> bool:
         return self.index == warpgroups(self.work.geometry) - 1
 
-    def own(self, lanes: int) -> tuple[int, int]:
+    def own(self, lanes: int, multiple: int = TILE) -> tuple[int, int]:
         """Returns this warpgroup's range of `lanes` channels. The first also fetches, so it gets fewer."""
-        middle = lanes // TILE // 2 * TILE
+        middle = lanes // multiple // 2 * multiple
         return 0 if self.index == 0 else middle, lanes if self.is_last else middle
 
     def meet(self) -> None:
@@ -116,7 +116,8 @@ class GradWarpgroup:
         shared = self.shared
         num_tiles = self.work.tiles()
         query, _, unit = work.place
-        first, stop = self.own(work.geometry.lanes)
+        # With `mma` the operands take registers too, so only even halves of the widest `dq` fit.
+        first, stop = self.own(work.geometry.lanes, 32 if work.operands.card.portable else TILE)
         pieces = [slice(at, min(at + _WIDEST, stop)) for at in range(first, stop, _WIDEST)]
         lse = work.load_per_head(self.inputs.lse.at[query, unit], PER_ROW, jnp.inf) * LOG2_E
         delta = work.load_per_head(self.inputs.delta.at[query, unit], PER_ROW, 0.0)
