@@ -112,8 +112,10 @@ def choose_tiling(
         # Its tiles are half as tall as Hopper's, since the keys pass through registers too.
         heights = [n for n in (64, 32, 16) if n <= config.block_kv // 2]
         ring = RingShape.choose(operands, stored, _portable_query_bytes(operands, k), config.stages, heights)
+        if ring is None:
+            return None
         rows = min(round_up(num_rows, 8), ROWS)
-        return ring and AttentionTiling(operands, k, v, 1, ring.rows, ring.stages, rows, ring)
+        return AttentionTiling(operands, k, v, 1, ring.rows, ring.stages, rows, ring)
 
     simple = operands.q_terms == operands.kv_terms == 1
     max_block_kv = (config.block_kv if v.lanes <= 128 else 64) // (1 if simple else 2)

@@ -5,6 +5,7 @@ than 256 take a second one, which reads the same tiles and finds the logits agai
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ class PortableForward:
         # Beside the widest output, a warpgroup has no registers for the logits of 64 slots.
         heights = (64, 32, 16) if geometry.value_lanes < WIDEST else (32, 16)
         ring = RingShape.choose(geometry.operands, stored, _query_bytes(geometry), _MOST_STAGES, heights)
-        return ring and cls(geometry, ring)
+        return None if ring is None else cls(geometry, ring)
 
     @property
     def warpgroups(self) -> int:
@@ -60,9 +61,8 @@ class PortableForward:
 
     def run(self, unit: UnitSoftmax, scratch: _Scratch) -> None:
         for index in range(self.warpgroups):
-            pl.when(lax.axis_index("warpgroup") == index)(
-                lambda index=index: self._attend(unit, scratch, index)
-            )
+            attend = functools.partial(self._attend, unit, scratch, index)
+            pl.when(lax.axis_index("warpgroup") == index)(attend)
 
     def _attend(self, unit: UnitSoftmax, scratch: _Scratch, index: int) -> None:
         """Runs one warpgroup, which owns some channels of the output. The first also fetches."""
