@@ -94,7 +94,7 @@ def test_a_named_kernel_never_falls_back(name):
 
 def test_an_old_jax_is_told_which_version_kernels_need():
     with mock.patch.object(jax, "__version_info__", (0, 10, 2)):
-        with pytest.raises(jaxops.UnsupportedError, match=r"need jax 0\.11\.2"):
+        with pytest.raises(jaxops.UnsupportedError, match=r"need jax 0\.11\.0"):
             update(implementation="gpu")
         with jaxops.interpret(), pytest.raises(jaxops.UnsupportedError, match=r"need jax 0\.12\.1"):
             update(implementation="tpu")
