@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import os
 import pathlib
 import re
 import tempfile
+import types
 from unittest import mock
 
 from jax.experimental import topologies
@@ -107,6 +109,10 @@ def read_report(log):
     return Report(*texts, "".join(path.read_text() for path in resources))
 
 
+def salted_hashlib(salt):
+    return types.SimpleNamespace(sha256=lambda data: hashlib.sha256(salt.encode() + data))
+
+
 @contextlib.contextmanager
 def lowering_for(gpu):
     """Points Mosaic at this GPU, and gives the folder of its reports. Kernels must fit in shared memory."""
@@ -115,6 +121,8 @@ def lowering_for(gpu):
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder),
         # Mosaic takes any GPU that is not present for a Hopper.
         mock.patch.object(_INFERS_ARCH, "_infer_arch", lambda: GPUS[gpu][1]),
+        # Mosaic finds a kernel that this process has compiled by its hash, and then writes no report.
+        mock.patch.object(mosaic_core, "hashlib", salted_hashlib(folder)),
         mock.patch.object(FragmentedArray, "select", select_with_sign_check),
     ):
         yield pathlib.Path(folder)
