@@ -30,7 +30,8 @@ def first_failure(name, fault):
         assert source.count(fault.right) == 1, f"{name}: {fault.file} must have {fault.right!r} once"
         kernel.write_text(source.replace(fault.right, fault.wrong))
         suites = [f"tests/ops/test_{fault.suite}.py", "tests/ops/test_shipped_configs.py"]
-        options = ["-xq", "--tb=no", "-m", "kernel", "-k", f"{backend} and test_{fault.suite}", *suites]
+        chosen = f"{'[portable' if fault.portable else backend} and test_{fault.suite}"
+        options = ["-xq", "--tb=no", "-m", "kernel", "-k", chosen, *suites]
         run = subprocess.run(
             [sys.executable, "-m", "pytest", *options], cwd=copy, capture_output=True, text=True
         )

@@ -10,6 +10,8 @@ class Fault(NamedTuple):
     """In the back end's folder of `pallas_kernels`."""
     right: str
     wrong: str
+    portable: bool = False
+    """Whether the file is a portable kernel's, whose tests have that name and not the back end's."""
 
 
 GPU = {
@@ -24,21 +26,28 @@ GPU = {
         "attention/portable.py",
         "lookup = work.look_up(step)",
         "lookup = work.look_up(step * 0)",
+        portable=True,
     ),
     "tile_ring": Fault(
         "paged_attention",
         "lib/tile_ring.py",
         "landing[index].at[rem(tile, self.shape.stages)]",
         "landing[index].at[0]",
+        portable=True,
     ),
     "index_scores_portable": Fault(
         "lightning_indexer",
         "indexer/portable_scores.py",
         "enumerate(block.look_up(step))",
         "enumerate(block.look_up(step * 0))",
+        portable=True,
     ),
     "sparse_attention_portable": Fault(
-        "sparse_attention", "sparse/portable_forward.py", "slot = tile * size +", "slot = tile * 0 +"
+        "sparse_attention",
+        "sparse/portable_forward.py",
+        "slot = tile * size +",
+        "slot = tile * 0 +",
+        portable=True,
     ),
     "merge_splits": Fault(
         "paged_attention", "attention/merge_splits.py", "step * _IN_FLIGHT + i", "step * 0 + i"
