@@ -35,9 +35,11 @@ def main():
     print("launches executed:", dict(executed))
 
     assert result["ids"] == case["ids"][:NEW_TOKENS], f"transformers gives {case['ids'][:NEW_TOKENS]}"
-    steps = NEW_TOKENS + 2  # The command starts with two steps that feed nothing.
-    assert executed["paged_attention"] == steps * LAYERS
-    assert executed["paged_cache_store"] == 2 * steps * LAYERS
+    layers_run = (
+        NEW_TOKENS * LAYERS + 2
+    )  # To compile them, the command starts each kind of layer on no tokens.
+    assert executed["paged_attention"] == layers_run
+    assert executed["paged_cache_store"] == 2 * layers_run
 
 
 if __name__ == "__main__":

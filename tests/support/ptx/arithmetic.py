@@ -1,5 +1,6 @@
 """A warp's registers, and the instructions that touch nothing else."""
 
+import functools
 import operator
 
 import jax.numpy as jnp
@@ -65,9 +66,13 @@ class Arithmetic:
     def arithmetic(self, name, options, to, *operands):
         kind, function = options[-1], getattr(np, f"{name}imum") if "NaN" in options else ARITHMETIC[name]
         if kind.endswith("x2"):
-            halves = (self.get(x, "b32").view(TYPES[kind[:-2]]) for x in operands)
-            return self.set(to, function(*halves).astype(TYPES[kind[:-2]]).view(np.uint32))
+            half = TYPES[kind[:-2]]
+            pair = f"b{16 * half.itemsize}"
+            halves = (self.get(x, pair).view(half) for x in operands)
+            return self.set(to, function(*halves).astype(half).view(TYPES[pair]))
         values = [self.get(x, kind) for x in operands]
+        if name in ("min", "max"):  # Blackwell's take three operands too.
+            return self.set(to, functools.reduce(function, values))
         if "hi" in options:
             product = values[0].astype(object) * values[1].astype(object)
             return self.set(to, (product >> int(kind[1:])).astype(TYPES[kind]))
