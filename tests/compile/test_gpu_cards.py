@@ -20,7 +20,8 @@ EVERY_KERNEL = [
     *("training-grouped-atomic", "paged-latent", "loss-latent-32K", "warmup-grouped-4K"),
     *("load-transposed", "load-fp8-scaled", "shift-32K", "norm-7168-dynamic-fp8", "sum-many-short-rows"),
 ]
-BY_DEFAULT = {"a100": EVERY_KERNEL, "rtx4090": EVERY_KERNEL, "b200": EVERY_KERNEL}
+BY_DEFAULT = {"a100": EVERY_KERNEL, "rtx4090": EVERY_KERNEL}
+BY_DEFAULT["b200"] = [*EVERY_KERNEL, "attention-decode-page256-d256"]  # It has the fewest registers to spare.
 # The KiB of shared memory that the cases need which do not fit every card.
 NEEDS = {"training-latent-32K": 227, "warmup-latent-32K": 163, "paged-latent-fp8": 163, "top_k-k8192": 163}
 

@@ -107,10 +107,11 @@ def choose_tiling(
     operands = Operands.of(target, q_dtype, k.dtype, v.dtype)
     k = readable(k)
     v = readable(v)
+    tallest = config.block_kv if v.lanes <= 128 else 64  # A wider output takes the logits' registers.
     if operands.card.portable:
         stored = [(x.lanes, x.dtype) for x in (k, v)]
         # Its tiles are half as tall as Hopper's, since the keys pass through registers too.
-        heights = [n for n in (64, 32, 16) if n <= config.block_kv // 2]
+        heights = [n for n in (64, 32, 16) if n <= tallest // 2]
         ring = RingShape.choose(operands, stored, _portable_query_bytes(operands, k), config.stages, heights)
         if ring is None:
             return None
@@ -118,7 +119,7 @@ def choose_tiling(
         return AttentionTiling(operands, k, v, 1, ring.rows, ring.stages, rows, ring)
 
     simple = operands.q_terms == operands.kv_terms == 1
-    max_block_kv = (config.block_kv if v.lanes <= 128 else 64) // (1 if simple else 2)
+    max_block_kv = tallest // (1 if simple else 2)
     live_rows = min(round_up(num_rows, 8), ROWS) if simple else ROWS
     candidates = (
         AttentionTiling(operands, k, v, consumers, block_kv, stages, live)
