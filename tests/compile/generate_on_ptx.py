@@ -35,9 +35,8 @@ def main():
     print("launches executed:", dict(executed))
 
     assert result["ids"] == case["ids"][:NEW_TOKENS], f"transformers gives {case['ids'][:NEW_TOKENS]}"
-    layers_run = (
-        NEW_TOKENS * LAYERS + 2
-    )  # To compile them, the command starts each kind of layer on no tokens.
+    # To compile them, the command first runs one prefill layer and one decode layer on no tokens.
+    layers_run = NEW_TOKENS * LAYERS + 2
     assert executed["paged_attention"] == layers_run
     assert executed["paged_cache_store"] == 2 * layers_run
 

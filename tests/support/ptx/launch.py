@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 from unittest import mock
 
@@ -21,7 +20,6 @@ from tests.support.ptx.machine import execute
 from tests.support.ptx.memory import TensorMap
 
 _kernel, _get_tma_desc = plgpu.kernel, launch_context.LaunchContext._get_tma_desc
-_mentions = itertools.count()  # No kernel is like another, so none comes from a cache without its PTX.
 _argument_of = launch_context._find_kernel_argument_for_gmem_ref
 
 
@@ -37,7 +35,7 @@ class Watcher:
         @plgpu.inline_mgpu(arg_types=(READ_ONLY,))
         def emit(_, ref):
             self.arguments.append(_argument_of(ref))
-            ptx_lib.asm(f"// buffer $0, mention {next(_mentions)}", ptx_lib.address(ref, 0))
+            ptx_lib.asm("// buffer $0", ptx_lib.address(ref, 0))
 
         emit(ref)
 
