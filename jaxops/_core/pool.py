@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxops._core.alignment import BUFFER_ALIGNMENT
 from jaxops._core.jax_internals import CPU_UPDATES_BFLOAT16_IN_PLACE
 from jaxops._core.scaling import is_fp8
 from jaxops._core.sizes import pad_to, round_up
@@ -39,6 +40,11 @@ class PageLayout:
     @property
     def stored_dtype(self) -> np.dtype[Any]:
         return jnp.dtype(f"uint{8 * self.dtype.itemsize}") if self.as_bits else self.dtype
+
+    @property
+    def keeps_alignment(self) -> bool:
+        """Whether every page of an aligned GPU buffer is aligned too."""
+        return self.rows * self.lanes * self.dtype.itemsize % BUFFER_ALIGNMENT == 0
 
     def padded(self, rows: int, lanes: int) -> Self:
         """The layout of the same pages in `[rows, lanes]` arrays of their own type, not folded."""

@@ -58,13 +58,13 @@ def find_target(*operands: Any) -> Target:
     for mesh in (*(jax.typeof(x).sharding.mesh for x in arrays), jax.sharding.get_abstract_mesh()):
         if (device := mesh.abstract_device) is not None:
             target = _describe(device, device.num_cores, automatic_devices(find_mesh(arrays)))
-            return _with_card(target, _default_device()) if target.platform == "gpu" else target
+            return _with_card(target, default_device()) if target.platform == "gpu" else target
     placed = (x.devices() for x in arrays if not isinstance(x, jax.core.Tracer) and x.committed)
-    device, *others = next(placed, None) or [_default_device()]
+    device, *others = next(placed, None) or [default_device()]
     return _with_card(_describe(device, getattr(device, "core_count", None), 1 + len(others)), device)
 
 
-def _default_device() -> Any:
+def default_device() -> Any:
     device = backend.get_default_device()
     return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._core.alignment import aligned
 from jaxops._core.jax_internals import checked
 from jaxops._core.pool import Pages, Pool
 from jaxops._core.scaling import is_fp8
@@ -198,7 +199,7 @@ def as_pages(name: str, pages: Any, layer: Any) -> tuple[Pages, Any]:
         check_rank(name + ", with layer=," * stacked, pages, "layers, " * stacked + "P, G, page_size, D")
     if pages.shape[-2] == 0:
         raise ValueError(f"{name} has shape {pages.shape}; a page must hold at least one token")
-    return pages, as_layer(layer, name, pages)
+    return pages if isinstance(pages, Pool) else aligned(pages), as_layer(layer, name, pages)
 
 
 def as_channels(name: str, v: Any, dim: int) -> int | None:

@@ -109,16 +109,19 @@ def lower_for(chip, case):
         return jitted.trace(*case.args(platform)).lower(lowering_platforms=(lowering,))
 
 
-def compile_for(device, case, implementation, **compiler_options):
-    """Traces `case` for a device that is not there, and compiles it with that device's compiler."""
+def lowered_on(device, case, implementation):
+    """Traces and lowers `case` for a device that is not there."""
     mesh = jax.sharding.Mesh([device], ("device",))
     sharding = jax.NamedSharding(mesh, jax.P())
     with traced_for(mesh.abstract_mesh, case, implementation):
         args = case.args("tpu" if device.platform == "tpu" else "gpu")
         args = jax.tree.map(lambda x: Spec(x.shape, x.dtype, sharding=sharding), args)
         # A new function each time, so that nothing comes from a cache and the compiler writes its reports.
-        jitted = jax.jit(lambda *args: case.fn(*args), donate_argnums=range(case.donated))
-        return jitted.lower(*args).compile(compiler_options)
+        return jax.jit(lambda *args: case.fn(*args), donate_argnums=range(case.donated)).lower(*args)
+
+
+def compile_for(device, case, implementation, **compiler_options):
+    return lowered_on(device, case, implementation).compile(compiler_options)
 
 
 def assert_no_cache_is_copied(compiled, case):

@@ -5,7 +5,6 @@ its accesses are counted. The others' work is counted from their tile sizes, for
 gap is an estimate: the time that the issued work would take at the rates below, over the least's.
 """
 
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -128,9 +127,7 @@ def gap(least, issued):
 
 
 def describe(report):
-    threads = int(re.search(r"\.(?:max|req)ntid (\d+)", report.ptx)[1])
-    by_registers = 65536 // (threads * -(-report.registers // 8) * 8)
-    blocks = min(by_registers, 2048 // threads, (GPUS["h100"][3] + K) // (report.shared_bytes + K))
+    blocks = report.resident_blocks(GPUS["h100"][3])
     loads = {"TMA": "UTMALDG", "16 B": r"(LDG?|LDGSTS)\.E\S*\.128", "8 B": r"LDG?\.E\.64", "4 B": r"LDG?\.E"}
     load = next(name for name, instruction in loads.items() if report.count(instruction))
     return (

@@ -23,4 +23,4 @@ def issued_bytes(fn, *args):
 
     with as_ptx(), jaxops.use_implementation("gpu"), mock.patch.object(Memory, "locate", counting):
         jax.block_until_ready(fn(*args))
-    return SECTOR * sum(sectors) // 2  # The machine runs each kernel twice.
+    return SECTOR * sum(sectors)

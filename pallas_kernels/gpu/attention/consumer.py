@@ -69,7 +69,7 @@ class Consumer:
         operands = self.tiling.operands
 
         def multiply(products: Ref, out: Ref) -> tuple[Partial, list[Array]]:
-            wait_for_out = operands.threads.accumulate_onto(out, state.out)
+            wait_for_out = self.add_onto(out, state.out)
             present = self.start_keys(step, products)
             self.start_values(step - 1, terms, out)
             self.end_turn()
@@ -97,12 +97,20 @@ class Consumer:
     def add_values(self, step: Array, terms: list[Array], out: Array, end_turn: Callable[[], None]) -> Array:
         """Takes a turn for a tile's values alone."""
 
-        def multiply(out: Ref) -> None:
+        def multiply(accumulator: Ref) -> Array:
+            wait_for_out = self.add_onto(accumulator, out)
             self.begin_turn()
-            self.start_values(step, terms, out)
+            self.start_values(step, terms, accumulator)
             end_turn()
+            return wait_for_out()
 
-        return pl.run_state(multiply)(plgpu.ACC.init(out))
+        return pl.run_scoped(multiply, plgpu.ACC(out.shape, jnp.float32))
+
+    def add_onto(self, accumulator: Ref, start: Array) -> Callable[[], Array]:
+        """The result waits for all products, and returns `start` plus those that went to the accumulator."""
+        if self.tiling.operands.sums_apart:
+            return lambda: start + accumulator[...]
+        return self.tiling.operands.threads.accumulate_onto(accumulator, start)
 
     @property
     def products(self) -> Ref:

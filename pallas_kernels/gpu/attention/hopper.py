@@ -46,6 +46,7 @@ def run(grid: Grid, inputs: Inputs, **options: Any) -> Results:
         lambda *refs: _kernel(grid, *refs),
         name="paged_attention",
         scratch_types=(shared,),
+        pools=(inputs.k, inputs.v),
         num_threads=tiling.consumers + 1,
         thread_name="warpgroup",
         **options,

@@ -22,6 +22,7 @@ from jaxops.pallas_kernels.gpu.attention.block import BlockWork, Inputs, Results
 from jaxops.pallas_kernels.gpu.attention.plan import ROWS, AttentionTiling, Grid, readable
 from jaxops.pallas_kernels.gpu.attention.rows import QueryRows
 from jaxops.pallas_kernels.gpu.attention.splits import find_share
+from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN
 from jaxops.pallas_kernels.gpu.lib.launch import launch
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, block_index
@@ -44,7 +45,8 @@ class LatentKernel:
         """Returns the card's kernel for `num_rows` per key head, or None if it does not fit."""
         k = readable(k)
         spec = SparseSpec(q_dtype, k.dtype, None, 1, ROWS, k.lanes, value_dim, slots=0, rows=0)
-        forward = choose_kernel(SparseGeometry.of(target, spec, k.rows), target)
+        # The other buffer is that of `find_share`'s sums.
+        forward = choose_kernel(SparseGeometry.of(target, spec, k.rows), target, other_bytes=BUFFER_GRAIN)
         if forward is None:
             return None
         geometry = forward.geometry
@@ -66,15 +68,17 @@ class LatentKernel:
                 pages = _Pages(self.forward.geometry, work)
                 self.forward.run(_Rows(pages, QueryRows.of(work), results), scratch)
 
+        k = inputs.k.reshape(1, -1, self.tiling.k.lanes)
         (results,) = launch(
             kernel,
             name="latent_attention",
             scratch_types=(self.forward.scratch(), plgpu.SMEM((self.forward.warpgroups, 4), jnp.int32)),
+            pools=(k,),
             num_threads=self.forward.warpgroups,
             thread_name="warpgroup",
             auto_barriers=False,
             **options,
-        )(inputs._replace(k=inputs.k.reshape(1, -1, self.tiling.k.lanes)))
+        )(inputs._replace(k=k))
         return results
 
 

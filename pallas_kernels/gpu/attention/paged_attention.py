@@ -112,7 +112,13 @@ def paged_attention(
         jax.ShapeDtypeStruct((grid.units, 2), jnp.int32) if grid.split else None,
     )
     results = kernel.run(
-        grid, inputs, out_type=(shapes,), target=target, blocks=grid.blocks, approx_math=operands.q_terms == 1
+        grid,
+        inputs,
+        out_type=(shapes,),
+        target=target,
+        blocks=grid.blocks,
+        resident_blocks=kernel.resident_blocks,
+        approx_math=operands.q_terms == 1,
     )
     out, lse = merge_splits(grid, results, q.dtype, target) if grid.split else results[:2]
     return out.reshape(*shape, -1)[..., : args.value_dim], lse.reshape(shape)

@@ -28,8 +28,11 @@ def run(grid: Grid, inputs: Inputs, **options: Any) -> Results:
     assert tiling.ring is not None
     num_pages = inputs.k.shape[1]
 
-    def kernel(refs: Inputs, results: Results, q: Ref, buffers: RingBuffers, sums: Ref) -> None:
+    def kernel(refs: Inputs, results: Results, q_or_sums: Ref, buffers: RingBuffers) -> None:
+        q, sums = q_or_sums
         share = find_share(grid, refs.small, block_index(grid.heads)[0], sums)
+        if grid.split and grid.units > 1:
+            tiling.operands.threads.sync()  # Every warp has read the sums, over which the queries now land.
 
         @pl.when(share.unit >= 0)
         def _() -> None:
@@ -40,7 +43,9 @@ def run(grid: Grid, inputs: Inputs, **options: Any) -> Results:
     (results,) = launch(
         kernel,
         name="paged_attention",
-        scratch_types=(q, tiling.ring.scratch(), plgpu.SMEM((4,), jnp.int32)),
+        # In a buffer of their own, the 16 bytes of sums would cost heads of 128 their second block.
+        scratch_types=(plgpu.RefUnion(q, plgpu.SMEM((4,), jnp.int32)), tiling.ring.scratch()),
+        pools=(k, v),
         auto_barriers=False,
         **options,
     )(inputs._replace(k=k, v=v))

@@ -187,6 +187,7 @@ def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
         blocks=len(args.lengths) * spans * pool.heads,
         out_type=jax.ShapeDtypeStruct([sizes[axis] for axis in args.layout], written),
         scratch_types=[swizzled((64, 64), written)] * 2 if blocking.through_smem else [],
+        pools=[pool.data] if pool.layout.keeps_alignment else [],
         auto_barriers=blocking.through_smem,
     )
     out = kernel(

@@ -36,6 +36,10 @@ def readable(layout: PageLayout) -> PageLayout:
     )
 
 
+def _portable_query_bytes(operands: Operands, columns: int, k: PageLayout) -> int:
+    return 2 * operands.q_terms * columns * round_up(k.lanes, 64)
+
+
 @dataclasses.dataclass(frozen=True)
 class ScoreTiling:
     """The tile sizes of the scoring kernel, and the page layout that it reads."""
@@ -70,6 +74,14 @@ class ScoreTiling:
         q = self.warpgroups * self.operands.q_terms * self.columns * self.operands.dtype.itemsize
         return (q + self.stages * BLOCK_KV * self.k.dtype.itemsize) * self.k.lanes
 
+    @property
+    def resident_blocks(self) -> int | None:
+        """What the portable kernel's ring was chosen for."""
+        if self.ring is None:
+            return None
+        q_bytes = _portable_query_bytes(self.operands, self.columns, self.k)
+        return self.operands.card.resident_blocks(q_bytes + self.ring.smem_bytes)
+
     @classmethod
     def choose(cls, q: Shaped, k: PageLayout, target: Target) -> "ScoreTiling | None":
         """Takes as many queries as fit, since L2 cannot feed the tensor cores if a key meets few columns."""
@@ -96,7 +108,7 @@ class ScoreTiling:
         cls, operands: Operands, k: PageLayout, heads: int, max_queries: int, max_stages: int
     ) -> "ScoreTiling | None":
         for num_queries in range(max_queries, 0, -1):
-            q_bytes = 2 * operands.q_terms * num_queries * heads * round_up(k.lanes, 64)
+            q_bytes = _portable_query_bytes(operands, num_queries * heads, k)
             if ring := RingShape.choose(operands, [(k.lanes, k.dtype)], q_bytes, max_stages, [BLOCK_KV]):
                 return cls(operands, k, heads, num_queries, 1, ring.stages, ring)
         return None

@@ -74,6 +74,8 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
         blocks=units * splits,
         out_type=jax.ShapeDtypeStruct((batch, padded_queries, width), jnp.int32),
         scratch_types=(form.scratch(tiling),),
+        pools=(inputs.k,),
+        resident_blocks=tiling.resident_blocks,
         num_threads=tiling.warpgroups,
         thread_name="warpgroup",
         auto_barriers=False,

@@ -4,8 +4,8 @@ import dataclasses
 import re
 
 from jaxops._core.config import PORTABLE, config_for, setting
+from jaxops._core.sizes import round_up
 from jaxops._core.target import Target
-from jaxops.pallas_kernels.gpu.lib.launch import is_on_a_chip
 
 # A device that is present tells all this. One that a mesh only describes, to compile ahead of time, has just
 # a name. The first match counts.
@@ -18,6 +18,13 @@ _CAPABILITIES = {
     r"\b(A100|A800|A30)\b": (8, 0),
 }
 _SHARED_KIB = {(8, 0): 163, (9, 0): 227, (10, 0): 227}  # The others have 99.
+
+BUFFER_GRAIN = 1 << 10
+"""Mosaic rounds each buffer in shared memory up to this many bytes, however small it is."""
+_STATIC_BYTES = 16  # Mosaic declares one byte statically, and the buffers start at the next multiple of 16.
+_RESERVED_BYTES = 1 << 10  # The driver keeps this for itself in each block.
+_BLOCK_GRAIN = 128  # And gives a block a multiple of this.
+_BARRIER_BYTES = _BLOCK_GRAIN - _STATIC_BYTES  # What that leaves beside whole buffers: room for 14 barriers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +51,20 @@ class Card:
 
     @property
     def smem_bytes(self) -> int:
-        """The shared memory that a block's buffers may fill. The rest is for barriers and alignment."""
+        """The shared memory that a block's buffers may fill. The rest is for barriers and small buffers."""
         return self.shared_bytes - (3 << 10)
 
-    def resident_blocks(self, smem_bytes: int) -> int:
-        """Returns whether an SM holds one block of this size or two, as registers allow single warpgroups."""
-        return 2 if 2 * smem_bytes <= self.smem_bytes else 1
+    def blocks_that_fit(self, block_bytes: int) -> int:
+        """Returns how many blocks that ask for this much an SM's shared memory holds, as the driver counts."""
+        taken = round_up(block_bytes + _STATIC_BYTES, _BLOCK_GRAIN) + _RESERVED_BYTES
+        return (self.shared_bytes + _RESERVED_BYTES) // taken
+
+    def resident_blocks(self, buffer_bytes: int) -> int:
+        """Returns whether an SM holds one single warpgroup or two, which is what its registers allow.
+
+        `buffer_bytes` counts each of the block's buffers in whole `BUFFER_GRAIN`s.
+        """
+        return 2 if self.blocks_that_fit(buffer_bytes + _BARRIER_BYTES) >= 2 else 1
 
     def no_room(self, what: str) -> str:
         """Words a refusal."""
@@ -57,7 +72,7 @@ class Card:
 
 
 def _capability(target: Target) -> tuple[int, int] | None:
-    if not is_on_a_chip(target):
+    if target.interpret:  # Then the `Card` config says which GPU to stand in for.
         return config_for(Card, target).capability
     by_name = (capability for names, capability in _CAPABILITIES.items() if re.search(names, target.kind))
     return target.capability or next(by_name, None)
@@ -75,7 +90,7 @@ def card_for(target: Target) -> Card:
     """Describes a GPU that has no `card_refusal`."""
     card = config_for(Card, target)
     capability = _capability(target)
-    if not is_on_a_chip(target) or capability is None:
+    if target.interpret or capability is None:
         return card
     return dataclasses.replace(
         card,

@@ -1,22 +1,29 @@
 """How kernels are launched, and all that depends on jax's version, its internals or the interpreter."""
 
+import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops._core.target import Target
+from jaxops._core.sizes import round_up
+from jaxops._core.target import Target, default_device
+from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN, Card, card_for
+from jaxops.pallas_kernels.gpu.lib.pointers import kept_apart, with_aligned_pointers
 
 # From jax 0.12 on, inline code that is given a kernel's input must promise not to write to it.
 READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 # jax 0.11.0 takes a few more registers for the same loop.
 SHORT_OF_REGISTERS = jax.__version_info__ < (0, 11, 1)
+_MBARRIER_BYTES = 8
 RegisterLayout = Any
 """Says which thread holds which element of an array. `plgpu.Layout`'s kinds have no public base class."""
 
@@ -38,23 +45,29 @@ def threads_for(target: Target) -> ModuleType:
     return threads_interpreter_stub if target.interpret else threads
 
 
-def is_on_a_chip(target: Target) -> bool:
-    """Returns False in the interpreter, where the `Card` config says which GPU to stand in for."""
-    return not target.interpret
-
-
 def launch(
     body: Callable[..., None],
     *,
     name: str,
     target: Target,
     blocks: int,
+    scratch_types: Sequence[Any] = (),
+    pools: Sequence[Array] = (),
+    resident_blocks: int | None = None,
     approx_math: bool = False,
     auto_barriers: bool = True,
     reduction_bytes: int = 0,
     **options: Any,
 ) -> Callable[..., Any]:
-    """Returns a kernel whose grid has the one axis `"block"`, since CUDA limits the other two to 65,535."""
+    """Returns a kernel whose grid has the one axis `"block"`, since CUDA limits the other two to 65,535.
+
+    `pools` are the operands that must not be copied: see `pointers`. `resident_blocks` is how many blocks on
+    one SM the kernel's plan counts on, if it counts them.
+    """
+    card = card_for(target)
+    check_room(
+        name, card, block_bytes(scratch_types) + round_up(reduction_bytes, BUFFER_GRAIN), resident_blocks
+    )
     # Lane semantics takes layouts as they are written. Inferring them can take minutes.
     params = plgpu.CompilerParams(
         lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -62,39 +75,82 @@ def launch(
         reduction_scratch_bytes=reduction_bytes,  # Shared memory, for reductions across warps.
         unsafe_no_auto_barriers=not auto_barriers,
     )
-    kernel = plgpu.kernel(
-        body,
-        grid=(blocks,),
-        grid_names=("block",),
-        kernel_name=name,
-        compiler_params=params,
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
-        **options,
-    )
-    # jax 0.11.0 wraps it in a rule for `vmap`, which takes no refs. Operators have a rule of their own.
-    return getattr(kernel, "fun", kernel) if jax.__version_info__ < (0, 11, 1) else kernel
+
+    def kernel_of(body: Callable[..., None]) -> Callable[..., Any]:
+        kernel = plgpu.kernel(
+            body,
+            grid=(blocks,),
+            grid_names=("block",),
+            kernel_name=name,
+            scratch_types=scratch_types,
+            compiler_params=params,
+            interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
+            **options,
+        )
+        # jax 0.11.0 wraps it in a rule for `vmap`, which takes no refs. Operators have a rule of their own.
+        kernel = getattr(kernel, "fun", kernel) if jax.__version_info__ < (0, 11, 1) else kernel
+        return kernel if target.interpret else lowered_for(card.capability, kernel)
+
+    return with_aligned_pointers(kernel_of, body, pools, threads_for(target))
 
 
 def launch_in_place(
     body: Callable[..., None], *, out_type: Sequence[jax.ShapeDtypeStruct] = (), **options: Any
 ) -> Callable[..., tuple[Any, list[Array]]]:
-    """Like `launch`, for a kernel that updates its last operand. It returns that, then its other results.
-
-    The kernel writes through the operand's pointer. XLA would fuse a neighbouring slice or update into the
-    call, and then give the result another buffer, which nothing writes. The barriers keep it from that.
-    """
+    """Like `launch`, for a kernel that updates its last operand. It returns that, then its other results."""
     kernel = launch(body, out_type=list(out_type), **options)
 
     def run(*operands: Any) -> tuple[Any, list[Array]]:
-        *inputs, updated = lax.optimization_barrier(operands)
-
         def update(refs: tuple[Any, list[Any]]) -> None:
             # Only refs leave `run_state`. These are assigned whole, so they alias nothing.
-            for ref, result in zip(refs[1], kernel(*inputs, refs[0]), strict=True):
+            for ref, result in zip(refs[1], kernel(*operands[:-1], refs[0]), strict=True):
                 ref[...] = result
 
-        results = [lax.empty(x.shape, x.dtype) for x in out_type]
-        return lax.optimization_barrier(pl.run_state(update)((updated, results)))
+        empty = [lax.empty(x.shape, x.dtype) for x in out_type]
+        updated, results = pl.run_state(update)((kept_apart(operands[-1]), empty))
+        return kept_apart(updated), results
+
+    return run
+
+
+def block_bytes(scratch_types: Any) -> int:
+    """Returns the shared memory that Mosaic asks the driver for, to hold these buffers and barriers."""
+    total = 0
+    for x in jax.tree.leaves(scratch_types):
+        if isinstance(x, plgpu.Barrier):
+            total += _MBARRIER_BYTES * int(np.prod(x.num_barriers))
+        else:
+            total += round_up(math.prod(x.shape) * np.dtype(x.dtype).itemsize, BUFFER_GRAIN)
+    return total
+
+
+def check_room(name: str, card: Card, shared_bytes: int, resident_blocks: int | None) -> None:
+    """Holds a plan, which adds up sizes to choose its tiles, to the buffers that the kernel then asks for."""
+    fitting = card.blocks_that_fit(shared_bytes)
+    assert fitting >= (resident_blocks or 1), f"an SM holds only {fitting} of {name}'s {shared_bytes} bytes"
+
+
+@dataclasses.dataclass(frozen=True)
+class _DescribedGpu(jax.sharding.AbstractDevice):
+    compute_capability: str = ""
+
+
+def lowered_for(capability: tuple[int, int], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Tells Mosaic the architecture of a GPU that is not the default device, which it would take for Hopper.
+
+    Mosaic asks the device of the mesh under which the kernel was traced. LLVM aborts on a wrong guess.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    device = mesh.abstract_device
+    if device is None or device.device_kind == default_device().device_kind:
+        return kernel
+    described = _DescribedGpu(
+        device.device_kind, device.num_cores, device.platform, ".".join(map(str, capability))
+    )
+
+    def run(*operands: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.update(abstract_device=described)):
+            return kernel(*operands)
 
     return run
 

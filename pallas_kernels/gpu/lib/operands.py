@@ -135,6 +135,15 @@ class Operands:
     def products(self) -> list[tuple[int, int]]:
         return product_terms(self.q_terms, self.kv_terms)
 
+    @property
+    def sums_apart(self) -> bool:
+        """Whether each tile's product starts from zero, and ordinary additions make the running sum.
+
+        The tensor cores round toward zero, so a sum that they keep shrinks by about 2^-24 with each
+        instruction: by 2e-4 over 32K keys. Only inputs of several terms are precise enough to show that.
+        """
+        return max(self.q_terms, self.kv_terms) > 1
+
     def split(self, x: Array, terms: int) -> list[Array]:
         """Splits `x` into `terms` operands that add up to it, the largest first."""
         x = widened(x, self.card)
@@ -179,6 +188,8 @@ class Operands:
 
     def multiply(self, a: Sequence[Tile | Array], b: Sequence[Tile], onto: Array | None = None) -> Array:
         """Returns `onto + sum(a) @ sum(b)`, without the products that are too small to matter."""
+        if onto is not None and self.sums_apart:
+            return onto + self.multiply(a, b)
         pairs = product_terms(len(a), len(b))
         shape = (a[0].shape[0], b[0].shape[1])
         if self.card.portable:

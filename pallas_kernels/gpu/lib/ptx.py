@@ -45,13 +45,22 @@ def barrier(warpgroups: int = 1) -> None:
         gpu.barrier()
 
 
+def _emit(result: ir.Type, values: list[Any], text: str, constraints: list[str]) -> Any:
+    emitted = llvm.InlineAsmOp(
+        result, values, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
+    )
+    if ".sync." in text:  # The whole warp must run it together, so LLVM may not copy it into branches.
+        emitted.attributes["convergent"] = ir.UnitAttr.get()
+    return emitted.res
+
+
 def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
     """Emits `text`, in order with memory accesses. `$0` is the result, if any, and the operands follow."""
     values = [_value(x) for x in operands]
     constraints = [f"=&{_CONSTRAINTS[result_bits]}"] if result_bits else []
-    constraints += [*(_CONSTRAINTS[x.type.width] for x in values), "~{memory}"]
+    constraints += [_CONSTRAINTS[x.type.width] for x in values]
     result = int_type(result_bits) if result_bits else ir.Type.parse("!llvm.void")
-    emitted = llvm.inline_asm(result, values, text, ",".join(constraints), has_side_effects=True)
+    emitted = _emit(result, values, text, constraints)
     return emitted if result_bits else None
 
 
@@ -62,9 +71,7 @@ def asm_with_results(text: str, count: int, *operands: Any, floats: bool = False
     constraints = ["=f" if floats else "=r"] * count
     constraints += ["f" if isinstance(x.type, ir.F32Type) else "r" for x in values]
     results = llvm.StructType.get_literal([kind] * count)
-    emitted = llvm.inline_asm(
-        results, values, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
-    )
+    emitted = _emit(results, values, text, constraints)
     return [llvm.extractvalue(kind, emitted, [i]) for i in range(count)]
 
 

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxops._core.alignment import BUFFER_ALIGNMENT
 from jaxops.pallas_kernels.gpu.lib import ptx
 from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.mma import Blocks, multiply
@@ -51,6 +52,13 @@ def programs_for(warpgroups: int) -> int:
 def sync(warpgroups: int = 1) -> None:
     """Waits for the warpgroup, or for all the block's `warpgroups`. Their writes are then visible to them."""
     _inline(())(lambda _: ptx.barrier(warpgroups))()
+
+
+def stop_unless_aligned(ref: Ref) -> None:
+    """Ends the launch with an error if an operand does not start where Mosaic assumes."""
+    test = f"and.b64 low, $0, {BUFFER_ALIGNMENT - 1}; setp.ne.b64 odd, low, 0;"
+    text = f"{{ .reg .b64 low; .reg .pred odd; {test} @odd trap; }}"
+    _inline((READ_ONLY,))(lambda _, ref: ptx.asm(text, ptx.address(ref, 0)))(ref)
 
 
 def gather(ref: Ref, index: Array, layout: RegisterLayout, mask: Array | None = None) -> Array:

@@ -42,6 +42,10 @@ def wait_for_own_fetches(but_groups: int = 0) -> None:
     pass
 
 
+def stop_unless_aligned(ref: Ref) -> None:
+    pass
+
+
 def _where(ref: Ref, index: Array, mask: Array | None) -> Any:
     flat = ref[...].reshape(-1)
     return flat.at[index if mask is None else jnp.where(mask, index, len(flat))]

@@ -38,14 +38,15 @@ def with_boxes(geometry: SparseGeometry, tables: Tables) -> Tables:
 @dataclasses.dataclass(frozen=True)
 class BlockForward(PortableForward):
     @classmethod
-    def choose(cls, geometry: SparseGeometry) -> "BlockForward | None":
+    def choose(cls, geometry: SparseGeometry, other_bytes: int) -> "BlockForward | None":
         """Returns None for pages that need converting and for wide values, which take more warpgroups."""
         operands = geometry.operands
         if geometry.piece < _LEAST_PIECE or operands.staged or geometry.value_lanes > WIDEST:
             return None
         stored = [(lanes, operands.dtype) for lanes in geometry.stored_lanes]
-        ring = RingShape.choose(operands, stored, query_bytes(geometry), MOST_STAGES, (TILE,))
-        return None if ring is None or ring.steps == 1 else cls(geometry, ring)
+        other_bytes += query_bytes(geometry)
+        ring = RingShape.choose(operands, stored, other_bytes, MOST_STAGES, (TILE,))
+        return None if ring is None or ring.steps == 1 else cls(geometry, ring, other_bytes)
 
     def scratch(self) -> Scratch:
         copies = self.geometry.operands.kv_terms * TILE // self.geometry.piece

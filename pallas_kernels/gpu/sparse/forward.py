@@ -30,14 +30,16 @@ class Config:
     """Whether Hopper fetches and frees a tile of latent keys half at a time."""
 
 
-def choose_kernel(geometry: SparseGeometry, target: Target) -> HopperForward | PortableForward | None:
-    """Returns the card's kernel, or None if it does not fit."""
+def choose_kernel(
+    geometry: SparseGeometry, target: Target, other_bytes: int = 0
+) -> HopperForward | PortableForward | None:
+    """Returns the card's kernel, or None if it does not fit beside `other_bytes` of shared memory."""
     if geometry.value_lanes > 2 * WIDEST:
         return None
     if geometry.operands.card.portable:
-        return PortableForward.choose(geometry)
+        return PortableForward.choose(geometry, other_bytes)
     halves = bool(config_for(Config, target).halves)
-    return BlockForward.choose(geometry) or HopperForward.choose(geometry, halves)
+    return BlockForward.choose(geometry, other_bytes) or HopperForward.choose(geometry, halves)
 
 
 def choose_parts(geometry: SparseGeometry, queries: tuple[int, ...], target: Target) -> int:
@@ -63,8 +65,9 @@ def attend(
     v_scale: Array,
     sinks: Array,
     target: Target,
+    are_pools: bool = False,
 ) -> tuple[Array, Array]:
-    """Returns the output and the log-sum-exp, both laid out by unit."""
+    """Returns the output and the log-sum-exp, both laid out by unit. `are_pools` is said of the keys."""
     num_queries, parts = lists.rows.shape[:2]
     kernel = choose_kernel(geometry, target)
     assert kernel is not None
@@ -95,6 +98,8 @@ def attend(
         blocks=num_queries * parts * geometry.units,
         out_type=results,
         scratch_types=(kernel.scratch(),),
+        pools=[*tables.stored, *(tables.boxes or ())] if are_pools else (),
+        resident_blocks=kernel.resident_blocks,
         num_threads=kernel.warpgroups,
         thread_name="warpgroup",
         approx_math=geometry.operands.q_terms == 1,

@@ -37,15 +37,18 @@ def query_bytes(geometry: SparseGeometry) -> int:
 class PortableForward:
     geometry: SparseGeometry
     ring: RingShape
+    other_bytes: int
+    """The shared memory beside the ring."""
 
     @classmethod
-    def choose(cls, geometry: SparseGeometry) -> "PortableForward | None":
+    def choose(cls, geometry: SparseGeometry, other_bytes: int) -> "PortableForward | None":
         spec = geometry.spec
         stored = zip(geometry.stored_lanes, (spec.k_dtype, spec.v_dtype or spec.k_dtype), strict=False)
         # Beside the widest output, a warpgroup has no registers for the logits of 64 slots.
         heights = (64, 32, 16) if geometry.value_lanes < WIDEST else (32, 16)
-        ring = RingShape.choose(geometry.operands, stored, query_bytes(geometry), MOST_STAGES, heights)
-        return None if ring is None else cls(geometry, ring)
+        other_bytes += query_bytes(geometry)
+        ring = RingShape.choose(geometry.operands, stored, other_bytes, MOST_STAGES, heights)
+        return None if ring is None else cls(geometry, ring, other_bytes)
 
     @property
     def tile_slots(self) -> int:
@@ -57,7 +60,7 @@ class PortableForward:
 
     @property
     def resident_blocks(self) -> int:
-        smem_bytes = query_bytes(self.geometry) + self.ring.smem_bytes
+        smem_bytes = self.other_bytes + self.ring.smem_bytes
         return self.geometry.operands.card.resident_blocks(smem_bytes) if self.warpgroups == 1 else 1
 
     def scratch(self) -> Scratch:

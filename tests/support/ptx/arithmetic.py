@@ -33,12 +33,24 @@ ARITHMETIC = {
 }
 
 
+def as_list(operand):
+    return operand if isinstance(operand, list) else [operand]
+
+
 class Arithmetic:
     """Each register is 32 integers, as wide as its last value. `on` is the lanes that execute."""
 
     def __init__(self, constants):
         self.registers = {name: np.full(32, value, np.uint64) for name, value in constants.items()}
         self.on, self.all_on = np.ones(32, bool), True
+        self.awaited = {}
+        """The registers that a wgmma may still be writing, and the number of its group."""
+
+    def perform(self, name, options, operands):
+        """Executes one instruction, and returns what the warp must then wait for, if anything."""
+        if name in ARITHMETIC:
+            return self.arithmetic(name, options, *operands)
+        return getattr(self, f"do_{name}")(options, *operands)
 
     def switch_on(self, lanes):
         """Returns whether there are any."""
@@ -49,6 +61,7 @@ class Arithmetic:
         return count > 0
 
     def get(self, name, kind):
+        assert name not in self.awaited, "a wgmma's result is used before it is waited for"
         if name not in self.registers:  # A literal, or a register that nothing has written.
             undefined = name[0] == "%" or name[0].isalpha()
             number = (
@@ -139,6 +152,17 @@ class Arithmetic:
         )
 
     def do_mov(self, options, to, a):
+        """LLVM copies a wgmma's registers while it runs. ptxas makes the copies one register again."""
+        if not self.awaited:
+            return self.move(options, to, a)
+        awaited, self.awaited = self.awaited, {}
+        self.move(options, to, a)
+        groups = [awaited[name] for name in as_list(a) if name in awaited]
+        for name in as_list(to):
+            awaited.pop(name, None)
+        self.awaited = awaited | dict.fromkeys(as_list(to) if groups else (), max(groups, default=0))
+
+    def move(self, options, to, a):
         if isinstance(to, list):
             parts = (
                 self.get(a, options[-1]).view(f"u{TYPES[options[-1]].itemsize // len(to)}").reshape(32, -1)
@@ -151,7 +175,7 @@ class Arithmetic:
         else:
             self.set(to, self.get(a, options[-1]))
 
-    do_cvta = do_mov
+    do_cvta = move
 
     def do_cvt(self, options, to, *operands):
         result, source = (kind.removesuffix("x2") for kind in options[-2:])
@@ -173,6 +197,9 @@ class Arithmetic:
                 value = np.clip(np.nan_to_num(value), 0, 1)
         value = value.astype(TYPES[result])
         self.set(to, value.view(f"u{value.nbytes // 32}") if len(value) > 32 else value)
+
+    def do_trap(self, _):
+        raise AssertionError("the kernel traps")
 
     def do_elect(self, _, to, members):
         self.set(to.split("|")[1], np.arange(32) == 0)

@@ -13,9 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops._core.target import Target
 from jaxops._dispatch import choice
 from jaxops.pallas_kernels.gpu.lib import ptx as ptx_lib
-from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY
+from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, lowered_for
 from tests.compile.cases import Case, Spec
-from tests.compile.gpu_compiler import GPUS, compile_on
+from tests.compile.gpu_compiler import GPUS, ptx_of
 from tests.support.ptx.machine import execute
 from tests.support.ptx.memory import TensorMap
 
@@ -81,23 +81,13 @@ def emulated_kernel(gpu, body, *, out_type=(), scratch_types=(), grid, **options
         kernel = _kernel(mentioning, out_type=results, scratch_types=scratch_types, grid=grid, **options)
         describe = functools.partialmethod(lambda *args, **options: watcher.describe(*args, **options))
         with mock.patch.object(launch_context.LaunchContext, "_get_tma_desc", describe):
-            _, (report,) = compile_on(gpu, Case(kernel, lambda _: arrays))
+            ptx = ptx_of(gpu, Case(lambda *x: lowered_for(GPUS[gpu][1], kernel)(*x), lambda _: arrays))
 
         def on_host(*given):
-            found = []
-            for backwards in (False, True):
-                buffers = [np.array(x) for x in given] + [np.full(x.shape, 123, x.dtype) for x in outputs]
-                named = dict(zip(parameters(report.ptx), buffers, strict=True))
-                execute(report.ptx, named, watcher.tensor_maps, *grid, backwards)
-                found.append(buffers[len(arrays) :])
-            for first, second in zip(*found, strict=True):
-                # Atomic additions of floats round in turn.
-                if re.search(r"red\.global\.add\S*\.f32", report.ptx) and first.dtype == np.float32:
-                    np.testing.assert_allclose(first, second, atol=1e-5 * np.abs(np.nan_to_num(first)).max())
-                else:
-                    as_bytes = (x.view(np.uint8) for x in (first, second))
-                    np.testing.assert_array_equal(*as_bytes, "it depends on the order")
-            return found[0]
+            buffers = [np.array(x) for x in given] + [np.full(x.shape, 123, x.dtype) for x in outputs]
+            named = list(zip(parameters(ptx), buffers, strict=True))
+            execute(ptx, dict(named[: len(arrays)]), dict(named[len(arrays) :]), watcher.tensor_maps, *grid)
+            return buffers[len(arrays) :]
 
         found = jax.pure_callback(
             on_host, results, *arrays, *(ref[...] for ref in refs), vmap_method="sequential"
@@ -111,7 +101,7 @@ def emulated_kernel(gpu, body, *, out_type=(), scratch_types=(), grid, **options
 
 @contextlib.contextmanager
 def as_ptx(gpu="h100"):
-    """The device seems to be this GPU. A kernel runs twice, with blocks and warps in opposite orders."""
+    """The device seems to be this GPU."""
     target = Target("gpu", GPUS[gpu][0], cores=4)  # With few multiprocessors, few blocks fill the GPU.
     with (
         mock.patch.object(plgpu, "kernel", functools.partial(emulated_kernel, gpu)),

@@ -1,24 +1,25 @@
 """Executes a compiled kernel's PTX on the CPU. That finds what goes wrong below the interpreter's sight.
 
 The machine is as unkind as the rules allow. Each warp runs alone until it has to wait. An asynchronous copy
-spoils its destination at once, and moves its data only when it is waited for. wgmma's operands must not
-change before its wait. Proxy fences are not modelled, and approximate instructions are exact.
+spoils its destination at once, and moves its data only when it is waited for. `races` then checks what any
+other order could have done. Approximate instructions are exact.
 """
 
-import collections
 import functools
 import re
 
 import numpy as np
 
-from tests.support.ptx.arithmetic import ARITHMETIC
-from tests.support.ptx.memory import BUFFER_SHIFT, SHARED_BASE, Memory
+from tests.support.ptx.barriers import NamedBarrier
+from tests.support.ptx.memory import BUFFER_SHIFT, SHARED_BASE, Buffer, shared_noise
+from tests.support.ptx.races import SharedHistory
 from tests.support.ptx.warp import Warp
 
-IGNORED = ("fence", "prefetch", "setmaxnreg", "bar.warp", "wgmma.fence", "cp.async.bulk.commit")
+IGNORED = ("fence.mbarrier_init", "prefetch", "setmaxnreg", "wgmma.fence")
+WHOLE_WARP = {"bar", "barrier", "ret", "shfl", "ldmatrix", "stmatrix", "mma", "wgmma"}
 
 
-@functools.cache
+@functools.lru_cache(16)
 def parse(ptx):
     """`(guard, name, options, operands)` for each instruction, and the instruction that each label is at."""
     body = ptx[ptx.index(".reg") :]
@@ -41,16 +42,17 @@ def parse(ptx):
 
 
 class Block:
-    def __init__(self, buffers, tensor_maps, threads):
-        self.memory, self.tensor_maps, self.threads = Memory(buffers), tensor_maps, threads
-        self.barriers, self.arrivals = {}, collections.Counter()
+    def __init__(self, index, buffers, tensor_maps, threads):
+        self.index, self.buffers, self.tensor_maps, self.threads = index, buffers, tensor_maps, threads
+        self.shared = shared_noise().copy()
+        self.history = SharedHistory(len(self.shared), threads // 32)
+        self.mbarriers, self.named_barriers = {}, {}
 
-    def synchronise(self, number, threads=None):
-        """Arrives at a named barrier, and returns what to wait for."""
-        threads = threads or self.threads
-        goal = (self.arrivals[number] // threads + 1) * threads
-        self.arrivals[number] += 32
-        return lambda: self.arrivals[number] >= goal
+    def named_barrier(self, number, threads=None):
+        """The use of this barrier that is still open."""
+        if number not in self.named_barriers or not self.named_barriers[number].missing:
+            self.named_barriers[number] = NamedBarrier(threads or self.threads)
+        return self.named_barriers[number]
 
 
 def run(warp, program, labels):
@@ -66,29 +68,25 @@ def run(warp, program, labels):
         on = active if guard is None else active & (warp.get(guard.lstrip("!"), "pred") ^ (guard[0] == "!"))
         if not warp.switch_on(on):
             continue
-        if name in ARITHMETIC:
-            warp.arithmetic(name, options, *operands)
-        elif name == "bra":
+        assert warp.all_on or name not in WHOLE_WARP, f"the warp has diverged at {name}"
+        if name == "bra":
             target = labels[operands[0]]
             parked[target], active = parked.get(target, False) | warp.on, active & ~warp.on
-        elif name in ("bar", "barrier", "ret"):
-            assert warp.on.all(), f"the warp has diverged at {name}"
-            if name == "ret":
-                assert not warp.fetches and not warp.sends, "a copy is still on its way at the end"
-                return
-            yield warp.block.synchronise(*(int(warp.get(x, "s32")[0]) for x in operands))
-        elif condition := getattr(warp, f"do_{name}")(options, *operands):
+        elif name == "ret":
+            return warp.check_at_the_end()
+        elif condition := warp.perform(name, options, operands):
             yield condition
 
 
-def execute(ptx, buffers, tensor_maps, blocks, backwards=False):
-    """Runs a kernel on `buffers`, by the names of its parameters. `backwards` reverses blocks and warps."""
-    threads, order = int(re.search(r"\.maxntid (\d+)", ptx)[1]), -1 if backwards else 1
+def execute(ptx, inputs, results, tensor_maps, blocks):
+    """Runs a kernel. `inputs` and `results` are arrays, by the names of its parameters."""
+    threads = int(re.search(r"\.maxntid (\d+)", ptx)[1])
     constants = dict.fromkeys(re.findall(r"(\w+_param_\d+)\[", ptx), 0) | {"__dynamic_shmem__0": SHARED_BASE}
-    constants |= {name: (i + 1) << BUFFER_SHIFT for i, name in enumerate(buffers)}
-    for index in range(blocks)[::order]:
-        block = Block(buffers.values(), tensor_maps, threads)
-        warps = (Warp(block, constants | {"%ctaid.x": index}, i) for i in range(threads // 32)[::order])
+    constants |= {name: (i + 1) << BUFFER_SHIFT for i, name in enumerate(inputs | results)}
+    buffers = [Buffer.of(x, is_result=name in results) for name, x in (inputs | results).items()]
+    for index in range(blocks):
+        block = Block(index, buffers, tensor_maps, threads)
+        warps = (Warp(block, constants | {"%ctaid.x": index}, i) for i in range(threads // 32))
         waiting = {run(warp, *parse(ptx)): lambda: True for warp in warps}
         while waiting:
             ready = next((warp for warp, condition in waiting.items() if condition()), None)
@@ -96,4 +94,5 @@ def execute(ptx, buffers, tensor_maps, blocks, backwards=False):
             with np.errstate(all="ignore"):
                 waiting[ready] = next(ready, None)
             waiting = {warp: condition for warp, condition in waiting.items() if condition}
-        assert not any(barrier.copies for barrier in block.barriers.values()), "nobody waited for a TMA"
+        for barrier in block.mbarriers.values():
+            barrier.check_at_the_end()

@@ -1,8 +1,12 @@
-"""A block's view of memory. Every access is checked for bounds and alignment."""
+"""A warp's view of memory. Every access is checked for bounds, alignment and races."""
 
 import dataclasses
+import functools
+from typing import NamedTuple
 
 import numpy as np
+
+from tests.support.ptx.races import ANY_LANE, GlobalHistory, cells_of
 
 SHARED_BASE, SHARED_BYTES, BUFFER_SHIFT = 1024, 227 << 10, 40
 
@@ -12,55 +16,80 @@ def swizzle(addresses, span):
     return addresses ^ (addresses >> 7 & span // 16 - 1) << 4
 
 
-class Memory:
-    """Shared memory, which starts as noise, and the buffers, each at an address of its own."""
+@functools.cache
+def shared_noise():
+    """What shared memory holds when a block starts."""
+    return np.random.default_rng(0).integers(0, 256, SHARED_BASE + SHARED_BYTES, np.uint8)
 
-    def __init__(self, buffers):
-        shared = np.random.default_rng(0).integers(0, 256, SHARED_BASE + SHARED_BYTES, np.uint8)
-        self.spaces = [shared, *(x.reshape(-1).view(np.uint8) for x in buffers)]
+
+class Buffer(NamedTuple):
+    data: np.ndarray
+    history: GlobalHistory | None
+    """None for an input, which a kernel may only read."""
+
+    @classmethod
+    def of(cls, array, is_result):
+        return cls(array.reshape(-1).view(np.uint8), GlobalHistory(array.nbytes) if is_result else None)
+
+
+def is_shared(addresses):
+    return not int(addresses[0]) >> BUFFER_SHIFT
+
+
+class Memory:
+    """Shared memory, and the buffers, each at an address of its own. `lanes` are those of the addresses."""
+
+    def __init__(self, block, observer):
+        self.spaces, self.observer = [Buffer(block.shared, None), *block.buffers], observer
+        self.warp = 1 + block.index * block.threads // 32 + observer.index
 
     def locate(self, addresses, size, alignment=None):
-        space, offsets = int(addresses[0]) >> BUFFER_SHIFT, addresses.astype(np.int64)
-        data, offsets = self.spaces[space], offsets - (space << BUFFER_SHIFT)
-        assert offsets.min() >= (0 if space else SHARED_BASE) and offsets.max() + size <= len(data), (
+        space = int(addresses[0]) >> BUFFER_SHIFT
+        buffer, offsets = self.spaces[space], addresses - (space << BUFFER_SHIFT)
+        assert offsets.min() >= (0 if space else SHARED_BASE) and offsets.max() + size <= len(buffer.data), (
             "out of bounds"
         )
         assert not (offsets % (alignment or size)).any(), "misaligned"
-        return data, offsets[:, None] + np.arange(size)
+        return buffer, offsets[:, None] + np.arange(size)
 
-    def read(self, addresses, size, alignment=None):
-        data, where = self.locate(addresses, size, alignment)
-        return data[where]
+    def peek(self, addresses, size, alignment=None):
+        """Reads for an asynchronous instruction, which tells the observer itself."""
+        buffer, where = self.locate(addresses, size, alignment)
+        return buffer.data[where]
 
-    def write(self, addresses, values):
-        data, where = self.locate(addresses, values.shape[1])
-        data[where] = values
+    def poke(self, addresses, values):
+        buffer, where = self.locate(addresses, values.shape[1])
+        buffer.data[where] = values
+
+    def read(self, addresses, size, lanes=ANY_LANE):
+        buffer, where = self.locate(addresses, size)
+        if is_shared(addresses):
+            self.observer.load(cells_of(addresses, size), lanes)
+        elif buffer.history:
+            buffer.history.load(where, self.warp)
+        return buffer.data[where]
+
+    def write(self, addresses, values, lanes=ANY_LANE):
+        buffer, where = self.locate(addresses, values.shape[1])
+        changes = buffer.data[where] != values
+        if is_shared(addresses):
+            self.observer.store(cells_of(addresses, values.shape[1]), lanes, changes.any())
+        else:
+            self._history_of(buffer).store(where, self.warp, changes)
+        buffer.data[where] = values
 
     def add(self, addresses, values, alignment):
-        data, where = self.locate(addresses, values[0].nbytes, alignment)
-        np.add.at(data.view(values.dtype), where[:, :: values.itemsize] // values.itemsize, values)
+        buffer, where = self.locate(addresses, values[0].nbytes, alignment)
+        if is_shared(addresses):
+            self.observer.atomic(cells_of(addresses, values[0].nbytes))
+        else:
+            self._history_of(buffer).atomic(where)
+        np.add.at(buffer.data.view(values.dtype), where[:, :: values.itemsize] // values.itemsize, values)
 
-
-@dataclasses.dataclass
-class Barrier:
-    """An mbarrier. The copies that count on it land only when a thread waits for them."""
-
-    arrivals: int
-    arrived: int = 0
-    awaited_bytes: int = 0
-    phase: int = 0
-    copies: list = dataclasses.field(default_factory=list)
-
-    def arrive(self, count, awaited_bytes=0):
-        self.arrived, self.awaited_bytes = self.arrived + count, self.awaited_bytes + awaited_bytes
-        assert self.arrived <= self.arrivals, "too many arrivals in one phase"
-        if self.arrived == self.arrivals and not self.awaited_bytes:
-            self.arrived, self.phase = 0, self.phase + 1
-
-    def has_passed(self, parity):
-        while self.phase % 2 == parity and self.copies:
-            self.arrive(0, -self.copies.pop(0)())
-        return self.phase % 2 != parity
+    @staticmethod
+    def _history_of(buffer):
+        assert buffer.history, "a write to an input"
+        return buffer.history
 
 
 @dataclasses.dataclass(frozen=True)

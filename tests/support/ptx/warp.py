@@ -5,10 +5,32 @@ import re
 
 import numpy as np
 
-from tests.support.ptx.arithmetic import LANE, TYPES, Arithmetic
-from tests.support.ptx.memory import Barrier, swizzle
+from tests.support.ptx import tensor_cores
+from tests.support.ptx.arithmetic import LANE, TYPES, Arithmetic, as_list
+from tests.support.ptx.barriers import MBarrier, NamedBarrier
+from tests.support.ptx.memory import Memory, swizzle
+from tests.support.ptx.races import Observer, cells_of
 
-END_OF_GROUP = tuple  # It stands among the copies, and calling it does nothing.
+
+class Groups:
+    """A warp's asynchronous operations of one kind. A wait counts only the groups that were committed."""
+
+    def __init__(self):
+        self.open, self.committed, self.commits = [], [], 0
+
+    def commit(self):
+        self.committed.append(self.open)
+        self.open, self.commits = [], self.commits + 1
+
+    def wait(self, but_groups):
+        """Returns the operations that end."""
+        count = max(len(self.committed) - but_groups, 0)
+        ended, self.committed = self.committed[:count], self.committed[count:]
+        return [operation for group in ended for operation in group]
+
+    @property
+    def pending(self):
+        return [operation for group in (*self.committed, self.open) for operation in group]
 
 
 @functools.cache
@@ -22,53 +44,60 @@ def operand_addresses(descriptor, rows, transposed):
     else:
         row, byte = np.ix_(rows, [0, 16])
         address = start + row // 8 * stride + row % 8 * span + byte
-    return swizzle(address, span).ravel()
+    addresses = swizzle(address, span).ravel()
+    return addresses, cells_of(addresses, 16)
 
 
 class Warp(Arithmetic):
     def __init__(self, block, constants, index):
         super().__init__(constants | {"%tid.x": index * 32 + LANE, "%laneid": LANE})
-        self.block, self.memory, self.index = block, block.memory, index
-        self.fetches, self.sends = [], []
-        self.operands, self.products = (
-            [],
-            [],
-        )  # What wgmma has read: in its open group, and in each closed one.
+        self.block, self.index, self.observer = block, index, Observer(block.history, index)
+        self.memory = Memory(block, self.observer)
+        self.fetches = Groups()
+        """Of `cp.async`: the function that ends each."""
+        self.sends = Groups()
+        """Of bulk copies from shared memory: the cells that each reads, and the function that ends it."""
+        self.products = Groups()
+        """Of wgmma: the cells that each reads."""
+
+    def check_at_the_end(self):
+        for groups in (self.fetches, self.sends, self.products):
+            assert not groups.pending, "a copy or a product is still on its way at the end"
+
+    @property
+    def lanes(self):
+        return LANE[self.on, None]
 
     def address(self, operand):
         base, _, offset = operand.strip("[]").partition("+")
-        bits = "u32" if re.fullmatch(r"%r\d+", base) else "u64"
-        return (self.get(base, bits) + np.array(int(offset or 0)).astype(TYPES[bits])).astype(np.int64)[
-            self.on
-        ]
+        if re.fullmatch(r"%r\d+", base):
+            return (self.get(base, "s32") + np.int32(offset or 0)).astype(np.int64)[self.on]
+        return self.get(base, "s64")[self.on] + int(offset or 0)
+
+    def vectors(self, names, kind):
+        """The values of these registers, side by side, in the lanes that are on."""
+        return np.stack([self.get(name, kind) for name in as_list(names)], 1)[self.on]
 
     def do_ld(self, options, to, where):
         if options[0].startswith("param"):
             return self.set(to, self.get(where.strip("[]"), "u64"))
-        names, dtype = to if isinstance(to, list) else [to], TYPES[options[-1]]
+        names, dtype = as_list(to), TYPES[options[-1]]
         values = np.zeros((32, len(names)), dtype)
-        values[self.on] = self.memory.read(self.address(where), len(names) * dtype.itemsize).view(dtype)
+        values[self.on] = self.memory.read(self.address(where), values[0].nbytes, self.lanes).view(dtype)
         for name, value in zip(names, values.T, strict=True):
             self.set(name, value)
 
     def do_st(self, options, where, names):
-        values = np.stack(
-            [self.get(x, options[-1]) for x in (names if isinstance(names, list) else [names])], 1
-        )
-        self.memory.write(self.address(where), values[self.on].view(np.uint8))
+        self.memory.write(self.address(where), self.vectors(names, options[-1]).view(np.uint8), self.lanes)
 
-    def do_red(self, options, where, value):
+    def do_red(self, options, where, names):
         assert options[1] == "add"
-        values = np.stack(
-            [self.get(x, options[-1]) for x in (value if isinstance(value, list) else [value])], 1
-        )
-        self.memory.add(self.address(where), values[self.on], values[0].nbytes)
+        values = self.vectors(names, options[-1])
+        self.memory.add(self.address(where), values, values[0].nbytes)
 
     def do_ldmatrix(self, options, names, where):
-        matrices = (
-            self.memory.read(self.address(where)[: 8 * len(names)], 16).view(np.uint16).reshape(-1, 8, 8)
-        )
-        for name, matrix in zip(names, matrices, strict=True):
+        rows = self.memory.read(self.address(where)[: 8 * len(names)], 16)
+        for name, matrix in zip(names, rows.view(np.uint16).reshape(-1, 8, 8), strict=True):
             self.set(name, (matrix.T if "trans" in options else matrix).ravel().view(np.uint32))
 
     def do_stmatrix(self, options, where, names):
@@ -76,109 +105,135 @@ class Warp(Arithmetic):
         rows = (matrices.swapaxes(1, 2) if "trans" in options else matrices).reshape(-1, 8).view(np.uint8)
         self.memory.write(self.address(where)[: len(rows)], rows)
 
+    def do_bar(self, options, *operands):
+        if options[0] == "warp":
+            return NamedBarrier(32).arrive(self.observer)
+        assert options[-1] in ("sync", "aligned")
+        return self.block.named_barrier(*(int(self.get(x, "s32")[0]) for x in operands)).arrive(self.observer)
+
+    do_barrier = do_bar
+
+    def do_fence(self, options):
+        assert options[:2] == ["proxy", "async"]
+        self.observer.fence()
+
     def do_mbarrier(self, options, *operands):
-        """Returns what to wait for, if anything."""
-        address = self.address(operands[options[0] != "init"])[0]
+        barriers, address = self.block.mbarriers, self.address(operands[options[0] != "init"])[0]
         amounts = self.get(operands[-1] if operands[-1][0] != "[" else "1", "s32")[self.on]
         if options[0] == "init":
-            self.block.barriers[address] = Barrier(amounts[0])
+            barriers[address] = MBarrier(amounts[0], agent=self.block.history.warps + len(barriers))
         elif options[0] == "arrive":
-            self.block.barriers[address].arrive(
-                *(len(amounts), amounts.sum()) if "expect_tx" in options else [amounts.sum()]
-            )
+            counts = (len(amounts), amounts.sum()) if "expect_tx" in options else (amounts.sum(),)
+            barriers[address].arrive(self.observer, *counts)
         else:
             assert options[0] in ("try_wait", "test_wait") and options[1] == "parity"
             self.set(operands[0], self.on)
-            return lambda: self.block.barriers[address].has_passed(self.get(operands[2], "s32")[0])
+            return functools.partial(
+                barriers[address].has_passed, self.observer, self.get(operands[2], "s32")[0]
+            )
 
     def do_cp(self, options, *operands):
         if options == ["async", "commit_group"]:
-            self.fetches.append(END_OF_GROUP)
+            self.fetches.commit()
         elif options == ["async", "wait_group"]:
-            while self.fetches.count(END_OF_GROUP) > int(operands[0]):
-                self.fetches.pop(0)()
-        elif "wait_all" in options or "wait_group" in options:
-            assert operands in ((), ("0",))
-            pending = self.sends if "bulk" in options else self.fetches
-            while pending:
-                pending.pop(0)()
+            for finish in self.fetches.wait(int(operands[0])):
+                finish()
+        elif options == ["async", "wait_all"]:
+            self.fetches.commit()
+            self.do_cp(["async", "wait_group"], "0")
+        elif options == ["async", "bulk", "commit_group"]:
+            self.sends.commit()
+        elif options[:3] == ["async", "bulk", "wait_group"]:
+            self.end_sends(int(operands[0]))
         elif "tensor" in options:
-            self.copy_box(*operands)
+            self.fetch_box(*operands)
         elif "reduce" in options:
-            (to, source), size = map(self.address, operands[:2]), int(operands[2])
-            self.sends.append(
-                lambda: self.memory.add(to, self.memory.read(source, size, 16).view(TYPES[options[-1]]), 16)
-            )
+            self.add_in_bulk(*map(self.address, operands[:2]), int(operands[2]), TYPES[options[-1]])
         else:
             assert options[:2] == ["async", "cg"]
-            wanted = self.get(operands[3], "u32")[self.on, None]
-            self.fetches.append(self.start_fetch(*map(self.address, operands[:2]), wanted))
+            self.fetch(*map(self.address, operands[:2]), self.get(operands[3], "u32")[self.on, None])
 
-    def start_fetch(self, to, source, wanted=16):
+    def start_copy(self, to, source, wanted=16):
         """Spoils the destination. The result finishes the copy, and returns its bytes."""
-        self.memory.write(to, np.full((len(to), 16), 0xFF, np.uint8))
+        self.memory.poke(to, np.full((len(to), 16), 0xFF, np.uint8))
 
         def finish():
-            self.memory.write(to, np.where(np.arange(16) < wanted, self.memory.read(source, 16), np.uint8(0)))
+            self.memory.poke(to, np.where(np.arange(16) < wanted, self.memory.read(source, 16), np.uint8(0)))
             return 16 * len(to)
 
         return finish
 
-    def copy_box(self, to, source, barrier=None):
+    def fetch(self, to, source, wanted):
+        cells, finish_copy = cells_of(to, 16), self.start_copy(to, source, wanted)
+        self.observer.start_fetch(cells, self.lanes)
+
+        def finish():
+            finish_copy()
+            self.observer.end_fetch(cells)
+
+        self.fetches.open.append(finish)
+
+    def fetch_box(self, to, tensor, barrier):
         assert self.on.sum() == 1
-        tensor, shared = (source, to) if barrier else (to, source)
         descriptor, *corner = (
             int(self.get(x, "s32")[self.on][0]) for x in re.findall(r"[^][{},\s]+", tensor)
         )
-        in_global, in_shared = self.block.tensor_maps[descriptor // 128].pair(
-            corner[::-1], self.address(shared)[0]
-        )
-        if barrier:
-            self.block.barriers[self.address(barrier)[0]].copies.append(
-                self.start_fetch(in_shared, in_global)
-            )
-        else:
-            self.sends.append(lambda: self.memory.write(in_global, self.memory.read(in_shared, 16)))
+        source, to = self.block.tensor_maps[descriptor // 128].pair(corner[::-1], self.address(to)[0])
+        barrier = self.block.mbarriers[self.address(barrier)[0]]
+        barrier.copies.append(self.start_copy(to, source))
+        self.observer.start_tma(cells_of(to, 16), barrier)
+
+    def add_in_bulk(self, to, source, size, dtype):
+        def finish():
+            self.memory.add(to, self.memory.peek(source, size, 16).view(dtype), 16)
+
+        self.observer.start_async_read(cells := cells_of(source, size))
+        self.sends.open.append((cells, finish))
+
+    def end_sends(self, but_groups):
+        ended = self.sends.wait(but_groups)
+        for _, finish in ended:
+            finish()
+        self.observer.end_async_reads(*([cells for cells, _ in x] for x in (ended, self.sends.pending)))
 
     def read_operand(self, descriptor, rows, dtype, transposed):
         """These `rows` of a matrix in shared memory whose other axis is 32 bytes of the contraction."""
-        address = operand_addresses(int(self.get(descriptor, "u64")[0]), rows, transposed == "1")
-        self.operands.append((address, self.memory.read(address, 16)))
-        values = self.operands[-1][1].view(dtype).astype("f4")
+        addresses, cells = operand_addresses(int(self.get(descriptor, "u64")[0]), rows, transposed == "1")
+        values = self.memory.peek(addresses, 16).view(dtype).astype("f4")
+        self.observer.start_async_read(cells)
+        self.products.open.append(cells)
         return values.reshape(16, -1).T if transposed == "1" else values.reshape(len(rows), -1)
 
     def left_operand(self, names, dtype):
         """A 16 x 16 matrix in registers. They hold 8 x 8 pieces, down and then across."""
-        pieces = np.stack([self.get(x, "b32") for x in names]).view(dtype).reshape(2, 2, 8, 8)
+        pieces = np.array([self.get(x, "b32") for x in names]).view(dtype).reshape(2, 2, 8, 8)
         return pieces.transpose(1, 2, 0, 3).reshape(16, 16).astype("f4")
 
-    def accumulate(self, results, onto, product):
+    def accumulate(self, results, a, b, onto):
         """Adds a product of 16 rows. A thread holds two neighbours in two rows of each 8 columns."""
-        parts = product.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
-        sums = np.array([self.get(name, "f32") for name in onto]) + parts
-        for name, value in zip(results, sums, strict=True):
-            self.set(name, value)
+        parts = np.array([self.get(name, "f32") for name in onto]).reshape(-1, 2, 2, 8, 4)
+        total = tensor_cores.multiply_add(a, b, parts.transpose(1, 3, 0, 4, 2).reshape(16, -1))
+        parts = total.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
+        self.registers.update(zip(results, parts.view(np.uint32), strict=True))
 
     def do_mma(self, options, results, a, b, onto):
-        assert options[2:6] == ["m16n8k16", "row", "col", "f32"] and self.on.all()
+        assert options[2:6] == ["m16n8k16", "row", "col", "f32"]
         dtype = TYPES[options[6]]
         # Each register holds 8 rows of `b`, and four neighbouring threads hold one column of them.
-        right = np.stack([self.get(x, "b32") for x in b]).view(dtype).reshape(2, 8, 8).swapaxes(1, 2)
-        self.accumulate(results, onto, self.left_operand(a, dtype) @ right.reshape(16, 8).astype("f4"))
+        right = np.array([self.get(x, "b32") for x in b]).view(dtype).reshape(2, 8, 8).swapaxes(1, 2)
+        self.accumulate(results, self.left_operand(a, dtype), right.reshape(16, 8).astype("f4"), onto)
 
     def do_wgmma(self, options, *operands):
         if options[0] == "commit_group":
-            self.products.append(self.operands)
-            self.operands = []
-            return
-        if options[0] == "wait_group":
-            while len(self.products) > int(operands[0]):
-                for address, seen in self.products.pop(0):
-                    assert (self.memory.read(address, seen.shape[1]) == seen).all(), (
-                        "wgmma's operand changed under it"
-                    )
-            return
-        total, a, b, accumulate, a_sign, b_sign, *transposed = operands
+            self.products.commit()
+        elif options[0] == "wait_group":
+            self.observer.end_async_reads(self.products.wait(int(operands[0])), self.products.pending)
+            first = self.products.commits - len(self.products.committed)
+            self.awaited = {name: group for name, group in self.awaited.items() if group >= first}
+        else:
+            self.start_product(options, *operands)
+
+    def start_product(self, options, total, a, b, accumulate, a_sign, b_sign, *transposed):
         assert options[-3] == "f32" and self.get(accumulate, "pred").all() and a_sign == b_sign
         (a_type, b_type), transposed = (TYPES[x] for x in options[-2:]), transposed or ["0"]
         if isinstance(a, list):
@@ -187,4 +242,6 @@ class Warp(Arithmetic):
             first = self.index % 4 * 16
             a = self.read_operand(a, range(first, first + 16), a_type, transposed[0])
         b = self.read_operand(b, range(2 * len(total)), b_type, transposed[-1])
-        self.accumulate(total, total, a @ b.T)
+        awaited, self.awaited = self.awaited, {}  # A wgmma may add to the result of one that still runs.
+        self.accumulate(total, a, b.T, total)
+        self.awaited = awaited | dict.fromkeys(total, self.products.commits)

@@ -1,0 +1,177 @@
+"""Finds accesses that nothing orders, in whatever order the machine happened to run them.
+
+Shared memory is tracked with vector clocks. Each warp counts its own time, and a `Clock` says how far it has
+heard of every other agent's. An agent is a warp, or an mbarrier, whose time is its phase: what a TMA writes
+belongs to the phase that counts its bytes.
+
+TMA, wgmma and bulk copies reach shared memory through the async proxy. A barrier alone does not order them
+after ordinary loads and stores; a `fence.proxy.async` must lie between. So a clock has a second row, of the
+accesses that are known to be fenced.
+"""
+
+import numpy as np
+
+SEEN, FENCED = 0, 1
+AGENTS = 64
+IN_FLIGHT = np.iinfo(np.int32).max  # The time of an asynchronous access until it is waited for.
+CELL = 2  # The bytes that are tracked as one.
+ANY_LANE = -1
+
+
+def new_clock():
+    return np.zeros((2, AGENTS), np.int32)
+
+
+def cells_of(addresses, size):
+    return (addresses // CELL)[:, None] + np.arange(max(size // CELL, 1))
+
+
+class SharedHistory:
+    """Each cell's last write, and each warp's last access to it of the kinds that several may make at once."""
+
+    def __init__(self, size, warps):
+        cells = size // CELL
+        self.warps = warps
+        self.writer, self.lane = np.zeros(cells, np.int8), np.zeros(cells, np.int8)
+        self.written = np.zeros(cells, np.int32)
+        self.read, self.read_async = (np.zeros((cells, warps), np.int32) for _ in range(2))
+        self.merged = None
+        """Atomics, and stores of the value that another warp stores too. Most kernels have none."""
+
+
+class Observer:
+    """One warp's knowledge, and the checks on its accesses to shared memory."""
+
+    def __init__(self, history, index):
+        self.history, self.index = history, index
+        self.now, self.clock = 1, new_clock()
+        """The warp's own entry in its clock is how far its lanes have heard of each other."""
+
+    def release(self, clock):
+        """Tells whoever acquires `clock` of all that this warp has done and heard of."""
+        np.maximum(clock, self.clock, out=clock)
+        clock[SEEN, self.index] = self.now
+        self.now += 1
+
+    def acquire(self, clock):
+        np.maximum(self.clock, clock, out=self.clock)
+
+    def fence(self):
+        np.maximum(self.clock[FENCED], self.clock[SEEN], out=self.clock[FENCED])
+        self.clock[FENCED, self.index] = self.now
+        self.now += 1
+
+    def _seen(self):
+        seen = self.clock[SEEN].copy()
+        seen[self.index] = self.now
+        return seen
+
+    def _follows_writes(self, cells, seen):
+        return (self.history.written[cells] <= seen[self.history.writer[cells]]).all()
+
+    def _follows(self, accesses, cells, seen):
+        return accesses is None or (accesses[cells] <= seen[: self.history.warps]).all()
+
+    def _check_against_writes(self, access, cells, seen):
+        assert self._follows_writes(cells, seen), f"race: {access} of what may not be written yet"
+        assert self._follows(self.history.merged, cells, seen), f"race: {access} beside another warp's atomic"
+
+    def _check_against_reads(self, access, cells, seen):
+        for reads in (self.history.read, self.history.read_async):
+            assert self._follows(reads, cells, seen), f"race: {access} over what may not be read yet"
+
+    def _check_writes_are_fenced(self, access, cells):
+        fenced = self.clock[FENCED].copy()
+        fenced[self.history.warps :] = IN_FLIGHT  # A TMA wrote in the async proxy itself.
+        is_fenced = self._follows_writes(cells, fenced) and self._follows(self.history.merged, cells, fenced)
+        assert is_fenced, f"no proxy fence between an ordinary write and {access}"
+
+    def load(self, cells, lanes=ANY_LANE):
+        history = self.history
+        if not self._follows_writes(cells, self.clock[SEEN]) or history.merged is not None:
+            self._check_against_writes("a load", cells, self._seen())
+            unheard = history.written[cells] > self.clock[SEEN, history.writer[cells]]
+            is_own = (history.lane[cells] == lanes) & (lanes != ANY_LANE)
+            assert not (unheard & ~is_own).any(), "race: a load of what another lane may not have written yet"
+        history.read[cells, self.index] = self.now
+
+    def store(self, cells, lanes=ANY_LANE, changes=True):
+        """Threads that hold copies of a value may all store it. Only the first `changes` the memory."""
+        seen = self._seen()
+        if not changes and not self._follows_writes(cells, seen):
+            assert (self.history.written[cells] != IN_FLIGHT).all(), "race: a store beside a copy"
+            self._merge(cells)
+            return
+        self._check_against_writes("a store", cells, seen)
+        self._check_against_reads("a store", cells, seen)
+        self._note_write(cells, self.index, self.now, lanes)
+
+    def atomic(self, cells):
+        seen = self._seen()
+        assert self._follows_writes(cells, seen), "race: an atomic on what may not be written yet"
+        self._check_against_reads("an atomic", cells, seen)
+        self._merge(cells)
+
+    def _merge(self, cells):
+        if self.history.merged is None:
+            self.history.merged = np.zeros_like(self.history.read)
+        self.history.merged[cells, self.index] = self.now
+
+    def _note_write(self, cells, agent, time, lanes):
+        self.history.writer[cells], self.history.written[cells], self.history.lane[cells] = agent, time, lanes
+
+    def start_fetch(self, cells, lanes):
+        """`cp.async` is an ordinary store that ends at `end_fetch`."""
+        self.store(cells, lanes)
+        self.history.written[cells] = IN_FLIGHT
+
+    def end_fetch(self, cells):
+        self.history.written[cells] = self.now
+
+    def start_tma(self, cells, barrier):
+        seen = self._seen()
+        self._check_against_writes("a TMA", cells, seen)
+        self._check_against_reads("a TMA", cells, seen)
+        self._check_writes_are_fenced("a TMA", cells)
+        is_fenced = self._follows(self.history.read, cells, self.clock[FENCED])
+        assert is_fenced, "no proxy fence between an ordinary read and a TMA"
+        self._note_write(cells, barrier.agent, barrier.phase + 1, ANY_LANE)
+
+    def start_async_read(self, cells):
+        """By wgmma or a bulk copy."""
+        self._check_against_writes("an asynchronous read", cells, self._seen())
+        self._check_writes_are_fenced("an asynchronous read", cells)
+        self.history.read_async[cells, self.index] = IN_FLIGHT
+
+    def end_async_reads(self, ended, going_on):
+        """Each is a list of reads' cells."""
+        for time, reads in ((self.now, ended), (IN_FLIGHT, going_on)):
+            for cells in reads:
+                self.history.read_async[cells, self.index] = time
+
+
+class GlobalHistory:
+    """Which warp of the grid has touched each byte of a result. No kernel passes data on through one."""
+
+    SEVERAL = -1
+
+    def __init__(self, size):
+        self.writer, self.reader = np.zeros(size, np.int32), np.zeros(size, np.int32)
+
+    def load(self, where, warp):
+        assert self._is_none_but(self.writer[where], warp).all(), "race: a load of what another warp writes"
+        self.reader[where] = np.where(self._is_none_but(self.reader[where], warp), warp, self.SEVERAL)
+
+    def store(self, where, warp, changes):
+        is_own = self._is_none_but(self.writer[where], warp) & self._is_none_but(self.reader[where], warp)
+        assert (is_own | ~changes).all(), "race: a store over what another warp reads or writes"
+        self.writer[where] = np.where(is_own, warp, self.SEVERAL)
+
+    def atomic(self, where):
+        is_plain = (self.writer[where] > 0) | (self.reader[where] != 0)
+        assert not is_plain.any(), "race: an atomic on what a warp loads or stores"
+        self.writer[where] = self.SEVERAL
+
+    @staticmethod
+    def _is_none_but(warps, warp):
+        return (warps == 0) | (warps == warp)
