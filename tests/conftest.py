@@ -16,6 +16,7 @@ from tests.support.implementations import (
     running,
     without_llvm_optimiser,
 )
+from tests.tiers import implementation_of, tier_of
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -46,21 +47,15 @@ hypothesis.settings.load_profile("jaxops")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
     parser.addoption(
-        "--thorough", action="store_true", help="run the tests marked thorough on every implementation"
-    )
-    parser.addoption(
         "--sweep", type=int, default=2, help="accepted calls of each kernel in the compile check"
     )
     parser.addoption("--tf32", action="store_true", help="multiply float32 on the CPU as a GPU does")
-    parser.addoption("--card", default="h100", help="the GPU of the PTX machine and of test_gpu_cards.py")
-    parser.addoption(
-        "--ptx", action="store_true", help="execute the GPU kernels' PTX; needs the GPU compiler"
-    )
+    parser.addoption("--ptx", metavar="CARD", help="execute the GPU kernels' PTX; needs the GPU compiler")
 
 
 def pytest_configure(config):
     if config.getoption("--ptx"):
-        execute_gpu_kernels_as_ptx(config.getoption("--card"))
+        execute_gpu_kernels_as_ptx(config.getoption("--ptx"))
     if config.getoption("--tf32"):
         from tests.support import tf32
 
@@ -71,55 +66,22 @@ def pytest_sessionfinish():
     gc.freeze()  # Or the collections at exit take longer than xdist waits for a worker.
 
 
-def parameters_of(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}
-
-
-def waits_for_thorough(item):
-    """A case marked `thorough` runs by default only on the implementations in `keep`: `xla`, if not given.
-
-    `cpu` compiles quickly, so it runs wherever `xla` does, and `portable` runs wherever `gpu` does.
-    """
-    implementation = parameters_of(item).get("implementation")
-    implementation = {"cpu": "xla", "portable": "gpu"}.get(implementation, implementation)
-    return any(
-        implementation not in mark.kwargs.get("keep", ["xla"]) for mark in item.iter_markers("thorough")
-    )
-
-
 def lacks_its_kernel(item):
     """`cpu` runs the tests marked `has_cpu_kernel`, and the rows of the operator table that have one.
 
     `portable` runs those marked `has_portable_kernel`.
     """
-    parameters = parameters_of(item)
-    if "portable" in (parameters.get("implementation"), parameters.get("kernel")):
+    if implementation_of(item) == "portable":
         return not item.get_closest_marker("has_portable_kernel")
-    has_kernel = item.get_closest_marker("has_cpu_kernel") or parameters.get("name") in CPU_OPERATORS
-    return parameters.get("implementation") == "cpu" and not has_kernel
-
-
-def is_left_out_on_a_chip(item):
-    """The other chip's kernels would only be interpreted, as they are on any CPU."""
-    platforms = {"gpu": "gpu", "portable": "gpu", "tpu": "tpu", "cpu": "cpu"}
-    named = {platforms.get(parameters_of(item).get(x)) for x in ("implementation", "kernel")}
-    return bool(named - {jax.default_backend(), None})
-
-
-@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
-def pytest_collection_modifyitems(config, items):
-    """Each new shape takes seconds to compile. So on a CPU the unusual cases are `slow`, and on `xla`."""
-    items[:] = [item for item in items if not lacks_its_kernel(item)]
-    if config.getoption("--thorough"):
-        return
-    left_out = set(
-        filter(waits_for_thorough if jax.default_backend() == "cpu" else is_left_out_on_a_chip, items)
+    return implementation_of(item) == "cpu" and not (
+        item.get_closest_marker("has_cpu_kernel") or item.callspec.params.get("name") in CPU_OPERATORS
     )
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
-    for item in items if jax.default_backend() == "cpu" else ():
-        if any("keep" not in mark.kwargs for mark in item.iter_markers("thorough")):
-            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """These are no cases at all: they would only repeat `xla`'s or `gpu`'s."""
+    items[:] = [item for item in items if not lacks_its_kernel(item)]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -131,11 +93,15 @@ def pytest_runtest_makereport(item):
 
 
 def compiles_quickly(implementation, item):
-    """LLVM's optimiser takes over half of a compilation. By default only `xla`'s usual cases get it."""
-    if jax.default_backend() != "cpu" or item.config.getoption("--thorough"):
+    """LLVM's optimiser takes over half of a compilation, and `xla` is what users run with it.
+
+    The rest gets it on the reference too, since it fuses products into sums, which can change a result.
+    """
+    if jax.default_backend() != "cpu":
         return False
-    is_unusual = item.get_closest_marker("thorough") is not None
-    return implementation in ("reference", "cpu") or (implementation == "xla" and is_unusual)
+    if implementation == "xla":
+        return any(mark.kwargs for mark in item.iter_markers("tier")) and tier_of(item) != "rest"
+    return implementation == "cpu" or (implementation == "reference" and tier_of(item) != "rest")
 
 
 @pytest.fixture(
@@ -161,12 +127,11 @@ def kernel(request):
 
 
 @pytest.fixture
-def for_examples(implementation, pytestconfig):
+def for_examples(implementation):
     """Calls a function with hypothesis's `data`. Each example is compiled, so there are few."""
 
     def run(check):
-        count = 8 if pytestconfig.getoption("--thorough") and implementation not in ("gpu", "tpu") else 4
-        hypothesis.settings(max_examples=count)(hypothesis.given(hypothesis.strategies.data())(check))()
+        hypothesis.settings(max_examples=4)(hypothesis.given(hypothesis.strategies.data())(check))()
 
     return run
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import jaxops
 from tests.support.devices import laid_out_for
-from tests.support.marks import thorough_but, thorough_case
+from tests.support.marks import unusual, unusual_but, unusual_case
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.oracle import F32, FP8, f64
 
@@ -22,7 +22,7 @@ CREATE = {
     "contiguous": functools.partial(jaxops.KVCache.create, **SIZES),
 }
 trees = pytest.mark.parametrize("tree", CREATE)
-contiguous_by_default = pytest.mark.parametrize("tree", thorough_but(["contiguous"], CREATE))
+contiguous_by_default = pytest.mark.parametrize("tree", unusual_but(["contiguous"], CREATE))
 SECRET = 448
 
 
@@ -53,8 +53,8 @@ def reuse(cache, counts):
     ("tree", "dtype", "platform"),
     [
         pytest.param("paged", F32, "tpu", id="folded-paged"),
-        thorough_case("contiguous", F32, "tpu", id="padded-contiguous"),
-        thorough_case("paged", FP8, "cpu", id="bits-paged"),
+        unusual_case("contiguous", F32, "tpu", id="padded-contiguous"),
+        unusual_case("paged", FP8, "cpu", id="bits-paged"),
         pytest.param("contiguous", FP8, "cpu", id="bits-contiguous"),
     ],
 )
@@ -67,7 +67,7 @@ def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
 
 
 @trees
-@pytest.mark.thorough
+@unusual
 def test_freeing_one_sequence_leaves_the_others_step_open(tree):
     cache = used(tree).free([0, 1]).extend([4, 4])[0].free(1).write(0, rows(4, 1), rows(4, 1))
     np.testing.assert_array_equal(cache.read(0)[1], [runs((4, 1)), runs((0, 0))])
@@ -89,7 +89,7 @@ def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
 
 
 @contiguous_by_default
-@pytest.mark.parametrize("kind", [AxisType.Explicit, thorough_case(AxisType.Auto)], ids=["explicit", "auto"])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, unusual_case(AxisType.Auto)], ids=["explicit", "auto"])
 def test_each_device_clears_its_own_shard_in_place(tree, kind):
     mesh = make_mesh(kind)
     specs = used(tree).partition_specs(heads="y", sequences="x" if tree == "contiguous" else None)
@@ -128,7 +128,7 @@ def test_forgotten_tokens_get_no_gradient(tree):
 
 
 @trees
-@pytest.mark.thorough
+@unusual
 def test_eager_steps_copy_the_storage_once_after_a_free(tree):
     first = used(tree).free([0, 1]).extend(1)[0]
     later = first.extend(100)[0]

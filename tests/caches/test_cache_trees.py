@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from tests.support import oracle
 from tests.support.devices import laid_out_for
+from tests.support.marks import unusual
 from tests.support.oracle import BF16, F32, FP8, assert_same, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -19,7 +20,7 @@ KINDS = pytest.mark.parametrize("create", [PAGED, jaxops.KVCache.create], ids=["
 SIZES = {"layers": 2, "sequences": 3, "max_len": 40, "kv_heads": 2, "head_dim": 64}
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.has_cpu_kernel
 @pytest.mark.parametrize(
     ("create", "dtype", "layout"),
@@ -94,7 +95,7 @@ def test_a_further_pool_follows_forks():
     assert_same(got[2], np.concatenate([rows[0, :5], rows[2, 5:]]))
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize(("name", "layout"), [("kv_cache_update", "cpu"), ("kv_cache_shift", "tpu")])
 def test_the_contiguous_operators_take_a_kv_caches_storage(implementation, name, layout):
     with laid_out_for(layout):

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+from tests.support.marks import in_ci
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.operator_table import assert_close, stack
 from tests.support.served_caches import CREATE, inputs, serve, served, trees
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 P = jax.P
 
 

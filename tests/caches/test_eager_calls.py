@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.marks import thorough_but
+from tests.support.marks import unusual_but
 from tests.support.operator_table import ALL, each_operator, only_xla
 from tests.support.served_caches import CREATE, inputs, serve
 
@@ -44,7 +44,7 @@ def test_an_operator_compiles_once(implementation, name):
     assert not seen
 
 
-@pytest.mark.parametrize("tree", thorough_but(["contiguous"], CREATE))
+@pytest.mark.parametrize("tree", unusual_but(["contiguous"], CREATE))
 def test_a_caches_methods_compile_once(tree):
     def use(layer):
         q, kv, counts = inputs(0)

@@ -9,7 +9,7 @@ import pytest
 
 import jaxops
 from tests.support import oracle
-from tests.support.marks import thorough_case
+from tests.support.marks import unusual_case
 from tests.support.oracle import F32, FP8, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -21,7 +21,7 @@ CONTIGUOUS = functools.partial(jaxops.KVCache.create, **SIZES)
 
 @pytest.mark.parametrize(
     ("create", "latent"),
-    [(PAGED, False), (CONTIGUOUS, True), thorough_case(PAGED, True), thorough_case(CONTIGUOUS, False)],
+    [(PAGED, False), (CONTIGUOUS, True), unusual_case(PAGED, True), unusual_case(CONTIGUOUS, False)],
     ids=["paged-unequal", "contiguous-latent", "paged-latent", "contiguous-unequal"],
 )
 def test_values_of_their_own_size_are_attended_densely_and_by_index(create, latent):
@@ -48,7 +48,7 @@ def test_a_latent_token_costs_its_own_numbers(create):
     assert 0 < cache.nbytes - 2 * 4096 * 576 * 4 < 1024
 
 
-@pytest.mark.parametrize("packed", [True, thorough_case(False)], ids=["packed", "padded"])
+@pytest.mark.parametrize("packed", [True, unusual_case(False)], ids=["packed", "padded"])
 def test_select_applies_each_tokens_scale_and_the_layers_window(packed):
     counts = np.int32([3, 9])
     q, weights = normal(0, (2, 9, 2, 8)), np.abs(normal(1, (2, 9, 2)))

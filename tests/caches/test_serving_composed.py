@@ -9,12 +9,12 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxops
-from tests.support.marks import thorough_case
+from tests.support.marks import in_ci, unusual, unusual_case
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.operator_table import assert_close, stack
 from tests.support.oracle import F32, normal
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 P = jax.P
 
 SIZES = {"layers": 2, "sequences": 2, "max_len": 256, "kv_heads": 2, "head_dim": 8, "dtype": F32}
@@ -69,8 +69,8 @@ def layout(create):
     ("create", "kind"),
     [
         (paged, AxisType.Explicit),
-        thorough_case(paged, AxisType.Auto),
-        thorough_case(contiguous, AxisType.Explicit),
+        unusual_case(paged, AxisType.Auto),
+        unusual_case(contiguous, AxisType.Explicit),
         (contiguous, AxisType.Auto),
     ],
     ids=["paged-explicit", "paged-auto", "contiguous-explicit", "contiguous-auto"],
@@ -87,7 +87,7 @@ def test_on_a_mesh_no_pool_is_sent_or_copied(create, kind):
     assert_close(compiled(*arguments), served(create))
 
 
-@pytest.mark.thorough
+@unusual
 def test_inside_a_checked_shard_map():
     mesh, specs = make_mesh(), layout(paged)
     with jax.set_mesh(mesh):
@@ -95,7 +95,7 @@ def test_inside_a_checked_shard_map():
         assert_close(jax.jit(step)(*place((paged(), *inputs(0)), specs, mesh)), served(paged))
 
 
-@pytest.mark.thorough
+@unusual
 def test_each_device_can_have_a_cache_of_its_own_in_a_shard_map():
     def own(*arguments):
         return serve(*jax.tree.map(lambda x: x[0], arguments))[1][None]
@@ -106,7 +106,7 @@ def test_each_device_can_have_a_cache_of_its_own_in_a_shard_map():
     assert_close(out, stack([served(paged, seed)[1] for seed in range(2)]))
 
 
-@pytest.mark.parametrize("create", [thorough_case(paged), contiguous])
+@pytest.mark.parametrize("create", [unusual_case(paged), contiguous])
 def test_vmap_gives_each_device_a_cache_and_copies_none(create):
     mesh, arguments = make_mesh(), stack([(create(), *inputs(seed)) for seed in range(2)])
     with jax.set_mesh(mesh):

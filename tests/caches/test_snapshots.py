@@ -12,7 +12,7 @@ from jax.experimental import checkify
 
 import jaxops
 from tests.support.devices import laid_out_for
-from tests.support.marks import thorough_case
+from tests.support.marks import unusual_case
 from tests.support.oracle import BF16, F32, FP8, f64
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -32,7 +32,7 @@ def through_safetensors(snapshot, path):
     return safetensors.load_file(path / "saved.safetensors")
 
 
-@pytest.mark.parametrize(("dtype", "saved"), [(BF16, through_safetensors), thorough_case(FP8, through_savez)])
+@pytest.mark.parametrize(("dtype", "saved"), [(BF16, through_safetensors), unusual_case(FP8, through_savez)])
 def test_the_bits_survive_files_layouts_and_both_kinds_of_cache(dtype, saved, tmp_path):
     sizes = SIZES | {"head_dim": 32, "v_head_dim": 8, "dtype": dtype}
     # Every exponent that is finite, subnormal numbers included.

@@ -11,7 +11,7 @@ from jax.experimental import checkify
 
 import jaxops
 from tests.support import oracle
-from tests.support.marks import thorough_case
+from tests.support.marks import unusual, unusual_case
 from tests.support.oracle import F32, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -34,7 +34,7 @@ def step(cache, counts, q, k, v):
 
 
 @pytest.mark.parametrize(
-    ("windows", "pages"), [((6, None, 3), 32), thorough_case((6, 1), 1)], ids=["mixed", "no-full-layer"]
+    ("windows", "pages"), [((6, None, 3), 32), unusual_case((6, 1), 1)], ids=["mixed", "no-full-layer"]
 )
 def test_packed_steps_in_a_small_pool_equal_attention_over_each_window(windows, pages):
     scales = 2.0 ** np.arange(len(windows))[:, None]
@@ -113,7 +113,7 @@ def test_a_step_with_traced_layers_passes_over_no_pool_table_or_ledger():
     }
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.has_cpu_kernel
 def test_a_page_that_was_given_back_hides_its_next_holders_tokens(implementation):
     cache = create((20, None), 6, window_pages=4, page_size=16, head_dim=64)

@@ -23,6 +23,7 @@ from jaxops._cli.cases.sum import total
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from jaxops._models.errors import CommandError
+from tests.support.marks import in_ci, in_the_rest
 
 LATENT = (1, 8, 32, 8, sparse_calls.Heads(2, 1, 16, 8, latent=True))
 GROUPED = sparse_calls.attention(1, 8, 32, 3, sparse_calls.Heads(2, 2, 8), sinks=False)
@@ -80,7 +81,7 @@ def statuses(case):
 
 @pytest.mark.usefixtures("small_programs")
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.slow
+@in_ci
 def test_we_and_the_baseline_agree_with_the_reference(name):
     found = statuses(small_case(name))
     ours_and_baselines = [
@@ -183,7 +184,7 @@ def test_filters_keep_the_ceilings_and_the_default_needs_no_model(platform):
         run.select(names, ["atention"])
 
 
-@pytest.mark.thorough
+@in_the_rest
 def test_the_command_prints_a_table_and_never_overwrites_its_json(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(catalogue, "CEILINGS", ("ceiling/copy",))
     path = tmp_path / "results.json"

@@ -20,6 +20,7 @@ from jaxops._cli.check.catalogue import CASES, OPERATORS
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from tests.support import operator_table
+from tests.support.marks import in_ci
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 X = (normal(jnp.float32, 4, 8),)
@@ -111,7 +112,7 @@ def test_a_refused_kernel_leaves_the_case_to_xla_and_says_why():
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.slow
+@in_ci
 def test_a_small_decoder_agrees_with_the_reference(sparse):
     config = dataclasses.replace(decoder.SMOLLM2, layers=1, width=64, hidden=32, vocabulary=50)
     report = worker.check(decoder.decoder(config, jnp.float32, sparse), "xla")

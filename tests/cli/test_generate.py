@@ -18,7 +18,7 @@ from jaxops._models import decoder, serving
 from jaxops._models.hugging_face import files, generation_config
 from jaxops._models.hugging_face.text import Text
 from tests.support.implementations import skip_if_jax_is_too_old_for
-from tests.support.marks import thorough_case
+from tests.support.marks import in_ci, unusual, unusual_case
 from tests.support.tiny_model import (
     DATA,
     TINY,
@@ -68,7 +68,7 @@ def test_the_chat_template_wraps_the_prompt(smol):
     assert generation_config.read_stop_ids(smol) == {2}
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.model
 def test_real_activations_pass_through_the_kernels(smol, kernel):
     """Three decode steps. Only two layers take the kernel, since each costs about a second."""
@@ -125,8 +125,8 @@ def test_streamed_text_is_the_text_of_the_json(tiny, capsys):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("name", ["gpu", thorough_case("tpu")])
-@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpu", unusual_case("tpu")])
+@in_ci
 def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, quick_compiles, name):
     if jax.default_backend() not in ("cpu", name):
         pytest.skip(f"the device is no {name}, and only a CPU interprets")

@@ -12,6 +12,7 @@ from jaxops._cli.command import main
 from jaxops._models import decoder, serving
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import checkpoint, generation_config
+from tests.support.marks import in_ci
 from tests.support.tiny_model import (
     DATA,
     assert_one_line,
@@ -73,7 +74,7 @@ def last_logits(model, ids, cache_dtype):
         "gemma3_text",
         "deepseek_v3",
         "deepseek_v32",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3", "gemma3")),
+        *(pytest.param(name, marks=in_ci) for name in ("qwen3", "gemma3")),
     ],
 )
 def test_other_options_and_spellings_give_the_logits_of_transformers(capsys, name):
@@ -84,7 +85,7 @@ def test_other_options_and_spellings_give_the_logits_of_transformers(capsys, nam
     assert "attn_logit_softcapping=1.0" in err if name == "gemma3_text" else not err
 
 
-@pytest.mark.slow
+@in_ci
 @pytest.mark.parametrize("name", ["gemma3_text", "deepseek_v32"])
 def test_bfloat16_over_an_fp8_cache_stays_close(name):
     """Rounding can also change which keys and experts are chosen, so the bound is wide."""
@@ -94,7 +95,7 @@ def test_bfloat16_over_an_fp8_cache_stays_close(name):
     assert np.linalg.norm(logits - expected["logits"]) < 0.3 * np.linalg.norm(expected["logits"])
 
 
-@pytest.mark.slow
+@in_ci
 def test_window_layers_serve_prompts_that_are_longer_than_their_pool(tmp_path):
     configure(make_model(tmp_path), "mistral", sliding_window=70)
     model = read_model(tmp_path)

@@ -8,6 +8,7 @@ import pytest
 
 from jaxops._cli import prompts
 from jaxops._models.sampling import NOT_FINITE, Sampler, next_tokens
+from tests.support.marks import in_ci
 from tests.support.tiny_model import assert_one_line, generate, greedy, make_model, read_model, write_json
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -128,7 +129,7 @@ def test_some_prompt_is_required(capsys):
     assert "PROMPT, or --prompt-file" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@in_ci
 def test_an_fp8_cache_is_used_and_keeps_a_clear_first_token(tiny, capsys):
     ids, err = run(capsys, tiny, "--raw", "--fp8-cache", "w12 w15")
     assert "of float8_e4m3fn" in err

@@ -12,6 +12,7 @@ import pytest
 from jaxops._cli import startup
 from jaxops._models import serving
 from jaxops._models.hugging_face import checkpoint
+from tests.support.marks import in_ci
 from tests.support.tiny_model import make_model
 
 
@@ -33,7 +34,7 @@ def test_prompts_of_other_lengths_and_a_deeper_model_compile_nothing_new(tmp_pat
     assert not compilations(model._replace(layers=model.layers * 2), [[5] * 70, [6] * 9, [7], [8]], 5)
 
 
-@pytest.mark.slow
+@in_ci
 def test_a_later_run_finds_its_programs_in_the_users_cache_and_pytorch_is_not_imported(
     tmp_path, subprocess_env
 ):

@@ -64,22 +64,16 @@ def cases_of(group, platform):
     return cases
 
 
-# One case of each kernel. CI compiles these with the older jax versions too.
-ON_EVERY_JAX = {"attention-decode-fp8", "attention-prefill-8K", "load-transposed", "shift-32K", "norm-4096"}
-ON_EVERY_JAX |= {"sum-whole", "forward-128K", "backward-128K", "training-latent-32K", "loss-latent-32K"}
-ON_EVERY_JAX |= {"warmup-grouped-4K", "range-grouped-32K"}
-
-
-# Each is close to a case that is always compiled.
-ONLY_THOROUGH = {"step-paged-d64-fp8", "attention-decode-1x128K", "attention-decode-page16-d64"}
-ONLY_THOROUGH |= {"attention-prefill-d64", "top_k-1x1M", "paged-decode-d64", "range-compressed-32K"}
+def first_of_each_kind(cases):
+    """A case's kind is the first word of its name. Attention's are two, since it has several kernels."""
+    kinds = {}
+    for name in cases:
+        kinds.setdefault(tuple(name.split("-")[: 2 if name.startswith("attention") else 1]), name)
+    return set(kinds.values())
 
 
 def each_of(cases):
-    """Parametrises `name`."""
-    lists = [(pytest.mark.every_jax, ON_EVERY_JAX), (pytest.mark.thorough, ONLY_THOROUGH)]
-    marked = [pytest.param(name, marks=[mark for mark, names in lists if name in names]) for name in cases]
-    return pytest.mark.parametrize("name", marked)
+    return pytest.mark.parametrize("name", cases)
 
 
 PAST_32_BITS = {

@@ -114,10 +114,10 @@ def compiling_for(gpu):
         assert blocks and planned in (None, min(blocks, 2)), f"{report.name}: {blocks} blocks, not {planned}"
 
 
-def compile_for_buffers(case, **options):
+def compile_for_buffers(case):
     """Like `compile_on` for an H100, with no reports. Mosaic then compiles each kernel only once."""
-    with checking_buffers() as dumping:
-        return compile_for(devices("h100")[0], case, "gpu", **dumping, **options)
+    with checking_buffers() as options:
+        return compile_for(devices("h100")[0], case, "gpu", **options)
 
 
 def compile_on(gpu, case, implementation="gpu"):

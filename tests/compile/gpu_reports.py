@@ -50,7 +50,7 @@ class Report:
         return int(re.search(r"\.maxntid (\d+)", self.ptx)[1])
 
     def resident_blocks(self, most_shared_bytes):
-        """How many an SM holds, by the rules of NVIDIA's occupancy calculator. Every card has 1536 threads."""
+        """How many an SM holds, by NVIDIA's occupancy calculator. Every card has room for 1536 threads."""
         static = int((re.findall(r"(\d+) bytes smem", self.log) or [0])[0])
         shared = round_up(static + self.shared_bytes + 1024, 128)
         warps = 4 * (65536 // 4 // round_up(32 * self.registers, 256))  # Each quarter has its own registers.

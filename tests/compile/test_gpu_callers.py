@@ -1,21 +1,28 @@
 """Every GPU kernel compiled inside callers' programs. The buffers that each is given are checked."""
 
+import contextlib
+import functools
+import re
 from unittest import mock
 
 import jax
 import pytest
+from jax.experimental.mosaic.gpu import core as mosaic_core
 
+import jaxops
+from jaxops._cli.cases.inputs import BF16, F32
 from jaxops._cli.check.callers import inside_callers
 from jaxops._cli.check.catalogue import OPERATORS
-from tests.compile.cases import Case
-from tests.compile.gpu_compiler import compile_for_buffers
+from tests.compile.cases import Case, Spec, ints, lowered_on
+from tests.compile.gpu_compiler import compile_for_buffers, compile_on, devices
+from tests.support.marks import in_the_rest
 
 IN_CALLERS = {
     f"{operator}/{caller}": case
     for operator, cases in OPERATORS.items()
     for caller, case in inside_callers(cases["plain"]).items()
 }
-ALIASED = ("paged_cache_store", "kv_cache_update", "lightning_indexer", "sparse_attention")
+READ_POOLS = [x for x in OPERATORS if x.startswith("paged") and x != "paged_cache_store"]
 
 
 def for_the_compiler(case):
@@ -23,30 +30,84 @@ def for_the_compiler(case):
     return Case(case, lambda _: specs, len(specs) * case.donated, highest=case.precision == "highest")
 
 
-def on_every_jax(name):
-    """The operators whose kernels alias an operand, in the programs where XLA has dropped that."""
-    operator, caller = name.split("/")
-    return operator in ALIASED and caller in ("beside-slices", "under-scan", "repeated-operands")
-
-
 def marks_of(name):
-    """Without `--thorough`, a kernel that aliases nothing is compiled only beside slices."""
+    """One launch serves every kernel. So CI has each operator in one caller, and an in-place one in all."""
     operator, caller = name.split("/")
-    is_usual = operator in ALIASED or caller == "beside-slices"
-    return [pytest.mark.every_jax] * on_every_jax(name) + [pytest.mark.thorough] * (not is_usual)
+    return [] if operator == "paged_cache_store" or caller == "odd-offsets-in-a-loop" else [in_the_rest]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in IN_CALLERS])
-def test_every_aliased_operand_is_its_results_buffer(name):
+def test_every_kernel_gets_the_buffers_that_it_assumes(name):
     compiled = compile_for_buffers(for_the_compiler(IN_CALLERS[name]))
     assert "mosaic_gpu" in compiled.as_text()
 
 
-def test_the_check_sees_a_kernel_whose_aliasing_is_dropped():
+def test_the_last_logits_but_one_reach_top_k_aligned():
+    case = Case(lambda logits: jaxops.top_k(logits[:, 1:], 50), lambda _: [Spec((1, 32001), F32)])
+    assert "mosaic_gpu" in compile_for_buffers(case).as_text()
+
+
+@contextlib.contextmanager
+def without_barriers():
     jax.clear_caches()
-    with (
-        mock.patch.object(jax.lax, "optimization_barrier", lambda x: x),
-        pytest.raises(AssertionError, match="drops its aliasing"),
-    ):
-        compile_for_buffers(for_the_compiler(IN_CALLERS["paged_cache_store/beside-slices"]))
+    with mock.patch.object(jax.lax, "optimization_barrier", lambda x: x):
+        yield
     jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("paged_cache_store/beside-slices", "drops its aliasing"),
+        ("paged_cache_load/odd-offsets", r"\bslice\S* gives a kernel a misaligned pointer, 2 bytes"),
+        ("paged_cache_load/odd-offsets-in-a-loop", r"update_slice\S* gives a kernel a misaligned pointer"),
+    ],
+)
+def test_the_check_sees_what_xla_does_without_the_barriers(name, fault):
+    with without_barriers(), pytest.raises(AssertionError, match=fault):
+        compile_for_buffers(for_the_compiler(IN_CALLERS[name]))
+
+
+def one_of_a_stack(call, *arrays):
+    return call(*(x[1] if x.ndim == 5 else x for x in arrays))
+
+
+def each_of_a_stack(call, *arrays):
+    def step(_, pools):
+        return None, call(*(pools.get(i, x) for i, x in enumerate(arrays)))
+
+    return jax.lax.scan(step, None, {i: x for i, x in enumerate(arrays) if x.ndim == 5})[1]
+
+
+@pytest.mark.parametrize("program", [one_of_a_stack, each_of_a_stack])
+@pytest.mark.parametrize("operator", READ_POOLS)
+def test_a_pool_that_is_cut_from_a_stack_is_not_copied(operator, program):
+    call = OPERATORS[operator]["plain"].fn
+    specs = dict(zip(call.inputs, call.specs("gpu"), strict=True))
+    stacks = {name: Spec((3, 4096, *x.shape[1:]), x.dtype) for name, x in specs.items() if "pages" in name}
+    compiled = compile_for_buffers(
+        Case(functools.partial(program, call), lambda _: [*(specs | stacks).values()])
+    )
+    assert compiled.memory_analysis().temp_size_in_bytes < min(x.size for x in stacks.values()) // 3
+
+
+def test_a_kernel_tests_the_pointer_of_a_pool_that_it_reads_in_place():
+    """ptxas is told that the pointer is aligned, and could drop the test."""
+    arguments = [Spec((8, 2, 64, 64), BF16), ints(1, 2), ints(1)]
+    _, (report,) = compile_on("h100", Case(jaxops.paged_cache_load, lambda _: arguments))
+    assert report.count(r"BPT\.TRAP") == 1
+
+
+def test_instructions_for_a_whole_warp_are_convergent():
+    modules = []
+    serialise = mosaic_core._run_serde_pass
+
+    def noting(module, **options):
+        modules.append(module.operation.get_asm())
+        return serialise(module, **options)
+
+    with mock.patch.object(mosaic_core, "_run_serde_pass", noting):
+        lowered_on(devices("a100")[0], for_the_compiler(OPERATORS["paged_attention"]["plain"]), "gpu")
+    ours = re.findall(r'.*inline_asm.*"(?:shfl|ldmatrix|mma)\.sync.*~\{memory\}.*', "".join(modules))
+    assert {re.search(r'"(\w+)\.sync', line)[1] for line in ours} == {"shfl", "ldmatrix", "mma"}
+    assert all("convergent" in line for line in ours)

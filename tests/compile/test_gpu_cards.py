@@ -1,39 +1,40 @@
-"""The portable kernels, and those with no matmul, through the real compiler for the GPU that `--card` names.
+"""The portable kernels, and those with no matmul, through the real compiler for every card.
 
-Mosaic keeps the first architecture that a process compiles for, so each card takes a run of its own. On an
-H100 the portable kernels are named. `--thorough` compiles every case that fits the card.
+On an H100 the portable kernels are named.
 """
+
+import subprocess
+import sys
 
 import pytest
 
 import jaxops
-from tests.compile.cases import GROUPS, assert_no_cache_is_copied, cases_of
+from tests.compile.cases import GROUPS, assert_no_cache_is_copied, cases_of, first_of_each_kind
 from tests.compile.gpu_compiler import GPUS, compile_on
+from tests.support.marks import in_the_rest
 
-CASES = {name: case for group in GROUPS for name, case in cases_of(group, "gpu").items()}
+CASES = {name: case for group in GROUPS for name, case in cases_of(group, "gpu").items() if case.tuned}
 WITHOUT_MATMUL = {"merge_splits", "top_k", "quant_rms_norm", "sum"}
 WITHOUT_MATMUL |= {"paged_cache_load", "paged_cache_store", "kv_cache_shift"}
-FEW = ["attention-decode-fp8", "store-fp8-page16"]
-EVERY_KERNEL = [
-    *FEW,
-    "range-grouped-32K",
-    *("attention-prefill-8K", "attention-latent-decode-16", "forward-128K", "backward-128K"),
-    *("training-grouped-atomic", "paged-latent", "loss-latent-32K", "warmup-grouped-4K"),
-    *("load-transposed", "load-fp8-scaled", "shift-32K", "norm-7168-dynamic-fp8", "sum-many-short-rows"),
-]
-BY_DEFAULT = {"a100": EVERY_KERNEL, "rtx4090": EVERY_KERNEL}
-BY_DEFAULT["b200"] = [*EVERY_KERNEL, "attention-decode-page256-d256"]  # It has the fewest registers to spare.
 # The KiB of shared memory that the cases need which do not fit every card.
 NEEDS = {"training-latent-32K": 227, "warmup-latent-32K": 163, "paged-latent-fp8": 163, "top_k-k8192": 163}
 NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-compressed-32K": 163}
+# One card for each size of shared memory. The others have the plans of one of these, on other instructions.
+EVERY_PLAN = ("a100", "rtx4090", "b200")
 
 
-def pytest_generate_tests(metafunc):
-    card, thorough = (metafunc.config.getoption(option) for option in ("--card", "--thorough"))
-    names = [name for name, case in CASES.items() if case.tuned] if thorough else BY_DEFAULT.get(card, FEW)
-    metafunc.parametrize(("card", "name"), [(card, name) for name in names])
+def each_card_and_case():
+    """CI builds the first case of each kind for one of the three, in turn, and fp8 decode for every card."""
+    firsts = [name for name in CASES if name in first_of_each_kind(CASES)]
+    usual = {(EVERY_PLAN[i % 3], name) for i, name in enumerate(firsts)}
+    usual |= {(card, "attention-decode-fp8") for card in GPUS}
+    pairs = [(card, name) for card in GPUS for name in (CASES if card in EVERY_PLAN else firsts)]
+    return [
+        pytest.param(*pair, marks=[in_the_rest] * (pair not in usual)) for pair in sorted({*pairs, *usual})
+    ]
 
 
+@pytest.mark.parametrize(("card", "name"), each_card_and_case())
 def test_builds_with_no_spills_and_no_copy(card, name):
     case = CASES[name]
     named = jaxops.Tuned("gpu", portable=1) if card == "h100" else "gpu"
@@ -49,3 +50,27 @@ def test_builds_with_no_spills_and_no_copy(card, name):
         assert not report.count("(HGMMA|UTMALDG|UBLKRED|USETMAXREG)")
         if report.name not in WITHOUT_MATMUL:
             assert report.count("HMMA") and report.count("LDSM") and report.count(r"LDGSTS\.E\.BYPASS\.128")
+
+
+@pytest.mark.parametrize("card", EVERY_PLAN)
+def test_an_sm_holds_two_blocks_of_decode_with_heads_of_128(card):
+    _, reports = compile_on(card, CASES["attention-decode-64x8K"])
+    (report,) = (x for x in reports if x.name == "paged_attention")
+    assert report.resident_blocks(GPUS[card][3]) == 2
+
+
+DESCRIBED_A100 = """
+import jax, jax.numpy as jnp, jaxops
+from jaxops._cli.described_gpus import devices
+
+sharding = jax.NamedSharding(jax.sharding.Mesh(devices("a100"), ("x",)), jax.P())
+pages = (8, 2, 64, 64), jnp.bfloat16
+types = [((1, 1, 4, 64), jnp.bfloat16), pages, pages, ((1, 2), jnp.int32), ((1,), jnp.int32)]
+arguments = [jax.ShapeDtypeStruct(*x, sharding=sharding) for x in types]
+assert "mosaic_gpu" in jax.jit(jaxops.paged_attention).lower(*arguments).compile().as_text()
+"""
+
+
+def test_a_users_process_compiles_for_a_described_a100(subprocess_env):
+    """With none of this folder's patches, and with the mesh known only from the arguments."""
+    subprocess.run([sys.executable, "-c", DESCRIBED_A100], env=subprocess_env, check=True)

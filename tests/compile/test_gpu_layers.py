@@ -5,6 +5,7 @@ from jax.sharding import AxisType
 
 from jaxops._cli.bench import layer_memory
 from tests.compile.gpu_compiler import compiling_for, devices
+from tests.support.marks import in_the_rest
 from tests.support.meshes import sent
 
 CALLS = {
@@ -16,7 +17,7 @@ USUAL = ("V3.2/sparse_attention", AxisType.Explicit)  # It is the nearest to the
 
 
 def case(name, kind):
-    marks = [] if (name, kind) == USUAL else [pytest.mark.thorough(keep=[])]
+    marks = [] if (name, kind) == USUAL else [in_the_rest]
     return pytest.param(name, kind, marks=marks, id=f"{name}-{kind.name}")
 
 

@@ -33,7 +33,7 @@ def on_four(name, layout, mesh):
 @pytest.mark.parametrize(
     ("name", "kernel", "mesh"),
     [
-        pytest.param("paged_attention", "paged_attention", "auto", marks=pytest.mark.every_jax),
+        ("paged_attention", "paged_attention", "auto"),
         ("paged_attention", "paged_attention", "explicit, auto"),
         ("paged_sparse_attention", "sparse_attention", "auto"),
         ("paged_lightning_indexer", "index_scores", "auto, explicit"),
@@ -45,7 +45,6 @@ def test_a_cache_is_read_where_it_lies(name, kernel, mesh):
     assert compiled.memory_analysis().temp_size_in_bytes < min(shards)
 
 
-@pytest.mark.every_jax
 @pytest.mark.parametrize("mesh", ["auto", "auto, explicit"])
 def test_a_donated_cache_is_written_in_place(mesh):
     compiled, kernels, (shard,) = on_four("paged_cache_store", BY_HEAD, mesh)

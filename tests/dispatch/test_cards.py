@@ -19,6 +19,7 @@ from tests.support import attention_checks, losses, sparse_checks, sparse_oracle
 from tests.support.devices import A100, H100, V5E, on
 from tests.support.implementations import running
 from tests.support.indexer_oracle import assert_near
+from tests.support.marks import in_ci
 from tests.support.oracle import BF16, F32, FP8, assert_same
 
 pytestmark = [
@@ -150,7 +151,7 @@ def in_99_kib():
         yield
 
 
-@pytest.mark.slow
+@in_ci
 @pytest.mark.usefixtures("in_99_kib")
 class TestIn99KiB:
     def test_paged_attention_of_float32_in_short_tiles(self):

@@ -19,6 +19,7 @@ from jaxops._core import jax_internals
 from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
 from tests.support.devices import H100, on
 from tests.support.implementations import running
+from tests.support.marks import in_the_rest
 from tests.support.meshes import make_mesh, place
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -153,8 +154,8 @@ HIDDEN_BY_DEFAULT = {
 def case(internal):
     if INTERNALS[internal][1] not in (interpreted, gpu_interpreted):
         return internal
-    thorough = [] if internal in HIDDEN_BY_DEFAULT else [pytest.mark.thorough]
-    return pytest.param(internal, marks=[pytest.mark.kernel, *thorough])
+    later = [] if internal in HIDDEN_BY_DEFAULT else [in_the_rest]
+    return pytest.param(internal, marks=[pytest.mark.kernel, *later])
 
 
 @pytest.mark.parametrize("internal", list(map(case, INTERNALS)))

@@ -8,6 +8,7 @@ from jaxops._dispatch.tuning import tunable_operators
 from tests.support.devices import H100, V5E, on
 from tests.support.growth import USUAL, at_size
 from tests.support.implementations import running, skip_if_jax_is_too_old_for
+from tests.support.marks import in_ci, in_the_rest
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -20,7 +21,7 @@ SIZES |= {"quant_rms_norm": {"D": 1024}, "sparse_attention": {"G": 1}, "indexer_
 
 def each(names):
     def marks(name):
-        return [] if name == "xla" else [pytest.mark.kernel, pytest.mark.thorough]
+        return [] if name == "xla" else [pytest.mark.kernel, in_the_rest]
 
     pairs = [pytest.param(name, operator, marks=marks(name)) for name in names for operator in SETTINGS[name]]
     return pytest.mark.parametrize(("name", "operator"), pairs)
@@ -44,8 +45,8 @@ def test_each_setting_changes_the_program(name, operator):
 
 
 @each(SETTINGS)
-@pytest.mark.parametrize("end", [0, pytest.param(-1, marks=pytest.mark.thorough)], ids=["least", "most"])
-@pytest.mark.slow
+@pytest.mark.parametrize("end", [0, pytest.param(-1, marks=in_the_rest)], ids=["least", "most"])
+@in_ci
 def test_settings_change_no_result(name, operator, end):
     op, settings = ALL[operator], {x: values[end] for x, values in SETTINGS[name][operator].items()}
     with running(name), jaxops.use_implementation(jaxops.Tuned(name, **settings)):

@@ -14,6 +14,7 @@ import pytest
 import jaxops
 from jaxops._cli import command as _cli
 from tests.support.manual import FENCED, MANUAL, PAGES, ROOT, broken_links, python_of
+from tests.support.marks import in_ci
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -26,7 +27,7 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if python_of(text)])
-@pytest.mark.slow
+@in_ci
 def test_the_examples_run(page, subprocess_env):
     script = python_of(PAGES[page])
     if "jax_num_cpu_devices" in script:  # That can be set only before jax's first use.

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from tests.support.manual import PAGES, ROOT, python_of
+from tests.support.marks import in_ci
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 
 
 def recorded(model):

@@ -10,13 +10,13 @@ import jaxops
 from jaxops._core.pool import as_pool
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import assert_near
+from tests.support.marks import in_ci, in_the_rest, unusual
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.oracle import BF16, F32, FP8, f64, normal, paginate
 from tests.support.sparse_checks import TOLERANCE, assert_agrees, run
 from tests.support.sparse_oracle import listed_singly, operands
 
 pytestmark = pytest.mark.has_portable_kernel
-thorough = pytest.mark.thorough
 
 
 def random_blocks(shape, keys, block_size):
@@ -28,12 +28,12 @@ def random_blocks(shape, keys, block_size):
     ("block_size", "entries", "per_group", "heads", "dims", "dtype", "latent"),
     [
         (64, 3, True, (48, 2), (64, 64), BF16, False),
-        pytest.param(4, 37, False, (4, 2), (32, 16), F32, False, marks=thorough),
-        pytest.param(1, 70, True, (9, 3), (32, 16), F32, False, marks=thorough),
-        pytest.param(16, 9, False, (72, 1), (576, 512), BF16, True, marks=thorough),
-        pytest.param(16, 9, True, (4, 2), (96, 40), F32, True, marks=thorough(keep=[])),
-        pytest.param(128, 3, True, (32, 2), (192, 128), BF16, False, marks=thorough(keep=[])),
-        pytest.param(7, 20, True, (3, 3), (20, 36), F32, False, marks=thorough),
+        pytest.param(4, 37, False, (4, 2), (32, 16), F32, False, marks=unusual),
+        pytest.param(1, 70, True, (9, 3), (32, 16), F32, False, marks=unusual),
+        pytest.param(16, 9, False, (72, 1), (576, 512), BF16, True, marks=unusual),
+        pytest.param(16, 9, True, (4, 2), (96, 40), F32, True, marks=in_the_rest),
+        pytest.param(128, 3, True, (32, 2), (192, 128), BF16, False, marks=in_the_rest),
+        pytest.param(7, 20, True, (3, 3), (20, 36), F32, False, marks=unusual),
     ],
 )
 def test_blocks_are_their_keys_listed_singly_whatever_the_others_hold(
@@ -55,7 +55,7 @@ def test_blocks_are_their_keys_listed_singly_whatever_the_others_hold(
     assert_agrees(q, k, v, indices, normal(6, heads[0]), block_size=block_size, key_range=(start, end))
 
 
-@thorough
+@unusual
 def test_a_nan_spoils_only_the_queries_that_chose_it_and_the_keys_that_they_chose(implementation):
     q, k, v, _ = operands(1, 4, 256, 1, (2, 1), (64, 64), BF16)
     dout = normal(4, q.shape, BF16)
@@ -68,7 +68,7 @@ def test_a_nan_spoils_only_the_queries_that_chose_it_and_the_keys_that_they_chos
     assert_near([dk[:, 192:], dv[:, 192:]], [x[:, 192:] for x in expected[1:]], TOLERANCE[BF16])
 
 
-@thorough
+@unusual
 @pytest.mark.parametrize("block_size", [8, 64])
 def test_the_last_block_ends_with_its_sequence(implementation, block_size):
     q, k, v, _ = operands(2, 2, 21, 1)
@@ -77,7 +77,7 @@ def test_the_last_block_ends_with_its_sequence(implementation, block_size):
     assert_agrees(q, k, v, indices, block_size=block_size, deterministic=False)
 
 
-@thorough
+@unusual
 def test_blocks_in_many_chunks(implementation):
     queries, entries = (9, 2) if implementation in ("gpu", "tpu") else (37, 10)
     q, k, v, _ = operands(2, queries, 128, 1, (32, 1), dtype=BF16)
@@ -90,11 +90,11 @@ def test_blocks_in_many_chunks(implementation):
     ("block_size", "page_size", "per_group", "packed", "dtype"),
     [
         (16, 32, False, False, BF16),
-        pytest.param(64, 16, True, True, BF16, marks=thorough),
-        pytest.param(64, 64, True, False, BF16, marks=thorough(keep=[])),
-        pytest.param(4, 16, True, False, FP8, marks=thorough),
-        pytest.param(7, 8, False, True, F32, marks=thorough),
-        pytest.param(1, 8, True, True, F32, marks=thorough),
+        pytest.param(64, 16, True, True, BF16, marks=unusual),
+        pytest.param(64, 64, True, False, BF16, marks=in_the_rest),
+        pytest.param(4, 16, True, False, FP8, marks=unusual),
+        pytest.param(7, 8, False, True, F32, marks=unusual),
+        pytest.param(1, 8, True, True, F32, marks=unusual),
     ],
 )
 def test_blocks_from_pages_end_at_the_query(implementation, block_size, page_size, per_group, packed, dtype):
@@ -136,7 +136,7 @@ def test_blocks_from_pages_end_at_the_query(implementation, block_size, page_siz
     np.testing.assert_allclose(lse, expected[1], atol=1e-4)
 
 
-@pytest.mark.slow
+@in_ci
 @pytest.mark.parametrize(("packed", "window"), [(False, 6), (True, None)])
 @pytest.mark.usefixtures("quick_compiles")
 def test_a_cache_attends_to_blocks_within_the_step_and_the_window(packed, window):
@@ -159,7 +159,7 @@ def test_a_cache_attends_to_blocks_within_the_step_and_the_window(packed, window
     assert_near([step(cache)], [expected], 1e-4)
 
 
-@pytest.mark.slow
+@in_ci
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.usefixtures("quick_compiles")
 def test_lists_and_ranges_are_sharded_with_their_heads_and_queries(kind):

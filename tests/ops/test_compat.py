@@ -12,6 +12,7 @@ from jax.experimental import checkify
 import jaxops
 from jaxops import compat
 from tests.support import oracle
+from tests.support.marks import unusual
 from tests.support.oracle import F16, F32, assert_same, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -182,7 +183,7 @@ def test_the_shift_register_pushes_and_resets():
     assert outputs == [[1, 2, 0, 0, 0], [3, 4, 1, 2, 0], [5, 6, 3, 4, 1], [7, 8, 0, 0, 0]]
 
 
-@pytest.mark.thorough
+@unusual
 def test_the_fp8_register_stores_halves_and_saturates(implementation):
     push = functools.partial(compat.graphcore_kv_cache, max_len=2, fp8=True)
     cache, _ = push(None, 0, F16([[1000, -1000, 3]]))

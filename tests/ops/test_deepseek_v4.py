@@ -17,8 +17,9 @@ import pytest
 
 import jaxops
 from tests.support.indexer_oracle import assert_near
+from tests.support.marks import usual_on
 
-pytestmark = [pytest.mark.has_portable_kernel, pytest.mark.thorough(keep=["reference", "xla"])]
+pytestmark = [pytest.mark.has_portable_kernel, usual_on("reference", "xla")]
 
 FILE = dict(np.load(pathlib.Path(__file__).parents[1] / "data" / "deepseek_v4_layer.npz"))
 SIZES = json.loads(FILE["config"].item())
@@ -165,7 +166,7 @@ def layer(parameters, x, kind):
     return project(parameters, "o_b_proj", jax.lax.collapse(jnp.einsum("btgi,goi->btgo", groups, weight), 2))
 
 
-@pytest.mark.thorough(keep=["xla"])
+@usual_on("xla")
 @pytest.mark.parametrize("kind", ["swa", "hca", "csa"])
 def test_a_whole_layer_and_every_parameters_gradient(implementation, kind):
     case, expected = under(f"{kind}/"), under(f"{kind}/grad.")

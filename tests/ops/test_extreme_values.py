@@ -7,9 +7,8 @@ import pytest
 import jaxops
 from tests.support import indexer_oracle, losses, sparse_checks, sparse_oracle
 from tests.support.indexer_oracle import assert_near
+from tests.support.marks import unusual, usual_on
 from tests.support.oracle import BF16, F32, assert_same, f64, normal
-
-thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def test_a_large_factor_that_adds_nothing_leaves_the_keys_other_terms_alone(impl
 
 
 @pytest.mark.parametrize("factor", [2.0**70, 2.0**-70])
-@thorough(keep=["xla", "gpu"])
+@usual_on("xla", "gpu")
 def test_sparse_attentions_gradient_follows_its_cotangent(implementation, factor):
     q, k, v, indices = sparse_oracle.operands(1, 3, 40, 24, (4, 1), (64, 64), BF16)
     dout = (factor * normal(4, q.shape)).astype(BF16)
@@ -59,7 +58,7 @@ def near_by(options):
     return {name: x - np.round(x, -2) if name == "lse" else x for name, x in options.items()}
 
 
-@thorough
+@unusual
 @pytest.mark.parametrize("what", ["lse", "sinks"])
 def test_the_selected_loss_when_other_keys_take_all_the_weight(implementation, what):
     q, k, _, indices = sparse_oracle.operands(1, 3, 20, 7)
@@ -69,7 +68,7 @@ def test_the_selected_loss_when_other_keys_take_all_the_weight(implementation, w
     )
 
 
-@thorough
+@unusual
 @pytest.mark.parametrize("what", ["lse", "sinks"])
 def test_the_warm_up_when_other_keys_take_all_the_weight(implementation, what):
     args = losses.warmup_operands(1, 3, 20, (1, 32), (2, 1))
@@ -99,9 +98,7 @@ def assert_sinks_take_all_or_nothing(out, lse, expected):
 
 
 @pytest.mark.has_cpu_kernel
-@pytest.mark.parametrize(
-    "operator", ["paged", *(pytest.param(x, marks=thorough) for x in ("sparse", "both"))]
-)
+@pytest.mark.parametrize("operator", ["paged", *(pytest.param(x, marks=unusual) for x in ("sparse", "both"))])
 def test_sinks_at_the_ends_of_float32(implementation, operator):
     q, k, v, _ = sparse_oracle.operands(1, 2, 8, 1, (4, 1), (32, 32))
     indices, pages = np.array([[range(8), [-1] * 8]]), (k.swapaxes(1, 2), v.swapaxes(1, 2), [[0]], 8)
@@ -121,7 +118,7 @@ def test_sinks_at_the_ends_of_float32(implementation, operator):
 X = np.array([[3, -3, 3, -3] * 32, [5, 1, -1, 3] * 32], F32)  # Each row's root mean square is 3.
 
 
-@pytest.mark.parametrize("scale", [F32(1e38), pytest.param(np.full(128, -1e38, F32), marks=thorough)])
+@pytest.mark.parametrize("scale", [F32(1e38), pytest.param(np.full(128, -1e38, F32), marks=unusual)])
 def test_the_norm_with_a_huge_scale_and_gamma(implementation, scale):
     got = jaxops.quant_rms_norm(X, np.full(128, 2e38, F32), np.full(128, 1e38, F32), scale, 1)
     assert_same(got, np.round((X / 3 * 2 + 1) * np.sign(scale) + 1))

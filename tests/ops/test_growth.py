@@ -7,6 +7,7 @@ import jaxops
 from tests.support.devices import H100, V5E, on
 from tests.support.growth import AXES, USUAL, at_size, grown
 from tests.support.implementations import skip_if_jax_is_too_old_for
+from tests.support.marks import in_the_rest
 from tests.support.operator_table import OPERATORS, each_operator, only_xla
 
 
@@ -28,7 +29,7 @@ def program_size(name, sizes):
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize(
     "chip",
-    ["xla", *(pytest.param(x, marks=[pytest.mark.kernel, pytest.mark.thorough]) for x in ("gpu", "tpu"))],
+    ["xla", *(pytest.param(x, marks=[pytest.mark.kernel, in_the_rest]) for x in ("gpu", "tpu"))],
 )
 def test_the_program_does_not_grow(chip, name):
     skip_if_jax_is_too_old_for(chip)

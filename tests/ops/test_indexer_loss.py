@@ -8,21 +8,21 @@ import jaxops
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import DEEPSEEK, assert_near
 from tests.support.losses import dense, selected, warmup_operands
+from tests.support.marks import unusual
 from tests.support.oracle import BF16, F32, f64, normal
 from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
 
 pytestmark = pytest.mark.has_portable_kernel
-thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
     ("heads", "dim", "dtype", "given_lse"),
     [
         ((9, 3), 64, F32, False),
-        pytest.param((72, 1), 576, BF16, False, marks=thorough),
-        pytest.param((72, 1), 128, BF16, True, marks=thorough),
-        pytest.param((3, 3), 20, F32, True, marks=thorough),
+        pytest.param((72, 1), 576, BF16, False, marks=unusual),
+        pytest.param((72, 1), 128, BF16, True, marks=unusual),
+        pytest.param((3, 3), 20, F32, True, marks=unusual),
     ],
 )
 def test_the_selected_loss_ignores_what_empty_slots_and_rows_hold(
@@ -38,7 +38,7 @@ def test_the_selected_loss_ignores_what_empty_slots_and_rows_hold(
     assert_near(selected(scores, indices, q, k, **options), expected, 1e-4)
 
 
-@thorough
+@unusual
 def test_a_sink_takes_its_share_of_its_own_head_only(implementation):
     q, k = np.array([0, np.log(4)], F32).reshape(1, 1, 2, 1), np.array([1, 0], F32).reshape(1, 2, 1, 1)
     loss, dscores = selected(np.zeros((1, 1, 2), F32), [[[0, 1]]], q, k, sinks=np.array([-np.inf, np.log(5)]))
@@ -46,7 +46,7 @@ def test_a_sink_takes_its_share_of_its_own_head_only(implementation):
     np.testing.assert_allclose(loss[0, 0], 0.6 * np.log(1.2) + 0.4 * np.log(0.8), rtol=1e-3)
 
 
-@thorough
+@unusual
 def test_the_selected_loss_through_the_indexer_matches_deepseek_v32(implementation):
     def loss(*indexer):
         attention = DEEPSEEK["attn_q"], DEEPSEEK["attn_k"]
@@ -75,8 +75,8 @@ def test_the_attention_gets_no_gradient_from_either_loss():
     ("sizes", "dtype"),
     [
         (((2, 32), (2, 2), 32), F32),
-        pytest.param(((3, 128), (2, 1), 576), BF16, marks=thorough),
-        pytest.param(((1, 20), (6, 3), 7), F32, marks=thorough),
+        pytest.param(((3, 128), (2, 1), 576), BF16, marks=unusual),
+        pytest.param(((1, 20), (6, 3), 7), F32, marks=unusual),
     ],
 )
 def test_the_warm_up_ignores_what_padding_holds(implementation, sizes, dtype):
@@ -91,7 +91,7 @@ def test_the_warm_up_ignores_what_padding_holds(implementation, sizes, dtype):
     assert_near(got[1:], expected[1:], TOLERANCE[dtype])
 
 
-@thorough
+@unusual
 def test_the_warm_up_over_several_chunks_and_blocks_with_a_given_lse(implementation):
     keys = 70 if implementation in ("gpu", "tpu") else 1301
     args = warmup_operands(2, 131, keys, heads=(8, 2))
@@ -99,7 +99,7 @@ def test_the_warm_up_over_several_chunks_and_blocks_with_a_given_lse(implementat
     assert_near(dense(*args, **options), oracle.indexer_warmup_loss(*args, **options), 1e-4)
 
 
-@thorough
+@unusual
 def test_the_warm_up_is_the_selected_loss_with_every_key(for_examples):
     def check(data):
         batch, queries, keys = data.draw(st.sampled_from([(2, 5, 9), (1, 4, 3)]))

@@ -7,7 +7,7 @@ import pytest
 
 import jaxops
 from tests.support import oracle
-from tests.support.marks import thorough_but
+from tests.support.marks import unusual, unusual_but
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, normal
 
 OPERATORS = ["kv_cache_update", "kv_cache_shift"]
@@ -33,7 +33,7 @@ def arrays(shape, axis, rows, dtype):
     return (8 * normal(0, shape)).astype(dtype), (8 * normal(1, update_shape)).astype(dtype)
 
 
-@pytest.mark.parametrize("case", thorough_but(["decode", "padding_and_overflow"], CASES))
+@pytest.mark.parametrize("case", unusual_but(["decode", "padding_and_overflow"], CASES))
 @pytest.mark.parametrize("name", OPERATORS)
 def test_matches_the_contract(implementation, name, case):
     shape, axis, rows, step, dtype = CASES[case]
@@ -43,7 +43,7 @@ def test_matches_the_contract(implementation, name, case):
     assert_same(got, getattr(oracle, name)(cache, update, step, axis))
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("name", OPERATORS)
 def test_a_traced_layer_changes_only_that_layer(implementation, name):
     stack, update = normal(0, (3, 2, 16, 8, 128), BF16), normal(1, (2, 2, 8, 128), BF16)
@@ -67,7 +67,7 @@ def test_shift_drops_the_oldest_and_step_zero_clears(implementation):
     assert_same(jaxops.kv_cache_shift(cache, F32([9]), 0, axis=0), [9, 0, 0])
 
 
-@pytest.mark.thorough
+@unusual
 def test_shift_keeps_each_block_in_order(implementation):
     cache = np.zeros((1, 5), F32)
     for step, want in enumerate([[1, 2, 0, 0, 0], [3, 4, 1, 2, 0], [5, 6, 3, 4, 1]]):
@@ -81,14 +81,14 @@ def test_fp8_saturates(implementation, name):
     assert_same(got, [[448, -448, 448, 448]])
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize(("shape", "axis"), [((1, 1, 2, 4), 1), ((1, 2, 1, 4), 2)])
 def test_a_scale_per_head_divides(implementation, shape, axis):
     got = jaxops.kv_cache_update(np.zeros(shape, FP8), np.full(shape, 6, F32), 0, axis=axis, scale=[2, 0.5])
     assert_same(got.reshape(2, 4), [[3] * 4, [12] * 4])
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("name", OPERATORS)
 def test_float16_runs_or_is_refused_by_name(implementation, name):
     cache, update = arrays((2, 8, 4), 1, 2, F16)
@@ -99,7 +99,7 @@ def test_float16_runs_or_is_refused_by_name(implementation, name):
         assert_same(getattr(jaxops, name)(cache, update, 3), getattr(oracle, name)(cache, update, 3))
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("name", OPERATORS)
 def test_gradients_follow_the_rows(implementation, name):
     cache, update = arrays((2, 6, 4), 1, 2, F32)
@@ -111,7 +111,7 @@ def test_gradients_follow_the_rows(implementation, name):
     np.testing.assert_allclose(np.vdot(cache, d_cache) + np.vdot(update, d_update), want, rtol=1e-5)
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("name", OPERATORS)
 def test_generated_shapes(for_examples, name):
     @for_examples

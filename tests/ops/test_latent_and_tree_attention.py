@@ -12,7 +12,7 @@ from tests.support import oracle
 from tests.support.attention_checks import assert_close, check, problem, random_trees
 from tests.support.devices import V5E, on
 from tests.support.implementations import skip_if_jax_is_too_old_for
-from tests.support.marks import thorough_but, thorough_case
+from tests.support.marks import unusual, unusual_but, unusual_case, usual_on
 from tests.support.oracle import BF16, F32, FP8, assert_same
 
 pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
@@ -31,30 +31,30 @@ LATENT = {
 }
 
 
-@pytest.mark.parametrize("case", thorough_but(["deepseek_decode"], LATENT))
+@pytest.mark.parametrize("case", unusual_but(["deepseek_decode"], LATENT))
 def test_latent_decode(implementation, case):
     check(latent(*LATENT[case]))
 
 
-@pytest.mark.thorough
+@unusual
 def test_latent_prefill_beside_decode(implementation):
     args = latent(512, [140, 30, 9], 9, (16, 1), 32, (576, 1))
     check(args, q_lengths=[9, 1, 0], window=100, sinks=np.linspace(-1, 4, 16, dtype=F32))
 
 
-@pytest.mark.thorough
+@unusual
 def test_fp8_latent_values_take_the_keys_scale(implementation):
     check(latent(128, [90], 1, (4, 2), 32, (192, 1), kv_dtype=FP8), k_scale=F32([0.5, 1.5]))
 
 
 @pytest.mark.shipped
-@pytest.mark.thorough(keep=["tpu"])
+@usual_on("tpu")
 def test_a_latent_tree_crosses_the_shipped_blocks(implementation):
     """A TPU takes several blocks of keys, two tiles of queries and two words of each mask."""
     check(latent(512, [600], 34, (16, 1), 128, (576, 1)), tree_mask=random_trees(1, 34))
 
 
-@pytest.mark.parametrize("window", [None, thorough_case(3), thorough_case(70)])
+@pytest.mark.parametrize("window", [None, unusual_case(3), unusual_case(70)])
 def test_trees(implementation, window):
     """The first tree crosses a tile of keys, the second is padded, and the third has nothing before it."""
     q, *rest = problem([133, 40, 11], 11, (2, 1), 32)
@@ -62,7 +62,7 @@ def test_trees(implementation, window):
     check((q, *rest), q_lengths=[11, 6, 11], tree_mask=random_trees(3, 11), window=window)
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize(("queries", "window"), [(64, None), (70, 40)])
 def test_any_mask_over_latent_keys(implementation, queries, window):
     """A row may see later rows, and need not see itself or anything."""
@@ -71,7 +71,7 @@ def test_any_mask_over_latent_keys(implementation, queries, window):
     check(latent(128, [200, queries], queries, (3, 1), 16, (192, 1)), tree_mask=mask, window=window)
 
 
-@pytest.mark.thorough
+@unusual
 def test_a_tree_over_latent_pages_that_are_folded_for_a_tpu(implementation):
     q, k, *rest = latent(24, [70, 9], 5, (2, 1), 32, (32, 1))
     pool = as_pool(jnp.asarray(k))
@@ -82,7 +82,7 @@ def test_a_tree_over_latent_pages_that_are_folded_for_a_tpu(implementation):
     assert_close(got, oracle.paged_attention(q, k, *rest, **options), BF16)
 
 
-@pytest.mark.thorough
+@unusual
 def test_packed_trees_match_padded_ones(implementation):
     q_lengths = [5, 0, 2]
     q, *rest = problem([40, 9, 20], 6, (2, 1))

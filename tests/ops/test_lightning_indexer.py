@@ -11,6 +11,7 @@ import jaxops
 from tests.support import indexer_oracle as oracle
 from tests.support.indexer_checks import check_selection
 from tests.support.indexer_oracle import DEEPSEEK, assert_selects, grid, operands
+from tests.support.marks import unusual
 from tests.support.oracle import BF16, F32, FP8
 
 pytestmark = pytest.mark.has_portable_kernel
@@ -24,7 +25,7 @@ def test_lengths_at_tile_edges_and_padding_that_holds_nan(implementation):
     check_selection(q, k, weights, 70, q_lengths=q_lengths, k_lengths=k_lengths)
 
 
-@pytest.mark.thorough
+@unusual
 def test_key_ranges_over_several_chunks_of_queries(implementation):
     q, k, weights = operands(1, 35, 700)
     start = np.random.default_rng(0).integers(-20, 50, (1, 35)) + 18 * np.arange(35)
@@ -32,7 +33,7 @@ def test_key_ranges_over_several_chunks_of_queries(implementation):
     check_selection(q, k, weights, 9, key_range=(start, end), sorted=False)
 
 
-@pytest.mark.thorough
+@unusual
 def test_near_ties_are_told_apart(implementation):
     j = np.arange(4096)
     q, k = np.array([[[[1, 2.0**-14, 2.0**-20]]]], F32), np.stack([j * 0 + 1, j // 64, j % 64], 1).astype(F32)
@@ -40,7 +41,7 @@ def test_near_ties_are_told_apart(implementation):
     assert indices[0, 0].tolist() == list(range(2048, 4096))
 
 
-@pytest.mark.thorough
+@unusual
 def test_scores_that_are_not_finite_keep_their_keys(implementation):
     k = np.array([[[1], [np.inf], [np.nan], [2], [-1]]], BF16)
     weights = np.array([[[1], [-1]]], F32)
@@ -49,9 +50,7 @@ def test_scores_that_are_not_finite_keep_their_keys(implementation):
     assert scores[0, 1, 4] == -np.inf
 
 
-@pytest.mark.parametrize(
-    ("dtype", "k_dtype"), [(FP8, FP8), pytest.param(BF16, FP8, marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize(("dtype", "k_dtype"), [(FP8, FP8), pytest.param(BF16, FP8, marks=unusual)])
 def test_fp8_with_a_scale_on_each_key(implementation, dtype, k_dtype):
     scale = grid(np.random.default_rng(1), F32, 2, 150)
     scale[1, 100:] = np.nan
@@ -60,14 +59,14 @@ def test_fp8_with_a_scale_on_each_key(implementation, dtype, k_dtype):
     )
 
 
-@pytest.mark.thorough
+@unusual
 def test_a_float32_weight_beside_bfloat16_keeps_its_precision(implementation):
     weights = np.array([[[1 + 2.0**-12, -1]]], F32)
     scores, _ = check_selection(np.ones((1, 1, 2, 1), BF16), np.ones((1, 1, 1), BF16), weights, 1)
     assert scores.item() == 2.0**-12
 
 
-@pytest.mark.thorough
+@unusual
 def test_matches_deepseek(implementation):
     with jax.default_matmul_precision("highest"):
         scores, indices = jaxops.lightning_indexer(
@@ -87,7 +86,7 @@ def test_empty_sizes(implementation, sizes):
     chex.assert_trees_all_equal(gradients, tuple(map(np.zeros_like, args)))
 
 
-@pytest.mark.thorough
+@unusual
 def test_any_sizes_and_masks(implementation, for_examples):
     def example(data):
         limits = {"batch": 2, "queries": 12, "keys": 300, "heads": 70, "dim": 140}
@@ -105,7 +104,7 @@ def test_any_sizes_and_masks(implementation, for_examples):
     for_examples(example)
 
 
-@pytest.mark.thorough
+@unusual
 def test_packed_documents_select_what_separate_ones_do(implementation):
     (q, k, weights), offsets = operands(1, 30, 30), [0, 7, 7, 21, 28]
     key_range = jaxops.key_range_from_offsets(offsets, 30)

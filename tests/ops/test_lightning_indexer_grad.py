@@ -11,10 +11,10 @@ from tests.support import indexer_oracle as oracle
 from tests.support.implementations import PORTABLE, running
 from tests.support.indexer_checks import check_gradient
 from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid, operands
+from tests.support.marks import unusual, usual_on
 from tests.support.oracle import BF16, F32, FP8
 
 pytestmark = pytest.mark.has_portable_kernel
-thorough = pytest.mark.thorough
 
 
 def normal(*shape, dtype=F32):
@@ -37,7 +37,7 @@ def test_worked_examples_and_empty_slots(implementation):
     assert dweights[:, 0].tolist() == [[13, 120], [2, 0], [0, 0]]
 
 
-@pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=thorough)])
+@pytest.mark.parametrize("deterministic", [True, pytest.param(False, marks=unusual)])
 def test_repeats_lengths_and_a_whole_tile_of_empty_slots_first(implementation, deterministic):
     q, k, weights = operands(2, 2, 300, 5, 130, BF16)
     rng = np.random.default_rng(0)
@@ -48,13 +48,13 @@ def test_repeats_lengths_and_a_whole_tile_of_empty_slots_first(implementation, d
     check_gradient(q, k, weights, indices, dy, tolerance=2**-8, deterministic=deterministic, **lengths)
 
 
-@thorough
+@unusual
 def test_many_queries_add_to_the_same_keys(implementation):
     rng = np.random.default_rng(0)
     check_gradient(*operands(1, 35, 5, 2, 4), rng.integers(0, 5, (1, 35, 2)), grid(rng, F32, 1, 35, 2))
 
 
-@thorough
+@unusual
 def test_a_small_gradient_beside_a_large_one_keeps_its_precision(implementation):
     q, k = np.array([[[[1, 2.0**-20]]]], F32), np.ones((1, 3, 2), F32)
     dy = np.array([[[3e20, 3e-20, 0]]], F32)
@@ -62,7 +62,7 @@ def test_a_small_gradient_beside_a_large_one_keeps_its_precision(implementation)
     np.testing.assert_allclose(dk[0], dy[0].T * q[0, 0], rtol=1e-6)
 
 
-@thorough
+@unusual
 def test_a_float32_weight_beside_bfloat16_keeps_its_precision(implementation):
     args = (np.ones((1, 1, 2, 1), BF16), np.ones((1, 2, 1), BF16), np.array([[[1 + 2.0**-12, -1]]], F32))
     assert jaxops.lightning_indexer_grad(*args, [[[0]]], [[[1.0]]])[1][0, 0, 0] == 2.0**-12
@@ -70,7 +70,7 @@ def test_a_float32_weight_beside_bfloat16_keeps_its_precision(implementation):
     assert np.isnan(dk[0, 0, 0]) and dk[0, 1, 0] == 0, "a NaN in a filled slot shows, at its own key only"
 
 
-@thorough
+@unusual
 def test_matches_deepseek(implementation):
     args = [DEEPSEEK[name] for name in ("q", "k", "weights", "indices", "dy")]
     with jax.default_matmul_precision("highest"):
@@ -78,7 +78,7 @@ def test_matches_deepseek(implementation):
     assert_near(got, [DEEPSEEK[name] for name in ("dq", "dk", "dweights")], 2e-6)
 
 
-@thorough
+@unusual
 def test_any_sizes(implementation, for_examples):
     def example(data):
         limits = {"batch": 2, "queries": 2, "keys": 300, "heads": 70, "dim": 140}
@@ -98,7 +98,7 @@ def weighted_scores(index, dy):
     return lambda *args: jnp.where((found := index(*args))[1] >= 0, found[0] * dy, 0).sum()
 
 
-@thorough(keep=["reference", "xla"])
+@usual_on("reference", "xla")
 def test_custom_vjp_agrees_with_autodiff_of_the_formula_after_the_context_has_ended(implementation):
     args, dy = (normal(2, 3, 2, 8), normal(2, 9, 8), normal(2, 3, 2), normal(2, 9)), normal(2, 3, 4)
     masks = {"q_lengths": np.array([3, 2]), "k_lengths": np.array([9, 3])}
@@ -142,7 +142,7 @@ def test_the_backward_pass_saves_only_the_inputs_and_the_indices():
     assert saved == sorted([*((x.shape, "float32") for x in args), ((1, 6, 4), "int32")])
 
 
-@thorough
+@unusual
 def test_repeated_runs_give_the_same_bits(implementation):
     args = (
         normal(1, 3, 2, 8),

@@ -9,7 +9,7 @@ import jaxops
 from jaxops._ops.indexer.packed import batch_shape
 from tests.support import indexer_oracle, sparse_oracle
 from tests.support.indexer_oracle import assert_near, assert_selects, grid
-from tests.support.marks import thorough_case
+from tests.support.marks import unusual_case, usual_on
 from tests.support.oracle import BF16, F32, f64, normal, paginate
 
 pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
@@ -32,8 +32,8 @@ def in_pages(x):
     return paginate(x, TABLE, 9, 16)
 
 
-@pytest.mark.thorough(keep=["xla"])
-@pytest.mark.parametrize("causal", [True, thorough_case(False)])
+@usual_on("xla")
+@pytest.mark.parametrize("causal", [True, unusual_case(False)])
 def test_the_indexer(implementation, causal):
     q, k, weights = indexer_oracle.operands(3, 8, 48, 4, 32, BF16)
     rng = np.random.default_rng(0)
@@ -52,7 +52,7 @@ def test_the_indexer(implementation, causal):
     assert_selects(got, [pack(x) for x in want])
 
 
-@pytest.mark.parametrize("latent", [True, thorough_case(False)])
+@pytest.mark.parametrize("latent", [True, unusual_case(False)])
 def test_sparse_attention_reads_only_its_own_sequence(implementation, latent):
     """The indices include ones just outside the table's row, where the neighbouring sequences lie."""
     q, k, v, indices = sparse_oracle.operands(3, 8, 48, 7, (2, 1), (64, 32), BF16, latent)

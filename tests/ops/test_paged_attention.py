@@ -10,7 +10,7 @@ import jaxops
 from tests.support import oracle
 from tests.support.attention_checks import assert_close, check, problem
 from tests.support.implementations import running
-from tests.support.marks import thorough_but, thorough_case
+from tests.support.marks import in_ci, unusual, unusual_but, unusual_case
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
 
 pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
@@ -28,14 +28,12 @@ DECODE = {
 }
 
 
-@pytest.mark.parametrize("case", thorough_but(["tile_edges"], DECODE))
+@pytest.mark.parametrize("case", unusual_but(["tile_edges"], DECODE))
 def test_decode(implementation, case):
     check(problem(**DECODE[case]))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), thorough_case(F32, (3, 1), 32)]
-)
+@pytest.mark.parametrize(("dtype", "heads", "head_dim"), [(BF16, (3, 1), 128), unusual_case(F32, (3, 1), 32)])
 def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, head_dim):
     q, *rest = problem([650, 83, 40, 7], 83, heads, 64, (head_dim, head_dim), dtype)
     q_lengths = [70, 83, 1, 0]
@@ -45,18 +43,18 @@ def test_mixed_batch_of_prefill_decode_and_idle(implementation, dtype, heads, he
 
 
 @pytest.mark.kernel
-@pytest.mark.slow
+@in_ci
 def test_the_gpu_kernel_without_overlap():
     with running("gpu"), jaxops.use_implementation(jaxops.Tuned("gpu", overlap=0)):
         check(problem([650], 40, (2, 1), 64))
 
 
-@pytest.mark.thorough
+@unusual
 def test_long_prefill(implementation):
     check(problem([1030], 1024, (2, 1), 128, (128, 128)), window=130, sinks=F32([1, -1]))
 
 
-@pytest.mark.thorough
+@unusual
 def test_a_short_chunk_over_a_long_history(implementation):
     check(problem([1200], 40, (2, 1), 128), sinks=F32([3, 0]))
 
@@ -68,20 +66,20 @@ OPTIONS = {
 }
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("queries", [1, 35])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_options(implementation, option, queries):
     check(problem([400, 20, 0], queries, (4, 1), 64), **OPTIONS[option])
 
 
-@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), thorough_case(40, jax.numpy.float8_e5m2)])
+@pytest.mark.parametrize(("queries", "fp8"), [(1, FP8), unusual_case(40, jax.numpy.float8_e5m2)])
 def test_fp8_pages_with_scales(implementation, queries, fp8):
     args = problem([700, 33], queries, page_size=32, dims=(128, 128), kv_dtype=fp8)
     check(args, k_scale=F32([0.5, 1.5]), v_scale=0.25)
 
 
-@pytest.mark.thorough
+@unusual
 def test_float16_runs_or_is_refused_by_name(implementation):
     args = problem([150], 3, dtype=F16)
     if implementation == "tpu":
@@ -91,20 +89,20 @@ def test_float16_runs_or_is_refused_by_name(implementation):
         check(args)
 
 
-@pytest.mark.thorough
+@unusual
 def test_highest_precision_keeps_float32(implementation):
     with jax.default_matmul_precision("highest"):
         check(problem([100], 4, dtype=F32), tolerance=2e-6)
 
 
-@pytest.mark.parametrize("causal", [thorough_case(True), False])
+@pytest.mark.parametrize("causal", [unusual_case(True), False])
 def test_stale_rows_of_the_last_page_are_not_attended(implementation, causal):
     v = F32([1, 3, np.nan, np.inf]).reshape(1, 1, 4, 1)
     out = jaxops.paged_attention(np.zeros((1, 1, 1, 1), F32), v, v, [[0]], [2], causal=causal)
     assert_same(out.ravel(), [2])
 
 
-@pytest.mark.parametrize("kv_dtype", [BF16, thorough_case(FP8)])
+@pytest.mark.parametrize("kv_dtype", [BF16, unusual_case(FP8)])
 def test_missing_pages_are_not_attended(implementation, kv_dtype):
     q, k, v, table, _ = problem([300, 40, 20], 2, (2, 1), kv_dtype=kv_dtype)
     for b, entry, missing in ((0, 1, -1), (0, 11, len(k)), (1, 2, -5), (2, 0, 2**31 - 1), (2, 1, -1)):
@@ -113,7 +111,7 @@ def test_missing_pages_are_not_attended(implementation, kv_dtype):
     check((q, k, v, table, np.array([300, 10**6, 20])))
 
 
-@pytest.mark.thorough
+@unusual
 def test_tokens_behind_the_window_may_be_stale_or_given_back(implementation):
     q, k, v, table, lengths = problem([300], 2)
     k[table[0, :17]] = v[table[0, :17]] = np.nan
@@ -136,13 +134,13 @@ def test_the_time_of_a_small_window_does_not_grow_with_the_sequence(implementati
     assert seconds(32 * 1024) < 5 * seconds(1024)
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("scale", [40.0, 3e12, 0.0])
 def test_logits_of_any_size_do_not_overflow(implementation, scale):
     check(problem([300], 1, dtype=BF16), scale=scale)
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("size", [2.0**60, 2.0**-60])
 def test_queries_past_the_range_of_float16_meet_fp8_pages(implementation, size):
     q, *rest = problem([300], 1, dims=(96, 96), kv_dtype=FP8)
@@ -150,7 +148,7 @@ def test_queries_past_the_range_of_float16_meet_fp8_pages(implementation, size):
     check((q, *rest), scale=0.1 / size)
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("options", [{"causal": False}, {"window": 9, "sinks": F32([0, 1, 2, 3])}])
 def test_packed_queries_match_padded_ones(implementation, options):
     q_lengths = [1, 40, 0, 3]
@@ -165,7 +163,7 @@ def test_packed_queries_match_padded_ones(implementation, options):
     assert_close(got, [pack(x) for x in want], BF16)
 
 
-@pytest.mark.thorough
+@unusual
 def test_a_traced_layer_is_read(implementation):
     q, k, v, table, lengths = problem([50, 20])
     stacks = [np.stack([np.full_like(x, np.nan), x]) for x in (k, v)]
@@ -176,7 +174,7 @@ def test_a_traced_layer_is_read(implementation):
     assert_same(attend(2)[0], np.zeros(q.shape))
 
 
-@pytest.mark.thorough
+@unusual
 def test_repeat_runs_give_the_same_bits(implementation):
     args = problem([700, 9], heads=(2, 1), page_size=128)
     assert_same(jaxops.paged_attention(*args), jaxops.paged_attention(*args))
@@ -188,7 +186,7 @@ def test_the_gradient_is_refused(implementation):
         jax.grad(lambda q: jaxops.paged_attention(q, *rest).sum())(q)
 
 
-@pytest.mark.thorough
+@unusual
 def test_generated_problems(for_examples):
     @for_examples
     def _(data):
@@ -204,7 +202,7 @@ def test_generated_problems(for_examples):
         check(args, q_lengths=q_lengths, window=window)
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.kernel
 def test_decode_agrees_with_jaxs_own_tpu_kernel():
     q, k, v, table, lengths = problem([200, 77], heads=(16, 2), dims=(128, 128))

@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from tests.support import oracle
 from tests.support.implementations import running
-from tests.support.marks import thorough_but
+from tests.support.marks import unusual, unusual_but
 from tests.support.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 
 # heads, page size, head size, type
@@ -22,7 +22,7 @@ POOLS = {
 
 @pytest.mark.parametrize(
     ("pool", "layout"),
-    thorough_but(
+    unusual_but(
         [("usual", "BSGD"), ("odd", "BGDS")],
         [*((pool, layout) for pool in POOLS for layout in ("BSGD", "BGDS")), ("usual", "BGSD")],
     ),
@@ -50,7 +50,7 @@ def test_load_gives_zeros_for_missing_pages_and_clamps_lengths(implementation):
     )
 
 
-@pytest.mark.thorough
+@unusual
 def test_load_from_a_packed_table(implementation):
     pages, rows, lengths = normal(0, (7, 2, 8, 16)), [[4, 0, 6], [], [2], [5, 1]], [20, 3, 12, 16]
     got = jaxops.paged_cache_load(
@@ -59,7 +59,7 @@ def test_load_from_a_packed_table(implementation):
     assert_same(got, oracle.paged_cache_load(pages, rows, lengths, 19))
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize(("dtype", "layout"), [(None, "BSGD"), (BF16, "BGDS")])
 def test_load_scales_each_head(implementation, dtype, layout):
     pages, table = make_pages([70, 9], 2, 32, 64, FP8)
@@ -69,14 +69,14 @@ def test_load_scales_each_head(implementation, dtype, layout):
     assert_same(got, oracle.paged_cache_load(real, table, [70, 9], 128, layout))
 
 
-@pytest.mark.thorough
+@unusual
 def test_load_into_fp8_saturates(implementation):
     pages = F32([1000, -1000, 3]).reshape(1, 1, 3, 1)
     assert_same(jaxops.paged_cache_load(pages, [[0]], [3], dtype=FP8).ravel(), [448, -448, 3])
 
 
 @pytest.mark.parametrize(
-    ("pool", "rows"), thorough_but([("usual", 37)], [("usual", 1), *((pool, 37) for pool in POOLS)])
+    ("pool", "rows"), unusual_but([("usual", 37)], [("usual", 1), *((pool, 37) for pool in POOLS)])
 )
 def test_store_writes_its_rows_and_no_others(implementation, pool, rows):
     heads, page_size, head_dim, dtype = POOLS[pool]
@@ -111,7 +111,7 @@ def test_sequences_can_write_side_by_side_in_one_page(implementation):
     assert_same(got, oracle.paged_cache_store(pages, table, update, [0, 1, 2]))
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.kernel
 def test_a_batch_too_large_for_a_tpus_scalar_memory_takes_several_launches(monkeypatch):
     pages, update = normal(0, (35, 1, 8, 128)), normal(1, (35, 1, 1, 128))
@@ -125,7 +125,7 @@ def test_a_batch_too_large_for_a_tpus_scalar_memory_takes_several_launches(monke
     assert_same(loaded, oracle.paged_cache_load(stored, table[:3], [8, 8, 3], 8))
 
 
-@pytest.mark.thorough
+@unusual
 def test_store_of_packed_rows(implementation):
     pages, update = normal(0, (8, 2, 16, 64), BF16), normal(1, (30, 2, 64), BF16)
     table, offsets, steps = np.arange(8)[::-1].reshape(4, 2), [2, 3, 3, 25, 27], [31, 4, 9, 15]
@@ -161,7 +161,7 @@ def test_a_traced_layer_is_stored_and_loaded(implementation):
     assert_same(loaded, np.zeros(loaded.shape))
 
 
-@pytest.mark.thorough
+@unusual
 def test_gradients_reach_only_live_tokens(implementation):
     pages, update, table = np.full((3, 1, 4, 2), np.nan, F32), normal(0, (1, 6, 1, 2)), [[2, 0]]
 
@@ -174,7 +174,7 @@ def test_gradients_reach_only_live_tokens(implementation):
     assert_same(d_update, 2 * update * (np.arange(6) < 5).reshape(1, 6, 1, 1))
 
 
-@pytest.mark.thorough
+@unusual
 def test_generated_stores_and_loads(for_examples):
     @for_examples
     def _(data):

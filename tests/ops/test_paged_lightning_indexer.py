@@ -7,15 +7,15 @@ import jaxops
 from jaxops._core.pool import as_pool
 from tests.support import indexer_oracle as oracle
 from tests.support.indexer_oracle import assert_selects, grid, operands
+from tests.support.marks import unusual
 from tests.support.oracle import BF16, F32, FP8, paginate
 
 pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
-thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
     ("page_size", "dim", "dtype"),
-    [(16, 64, BF16), pytest.param(5, 20, F32, marks=thorough), pytest.param(128, 128, FP8, marks=thorough)],
+    [(16, 64, BF16), pytest.param(5, 20, F32, marks=unusual), pytest.param(128, 128, FP8, marks=unusual)],
 )
 def test_missing_pages_and_stale_tails_are_never_selected(implementation, page_size, dim, dtype):
     width = -(-330 // page_size)
@@ -38,7 +38,7 @@ def test_missing_pages_and_stale_tails_are_never_selected(implementation, page_s
     assert_selects(got, expected)
 
 
-@thorough
+@unusual
 def test_chunked_prefill_and_decode_select_what_one_call_selects(implementation):
     q, k, weights = operands(1, 12, 12, 4, 32, BF16)
     scale = grid(np.random.default_rng(1), F32, 1, 12)

@@ -7,12 +7,12 @@ import jaxops
 from jaxops._core.pool import as_pool
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import assert_near, grid
+from tests.support.marks import unusual, usual_on
 from tests.support.oracle import BF16, F32, FP8, f64, normal, paginate
 from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
 
 pytestmark = [pytest.mark.has_cpu_kernel, pytest.mark.has_portable_kernel]
-thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
@@ -20,13 +20,13 @@ thorough = pytest.mark.thorough
     [
         ((4, 2), (64, 64), 16, BF16, FP8, False),
         # A GPU converts these pages in a ring of their own.
-        pytest.param((2, 2), (64, 64), 16, F32, FP8, False, marks=thorough(keep=["gpu"])),
-        pytest.param((8, 2), (128, 128), 16, BF16, BF16, False, marks=thorough),
-        pytest.param((72, 1), (576, 512), 8, BF16, BF16, True, marks=thorough),
-        pytest.param((8, 1), (576, 512), 8, BF16, FP8, True, marks=thorough),
-        pytest.param((9, 3), (64, 32), 32, F32, F32, False, marks=thorough),
-        pytest.param((3, 3), (20, 7), 5, F32, BF16, False, marks=thorough),
-        pytest.param((2, 1), (32, 16), 32, F32, F32, True, marks=thorough),
+        pytest.param((2, 2), (64, 64), 16, F32, FP8, False, marks=usual_on("gpu")),
+        pytest.param((8, 2), (128, 128), 16, BF16, BF16, False, marks=unusual),
+        pytest.param((72, 1), (576, 512), 8, BF16, BF16, True, marks=unusual),
+        pytest.param((8, 1), (576, 512), 8, BF16, FP8, True, marks=unusual),
+        pytest.param((9, 3), (64, 32), 32, F32, F32, False, marks=unusual),
+        pytest.param((3, 3), (20, 7), 5, F32, BF16, False, marks=unusual),
+        pytest.param((2, 1), (32, 16), 32, F32, F32, True, marks=unusual),
     ],
 )
 def test_missing_pages_and_stale_tails_are_empty_slots(
@@ -61,7 +61,7 @@ def test_missing_pages_and_stale_tails_are_empty_slots(
     np.testing.assert_allclose(lse, expected[1], atol=1e-4)
 
 
-@thorough
+@unusual
 def test_pages_that_are_folded_for_a_tpu_are_read(implementation):
     q, k, v, indices = operands(1, 2, 32, 9, dims=(32, 64))
     pools = (as_pool(jnp.asarray(x.swapaxes(1, 2))) for x in (k, v))
@@ -71,7 +71,7 @@ def test_pages_that_are_folded_for_a_tpu_are_read(implementation):
     assert_near([got], oracle.sparse_attention(q, k, v, indices)[:1], 1e-4)
 
 
-@thorough
+@unusual
 def test_a_decode_step_is_the_last_row_of_the_full_call(implementation):
     (q, k, v, _), rng = operands(1, 11, 11, 1, dims=(32, 32)), np.random.default_rng(0)
     index_q, index_k, weights = (

@@ -8,6 +8,7 @@ from tests.support import indexer_oracle, sparse_oracle
 from tests.support.indexer_checks import check_selection
 from tests.support.indexer_oracle import assert_near, assert_selects, operands
 from tests.support.losses import dense, warmup_operands
+from tests.support.marks import unusual, usual_on
 
 pytestmark = pytest.mark.has_portable_kernel
 
@@ -24,13 +25,13 @@ def test_the_indexer_takes_queries_anywhere_over_compressed_keys(implementation)
     check_selection(*operands(2, 9, 150), 7, **scattered_masks(9, 150))
 
 
-@pytest.mark.thorough(keep=["reference", "xla", "tpu"])
+@usual_on("reference", "xla", "tpu")
 def test_the_warm_up_takes_queries_anywhere_over_compressed_keys(implementation):
     args, masks = warmup_operands(2, 9, 70), scattered_masks(9, 70)
     assert_near(dense(*args, **masks), sparse_oracle.indexer_warmup_loss(*args, **masks), 1e-4)
 
 
-@pytest.mark.thorough
+@unusual
 def test_any_order_of_queries_gives_what_the_plain_one_does(implementation):
     index_q, index_k, weights, q, k, dloss = args = warmup_operands(1, 136, 136)
     order = jaxops.balanced_order(136, 4)

@@ -7,9 +7,9 @@ import pytest
 import jaxops
 from tests.support.devices import A100, H100, V5E, on
 from tests.support.implementations import running, skip_if_jax_is_too_old_for
+from tests.support.marks import unusual
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
 
-thorough = pytest.mark.thorough
 INT8 = np.int8
 
 
@@ -73,11 +73,11 @@ def check(shape, dtype, out, form):
         ((7168,), BF16, FP8, "add"),
         ((2, 16_424), BF16, FP8, "add float32 dynamic"),
         ((70, 83), F32, FP8, "plain"),
-        pytest.param((33, 32_768), BF16, INT8, "channels", marks=thorough),
-        pytest.param((5, 2880), BF16, INT8, "add channels", marks=thorough),
-        pytest.param((16, 3, 128), F32, FP8, "dynamic", marks=thorough),
-        pytest.param((2100, 2), BF16, INT8, "dynamic plain", marks=thorough),
-        pytest.param((1, 1), F32, FP8, "add dynamic", marks=thorough),
+        pytest.param((33, 32_768), BF16, INT8, "channels", marks=unusual),
+        pytest.param((5, 2880), BF16, INT8, "add channels", marks=unusual),
+        pytest.param((16, 3, 128), F32, FP8, "dynamic", marks=unusual),
+        pytest.param((2100, 2), BF16, INT8, "dynamic plain", marks=unusual),
+        pytest.param((1, 1), F32, FP8, "add dynamic", marks=unusual),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
@@ -98,7 +98,7 @@ def test_a_cpu_holds_no_wide_copy_of_a_large_input_or_of_its_fp8_result():
         assert fn.lower(x).compile().memory_analysis().temp_size_in_bytes < 1.5 * x.size
 
 
-@thorough
+@unusual
 def test_the_worked_example(implementation):
     got = jaxops.quant_rms_norm([3.0, 4.0] * 4, [1] * 8, [0] * 8, 0.1, 2)
     assert_same(got, [10, 13] * 4)
@@ -173,14 +173,14 @@ def test_empty_arrays(implementation, shape):
     assert (np.asarray(scale) > 0).all()
 
 
-@thorough
+@unusual
 def test_jit_and_vmap_with_a_traced_eps(implementation):
     x, gamma, eps = normal(0, (2, 3, 16)), normal(1, 16), F32([0.5, 2])
     fn = jax.vmap(lambda x, eps: jaxops.quant_rms_norm(x, gamma, None, 0.03125, None, eps=eps))
     assert_rounds(jax.jit(fn)(x, eps), normalized(x, gamma, eps=eps[:, None, None]) * 32, INT8)
 
 
-@thorough
+@unusual
 def test_the_scale_and_the_sum_have_derivatives(implementation):
     x, gamma, direction = normal(0, (2, 16)), normal(1, 16), normal(2, (2, 16))
 

@@ -11,7 +11,7 @@ from tests.support import range_oracle as oracle
 from tests.support.devices import as_on_a_gpu
 from tests.support.indexer_oracle import assert_near
 from tests.support.key_offsets import assert_within_2_percent, with_offset
-from tests.support.marks import thorough_but
+from tests.support.marks import in_ci, unusual, unusual_but
 from tests.support.operator_table import only_xla
 from tests.support.oracle import BF16, F16, F32, normal
 from tests.support.range_checks import assert_agrees, cotangents, run
@@ -28,14 +28,14 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", thorough_but(["latent"], FORMS))
+@pytest.mark.parametrize("form", unusual_but(["latent"], FORMS))
 def test_each_form_of_heads(implementation, form):
     q, k, v = oracle.operands(1, 70, 150, **FORMS[form])
     assert_agrees(q, k, v, sinks=normal(6, q.shape[2]) if form != "grouped" else None)
 
 
 @pytest.mark.shipped
-@pytest.mark.slow
+@in_ci
 def test_many_tiles_at_the_shipped_sizes(implementation):
     assert_agrees(*oracle.operands(1, 260, 530, (2, 1), (64, 64), BF16), window=150)
 
@@ -54,7 +54,7 @@ MASKS = {
 }
 
 
-@pytest.mark.parametrize("mask", thorough_but(["any-ranges"], MASKS))
+@pytest.mark.parametrize("mask", unusual_but(["any-ranges"], MASKS))
 def test_each_mask_with_nan_in_all_that_it_hides(implementation, mask):
     q, k, v = oracle.operands(2, QUERIES, KEYS, (2, 1))
     dout, _ = cotangents(q, v)
@@ -71,18 +71,18 @@ def test_xla_in_small_tiles_that_overlap(implementation, mask):
     assert_agrees(q, k, v, sinks=normal(6, 4), implementation=small, **MASKS[mask])
 
 
-@pytest.mark.thorough
+@unusual
 def test_the_order_of_sums_may_be_left_open(implementation):
     assert_agrees(*oracle.operands(1, 70, 150, **FORMS["grouped"]), deterministic=False)
 
 
-@pytest.mark.thorough
+@unusual
 def test_mixed_types(implementation):
     q, k, v = oracle.operands(1, 9, 21)
     assert_agrees(q, k.astype(BF16), v.astype(F16))
 
 
-@pytest.mark.thorough
+@unusual
 def test_extreme_sinks_and_a_negative_scale(implementation):
     q, k, v = oracle.operands(1, 9, 7)  # The first two queries see nothing.
     sinks = np.float32([-np.inf, -3e38, 3e38, 0])
@@ -99,7 +99,7 @@ def check_offsets(q_offset, k_offset, v_offset):
     assert_within_2_percent(run(*args)[2:], oracle.range_attention(*args)[2:])
 
 
-@pytest.mark.slow
+@in_ci
 def test_16_bit_gradients_stay_exact_beside_large_offsets(implementation):
     check_offsets(0, 40, 0)
     # The GPU kernels correct `delta` in `dq` along a typical key, which is not the weights' mean key.
@@ -129,7 +129,7 @@ def test_the_scales_gradient_is_the_slope(implementation):
     np.testing.assert_allclose(backward((dout, dlse))[0], (loss(0.30001) - loss(0.29999)) / 2e-5, rtol=1e-4)
 
 
-@pytest.mark.thorough
+@unusual
 def test_it_equals_dot_product_attention(implementation):
     q, k, v = oracle.operands(2, 40, 40, dims=(32, 32))
     lengths, dout = np.int32([40, 23]), cotangents(q, v)[0]
@@ -147,7 +147,7 @@ def test_it_equals_dot_product_attention(implementation):
     )
 
 
-@pytest.mark.thorough
+@unusual
 def test_any_order_of_queries_equals_the_plain_one(for_examples):
     q, k, v = oracle.operands(1, 70, 23, (2, 1))
     dout, dlse = cotangents(q, v)

@@ -7,23 +7,23 @@ from hypothesis import strategies as st
 import jaxops
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import DEEPSEEK, assert_near
+from tests.support.marks import unusual, usual_on
 from tests.support.oracle import BF16, F16, F32, f64, normal
 from tests.support.sparse_checks import assert_agrees, run, tile
 from tests.support.sparse_oracle import operands
 
 pytestmark = pytest.mark.has_portable_kernel
-thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
     ("heads", "dims", "dtype", "latent"),
     [
         ((6, 2), (64, 64), F32, False),
-        pytest.param((72, 1), (576, 512), BF16, True, marks=thorough(keep=["xla", "gpu", "tpu"])),
-        pytest.param((3, 3), (20, 36), F32, False, marks=thorough),
-        pytest.param((4, 2), (96, 40), F32, True, marks=thorough),
-        pytest.param((16, 2), (192, 128), BF16, False, marks=thorough),
-        pytest.param((4, 2), (256, 256), BF16, False, marks=thorough),
+        pytest.param((72, 1), (576, 512), BF16, True, marks=usual_on("xla", "gpu", "tpu")),
+        pytest.param((3, 3), (20, 36), F32, False, marks=unusual),
+        pytest.param((4, 2), (96, 40), F32, True, marks=unusual),
+        pytest.param((16, 2), (192, 128), BF16, False, marks=unusual),
+        pytest.param((4, 2), (256, 256), BF16, False, marks=unusual),
     ],
 )
 def test_forward_and_backward_with_sinks_repeats_and_empty_tiles(implementation, heads, dims, dtype, latent):
@@ -40,7 +40,7 @@ def test_a_tpu_moves_rows_either_way_for_several_sequences(kernel, resident):
         assert_agrees(*operands(2, 2, 11, 11))
 
 
-@thorough
+@unusual
 def test_float16_and_mixed_types(implementation):
     q, k, v, indices = operands(2, 2, 9, 5, dtype=F16)
     if implementation == "tpu":
@@ -51,7 +51,7 @@ def test_float16_and_mixed_types(implementation):
     assert_agrees(q.astype(F32), k.astype(BF16), v.astype(BF16), indices, deterministic=False)
 
 
-@thorough
+@unusual
 def test_any_sizes(for_examples):
     def check(data):
         batch, queries, keys, slots, groups, ratio = (
@@ -67,14 +67,14 @@ def test_any_sizes(for_examples):
     for_examples(check)
 
 
-@thorough
+@unusual
 def test_matches_deepseek_v32(implementation):
     q, k, v, dout = (DEEPSEEK[f"attn_{name}"] for name in ("q", "k", "v", "dout"))
     out, _, *gradients = run(q, k, v, DEEPSEEK["indices"], dout, scale=DEEPSEEK["attn_scale"])
     assert_near([out, *gradients], [DEEPSEEK[f"attn_{name}"] for name in ("out", "dq", "dk", "dv")], 1e-4)
 
 
-@thorough
+@unusual
 def test_with_every_key_it_is_dense_attention(implementation):
     q, k, v, _ = operands(2, 7, 7, 1, dims=(16, 16))
     indices, dout = np.broadcast_to(np.where(np.tri(7, 9), np.arange(9), -1), (2, 7, 9)), normal(4, q.shape)
@@ -97,7 +97,7 @@ def test_empty_slots_and_rows_take_no_part_whatever_they_hold(implementation):
     np.testing.assert_allclose(lse, [[-np.inf, -np.inf], [20, -np.inf]], rtol=1e-6)
 
 
-@thorough
+@unusual
 def test_two_halves_merge_by_their_lse_to_the_whole_with_its_gradients(implementation):
     q, k, v, indices = operands(1, 2, 12, 10)
     dout = normal(4, (1, 2, 4, 16))
@@ -115,7 +115,7 @@ def test_two_halves_merge_by_their_lse_to_the_whole_with_its_gradients(implement
     assert_near([out, *backward(dout)], expected, 1e-4)
 
 
-@thorough
+@unusual
 def test_a_key_with_a_tiny_weight_keeps_the_precision_of_its_gradient(implementation):
     q, dout = np.ones((1, 1, 1, 1), BF16), np.full((1, 1, 1, 1), 3, BF16)
     k, v = (np.array(x, BF16).reshape(1, 2, 1, 1) for x in ([0, -40], [1, 5]))
@@ -123,7 +123,7 @@ def test_a_key_with_a_tiny_weight_keeps_the_precision_of_its_gradient(implementa
     np.testing.assert_allclose(f64([dk[0, 1], dv[0, 1]]).ravel(), np.exp(-40) * np.array([12, 3]), rtol=2e-2)
 
 
-@thorough
+@unusual
 def test_a_nan_in_a_selected_key_shows(implementation):
     q, k, v, _ = operands(1, 2, 4, 1)
     k[0, 1] = np.nan
@@ -132,7 +132,7 @@ def test_a_nan_in_a_selected_key_shows(implementation):
         assert np.isnan(x).any((0, 2, 3)).tolist() == spoiled
 
 
-@thorough
+@unusual
 def test_many_chunks_count_each_query_once_and_repeat_their_bits(implementation):
     sizes = {"gpu": (2, 7, 9, 5), "tpu": (2, 7, 9, 5)}.get(implementation, (2, 37, 50, 600))
     args = operands(*sizes)
@@ -142,7 +142,7 @@ def test_many_chunks_count_each_query_once_and_repeat_their_bits(implementation)
         np.testing.assert_array_equal(first, second)
 
 
-@thorough
+@unusual
 def test_the_scales_gradient_and_second_derivatives_follow_finite_differences(implementation):
     q, k, v, indices = operands(1, 2, 9, 6)
     dout, step = normal(4, (1, 2, 4, 16)), 1e-5

@@ -8,9 +8,8 @@ import pytest
 import jaxops
 from tests.support.devices import H100, V5E, on
 from tests.support.implementations import skip_if_jax_is_too_old_for
+from tests.support.marks import unusual
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
-
-thorough = pytest.mark.thorough
 
 
 def whole_numbers(shape, dtype, seed=0):
@@ -36,12 +35,12 @@ def assert_matches_numpy(x, axis, **options):
         ((2100, 328), 0, BF16),
         ((3, 5, 9, 130), (2, 0), np.int32),
         ((3, 7, 10, 136), (1, 3), np.int8),
-        pytest.param((136, 4096), None, BF16, marks=thorough),
-        pytest.param((1 << 15,), 0, np.uint8, marks=thorough),
-        pytest.param((2, 20_000), 0, BF16, marks=thorough),
-        pytest.param((70, 32, 256), 0, np.int16, marks=thorough),
-        pytest.param((9001, 3), 0, F32, marks=thorough),
-        pytest.param((2, 3, 4, 5, 6), (0, 2, 4), np.uint32, marks=thorough),
+        pytest.param((136, 4096), None, BF16, marks=unusual),
+        pytest.param((1 << 15,), 0, np.uint8, marks=unusual),
+        pytest.param((2, 20_000), 0, BF16, marks=unusual),
+        pytest.param((70, 32, 256), 0, np.int16, marks=unusual),
+        pytest.param((9001, 3), 0, F32, marks=unusual),
+        pytest.param((2, 3, 4, 5, 6), (0, 2, 4), np.uint32, marks=unusual),
     ],
 )
 def test_each_element_counts_once(implementation, shape, axis, dtype):
@@ -79,11 +78,11 @@ def test_partial_sums_between_blocks_keep_32_bits(implementation):
     ("x", "dtype", "want"),
     [
         (F32([1 + 2**-9, -1]), BF16, 0),
-        pytest.param(F32([1.75, 1.75, -0.5]), np.int32, 2, marks=thorough),
-        pytest.param(np.int32([100, 100, 256]), np.int8, -56, marks=thorough),
-        pytest.param(np.int32([257, -256]), BF16, 0, marks=thorough),
-        pytest.param(np.uint32([2**31, 2**31]), F32, 2**32, marks=thorough),
-        pytest.param(np.array([448, 448], FP8), F32, 896, marks=thorough),
+        pytest.param(F32([1.75, 1.75, -0.5]), np.int32, 2, marks=unusual),
+        pytest.param(np.int32([100, 100, 256]), np.int8, -56, marks=unusual),
+        pytest.param(np.int32([257, -256]), BF16, 0, marks=unusual),
+        pytest.param(np.uint32([2**31, 2**31]), F32, 2**32, marks=unusual),
+        pytest.param(np.array([448, 448], FP8), F32, 896, marks=unusual),
     ],
 )
 def test_the_input_is_cast_first(implementation, x, dtype, want):
@@ -117,13 +116,13 @@ def test_forward_and_reverse_derivatives(implementation):
     assert_same(jax.vjp(fn, x)[1](cotangent)[0], np.broadcast_to(cotangent[:, None], x.shape))
 
 
-@thorough
+@unusual
 def test_vmap(implementation):
     x = whole_numbers((6, 3, 40), F32)
     assert_same(jax.vmap(jax.vmap(jaxops.sum), 1)(x), f64(x).sum(2).T)
 
 
-@thorough
+@unusual
 def test_generated_shapes_axes_and_types(for_examples):
     @for_examples
     def _(data):

@@ -8,6 +8,7 @@ import pytest
 import jaxops
 from tests.support import indexer_oracle as oracle
 from tests.support.indexer_oracle import assert_selects, hard_rows
+from tests.support.marks import unusual
 
 pytestmark = pytest.mark.has_cpu_kernel
 
@@ -22,14 +23,14 @@ def test_ties_zeros_nans_and_neighbouring_floats_are_ordered_exactly(implementat
     )
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize(("width", "k"), [(2049, 100), (2100, 2047)])
 def test_unsorted_gives_the_same_entries_by_index(implementation, width, k):
     x = hard_rows(width)
     assert_selects(jaxops.top_k(x, k, sorted=False), oracle.top_k(x, k, in_order=False))
 
 
-@pytest.mark.thorough
+@unusual
 @pytest.mark.parametrize("k", [1, 129, 2177])
 def test_sorting_any_number_of_entries(implementation, k):
     x = hard_rows(5000)[[1, 3]]
@@ -54,7 +55,7 @@ def test_empty_sizes(implementation, shape, k):
     assert_selects(jaxops.top_k(np.ones(shape, np.float32), k), oracle.top_k(np.ones(shape), k))
 
 
-@pytest.mark.thorough
+@unusual
 def test_any_shape_and_type(implementation, for_examples):
     def check(data):
         shape = (*data.draw(st.lists(st.integers(1, 3), max_size=2)), data.draw(st.integers(1, 5000)))
@@ -75,7 +76,7 @@ def test_many_rows_with_a_large_k_on_a_cpu(in_order):
     assert_selects(got, oracle.top_k(x, 700, in_order))
 
 
-@pytest.mark.thorough
+@unusual
 def test_derivatives_follow_the_selected_entries_under_vmap(implementation):
     x = jnp.array([[1.0, 5.0, 3.0], [4.0, 4.0, 0.0]])
     factors = jnp.array([1.0, 10.0, 100.0, np.nan])

@@ -1,14 +1,24 @@
-"""Marks the cases that only `--thorough` runs on every implementation."""
+"""The usual ways to put a case in a later tier than `make test`. `tests/tiers.py` has the rules."""
 
 import pytest
 
+in_ci = pytest.mark.tier("ci")
+in_the_rest = pytest.mark.tier("rest")
+unusual = pytest.mark.tier("rest", xla="ci")
+"""For a further shape or option of an operator. Each takes seconds to compile, above all when interpreted."""
 
-def thorough_case(*values, **options):
-    return pytest.param(*values, marks=pytest.mark.thorough, **options)
+
+def usual_on(*implementations):
+    """In `make test` on these implementations, and in the rest on the others."""
+    return pytest.mark.tier("rest", **dict.fromkeys(implementations, "test"))
 
 
-def thorough_but(default, cases):
-    """The parameters for a table of cases, of which all are `thorough` but those in `default`."""
-    assert set(default) <= set(cases)
+def unusual_case(*values, **options):
+    return pytest.param(*values, marks=unusual, **options)
+
+
+def unusual_but(usual, cases):
+    """The parameters for a table of cases, of which all are `unusual` but those in `usual`."""
+    assert set(usual) <= set(cases)
     wrapped = {case: case if isinstance(case, tuple) else (case,) for case in cases}
-    return [case if case in default else thorough_case(*values) for case, values in wrapped.items()]
+    return [case if case in usual else unusual_case(*values) for case, values in wrapped.items()]

@@ -11,6 +11,7 @@ import pytest
 
 import jaxops
 from jaxops import compat
+from tests.support.marks import usual_on
 from tests.support.oracle import f64
 
 SIZES = {"B": 2, "T": 4, "H": 4, "G": 2, "D": 32, "S": 64, "K": 3, "P": 17, "p": 8, "L": 2, "N": 2, "1": 1}
@@ -305,7 +306,7 @@ def each_operator(names=ALL, *, xla=ALL, gpu=(), tpu=()):
 
     def case(name):
         keep = [implementation for implementation, operators in default.items() if name in operators]
-        return pytest.param(name, marks=pytest.mark.thorough(keep=keep))
+        return pytest.param(name, marks=usual_on(*keep))
 
     return pytest.mark.parametrize("name", list(map(case, names)))
 

@@ -10,12 +10,13 @@ from jaxops._cli.bench import layer_memory
 from tests.support import sparse_oracle
 from tests.support.indexer_oracle import assert_near
 from tests.support.losses import dense, warmup_operands
+from tests.support.marks import in_ci, in_the_rest, usual_on
 from tests.support.meshes import make_mesh, place, sent, spec, specs
 from tests.support.operator_table import OPERATORS, assert_close, expected, expected_gradient
 from tests.support.oracle import normal
 
 pytestmark = [
-    pytest.mark.slow,
+    in_ci,
     pytest.mark.usefixtures("quick_compiles"),
     pytest.mark.filterwarnings("error::UserWarning"),
 ]
@@ -25,7 +26,6 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 MESHES = {"explicit": (EXPLICIT,), "auto": (AUTO,), "mixed": (EXPLICIT, AUTO), "mixed back": (AUTO, EXPLICIT)}
 BY_POSITION = {"B": "x", "T": "y", "S": "y"}
 TAKE_KEYS = [name for name, op in OPERATORS.items() if "k" in op.large]
-only_thorough = pytest.mark.thorough(keep=[])
 
 
 def compiled_on(mesh, fn, arguments, in_specs):
@@ -60,7 +60,7 @@ def layer(arguments, **masks):
     return (out**2).sum() + losses.sum()
 
 
-@pytest.mark.parametrize("types", ["explicit", "auto", pytest.param("mixed", marks=only_thorough)])
+@pytest.mark.parametrize("types", ["explicit", "auto", pytest.param("mixed", marks=in_the_rest)])
 def test_a_layer_gathers_each_array_of_keys_once_and_scatters_its_gradient(types):
     mesh, masks = make_mesh(*MESHES[types]), {"compression": 2, "q_positions": jaxops.balanced_order(16, 2)}
     arguments = (*warmup_operands(2, 16, 8, (2, 20), dim=12)[:5], normal(3, (2, 8, 2, 14)))
@@ -78,7 +78,7 @@ def test_a_layer_gathers_each_array_of_keys_once_and_scatters_its_gradient(types
     assert types == "mixed" or len(large) == len(wanted)  # There each call gathers for itself.
 
 
-@only_thorough
+@in_the_rest
 @pytest.mark.parametrize("types", MESHES)
 @pytest.mark.parametrize("name", TAKE_KEYS)
 def test_each_operator_by_position(implementation, name, types):
@@ -96,9 +96,9 @@ def test_each_operator_by_position(implementation, name, types):
     [
         ({"S": "y"}, False),
         ({"T": "x", "S": ("x", "y")}, True),
-        pytest.param({"T": "y", "S": ("x", "y")}, False, marks=only_thorough),
-        pytest.param({"T": ("y", "x"), "S": ("x", "y")}, True, marks=only_thorough),
-        pytest.param({"T": "x", "H": "y", "S": ("y", "x")}, True, marks=only_thorough),
+        pytest.param({"T": "y", "S": ("x", "y")}, False, marks=in_the_rest),
+        pytest.param({"T": ("y", "x"), "S": ("x", "y")}, True, marks=in_the_rest),
+        pytest.param({"T": "x", "H": "y", "S": ("y", "x")}, True, marks=in_the_rest),
     ],
     ids=str,
 )
@@ -120,9 +120,9 @@ def warm_up_on(mesh, in_specs, heads=(4, 2), lse=None):
 
 
 @pytest.mark.parametrize(
-    "types", ["explicit", "auto", "mixed", pytest.param("mixed back", marks=only_thorough)]
+    "types", ["explicit", "auto", "mixed", pytest.param("mixed back", marks=in_the_rest)]
 )
-@pytest.mark.thorough(keep=["reference", "xla"])
+@usual_on("reference", "xla")
 def test_the_warm_up_adds_up_shards_of_heads_and_gathers_no_queries(implementation, types):
     skip_what_cannot_be_interpreted(implementation, types)
     by_head = P(None, "x", "y")
@@ -146,9 +146,9 @@ EVERY_DEVICE = P(None, None, ("x", "y"))
             (4, 2),
             "explicit",
         ),  # Two key heads do not divide by four, so these are gathered.
-        pytest.param(EVERY_DEVICE, P(), (4, 2), "explicit", marks=only_thorough),
-        pytest.param(P(None, "x"), EVERY_DEVICE, (4, 4), "explicit", marks=only_thorough),
-        pytest.param(EVERY_DEVICE, EVERY_DEVICE, (4, 1), "mixed", marks=only_thorough),
+        pytest.param(EVERY_DEVICE, P(), (4, 2), "explicit", marks=in_the_rest),
+        pytest.param(P(None, "x"), EVERY_DEVICE, (4, 4), "explicit", marks=in_the_rest),
+        pytest.param(EVERY_DEVICE, EVERY_DEVICE, (4, 1), "mixed", marks=in_the_rest),
     ],
 )
 def test_the_warm_up_takes_any_sharding_of_heads_with_a_given_lse(indexer, q, heads, types):
@@ -159,7 +159,7 @@ def test_the_warm_up_takes_any_sharding_of_heads_with_a_given_lse(indexer, q, he
     )
 
 
-@only_thorough
+@in_the_rest
 @pytest.mark.parametrize("heads", [1, 2, 4, 8])
 def test_the_warm_up_at_128k_tokens_takes_at_most_3_gib_on_each_of_8_cpus(heads):
     build = layer_memory.warm_up_on_eight_cpus().contenders[f"jaxops, context {8 // heads} x heads {heads}"]

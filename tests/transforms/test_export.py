@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 import jaxops
 from tests.support import oracle
 from tests.support.devices import laid_out_for
-from tests.support.marks import thorough_case
+from tests.support.marks import unusual, unusual_case
 from tests.support.meshes import BY_HEAD, make_mesh, place, specs
 from tests.support.operator_table import (
     ALL,
@@ -36,7 +36,7 @@ def paged():
 
 @pytest.mark.parametrize(
     "create",
-    [paged, thorough_case(functools.partial(jaxops.KVCache.create, **CACHE))],
+    [paged, unusual_case(functools.partial(jaxops.KVCache.create, **CACHE))],
     ids=["paged", "contiguous"],
 )
 def test_a_step_that_takes_a_cache_is_serialised(create):
@@ -68,7 +68,7 @@ def test_a_call_on_automatic_axes_is_exported(implementation, name):
         assert_close(exported.call(arguments), expected(name))
 
 
-@pytest.mark.thorough
+@unusual
 def test_a_gradient_on_automatic_axes_is_exported():
     op, mesh = ALL["sparse_attention"], make_mesh(AxisType.Auto)
     with jax.set_mesh(mesh):

@@ -11,11 +11,12 @@ from jax.sharding import AxisType
 
 import jaxops
 from tests.support.implementations import skip_unless_on_a_cpu_with_its_kernels
+from tests.support.marks import in_ci
 from tests.support.meshes import BY_HEAD, BY_QUERY, make_mesh, place, sent, specs
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 from tests.support.oracle import assert_same, normal
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 P = jax.P
 HEADS, PAGE_HEADS = P(None, None, "y"), P(None, None, "y")
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+from tests.support.marks import in_ci
 from tests.support.meshes import BY_HEAD, BY_QUERY, make_mesh, place, sent, spec, specs
 from tests.support.operator_table import (
     ALL,
@@ -19,7 +20,7 @@ from tests.support.operator_table import (
     stack,
 )
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 
 BY_QUERIES = [name for name, op in ALL.items() if "T" in op.divides]
 # Every cache and every array of keys in the table is larger than this, even on one device.

@@ -8,11 +8,12 @@ from jax.sharding import AxisType
 import jaxops
 from tests.support.attention_checks import random_trees
 from tests.support.indexer_oracle import grid
+from tests.support.marks import in_ci
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.operator_table import assert_close, stack
 from tests.support.oracle import F32
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_compiles")]
+pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 
 
 def arguments(seed=0):

@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxops
 from tests.support.implementations import skip_if_jax_is_too_old_for
-from tests.support.marks import thorough_but
+from tests.support.marks import in_ci, unusual_but
 from tests.support.operator_table import (
     ALL,
     DIFFERENTIABLE,
@@ -77,7 +77,7 @@ def test_vmap_over_every_argument(implementation, name):
 
 
 @each_operator([name for name, op in ALL.items() if op.large], tpu=["paged_attention"], xla=OPERATORS)
-@pytest.mark.slow
+@in_ci
 def test_vmap_with_a_shared_cache(implementation, name):
     op = ALL[name]
     check_vmap(
@@ -86,14 +86,14 @@ def test_vmap_with_a_shared_cache(implementation, name):
 
 
 @each_operator(xla=["kv_cache_shift"])
-@pytest.mark.slow
+@in_ci
 def test_vmap_over_each_argument_alone(implementation, name):
     for argument in ALL[name].arrays:
         check_vmap(name, [argument])
 
 
 @each_operator(xla=["kv_cache_update", "paged_attention"])
-@pytest.mark.slow
+@in_ci
 def test_nested_vmap(implementation, name):
     op = ALL[name]
     calls, arguments, in_axes = mapped(op, [x for x in op.arrays if x not in op.large])
@@ -113,7 +113,7 @@ def test_scan(implementation, name):
 
 
 @each_operator(DIFFERENTIABLE, gpu=["kv_cache_shift"], tpu=["kv_cache_shift"], xla=OPERATORS)
-@pytest.mark.slow
+@in_ci
 def test_the_gradient_under_checkpoint_is_the_references(implementation, name):
     op = ALL[name]
     got = jax.jit(lambda arguments: op.gradient(arguments, jax.checkpoint(op)))(op.arguments())
@@ -121,7 +121,7 @@ def test_the_gradient_under_checkpoint_is_the_references(implementation, name):
 
 
 @each_operator(DIFFERENTIABLE, xla=["lightning_indexer", "sparse_attention"])
-@pytest.mark.slow
+@in_ci
 def test_gradients_for_each_example(implementation, name):
     op = ALL[name]
     got = jax.jit(jax.vmap(op.gradient))(stack([op.arguments(1), op.arguments()]))
@@ -143,7 +143,7 @@ def test_eval_shape(implementation, name):
 
 
 @each_operator(gpu=["paged_cache_load"], tpu=["paged_cache_load"], xla=OPERATORS)
-@pytest.mark.slow
+@in_ci
 def test_64_bit_mode_changes_nothing(implementation, name):
     op, want = ALL[name], expected(name)
     wide = {
@@ -154,7 +154,7 @@ def test_64_bit_mode_changes_nothing(implementation, name):
 
 
 @each_operator(xla=OPERATORS)
-@pytest.mark.slow
+@in_ci
 def test_transformations_stack_in_64_bit_mode(implementation, name):
     op = ALL[name]
     fn = op.gradient if name in DIFFERENTIABLE else op
@@ -185,12 +185,12 @@ def test_an_exported_call_gives_the_same(implementation, name):
 @pytest.mark.kernel
 @pytest.mark.parametrize(
     ("chip", "name"),
-    thorough_but(
+    unusual_but(
         [("gpu", "paged_cache_store"), ("tpu", "paged_cache_store"), ("tpu", "lightning_indexer")],
         list(itertools.product(CHIPS, OPERATORS)),
     ),
 )
-@pytest.mark.slow
+@in_ci
 def test_a_kernel_is_exported_for_a_chip_that_is_not_there(chip, name):
     skip_if_jax_is_too_old_for(chip)
     kind, platform = CHIPS[chip]

@@ -55,7 +55,7 @@ class Card:
         return self.shared_bytes - (3 << 10)
 
     def blocks_that_fit(self, block_bytes: int) -> int:
-        """Returns how many blocks that ask for this much an SM's shared memory holds, as the driver counts."""
+        """Returns how many blocks of this size an SM's shared memory holds, as the driver counts it."""
         taken = round_up(block_bytes + _STATIC_BYTES, _BLOCK_GRAIN) + _RESERVED_BYTES
         return (self.shared_bytes + _RESERVED_BYTES) // taken
 

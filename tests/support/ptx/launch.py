@@ -1,8 +1,10 @@
 """Makes GPU kernels run as compiled PTX on `machine`, inside programs that otherwise run on the CPU."""
 
 import contextlib
+import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from unittest import mock
 
 import jax
@@ -58,53 +60,88 @@ def parameters(ptx):
     return [loaded[register] for register in re.findall(r"// buffer (%\w+)", ptx)]
 
 
-def emulated_kernel(gpu, body, *, out_type=(), scratch_types=(), grid, **options):
-    def run(*args):
-        (leaves, tree), (outputs, out_tree), watcher = (
-            jax.tree.flatten(args),
-            jax.tree.flatten(out_type),
-            Watcher(),
-        )
-        refs = [x for x in leaves if isinstance(jax.typeof(x), jax.ref.AbstractRef)]
-        arrays = leaves[: len(leaves) - len(refs)]
-        # For the compiler, the refs that a kernel updates in place, which come last, are results.
-        results = [Spec(x.shape, x.dtype) for x in (*refs, *outputs)]
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A kernel as it was traced. Its buffers are its inputs, what it updates in place, and its outputs."""
 
-        def mentioning(*given):
-            buffers, scratch = given[: len(arrays) + len(results)], given[len(arrays) + len(results) :]
-            for buffer in buffers:
+    gpu: str
+    body: Callable
+    options: dict
+    operands: jax.tree_util.PyTreeDef
+    inputs: list[Spec]
+    updated: list[Spec]
+
+    @property
+    def name(self):
+        return self.options["kernel_name"]
+
+    @property
+    def outputs(self):
+        return jax.tree.leaves(self.options["out_type"])
+
+    @property
+    def results(self):
+        """For the compiler, what a kernel updates in place is a result."""
+        return [Spec(x.shape, x.dtype) for x in (*self.updated, *self.outputs)]
+
+    def as_outputs(self, leaves):
+        return jax.tree.unflatten(jax.tree.structure(self.options["out_type"]), leaves)
+
+    def compile(self):
+        """Traces the body anew. Returns a function from the operands' values to the results'."""
+        watcher, given, count = Watcher(), self.operands.num_leaves, len(self.inputs) + len(self.results)
+
+        def mentioning(*refs):
+            for buffer in refs[:count]:
                 watcher.mention(buffer)
-            written = jax.tree.unflatten(out_tree, buffers[len(leaves) :])
+            written = self.as_outputs(refs[given:count])
             written = written if isinstance(written, tuple | list) else [written]
-            body(*jax.tree.unflatten(tree, buffers[: len(leaves)]), *written, *scratch)
+            self.body(*self.operands.unflatten(refs[:given]), *written, *refs[count:])
 
-        kernel = _kernel(mentioning, out_type=results, scratch_types=scratch_types, grid=grid, **options)
+        kernel = _kernel(mentioning, **self.options | {"out_type": self.results})
+        case = Case(lambda *x: lowered_for(GPUS[self.gpu][1], kernel)(*x), lambda _: self.inputs)
         describe = functools.partialmethod(lambda *args, **options: watcher.describe(*args, **options))
         with mock.patch.object(launch_context.LaunchContext, "_get_tma_desc", describe):
-            ptx = ptx_of(gpu, Case(lambda *x: lowered_for(GPUS[gpu][1], kernel)(*x), lambda _: arrays))
+            ptx = ptx_of(self.gpu, case)
 
-        def on_host(*given):
-            buffers = [np.array(x) for x in given] + [np.full(x.shape, 123, x.dtype) for x in outputs]
-            named = list(zip(parameters(ptx), buffers, strict=True))
-            execute(ptx, dict(named[: len(arrays)]), dict(named[len(arrays) :]), watcher.tensor_maps, *grid)
-            return buffers[len(arrays) :]
+        def run(*operands):
+            buffers = [np.array(x) for x in operands] + [np.full(x.shape, 123, x.dtype) for x in self.outputs]
+            named, first = list(zip(parameters(ptx), buffers, strict=True)), len(self.inputs)
+            execute(ptx, dict(named[:first]), dict(named[first:]), watcher.tensor_maps, *self.options["grid"])
+            return buffers[first:]
 
-        found = jax.pure_callback(
-            on_host, results, *arrays, *(ref[...] for ref in refs), vmap_method="sequential"
+        return run
+
+
+def emulated_kernel(gpu, on_launch, body, **options):
+    def call(*args):
+        leaves, tree = jax.tree.flatten(args)
+        refs = [x for x in leaves if isinstance(jax.typeof(x), jax.ref.AbstractRef)]
+        arrays = leaves[: len(leaves) - len(refs)]
+        kernel = Kernel(
+            gpu, body, options, tree, *([Spec(x.shape, x.dtype) for x in xs] for xs in (arrays, refs))
         )
+        run = kernel.compile()
+
+        def on_host(*operands):
+            on_launch(kernel, operands)
+            return run(*operands)
+
+        values = (*arrays, *(ref[...] for ref in refs))
+        found = jax.pure_callback(on_host, kernel.results, *values, vmap_method="sequential")
         for ref, value in zip(refs, found, strict=False):
             ref[...] = value
-        return jax.tree.unflatten(out_tree, found[len(refs) :])
+        return kernel.as_outputs(found[len(refs) :])
 
-    return run
+    return call
 
 
 @contextlib.contextmanager
-def as_ptx(gpu="h100"):
-    """The device seems to be this GPU."""
-    target = Target("gpu", GPUS[gpu][0], cores=4)  # With few multiprocessors, few blocks fill the GPU.
+def as_ptx(gpu="h100", multiprocessors=4, on_launch=lambda kernel, operands: None):
+    """The device seems to be this GPU. With few multiprocessors, few blocks fill it."""
+    target = Target("gpu", GPUS[gpu][0], cores=multiprocessors)
     with (
-        mock.patch.object(plgpu, "kernel", functools.partial(emulated_kernel, gpu)),
+        mock.patch.object(plgpu, "kernel", functools.partial(emulated_kernel, gpu, on_launch)),
         mock.patch.object(choice, "find_target", lambda _: target),
     ):
         yield

@@ -27,7 +27,7 @@ def cells_of(addresses, size):
 
 
 class SharedHistory:
-    """Each cell's last write, and each warp's last access to it of the kinds that several may make at once."""
+    """Each cell's last write, and each warp's last access of the kinds that several may make at once."""
 
     def __init__(self, size, warps):
         cells = size // CELL

@@ -1,20 +1,19 @@
-"""A Flax NNX block of sparse attention takes the same Optax step on a mesh as on one device."""
+"""A Flax NNX block of sparse attention takes the same Optax step on a mesh as on one device.
+
+Flax uses jax's internals and lags behind its newest release, so this folder runs with the pinned jax.
+"""
 
 import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType
 
 import jaxops
 from tests.support.meshes import make_mesh
 from tests.support.operator_table import assert_close
 from tests.support.oracle import normal
-
-# Flax uses jax's internals, and can lag behind its newest release. With the older ones this never skips.
-if jax.__version_info__ >= (0, 12, 2):
-    pytest.importorskip("flax.nnx", exc_type=ImportError)
-from flax import nnx
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 P = jax.P

@@ -1,0 +1,252 @@
+"""Calls that take every GPU kernel through each of its plans, on the PTX machine, and check the results.
+
+Their sizes wrap each ring of tiles, so that every barrier has something to protect.
+"""
+
+import functools
+
+import jax
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import jaxops
+from jaxops._core.args.attention import Masking
+from jaxops._core.pool import PageLayout
+from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.attention import plan
+from jaxops.pallas_kernels.gpu.attention.splits import find_share
+from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
+from tests.support import (
+    attention_checks,
+    key_offsets,
+    losses,
+    range_checks,
+    range_oracle,
+    sparse_checks,
+    sparse_oracle,
+)
+from tests.support import indexer_oracle as oracle
+from tests.support.indexer_oracle import hard_rows, operands
+from tests.support.oracle import BF16, F32, FP8, f64, normal
+from tests.support.ptx.launch import as_ptx
+
+HOPPER, AMPERE, IN_99_KIB = "h100", "a100", "rtx4090"
+SCENARIOS = {}
+"""By `card/name`."""
+
+
+def scenario(name, *cards, **arguments):
+    """Registers a function for these cards, or else for Hopper."""
+
+    def register(check):
+        for card in cards or [HOPPER]:
+            SCENARIOS[f"{card}/{name}"] = functools.partial(on_the_machine, card, check, arguments)
+        return check
+
+    return register
+
+
+def on_the_machine(card, check, arguments, **options):
+    with as_ptx(card, **options), jaxops.use_implementation("gpu"):
+        check(**arguments)
+
+
+@scenario("top_k on four warpgroups", width=8300)
+@scenario("top_k of ties, NaNs and negative values", width=2100)
+def hard_top_k(width):
+    x = hard_rows(width)[[2, 3, 4]]
+    oracle.assert_selects(jaxops.top_k(x, 600), oracle.top_k(x, 600))
+
+
+@scenario("top_k in two launches")
+def top_k_in_two_launches():
+    x = np.random.default_rng(0).standard_normal((1, 20500)).astype(BF16)
+    select = functools.partial(
+        jaxops.top_k, k=100, sorted=False, implementation=jaxops.Tuned("gpu", warpgroups=2)
+    )
+    assert str(jax.make_jaxpr(select)(x)).count("pure_callback") == 2
+    oracle.assert_selects(select(x), oracle.top_k(x, 100, in_order=False))
+
+
+@scenario("the indexer of fp8 keys", queries=1, k_dtype=FP8)
+@scenario("the indexer, wrapping its ring", HOPPER, AMPERE, queries=5, k_dtype=BF16)
+def indexer(queries, k_dtype):
+    q, k, weights = operands(1, queries, 400, 64, 128, BF16)
+    args = q, k.astype(k_dtype), weights
+    oracle.assert_selects(jaxops.lightning_indexer(*args, top_k=9), oracle.lightning_indexer(*args, 9))
+
+
+@scenario("the indexer's gradient in float32", sizes=(3, 20, F32))
+@scenario("the indexer's gradient with one stage", IN_99_KIB, sizes=(3, 128, F32), deterministic=False)
+@scenario("the indexer's gradient", HOPPER, AMPERE, sizes=(64, 128, BF16))
+@scenario("the indexer's gradient with float atomics", sizes=(32, 64, BF16), deterministic=False)
+def indexer_gradient(sizes, deterministic=True):
+    rng = np.random.default_rng(0)
+    args = (
+        *operands(1, 2, 90, *sizes),
+        rng.integers(-20, 100, (1, 2, 150)),
+        oracle.grid(rng, "f", 1, 2, 150),
+    )
+    got = jaxops.lightning_indexer_grad(*args, deterministic=deterministic)
+    oracle.assert_near(got, oracle.lightning_indexer_grad(*args), 0 if sizes[2] == F32 else 2**-8)
+
+
+@scenario("sparse training in float32", heads=(3, 1), dims=(20, 36), dtype=F32)
+@scenario("sparse training, latent", heads=(40, 1), dims=(576, 512), dtype=BF16)
+@scenario("sparse training, grouped", HOPPER, IN_99_KIB, heads=(4, 2), dims=(128, 128), deterministic=False)
+def sparse_training(heads, dims, dtype=BF16, deterministic=True):
+    args = sparse_oracle.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
+    sparse_checks.assert_agrees(*args, normal(6, heads[0]), deterministic)
+
+
+@scenario("blocks that neighbouring queries share")
+def shared_blocks():
+    q, k, v, _ = sparse_oracle.operands(1, 2, 300, 1, (32, 2), (64, 64), BF16)
+    k[0, 290:] = v[0, 290:] = np.nan
+    indices = np.array([[[[0, 4, 1], [-1, -1, -1]], [[2, 0, 3], [3, 3, -1]]]])
+    sparse_checks.assert_agrees(q, k, v, indices, block_size=64, key_range=(0, [289, 290]))
+
+
+@scenario("range training with one stage", IN_99_KIB, sizes=(20, 40), dim=320, latent=True)
+@scenario("range training on warpgroups that swap products", sizes=(40, 70), dim=512, latent=True)
+@scenario("range training with whole and masked tiles", HOPPER, AMPERE, sizes=(130, 330), dim=64, window=280)
+def range_training(sizes, dim, latent=False, **mask):
+    range_checks.assert_agrees(
+        *range_oracle.operands(1, *sizes, (1, 1), (dim, dim), BF16, latent=latent), **mask
+    )
+
+
+@scenario("range training beside offsets", HOPPER, AMPERE)
+def range_beside_offsets():
+    key_offsets.check_range(40, 40, first_weight=0.998)
+
+
+@scenario("gradients of keys with an offset")
+def keys_with_an_offset():
+    key_offsets.check_attention(-20, 2, 0)
+    key_offsets.check_attention(0, 40, 0)
+    key_offsets.check_indexer(BF16)
+
+
+@scenario("the split of more sequences than a warpgroup has threads")
+def split_of_many_sequences():
+    """Whole attention over these would take 600 blocks, so a kernel only plans some of them."""
+    target = Target("gpu", "NVIDIA H100")
+    page = PageLayout.plain(BF16, 128, 64)
+    tiling = plan.choose_tiling(page.dtype, page, page, 1, False, target)
+    grid = plan.Grid(plan.AttentionGeometry(tiling, Masking(True, None, None), 1), 600, 1, 1, parts=8)
+    lengths = np.ones(600, np.int32)
+    lengths[555] = 128 * 601  # Half of all tiles, so it is cut in four.
+
+    def kernel(small, shares, sums):
+        block = jax.lax.axis_index("block")
+        for i, x in enumerate(find_share(grid, small, small.read("items", block), sums)):
+            shares[block, i] = x
+
+    items = np.int32([0, 554, 555, 558, 559, 602, 603])
+    small = SmallArrays.of(lengths=lengths, q_lengths=np.ones_like(lengths), items=items)
+    out_type, scratch = jax.ShapeDtypeStruct((7, 3), np.int32), [plgpu.SMEM((4,), np.int32)]
+    shares = launch(kernel, name="plan", target=target, blocks=7, out_type=out_type, scratch_types=scratch)(
+        small
+    )
+    assert shares[:6].tolist() == [[0, 0, 1], [554, 0, 1], [555, 0, 4], [555, 3, 4], [556, 0, 1], [599, 0, 1]]
+    assert shares[6, 0] == -1
+
+
+def pages(seed, dtype=BF16):
+    return normal(seed, (12, 1, 64, 64), dtype)
+
+
+def attend(queries, dtype, length):
+    q, table = normal(0, (1, queries, 4, 64), BF16), [[3, 9, -1, 0, 11, 5, 7, 1, 2, 4, 6]]
+    return jaxops.paged_attention(
+        q, pages(1, dtype), pages(2, dtype), table, length, sinks=1.0, return_lse=True
+    )
+
+
+def attend_in_turns():
+    with jaxops.use_implementation(jaxops.Tuned("gpu", overlap=0, stages=2)):
+        return attend(20, BF16, 700)
+
+
+def attend_ragged():
+    """Heads of 96 take the narrower swizzle."""
+    q, k, v, table, lengths = attention_checks.problem([5, 900], 1, (3, 1), 64, (96, 96))
+    return jaxops.paged_attention(q, k, v, table, lengths, scale=-0.1, return_lse=True)
+
+
+def attend_latent_tree():
+    q, k, _, table, lengths = attention_checks.problem([300], 5, (3, 1), 48, (576, 576))
+    tree = attention_checks.random_trees(1, 5)
+    return jaxops.paged_attention(q, k, 512, table, lengths, tree_mask=tree, window=200, return_lse=True)
+
+
+def attend_wide(dim, dtype):
+    q, k, v = normal(0, (1, 1, 4, dim), BF16), normal(1, (2, 1, 64, dim), dtype), pages(2, dtype)[:2]
+    return jaxops.paged_attention(q, k, v, [[1, 0]], 100, return_lse=True)
+
+
+def add_and_norm(rows, width, dtype):
+    x, residual, gamma = (normal(i, shape, BF16) for i, shape in enumerate([(rows, width)] * 2 + [width]))
+    return jaxops.add_dynamic_quant_rms_norm(x, residual, gamma, dtype=dtype)
+
+
+def sparse_decode(heads, dims, dtype, latent, block_size=1):
+    q, k, v, indices = sparse_oracle.operands(1, 1, 128, 300, heads, dims, dtype, latent)
+    k, v = (x if isinstance(x, int) else x.reshape(2, 64, *x.shape[2:]).swapaxes(1, 2) for x in (k, v))
+    indices = indices if block_size == 1 else [[[*range(7, -1, -1), 3, 2, 6, 5]]]
+    return jaxops.paged_sparse_attention(
+        q.astype(BF16), k, v, [[1, 0]], 120, indices, block_size=block_size, sinks=1.0, return_lse=True
+    )
+
+
+def sparse_without_slots():
+    """The queries are fetched, and no tile waits for them."""
+    q, k, v, indices = sparse_oracle.operands(1, 2, 90, 70, (2, 1), (64, 64), BF16)
+    return jaxops.sparse_attention(q, k, v, np.where(np.arange(2)[:, None] == 0, -1, indices))
+
+
+def warm_up(heads, dim):
+    return losses.dense(*losses.warmup_operands(1, 40, 270, (heads, 64), (heads, 1), dim, BF16))
+
+
+def selected_loss():
+    q, k, _, indices = sparse_oracle.operands(1, 1, 90, 150, (72, 1), (576, 1), BF16)
+    return losses.selected(normal(0, indices.shape), indices, q, k)
+
+
+def agrees_with_the_reference(call, tolerance):
+    """`tolerance` is relative to the largest result."""
+    got = jax.tree.leaves(call())
+    with jaxops.use_implementation("reference"):
+        oracle.assert_near(got, [f64(x) for x in jax.tree.leaves(call())], tolerance)
+
+
+def compared(name, call, tolerance, *cards):
+    scenario(name, *cards, call=call, tolerance=tolerance)(agrees_with_the_reference)
+
+
+compared("decode, split and merged", lambda: attend(1, FP8, 700), 1e-2, HOPPER, AMPERE)
+compared("decode, ragged", attend_ragged, 1e-2, HOPPER, IN_99_KIB)
+compared("a tree over latent pages", attend_latent_tree, 1e-2, HOPPER, AMPERE, IN_99_KIB)
+compared("decode, wide fp8 keys", lambda: attend_wide(576, FP8), 1e-2)
+compared("decode, wide float16 keys", lambda: attend_wide(288, np.float16), 1e-2, HOPPER, AMPERE)
+compared("prefill, two consumers", lambda: attend(20, BF16, 650), 1e-2, HOPPER, AMPERE)
+compared("prefill, two consumers in turns", attend_in_turns, 1e-2)
+compared("sparse decode, latent", lambda: sparse_decode((8, 1), (576, 512), FP8, True), 1e-2, HOPPER, AMPERE)
+compared("sparse decode, grouped", lambda: sparse_decode((8, 2), (128, 128), BF16, False), 1e-2)
+compared("sparse decode, converted", lambda: sparse_decode((8, 2), (64, 64), F32, False), 1e-2)
+compared("sparse decode, blocks of 16", lambda: sparse_decode((8, 2), (64, 64), BF16, False, 16), 1e-2)
+compared("sparse attention with no slot", sparse_without_slots, 1e-2, AMPERE)
+compared("the selected loss", selected_loss, 1e-3, HOPPER, AMPERE)
+compared("the warm-up loss", lambda: warm_up(4, 64), 2e-2, HOPPER, AMPERE)
+compared("the warm-up loss with one stage", lambda: warm_up(2, 320), 2e-2, IN_99_KIB)
+compared("load", lambda: jaxops.paged_cache_load(pages(0, FP8), [[3, -1, 1]], 130, layout="BGDS"), 0)
+compared("store", lambda: jaxops.paged_cache_store(pages(0), [[3, 1]], normal(1, (1, 5, 1, 64)), 62), 0)
+compared("update", lambda: jaxops.kv_cache_update(normal(0, (2, 9, 20)), normal(1, (2, 3, 20)), [1, 7]), 0)
+compared("shift", lambda: jaxops.kv_cache_shift(normal(0, (2, 9, 33), FP8), normal(1, (2, 2, 33)), [0, 4]), 0)
+compared("norm across warps", lambda: add_and_norm(1, 8192 + 1000, np.int8), 1 / 127)
+compared("norm within warps", lambda: add_and_norm(9, 576, FP8), 1 / 14)
+compared("sum in two stages", lambda: jaxops.sum(normal(0, 40_001) + 1), 1e-5)
+compared("sum of columns", lambda: jaxops.sum(np.arange(-3000, 3000).reshape(50, 120).astype(np.int8), 0), 0)
