@@ -105,6 +105,11 @@ def test_range_attentions_gradient_from_two_warpgroups_that_swap_products():
     range_checks.assert_agrees(*range_oracle.operands(1, 40, 70, (1, 1), (512, 512), BF16, latent=True))
 
 
+@PORTABLE_TOO
+def test_range_attentions_gradient_beside_offsets():
+    key_offsets.check_range(40, 40, first_weight=0.998)
+
+
 def test_gradients_of_keys_with_an_offset():
     key_offsets.check_attention(-20, 2, 0)
     key_offsets.check_attention(0, 40, 0)

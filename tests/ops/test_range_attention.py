@@ -10,7 +10,7 @@ import jaxops
 from tests.support import range_oracle as oracle
 from tests.support.devices import as_on_a_gpu
 from tests.support.indexer_oracle import assert_near
-from tests.support.key_offsets import assert_within_2_percent, with_offset
+from tests.support.key_offsets import check_range
 from tests.support.marks import thorough_but
 from tests.support.operator_table import only_xla
 from tests.support.oracle import BF16, F16, F32, normal
@@ -92,28 +92,38 @@ def test_extreme_sinks_and_a_negative_scale(implementation):
     assert_near([out, dq, dk, dv], [expected[0], *expected[2:5]], 1e-3)
 
 
-def check_offsets(q_offset, k_offset, v_offset):
-    q, dout = with_offset(0, (1, 3, 4), q_offset), with_offset(4, (1, 3, 4), 0)
-    k, v = with_offset(1, (1, 70, 1), k_offset), with_offset(2, (1, 70, 1), v_offset)
-    args = (q, k, v, dout, np.zeros((1, 3, 4), F32))
-    assert_within_2_percent(run(*args)[2:], oracle.range_attention(*args)[2:])
-
-
 @pytest.mark.slow
 def test_16_bit_gradients_stay_exact_beside_large_offsets(implementation):
-    check_offsets(0, 40, 0)
-    # The GPU kernels correct `delta` in `dq` along a typical key, which is not the weights' mean key.
-    if implementation != "gpu":
-        check_offsets(0, 40, 40)
-        check_offsets(-20, 2, 0)  # One key takes nearly all the weight.
+    check_range(0, 40)
+    check_range(40, 0)
+    check_range(40, 40)
+    check_range(0, 0, first_weight=0.998)
+    check_range(40, 40, first_weight=0.998)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("offsets", "options"),
+    [
+        ((0, 1), dict(keys=8192)),
+        ((40, 40), dict(sinks=np.float32([2]))),
+        ((40, 40), dict(dim=256, keys=70)),  # Two warpgroups share the rows.
+        ((40, None), dict(dim=512, keys=70, first_weight=0.998)),  # On a GPU `delta` gets a walk of its own.
+        ((40, None), dict(dim=512, keys=70, sinks=np.float32([2]))),
+        ((40, 200), dict(dtype=F16)),
+    ],
+)
+def test_16_bit_gradients_in_other_forms(implementation, offsets, options):
+    if implementation != "tpu" or "dtype" not in options:
+        check_range(*offsets, **options)
 
 
 @as_on_a_gpu()
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the test above takes this path")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the tests above take this path")
 @pytest.mark.usefixtures("quick_compiles")
 def test_xla_as_on_an_accelerator():
-    check_offsets(0, 40, 40)
-    check_offsets(-20, 2, 0)
+    check_range(40, 40)
+    check_range(0, 0, first_weight=0.998)
 
 
 @only_xla

@@ -3,14 +3,12 @@
 import numpy as np
 
 import jaxops
-from tests.support import indexer_oracle, losses, sparse_checks, sparse_oracle
+from tests.support import indexer_oracle, losses, range_checks, range_oracle, sparse_checks, sparse_oracle
 from tests.support.oracle import BF16, F32, f64, normal
 
-SIGNS = np.sign(normal(0, 64))
 
-
-def with_offset(seed, shape, offset, dtype=BF16):
-    return (normal(seed, (*shape, 64)) + offset * SIGNS).astype(dtype)
+def with_offset(seed, shape, offset, dtype=BF16, dim=64):
+    return (normal(seed, (*shape, dim)) + offset * np.sign(normal(0, dim))).astype(dtype)
 
 
 def assert_within_2_percent(got, expected):
@@ -31,6 +29,28 @@ def check_attention(q_offset, k_offset, v_offset, dtype=BF16, sinks=None, slots=
     indices[0, 1, :9] = -1
     expected = sparse_oracle.sparse_attention_grad(q, k, v, indices, dout, sinks=sinks)
     assert_within_2_percent(sparse_checks.run(q, k, v, indices, dout, sinks=sinks, **options)[2:], expected)
+
+
+def range_operands(k_offset, v_offset, first_weight=None, keys=140, dim=64, dtype=BF16):
+    """`q`, `k`, `v`, `dout` and `dlse`. A `v_offset` of None stands for the latent form.
+
+    The first key takes about `first_weight` of every head's weight, as it does in many trained models.
+    """
+    q, dout = (with_offset(seed, (1, 6, 1), 0, dtype, dim) for seed in (0, 4))
+    k = with_offset(1, (1, keys, 1), k_offset, dtype, dim)
+    v = dim if v_offset is None else with_offset(2, (1, keys, 1), v_offset, dtype, dim)
+    if first_weight is not None:
+        q[..., 0] = dim**0.5
+        k[:, 1:, :, 0] = 0
+        k[:, 0] = k[:, 1:].mean(1, F32)
+        k[:, 0, :, 0] = np.log(keys * first_weight / (1 - first_weight)) + 0.5
+    return q, k, v, dout, np.zeros((1, 6, 1), F32)
+
+
+def check_range(*args, sinks=None, **options):
+    operands = range_operands(*args, **options)
+    expected = range_oracle.range_attention(*operands, sinks=sinks)
+    assert_within_2_percent(range_checks.run(*operands, sinks)[2:], expected[2:])
 
 
 def indexer_operands(queries, keys, weights_type):

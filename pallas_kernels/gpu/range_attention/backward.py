@@ -2,8 +2,15 @@
 
 Both recompute the weights from the saved log-sum-exp, as in FlashAttention-2 (arXiv:2307.08691). That makes
 seven products of a pair of tiles where one kernel would make five, but no sum needs atomics, so the result is
-always deterministic. The first kernel also finds what rounding did to `delta`, which the second makes good.
-The tensor cores bound both.
+always deterministic. The tensor cores bound both.
+
+`delta` comes from the output, which is rounded if the queries are 16-bit. The first kernel finds its error,
+as what the logits' gradients miss of their known total, so the second starts from the exact value. In `dq`
+the error has multiplied the mean of the keys under the weights. An eighth product finds that mean, and the
+kernel takes the error back out before it rounds `dq`.
+
+The registers do not hold that mean beside a very wide `dq`. There a first walk of two products corrects
+`delta`, and `key_offsets` restores what the rounded factors then lose.
 """
 
 from collections.abc import Callable
@@ -15,6 +22,7 @@ from jax import Array
 from jaxops._core import key_offsets
 from jaxops._core.args.indexer import seen_keys, tile_range
 from jaxops._core.args.range_attention import RangeAttentionArgs, RangeAttentionGradArgs, RangeSpec
+from jaxops._core.args.sparse import sink_weights
 from jaxops._core.config import config_for
 from jaxops._core.sizes import ceil_div, pad_to, round_up
 from jaxops._core.target import Support, Target
@@ -26,7 +34,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 from jaxops.pallas_kernels.gpu.range_attention import coverage, forward, pipeline
 from jaxops.pallas_kernels.gpu.range_attention.passes import KeyPass, Pass, QueryPass
 from jaxops.pallas_kernels.gpu.range_attention.plan import PassPlan, Side, choose_plans
-from jaxops.pallas_kernels.gpu.range_attention.sides import Statistics, Tables
+from jaxops.pallas_kernels.gpu.range_attention.sides import Statistics, Tables, Totals
 
 
 def support(spec: RangeSpec, target: Target) -> Support:
@@ -42,6 +50,8 @@ def range_attention_grad(args: RangeAttentionGradArgs, target: Target) -> tuple[
     plans = choose_plans(call.spec, target)
     assert plans is not None
     of_queries, of_keys = plans
+    one_walk = of_queries.finds_mean_key or call.q.dtype == jnp.float32
+    first_walk = of_queries if one_walk else of_queries.without_gradients()
     stored = [x for x in (call.k, call.v) if x is not None]
     sees = (call.end > 0)[..., None]
 
@@ -50,25 +60,32 @@ def range_attention_grad(args: RangeAttentionGradArgs, target: Target) -> tuple[
         return [jnp.stack(of_queries.operands.split_outside_kernel(x, side.terms)) for x in padded]
 
     delta = jnp.where(sees, cotangents.delta * call.scale, 0)
+    sink_share = sink_weights(call.sinks, cotangents.lse)
+    totals = Totals(jnp.where(sees, cotangents.logits_total(call.sinks) * call.scale, 0), 1 - sink_share)
     tables = Tables(
         queries=as_terms([call.q, cotangents.dout], of_queries.resident),
         keys=as_terms(stored, of_keys.resident),
         statistics=Statistics(call.start, call.end, jnp.where(sees, cotangents.lse * LOG2_E, 0), delta),
+        totals=totals if of_queries.finds_mean_key else None,
         seen=seen_keys(call.start, call.end, call.k.shape[1]).astype(jnp.int32),
         scale=call.scale[None],
         steps=None,
         common=None,
     )
-    dq, dlogits_sum = _query_pass(of_queries, tables, call, target)
-    missed = jnp.where(sees, cotangents.logits_total(call.sinks) * call.scale - dlogits_sum, 0)
-    tables = tables._replace(statistics=tables.statistics._replace(delta=delta - missed))
+    *gradients, dlogits_sum = _query_pass(first_walk, tables, call, target)
+    delta_error = jnp.where(sees, totals.dlogits - dlogits_sum, 0)
+    tables = tables._replace(statistics=tables.statistics._replace(delta=delta - delta_error))
+    if one_walk:
+        (dq,) = gradients
+    else:
+        dq, dlogits_sum = _query_pass(of_queries, tables, call, target)
+        missed = jnp.where(sees, totals.dlogits - sink_share * delta_error - dlogits_sum, 0)
+        typical = key_offsets.typical_of_range(call.k, call.start, call.end)
+        dq = key_offsets.restore_in_queries(dq, missed, typical)
     dk, *dv = (
         sums.sum(0)[..., : x.shape[3]]
         for sums, x in zip(_key_pass(of_keys, tables, call, target), stored, strict=True)
     )
-    if call.q.dtype != jnp.float32:
-        typical = key_offsets.typical_of_range(call.k, call.start, call.end)
-        dq = key_offsets.restore_in_queries(dq, missed, typical)
     return dq, dk, dv[0] if dv else None
 
 
@@ -81,19 +98,17 @@ def _ranges_of_tiles(call: RangeAttentionArgs, queries: int, keys: int) -> tuple
     return tile_range(start, end, keys), jnp.stack([start.max(2), end.min(2)])
 
 
-def _query_pass(
-    plan: PassPlan, tables: Tables, call: RangeAttentionArgs, target: Target
-) -> tuple[Array, Array]:
+def _query_pass(plan: PassPlan, tables: Tables, call: RangeAttentionArgs, target: Target) -> list[Array]:
+    """Returns `dq` if the plan has pieces of it, and then the sum of each head's logits' gradients."""
     batch, queries, heads, dim = call.q.shape
     steps, common = _ranges_of_tiles(call, plan.block_rows, plan.height)
-    results = [
-        jax.ShapeDtypeStruct((batch, queries, heads, plan.resident.lanes[0]), call.q.dtype),
-        jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32),
-    ]
+    dq_type = jax.ShapeDtypeStruct((batch, queries, heads, plan.resident.lanes[0]), call.q.dtype)
+    sum_type = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
+    name, results = ("range_dq", [dq_type, sum_type]) if any(plan.parts) else ("range_delta", [sum_type])
     tables = tables._replace(steps=jnp.stack(steps), common=common)
     blocks = steps[0].size * heads * plan.blocks_for_parts
-    dq, dlogits_sum = _run("range_dq", QueryPass.find, plan, tables, results, blocks, target)
-    return dq[..., :dim], dlogits_sum.swapaxes(1, 2)
+    *gradients, dlogits_sum = _run(name, QueryPass.find, plan, tables, results, blocks, target)
+    return [*(dq[..., :dim] for dq in gradients), dlogits_sum.swapaxes(1, 2)]
 
 
 def _key_pass(plan: PassPlan, tables: Tables, call: RangeAttentionArgs, target: Target) -> list[Array]:

@@ -77,7 +77,8 @@ class Pass(abc.ABC):
 class QueryPass(Pass):
     """The queries of one head stay, and the keys stream.
 
-    The results are `dq`, `[B, T, H, lanes]`, and the sum of each head's logits' gradients, `[B, H, T]`.
+    The results are `dq`, `[B, T, H, lanes]`, if the plan has pieces of it, and the sum of each head's logits'
+    gradients, `[B, H, T]`.
     """
 
     head: Array
@@ -134,7 +135,7 @@ class QueryPass(Pass):
         self.plan.operands.threads.store_rows(dq, self.rows(tile, dq.shape[0]), values.astype(dq.dtype))
 
     def write_dlogits_sum(self, tile: Array, values: Array) -> None:
-        total = self.results[1].at[self.sequence.index, self.head]
+        total = self.results[-1].at[self.sequence.index, self.head]
         self.plan.operands.threads.store_rows(total, self.rows(tile, total.shape[0]), values, PER_ROW)
 
 

@@ -5,6 +5,7 @@ One side is the queries with the output's cotangent. The other is the keys with 
 """
 
 import dataclasses
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -61,6 +62,12 @@ class PassPlan:
     """The resident tiles in a block."""
     parts_together: int
     """The parts that one block does."""
+    finds_mean_key: bool = False
+    """Whether each piece of `dq` has a second accumulator, for the same channels of the weights' mean key."""
+
+    def without_gradients(self) -> "PassPlan":
+        """The same walk with no accumulator. It finds only the sum of each row's logits' gradients."""
+        return dataclasses.replace(self, parts=((),) * self.parts_together)
 
     @property
     def consumers(self) -> int:
@@ -112,9 +119,14 @@ def choose_plans(spec: RangeSpec, target: Target) -> tuple[PassPlan, PassPlan] |
         dk = _bands(0, (DLOGITS, WEIGHTS), 0, value_lanes) + _bands(0, (DLOGITS,), value_lanes, lanes)
     else:
         dk = dq + _bands(1, (WEIGHTS,), 0, value_lanes)
-    of_queries = _choose(
-        operands, queries, keys, value_lanes, dq, spec.queries, config.block_kv, config.stages
-    )
+    choose_for_queries = functools.partial(_choose, operands, queries, keys, value_lanes, dq, spec.queries)
+    of_queries = choose_for_queries(config.block_kv, config.stages)
+    if of_queries and spec.q_dtype != jnp.float32:
+        # It holds the weights beside their gradient, as the kernel for `dk` does, so a taller tile spills.
+        with_mean = choose_for_queries(min(config.block_kv, ROWS), config.stages, finds_mean_key=True)
+        # One more block would repeat two products, which is all that a walk to correct `delta` costs.
+        if with_mean and with_mean.blocks_for_parts <= of_queries.blocks_for_parts:
+            of_queries = with_mean
     of_keys = _choose(operands, keys, queries, value_lanes, dk, spec.keys, ROWS, config.stages)
     return (of_queries, of_keys) if of_queries and of_keys else None
 
@@ -152,11 +164,13 @@ def _choose(
     resident_rows: int,
     tallest: int,
     most_stages: int,
+    finds_mean_key: bool = False,
 ) -> PassPlan | None:
     card = operands.card
     plans = []
     for height in (64, 32, 16) if card.portable else (128, 64, 32):
         most = _most_bands(height, max(resident.terms, streamed.terms), card.portable)
+        most //= 2 if finds_mean_key else 1
         if height > tallest or most < 1:
             continue
         parts = _cut(bands, most)
@@ -164,9 +178,8 @@ def _choose(
         pair = (1, 2) if len(parts) % 2 == 0 else (2 if resident_rows > ROWS else 1, 1)
         for shape in [(1, 1)] if card.portable else [pair, (1, 1)]:
             for stages in range(1, (2 if card.portable else most_stages) + 1):
-                plans.append(
-                    PassPlan(operands, resident, streamed, value_lanes, height, stages, parts, *shape)
-                )
+                sizes = (value_lanes, height, stages, parts, *shape)
+                plans.append(PassPlan(operands, resident, streamed, *sizes, finds_mean_key))
 
     def merit(plan: PassPlan) -> tuple[int, ...]:
         """Each block does both products again, so few parts count for more than tall tiles."""

@@ -9,17 +9,21 @@ from jax import Array, lax
 
 from jaxops.pallas_kernels.common.softmax import LOG2_E
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
-from jaxops.pallas_kernels.gpu.lib.tiles import Ref, unhoistable, zeros
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref, broadcast_along, unhoistable, zeros
 from jaxops.pallas_kernels.gpu.range_attention.exchange import Exchange
 from jaxops.pallas_kernels.gpu.range_attention.passes import Pass, QueryPass, Spread
 from jaxops.pallas_kernels.gpu.range_attention.plan import DLOGITS, ROWS, WEIGHTS, Piece
 from jaxops.pallas_kernels.gpu.range_attention.sides import Stage
 
+_LEAST_WEIGHT = 2.0**-16  # Where a sink leaves the keys less, `1 - its share` is mostly rounding.
+
 
 class State(NamedTuple):
     pieces: list[Array]
-    dlogits_sum: Array | None
-    """Of each row's logits' gradients, as they were rounded to be multiplied."""
+    mean_keys: list[Array]
+    """`weights @ keys` in each piece's channels, if the plan finds the mean key."""
+    row_sums: dict[int, Array]
+    """Of each row's `DLOGITS` and `WEIGHTS`, as they were rounded to be multiplied, where they are needed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +40,18 @@ class Sums:
     def pieces(self) -> tuple[Piece, ...]:
         return self.work.plan.parts[self.part]
 
+    @property
+    def summed_factors(self) -> tuple[int, ...]:
+        if self.work.plan.finds_mean_key:
+            return DLOGITS, WEIGHTS
+        return (DLOGITS,) if isinstance(self.work, QueryPass) and self.part == 0 else ()
+
     def start(self) -> State:
-        sums_dlogits = isinstance(self.work, QueryPass) and self.part == 0
-        return State(
-            [zeros(ROWS, x.stop - x.start) for x in self.pieces], zeros(ROWS) if sums_dlogits else None
-        )
+        def accumulators() -> list[Array]:
+            return [zeros(ROWS, x.stop - x.start) for x in self.pieces]
+
+        mean_keys = accumulators() if self.work.plan.finds_mean_key else []
+        return State(accumulators(), mean_keys, {i: zeros(ROWS) for i in self.summed_factors})
 
     def adder(self) -> Callable[[State, Array, Array, Stage], State]:
         """Loads what all steps share, and returns the function that adds one."""
@@ -50,25 +61,30 @@ class Sums:
 
         def add(state: State, step: Array, is_whole: Array, stage: Stage) -> State:
             factors = self.factors(step, stage.buffers, spreader(step, stage), is_whole, scale)
-            dlogits_sum = state.dlogits_sum
-            if dlogits_sum is not None:
+            row_sums = dict(state.row_sums)
+            if row_sums:
                 # Otherwise each number is rounded by itself, which is far slower than in pairs.
                 factors = lax.optimization_barrier(factors)
-                for term in factors[DLOGITS]:
-                    dlogits_sum += term.astype(jnp.float32).sum(axis=1)
+            for i in row_sums:
+                for term in factors[i]:
+                    row_sums[i] += term.astype(jnp.float32).sum(axis=1)
             totals = []
             for piece, total in zip(self.pieces, state.pieces, strict=True):
                 for i in piece.factors:
                     total = operands.multiply(factors[i], terms_of(stage.buffers[i], piece.columns), total)
                 totals.append(total)
-            return State(totals, dlogits_sum)
+            mean_keys = [
+                operands.multiply(factors[WEIGHTS], terms_of(stage.buffers[0], piece.columns), total)
+                for piece, total in zip(self.pieces, state.mean_keys, strict=False)
+            ]
+            return State(totals, mean_keys, row_sums)
 
         return add
 
     def factors(
         self, step: Array, streamed: list[Ref], spread: Spread, is_whole: Array, scale: Array
     ) -> dict[int, list[Array]]:
-        """Returns the terms of the weights and of the logits' gradients, as far as the pieces need them."""
+        """Returns the terms of the weights and of the logits' gradients, as far as they are needed."""
         plan = self.work.plan
         # The portable kernel for `dk` is the one that takes fewer registers with its addresses hoisted.
         hoists = plan.operands.card.portable and not isinstance(self.work, QueryPass)
@@ -91,19 +107,39 @@ class Sums:
         def dlogits_per_weight() -> Array:
             return product(-1, slice(0, plan.value_lanes)) * scale - spread("delta")
 
-        needed = sorted({i for piece in self.pieces for i in piece.factors})
+        needed = sorted({i for piece in self.pieces for i in piece.factors}.union(self.summed_factors))
         halves = [weights, dlogits_per_weight]
         if self.exchange is None:
             found = [half() for half in halves[: 1 + (DLOGITS in needed)]]
         else:
             found = self.exchange.swap(self.part % 2, halves[self.part % 2](), step, self.work.num_steps)
+        # The mean key only multiplies a small correction, so one term of the weights is enough for it.
+        terms = {DLOGITS: plan.factor_terms, WEIGHTS: 1 if plan.finds_mean_key else plan.factor_terms}
         return {
-            i: plan.operands.split(found[0] if i == WEIGHTS else found[0] * found[1], plan.factor_terms)
+            i: plan.operands.split(found[0] if i == WEIGHTS else found[0] * found[1], terms[i])
             for i in needed
         }
 
     def write(self, state: State) -> None:
-        for piece, values in zip(self.pieces, state.pieces, strict=True):
+        gradients = self.corrected_dq(state) if state.mean_keys else state.pieces
+        for piece, values in zip(self.pieces, gradients, strict=True):
             self.work.write(self.tile, piece, values)
-        if isinstance(self.work, QueryPass) and state.dlogits_sum is not None:
-            self.work.write_dlogits_sum(self.tile, state.dlogits_sum)
+        if isinstance(self.work, QueryPass) and self.part == 0:
+            self.work.write_dlogits_sum(self.tile, state.row_sums[DLOGITS])
+
+    def corrected_dq(self, state: State) -> list[Array]:
+        """Adds what the logits' gradients miss of their total, shared among the keys by their weights.
+
+        That is what an error in `delta` takes from each. The rounded weights are normalised again, since an
+        offset of the keys would multiply what their own sum misses.
+        """
+        work = self.work
+        assert isinstance(work, QueryPass)
+        totals = work.sequence.look_up_totals(work.first_row + self.tile * ROWS, work.head)
+        missed = totals.dlogits - state.row_sums[DLOGITS]
+        weights_sum = state.row_sums[WEIGHTS]
+        factor = jnp.where(weights_sum > _LEAST_WEIGHT, missed * (totals.weights / weights_sum), 0.0)
+        return [
+            dq + broadcast_along(factor, dq.shape, 0) * mean_key
+            for dq, mean_key in zip(state.pieces, state.mean_keys, strict=True)
+        ]

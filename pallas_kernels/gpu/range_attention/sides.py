@@ -22,6 +22,15 @@ class Statistics(NamedTuple):
     """`Cotangents.delta` times the scale, and 0 for a query with no key."""
 
 
+class Totals(NamedTuple):
+    """What a head's factors add up to over all its keys, before they are rounded. Each is `[B, T, H]`."""
+
+    dlogits: Ref
+    """`Cotangents.logits_total` times the scale."""
+    weights: Ref
+    """1, less the sink's share."""
+
+
 class Tables(NamedTuple):
     queries: list[Ref]
     """`q` and `dout` in 16-bit terms, `[terms, B, T, H, lanes]`."""
@@ -29,6 +38,8 @@ class Tables(NamedTuple):
     """`k`, and `v` unless it is latent, `[terms, B, S, G, lanes]`."""
     statistics: Statistics
     """The ranges are `[B, T]`, and the others `[B, T, H]`."""
+    totals: Totals | None
+    """Only the kernel that finds the mean key reads them."""
     seen: Ref
     """`[B, S]`: 1 for a key that some query sees."""
     scale: Ref
@@ -69,6 +80,14 @@ class Sequence:
             self.plan.operands.threads.gather(ref, place, PER_ROW, tokens < queries)
             for ref, place in zip(self.tables.statistics, places, strict=True)
         )
+
+    def look_up_totals(self, first: Array, head: Array) -> Totals:
+        assert self.tables.totals is not None
+        _, queries, heads = self.tables.totals.weights.shape
+        tokens = tokens_from(first)
+        place = (self.index * queries + tokens) * heads + head
+        threads = self.plan.operands.threads
+        return Totals._make(threads.gather(x, place, PER_ROW, tokens < queries) for x in self.tables.totals)
 
     def look_up_keys(self, first: Array) -> Array:
         keys = self.tables.seen.shape[1]
