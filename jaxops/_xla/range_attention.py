@@ -111,21 +111,23 @@ def range_attention_grad(args: RangeAttentionGradArgs, target: Target) -> tuple[
         is_fresh = sees & chunk.fresh[..., None, None]
         fresh_q, fresh_dout = (as_rows(x, is_fresh) for x in (chunk.queries_of(forward.q), known.dout))
 
-        def recompute(block: _Block, delta: Array) -> tuple[Array, Array]:
+        delta = as_rows(known.delta[..., None])
+
+        def recompute(block: _Block, shortfall: Array | float) -> tuple[Array, Array]:
             """The weights, and the gradients of the scaled logits."""
             logits = product("bgrd,bgsd->bgrs", q, block.k, target) * forward.scale
             weights = jnp.where(block.visible, jnp.exp(logits - lse), 0)
-            return weights, weights * (product("bgrd,bgsd->bgrs", dout, block.v, target) - delta)
+            return weights, weights * (product("bgrd,bgsd->bgrs", dout, block.v, target) - delta - shortfall)
 
-        delta = as_rows(known.delta[..., None])
+        shortfall: Array | float = 0.0
         if forward.q.dtype != jnp.float32:
             excess = fold_blocks(
-                lambda block, excess: excess + recompute(block, delta)[1].sum(3), jnp.zeros_like(lse[..., 0])
+                lambda block, excess: excess + recompute(block, 0.0)[1].sum(3), jnp.zeros_like(lse[..., 0])
             )
-            delta = as_rows(known.corrected(as_queries(excess), forward.sinks).delta[..., None])
+            shortfall = as_rows(known.shortfall(as_queries(excess), forward.sinks)[..., None])
 
         def step(block: _Block, state: _Gradients) -> _Gradients:
-            weights, dlogits = recompute(block, delta)
+            weights, dlogits = recompute(block, shortfall)
             exact = dlogits * forward.scale
             dlogits = key_offsets.rounded(exact) if rounds else exact
             missed = state.missed + (exact - dlogits).sum(3) if rounds else state.missed

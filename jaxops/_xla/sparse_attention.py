@@ -92,11 +92,9 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
         q = by_group(q)
         dout = by_group(known.dout)
         weights = jnp.exp(logits - by_group(known.lse))
-        dweights = product("btgrd,btgjd->btgrj", dout, v, target)
-        excess = (weights * (dweights - by_group(known.delta))).sum(4).reshape(known.delta.shape)
-        dlogits = (
-            weights * (dweights - by_group(known.corrected(excess, forward.sinks).delta)) * forward.scale
-        )
+        difference = product("btgrd,btgjd->btgrj", dout, v, target) - by_group(known.delta)
+        excess = (weights * difference).sum(4).reshape(known.delta.shape)
+        dlogits = weights * (difference - by_group(known.shortfall(excess, forward.sinks))) * forward.scale
         weights, exact = (jnp.where(filled[..., None, :], x, 0) for x in (weights, dlogits))
         # A gradient can be too small for float16.
         dtype = jnp.bfloat16 if k.dtype == q.dtype == jnp.bfloat16 else jnp.float32

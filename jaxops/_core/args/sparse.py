@@ -120,13 +120,14 @@ class Cotangents(Record):
         """What the gradients of a head's logits add up to. With no sink and no `dlse`, it is 0."""
         return self.dlse + sink_weights(sinks, self.lse) * self.delta
 
-    def corrected(self, excess: Array, sinks: Array) -> Self:
-        """With the `delta` that makes them add up to that. `excess` is their sum under this `delta`.
+    def shortfall(self, excess: Array, sinks: Array) -> Array:
+        """What `delta` lacks for them to add up to that. `excess` is their sum under this `delta`.
 
         Where one key has nearly all the weight, or all share an offset, `dweights - delta` is a small
-        difference of large numbers, which the rounding of `out` would swamp.
+        difference of large numbers, which the rounding of `out` would swamp. Subtract the shortfall from
+        that difference: added to a large `delta`, its own last bits would be lost.
         """
-        return self.replace(delta=self.delta + (excess - self.logits_total(sinks)))
+        return excess - self.logits_total(sinks)
 
 
 def sink_weights(sinks: Array, lse: Array) -> Array:

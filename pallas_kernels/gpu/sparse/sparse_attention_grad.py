@@ -156,7 +156,7 @@ def _per_head(args: SparseAttentionGradArgs) -> Array:
 
 def _corrected(cotangents: Cotangents, excess: Array, per_head: Array, sinks: Array) -> Cotangents:
     slack = PerHead(*jnp.unstack(per_head, axis=2)).slack
-    delta = cotangents.corrected(excess, sinks).delta
+    delta = cotangents.delta + cotangents.shortfall(excess, sinks)
     return cotangents.replace(delta=jnp.clip(delta, cotangents.delta - slack, cotangents.delta + slack))
 
 

@@ -102,18 +102,19 @@ def _kernel(
     # A query that an earlier chunk had too must not add to the sums again.
     fresh_q, fresh_dout = ((widen(x[...]) * fresh).astype(x.dtype) for x in (q_ref, dout_ref))
 
-    def recompute(block: Array, k: Array, v: Array, delta: Array) -> tuple[Array, Array]:
+    def recompute(block: Array, k: Array, v: Array, shortfall: Array | None = None) -> tuple[Array, Array]:
         """The weights, and the gradients of the scaled logits."""
         weights = jnp.exp(masked_logits(q_ref[...], k, block, ranges_ref, scale_ref[0]) - lse)
-        return weights, weights * (multiply(dout_ref[...], v, (1, 1)) - delta)
+        difference = multiply(dout_ref[...], v, (1, 1)) - delta
+        return weights, weights * (difference if shortfall is None else difference - shortfall)
 
     def add_excess(block: Array, k: Array, v: Array) -> None:
-        excess_ref[...] += recompute(block, k, v, delta)[1].sum(1, keepdims=True)
+        excess_ref[...] += recompute(block, k, v)[1].sum(1, keepdims=True)
 
-    if corrects_delta:  # As `Cotangents.corrected` does.
+    if corrects_delta:  # The excess is `Cotangents.shortfall`.
         excess_ref[...] = -logits_total
         for_each_block(add_excess, first, stop, keys, dout_ref.shape[1])
-    exact_delta = delta + excess_ref[...] if corrects_delta else delta
+    shortfall = excess_ref[...] if corrects_delta else None
 
     def finish_writing(block: Array) -> None:
         pl.when(block >= first)(lambda: sums.wait(block, to_hbm=True))
@@ -122,7 +123,7 @@ def _kernel(
         finish_writing(block - 2)  # That block had this slot.
         sums.start(block)
 
-        weights, dlogits = recompute(block, k, v, exact_delta)
+        weights, dlogits = recompute(block, k, v, shortfall)
         dlogits *= scale_ref[0]
         dq = multiply(dlogits, k, (1, 0))
         if k.dtype == jnp.bfloat16:  # An offset that the keys share multiplies what rounding dropped.

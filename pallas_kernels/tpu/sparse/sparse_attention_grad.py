@@ -73,7 +73,7 @@ def _gradients(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Ar
         fresh = chunk.fresh[..., None].astype(jnp.float32)
 
         def run(
-            kernel: Callable[..., None], name: str, window: Array | int, delta: Array, **results: Any
+            kernel: Callable[..., None], name: str, window: Array | int, *more: Array, **results: Any
         ) -> list[Array]:
             if geometry.piece == 1:
                 first, keys = window * window_size, lists.keys()
@@ -83,7 +83,7 @@ def _gradients(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Ar
             else:
                 blocks, counts = _distinct(jnp.maximum(lists.indices, -1))
                 slots, counts = lists._replace(indices=blocks).keys(), counts.repeat(lists.block_size, 2)
-            factors = per_head(geometry, forward.scale, cotangents.lse, delta, fresh)
+            factors = per_head(geometry, forward.scale, cotangents.lse, cotangents.delta, fresh, *more)
             return for_each_query(
                 kernel,
                 name,
@@ -98,22 +98,19 @@ def _gradients(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Ar
 
         def add_excess(window: Array, excess: Array) -> Array:
             result = jax.ShapeDtypeStruct(excess.shape, jnp.float32)
-            (part,) = run(
-                _excess_kernel, "sparse_attention_excess", window, cotangents.delta, results=[result]
-            )
+            (part,) = run(_excess_kernel, "sparse_attention_excess", window, results=[result])
             return excess + part
 
-        delta = cotangents.delta
+        shortfall = []
         if forward.q.dtype != jnp.float32:
             zeros = jnp.zeros((*q.shape[:3], 1), jnp.float32)
             excess = lax.fori_loop(jnp.int32(0), jnp.int32(windows), add_excess, zeros)
-            delta = cotangents.corrected(
-                geometry.by_head(excess, chunk.shape, 1)[..., 0], forward.sinks
-            ).delta
+            excess = geometry.by_head(excess, chunk.shape, 1)[..., 0]
+            shortfall = [cotangents.shortfall(excess, forward.sinks)]
 
         def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
             result = jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)
-            dq, sums = run(_kernel, "sparse_attention_grad", window, delta, results=[result], sums=state[0])
+            dq, sums = run(_kernel, "sparse_attention_grad", window, *shortfall, results=[result], sums=state[0])
             return sums, dq if windows == 1 else state[1] + dq
 
         if windows == 1:
@@ -141,7 +138,7 @@ def _distinct(indices: Array) -> tuple[Array, Array]:
 def _excess_kernel(
     gather: AnyGather, q_ref: Ref, dout_ref: Ref, per_head_ref: Ref, counts_ref: Ref, excess_ref: Ref
 ) -> None:
-    """Sums each head's `weights * (dweights - delta)`, which `Cotangents.corrected` takes."""
+    """Sums each head's `weights * (dweights - delta)`, which `Cotangents.shortfall` takes."""
     geometry = gather.geometry
     scale, lse, delta = (per_head_ref[:, :, i : i + 1] for i in range(3))
 
@@ -160,7 +157,8 @@ def _kernel(
 ) -> None:
     geometry = gather.geometry
     key_lanes = q_ref.shape[2]
-    scale, lse, delta, fresh = (per_head_ref[:, :, i : i + 1] for i in range(4))
+    columns = per_head_ref.shape[2]  # Only 16-bit queries have a fifth.
+    scale, lse, delta, fresh, *shortfall = (per_head_ref[:, :, i : i + 1] for i in range(columns))
 
     def step(tile: Array, marks: Array, rows: list[Array], dq: Array) -> Array:
         gather.prepare_sums(tile)
@@ -170,7 +168,7 @@ def _kernel(
         weights = jnp.exp(logits_of(geometry, q, stored, scale, marks) - lse)
         weights *= counts_ref[pl.ds(tile, 1)][None]
         dweights = geometry.multiply("grd,gsd->grs", dout, stored[..., geometry.value_lanes])
-        dlogits = weights * (dweights - delta) * scale
+        dlogits = weights * (dweights - delta - shortfall[0] if shortfall else dweights - delta) * scale
         dq += geometry.multiply("grs,gsd->grd", dlogits, stored[..., :key_lanes])
         if geometry.dtype == jnp.bfloat16:  # An offset that the keys share multiplies what rounding dropped.
             dropped = dlogits - dlogits.astype(jnp.bfloat16).astype(jnp.float32)
