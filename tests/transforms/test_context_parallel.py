@@ -10,7 +10,7 @@ from jaxops._cli.bench import layer_memory
 from tests.support import sparse_oracle
 from tests.support.indexer_oracle import assert_near
 from tests.support.losses import dense, warmup_operands
-from tests.support.marks import in_ci, in_the_rest, usual_on
+from tests.support.marks import in_the_rest, usual_on
 from tests.support.meshes import make_mesh, place, sent, spec, specs
 from tests.support.operator_table import OPERATORS, assert_close, expected, expected_gradient
 from tests.support.oracle import normal
