@@ -7,8 +7,8 @@ VENV ?= .venv
 JAX ?=
 PYTEST_ARGS ?=
 NOTEBOOK_ARGS ?=
-FILTER ?=
-CARDS ?= a100 rtx3090 rtx4090 b200 rtx5090
+SHARD ?= 1/1
+RESUME ?=
 # Test workers. They can share a GPU, but only one process can hold a TPU.
 WORKERS ?= $(if $(findstring tpu,$(EXTRAS)),0,auto)
 
@@ -32,23 +32,22 @@ PIN := $(if $(JAX),==$(JAX))
 # The compilers work only with a jax of their own release, and can come out later than it.
 COMPILER_JAX := $(or $(JAX),0.12.1)
 INSTALLED := $(VENV)/installed-$(EXTRAS)$(JAX)
-GPU_VENV := $(VENV)-gpu-compiler$(JAX)
+PINNED_VENV := $(VENV)-gpu-compiler$(JAX)
 TPU_VENV := $(VENV)-tpu-compiler
 TEST := -m pytest -n $(WORKERS) --maxprocesses 16 --dist worksteal
-# A compiler that hangs or aborts loses only its own case.
-COMPILE := -m pytest -n auto --dist worksteal
+SUITES = $(VENV)/bin/python -m tests.tiers.suites --shard $(SHARD) $(if $(RESUME),--resume)
 
-# $(call environment,FOLDER,PIP ARGUMENTS)
+# $(call environment,FOLDER,PIP ARGUMENTS,VARIABLES)
 define environment
 	@test -n "$(PYTHON)" || { echo "No Python among $(VERSIONS) with the venv module; pass PYTHON=..." >&2; exit 1; }
 	"$(PYTHON)" -m venv $(1)
 	$(1)/bin/python -m pip install --quiet "pip>=25.1"
-	$(1)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" $(2)
+	$(3) $(1)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" $(2)
 	@touch $@
 endef
 
-.PHONY: demo test test-slow check bench mutants notebooks lint compile-check compile-check-gpu compile-check-tpu
-.PHONY: compile-check-cards sanitize tpu-digests generate-ptx gaps install-check install install-gpu-compiler python clean
+.PHONY: demo test test-ci test-rest test-all check sanitize bench notebooks lint gaps install-check install
+.PHONY: newest-python pinned-python tpu-python python clean
 
 demo: $(INSTALLED)
 	$(VENV)/bin/jaxops generate --max-new-tokens 64 \
@@ -57,19 +56,16 @@ demo: $(INSTALLED)
 		"In two sentences, explain why a library lends books instead of selling them."
 
 test: $(INSTALLED)
-	$(VENV)/bin/python $(TEST) -m "not slow" $(PYTEST_ARGS)
+	$(VENV)/bin/python $(TEST) --tier test $(PYTEST_ARGS)
 
-test-slow: $(INSTALLED)
-	$(VENV)/bin/python $(TEST) -m slow $(PYTEST_ARGS)
+test-ci test-rest test-all: test-%: $(INSTALLED)
+	$(SUITES) --tier $* $(PYTEST_ARGS)
 
 check: $(INSTALLED)
 	$(VENV)/bin/jaxops check
 
 sanitize: $(INSTALLED)
 	.ci/sanitize $(VENV)/bin/python -n $(WORKERS) --maxprocesses 16 $(PYTEST_ARGS)
-
-mutants: $(INSTALLED)
-	$(VENV)/bin/python -m tests.mutants $(FILTER)
 
 bench: $(INSTALLED)
 	$(VENV)/bin/jaxops bench
@@ -83,31 +79,8 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
-compile-check: compile-check-gpu compile-check-cards compile-check-tpu
-
-compile-check-gpu: $(GPU_VENV)/installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu*.py tests/compile/test_sweep.py $(PYTEST_ARGS)
-
-# Mosaic keeps the first architecture that a process compiles for, so each card has a run of its own.
-compile-check-cards: $(GPU_VENV)/installed
-	for card in $(CARDS); do \
-		JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu_cards.py --card $$card $(PYTEST_ARGS) || exit; \
-	done
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_gpu_ptx.py --card a100 -m has_portable_kernel $(PYTEST_ARGS)
-
-# Lowering for a TPU needs no libtpu. The digests hold for one jax, which this environment pins.
-tpu-digests: $(GPU_VENV)/installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python $(COMPILE) tests/compile/test_digests.py $(PYTEST_ARGS)
-
-generate-ptx: $(GPU_VENV)/models-installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m tests.compile.generate_on_ptx
-
-# libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
-compile-check-tpu: $(TPU_VENV)/installed
-	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python $(COMPILE) tests/compile/test_tpu*.py $(PYTEST_ARGS)
-
-gaps: $(GPU_VENV)/installed $(TPU_VENV)/installed
-	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m tests.gaps.gpu
+gaps: $(PINNED_VENV)/installed $(TPU_VENV)/installed
+	JAX_PLATFORMS=cpu $(PINNED_VENV)/bin/python -m tests.gaps.gpu
 	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python -m tests.gaps.tpu v5e
 
 install-check: $(INSTALLED)
@@ -115,27 +88,35 @@ install-check: $(INSTALLED)
 
 install: $(INSTALLED)
 
-install-gpu-compiler: $(GPU_VENV)/installed
+# Each of these sets an environment up, and prints the command that starts its Python.
+newest-python: $(INSTALLED)
+	@echo $(VENV)/bin/python
+
+pinned-python: $(PINNED_VENV)/installed
+	@echo $(PINNED_VENV)/bin/python
+
+# libtpu has an environment of its own, and that is only ever started through tpu-offline.sh.
+tpu-python: $(TPU_VENV)/installed
+	@echo tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python
 
 python:
 	@echo "$(PYTHON)"
 
 clean:
-	rm -rf .venv .venv-* build dist *.egg-info jaxops/_cpu/*.so
+	rm -rf .venv .venv-* .test-all build dist *.egg-info jaxops/_cpu/*.so
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard jaxops/_cpu/native/*)
 	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
 
+# The checkout's one build of the CPU kernels serves every environment, so these get no C++ compiler.
+NO_BUILD := CC=false CXX=false
+
 $(VENV)/notebooks-installed: $(INSTALLED)
-	$(VENV)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" --editable ".[$(EXTRAS),notebooks]"
+	$(NO_BUILD) $(VENV)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" --editable ".[$(EXTRAS),notebooks]"
 	@touch $@
 
-$(GPU_VENV)/installed: pyproject.toml
-	$(call environment,$(GPU_VENV),chex "jax[cuda13-local]==$(COMPILER_JAX)" --group test --group gpu-compiler)
-
-$(GPU_VENV)/models-installed: $(GPU_VENV)/installed
-	$(GPU_VENV)/bin/python -m pip install --quiet --no-compile "jax==$(COMPILER_JAX)" --editable ".[models]"
-	@touch $@
+$(PINNED_VENV)/installed: pyproject.toml
+	$(call environment,$(PINNED_VENV),"jax[cuda13-local]==$(COMPILER_JAX)" --editable ".[models]" --group pinned,$(NO_BUILD))
 
 $(TPU_VENV)/installed: pyproject.toml
 	$(call environment,$(TPU_VENV),chex "jax[tpu]==$(COMPILER_JAX)" --group test)

@@ -1,7 +1,7 @@
-"""Installs the wheel, the sdist and the git URL, each in a new environment, and uses them as a user would.
+"""Installs the wheel and the git URL, each in a new environment, and uses them as a user would.
 
-The argument is the oldest supported Python, which gets the wheel. The others get the one that runs this.
-The git URL is installed with no compiler.
+The wheel is built from the sdist, and goes to the oldest supported Python, which is the argument. The git URL
+goes to the Python that runs this, with no compiler.
 """
 
 import concurrent.futures
@@ -109,9 +109,8 @@ def main(oldest_python: str) -> None:
         trials = {"git": pool.submit(try_source, new("git"), f"jaxops[models] @ git+{source.as_uri()}")}
         # This builds the wheel from the sdist.
         run(sys.executable, "-m", "build", "--outdir", scratch, source, cwd=scratch)
-        [wheel], [sdist] = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
+        [wheel] = scratch.glob("*.whl")
         trials["wheel"] = pool.submit(try_wheel, new("wheel", oldest_python), wheel)
-        trials["sdist"] = pool.submit(try_source, new("sdist"), f"{sdist}[models]")
         for name, trial in trials.items():
             print(f"{name}: {trial.result()!r}", flush=True)
 

@@ -16,7 +16,7 @@ from tests.support.implementations import (
     running,
     without_llvm_optimiser,
 )
-from tests.tiers import implementation_of, tier_of
+from tests.tiers.plugin import implementation_of, tier_of
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")

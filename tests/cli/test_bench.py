@@ -23,6 +23,7 @@ from jaxops._cli.cases.sum import total
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from jaxops._models.errors import CommandError
+from tests.support.marks import in_ci, in_the_rest
 
 LATENT = (1, 8, 32, 8, sparse_calls.Heads(2, 1, 16, 8, latent=True))
 GROUPED = sparse_calls.attention(1, 8, 32, 3, sparse_calls.Heads(2, 2, 8), sinks=False)
@@ -143,7 +144,6 @@ def test_a_crash_or_a_hang_keeps_the_rows_before_it(end, note):
 def test_a_crash_while_contenders_are_built_side_by_side_is_traced_to_one_of_them():
     script = """
 import json, os, sys
-from tests.support.marks import in_ci, in_the_rest
 print(json.dumps({"sizes": "small"}), flush=True)
 if not json.loads(input())[2]:
     print(json.dumps({"running": "a peer"}), flush=True)

@@ -20,6 +20,7 @@ from jaxops._cli.check.catalogue import CASES, OPERATORS
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from tests.support import operator_table
+from tests.support.marks import in_ci
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 X = (normal(jnp.float32, 4, 8),)
@@ -121,7 +122,6 @@ def test_a_small_decoder_agrees_with_the_reference(sparse):
 def test_a_crash_or_a_hang_costs_only_its_case():
     script = """
 import json, os, sys, time
-from tests.support.marks import in_ci
 for (name,) in map(json.loads, sys.stdin):
     print("a word from", name, file=sys.stderr, flush=True)
     {"crash": os.abort, "hang": lambda: time.sleep(60)}.get(name, int)()

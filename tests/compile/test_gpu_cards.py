@@ -11,6 +11,7 @@ import pytest
 import jaxops
 from tests.compile.cases import GROUPS, assert_no_cache_is_copied, cases_of, first_of_each_kind
 from tests.compile.gpu_compiler import GPUS, compile_on
+from tests.support.marks import in_the_rest
 
 CASES = {name: case for group in GROUPS for name, case in cases_of(group, "gpu").items() if case.tuned}
 WITHOUT_MATMUL = {"merge_splits", "top_k", "quant_rms_norm", "sum"}
@@ -61,7 +62,6 @@ def test_an_sm_holds_two_blocks_of_decode_with_heads_of_128(card):
 DESCRIBED_A100 = """
 import jax, jax.numpy as jnp, jaxops
 from jaxops._cli.described_gpus import devices
-from tests.support.marks import in_the_rest
 
 sharding = jax.NamedSharding(jax.sharding.Mesh(devices("a100"), ("x",)), jax.P())
 pages = (8, 2, 64, 64), jnp.bfloat16

@@ -1,4 +1,4 @@
-"""The usual ways to put a case in a later tier than `make test`. `tests/tiers.py` has the rules."""
+"""The usual ways to put a case in a later tier than `make test`. `tests/tiers/plugin.py` has the rules."""
 
 import pytest
 

@@ -1,5 +1,7 @@
 """Keys that come sharded by position, and the warm-up loss on shards of its heads."""
 
+import contextlib
+
 import jax
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from jaxops._cli.bench import layer_memory
 from tests.support import sparse_oracle
 from tests.support.indexer_oracle import assert_near
 from tests.support.losses import dense, warmup_operands
-from tests.support.marks import in_the_rest, usual_on
+from tests.support.marks import in_ci, in_the_rest, usual_on
 from tests.support.meshes import make_mesh, place, sent, spec, specs
 from tests.support.operator_table import OPERATORS, assert_close, expected, expected_gradient
 from tests.support.oracle import normal
@@ -41,9 +43,12 @@ def assert_sharded_as(arrays, in_specs, mesh):
         assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, wanted), x.ndim)
 
 
-def skip_what_cannot_be_interpreted(implementation, types):
+@pytest.fixture
+def where_it_runs(implementation, types):
+    """The interpreters need explicit axes. On others the test must end in that refusal."""
     if implementation in ("gpu", "tpu") and jax.default_backend() == "cpu" and AUTO in MESHES[types]:
-        pytest.skip("the interpreters need explicit axes")
+        return pytest.raises(jaxops.UnsupportedError, match="the interpreter needs explicit axes")
+    return contextlib.nullcontext()
 
 
 def layer(arguments, **masks):
@@ -81,14 +86,14 @@ def test_a_layer_gathers_each_array_of_keys_once_and_scatters_its_gradient(types
 @in_the_rest
 @pytest.mark.parametrize("types", MESHES)
 @pytest.mark.parametrize("name", TAKE_KEYS)
-def test_each_operator_by_position(implementation, name, types):
-    skip_what_cannot_be_interpreted(implementation, types)
-    op, mesh = OPERATORS[name], make_mesh(*MESHES[types])
-    step = lambda x: (op(x), op.gradient(x))  # noqa: E731
-    (results, gradients), _ = compiled_on(mesh, step, op.arguments(), specs(op, BY_POSITION))
-    assert_close((results, gradients), (expected(name), expected_gradient(name)))
-    if implementation != "reference":
-        assert_sharded_as(results, [spec(axes, BY_POSITION) for axes in op.results], mesh)
+def test_each_operator_by_position(implementation, name, types, where_it_runs):
+    with where_it_runs:
+        op, mesh = OPERATORS[name], make_mesh(*MESHES[types])
+        step = lambda x: (op(x), op.gradient(x))  # noqa: E731
+        (results, gradients), _ = compiled_on(mesh, step, op.arguments(), specs(op, BY_POSITION))
+        assert_close((results, gradients), (expected(name), expected_gradient(name)))
+        if implementation != "reference":
+            assert_sharded_as(results, [spec(axes, BY_POSITION) for axes in op.results], mesh)
 
 
 @pytest.mark.parametrize(
@@ -123,14 +128,16 @@ def warm_up_on(mesh, in_specs, heads=(4, 2), lse=None):
     "types", ["explicit", "auto", "mixed", pytest.param("mixed back", marks=in_the_rest)]
 )
 @usual_on("reference", "xla")
-def test_the_warm_up_adds_up_shards_of_heads_and_gathers_no_queries(implementation, types):
-    skip_what_cannot_be_interpreted(implementation, types)
-    by_head = P(None, "x", "y")
-    collectives = warm_up_on(make_mesh(*MESHES[types]), (by_head, P(None, "x"), *[by_head] * 3, P(None, "x")))
-    if implementation != "reference":
-        index_k, k = 6 * 20, 6 * 32
-        assert {size for kind, size in collectives if kind == "all-gather"} == {index_k, k}
-        assert {kind for kind, _ in collectives} == {"all-gather", "all-reduce", "reduce-scatter"}
+def test_the_warm_up_adds_up_shards_of_heads_and_gathers_no_queries(implementation, types, where_it_runs):
+    with where_it_runs:
+        by_head = P(None, "x", "y")
+        collectives = warm_up_on(
+            make_mesh(*MESHES[types]), (by_head, P(None, "x"), *[by_head] * 3, P(None, "x"))
+        )
+        if implementation != "reference":
+            index_k, k = 6 * 20, 6 * 32
+            assert {size for kind, size in collectives if kind == "all-gather"} == {index_k, k}
+            assert {kind for kind, _ in collectives} == {"all-gather", "all-reduce", "reduce-scatter"}
 
 
 EVERY_DEVICE = P(None, None, ("x", "y"))

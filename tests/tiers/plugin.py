@@ -7,6 +7,7 @@
 A case is in `test` unless a `tier` mark says otherwise, so no case can be in none.
 """
 
+import argparse
 import pathlib
 import zlib
 
@@ -19,12 +20,25 @@ PINNED_FOLDERS = ("compile", "frameworks")
 _PLATFORMS = {"gpu": "gpu", "portable": "gpu", "tpu": "tpu", "cpu": "cpu"}
 
 
+def parse_tiers(text):
+    tiers = TIERS if text == "all" else text.split(",")
+    if not set(tiers) <= set(TIERS):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(TIERS)}, or all")
+    return tiers
+
+
+def parse_shard(text):
+    """Returns the shard, counted from 0, and how many there are."""
+    shard, shards = map(int, text.split("/"))
+    if not 1 <= shard <= shards:
+        raise argparse.ArgumentTypeError(f"expected 1/{shards} to {shards}/{shards}")
+    return shard - 1, shards
+
+
 def pytest_addoption(parser):
-    parser.addoption("--tier", default="test,ci", help=f"any of {', '.join(TIERS)}, with commas; or all")
-    parser.addoption("--shard", default="1/1", help="K/N runs the Kth of N parts of those cases")
-    parser.addoption(
-        "--record", type=pathlib.Path, help="a file that lists the cases that passed. They do not run again"
-    )
+    parser.addoption("--tier", type=parse_tiers, default="test,ci", help="some of test,ci,rest; or all")
+    parser.addoption("--shard", type=parse_shard, default="1/1", help="K/N runs the Kth of N parts")
+    parser.addoption("--record", type=pathlib.Path, help="a file of the cases that passed, to leave them out")
 
 
 def implementation_of(item):
@@ -45,20 +59,6 @@ def tier_of(item):
     named = [mark.kwargs.get(alike, *mark.args) for mark in item.iter_markers("tier")]
     is_beyond_test = implementation == "portable" or item.path.parent.name in PINNED_FOLDERS
     return max([*named, "ci" if is_beyond_test else "test"], key=TIERS.index)
-
-
-def _chosen_tiers(config):
-    chosen = TIERS if config.getoption("--tier") == "all" else config.getoption("--tier").split(",")
-    if not set(chosen) <= set(TIERS):
-        raise pytest.UsageError(f"--tier is {config.getoption('--tier')}; expected some of {TIERS}, or all")
-    return chosen
-
-
-def _chosen_shard(config):
-    index, count = map(int, config.getoption("--shard").split("/"))
-    if not 1 <= index <= count:
-        raise pytest.UsageError(f"--shard is {index}/{count}; expected 1/{count} to {count}/{count}")
-    return index - 1, count
 
 
 class _Record:
@@ -82,7 +82,7 @@ class _Record:
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "tier(name, **by_implementation): see tests/tiers.py")
+    config.addinivalue_line("markers", "tier(name, **by_implementation): see tests/tiers/plugin.py")
     if config.getoption("--record") and not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Record(config.getoption("--record")), "record")
 
@@ -95,7 +95,7 @@ def _passed_before(config):
 
 def pytest_collection_modifyitems(config, items):
     """A case's shard follows from its name alone, so a new test moves no other."""
-    tiers, (shard, shards), passed = _chosen_tiers(config), _chosen_shard(config), _passed_before(config)
+    tiers, (shard, shards), passed = config.option.tier, config.option.shard, _passed_before(config)
 
     def runs(item):
         is_chosen = tier_of(item) in tiers and zlib.crc32(item.nodeid.encode()) % shards == shard
