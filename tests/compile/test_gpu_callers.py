@@ -42,11 +42,6 @@ def test_every_kernel_gets_the_buffers_that_it_assumes(name):
     assert "mosaic_gpu" in compiled.as_text()
 
 
-def test_the_last_logits_but_one_reach_top_k_aligned():
-    case = Case(lambda logits: jaxops.top_k(logits[:, 1:], 50), lambda _: [Spec((1, 32001), F32)])
-    assert "mosaic_gpu" in compile_for_buffers(case).as_text()
-
-
 @contextlib.contextmanager
 def without_barriers():
     jax.clear_caches()
@@ -59,13 +54,39 @@ def without_barriers():
     ("name", "fault"),
     [
         ("paged_cache_store/beside-slices", "drops its aliasing"),
-        ("paged_cache_load/odd-offsets", r"\bslice\S* gives a kernel a misaligned pointer, 2 bytes"),
+        ("paged_cache_load/odd-offsets", r"dynamic_slice\S* gives a kernel a misaligned pointer, 2 bytes"),
         ("paged_cache_load/odd-offsets-in-a-loop", r"update_slice\S* gives a kernel a misaligned pointer"),
     ],
 )
 def test_the_check_sees_what_xla_does_without_the_barriers(name, fault):
     with without_barriers(), pytest.raises(AssertionError, match=fault):
         compile_for_buffers(for_the_compiler(IN_CALLERS[name]))
+
+
+def top_k_of_all_but_the_first(logits):
+    return jaxops.top_k(logits[:, 1:], 50)
+
+
+def attend_from_a_fused_projection(x, pages, table, lengths):
+    return jaxops.paged_attention(x[:, 8:4104].reshape(1, 1, 32, 128), pages, pages, table, lengths)
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "offset"),
+    [
+        (top_k_of_all_but_the_first, [Spec((1, 32001), F32)], 4),
+        (
+            attend_from_a_fused_projection,
+            [Spec((1, 6152), BF16), Spec((8, 8, 64, 128), BF16), ints(1, 2), ints(1)],
+            16,
+        ),
+    ],
+)
+def test_a_static_slice_reaches_its_kernel_aligned(call, arguments, offset):
+    case = Case(call, lambda _: arguments)
+    assert "mosaic_gpu" in compile_for_buffers(case).as_text()
+    with without_barriers(), pytest.raises(AssertionError, match=f"misaligned pointer, {offset} bytes"):
+        compile_for_buffers(case)
 
 
 def one_of_a_stack(call, *arrays):

@@ -74,7 +74,7 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
         blocks=units * splits,
         out_type=jax.ShapeDtypeStruct((batch, padded_queries, width), jnp.int32),
         scratch_types=(form.scratch(tiling),),
-        pools=(inputs.k,),
+        pools=() if args.k.own_pages else (inputs.k,),  # Unpaged keys can be cut anywhere.
         resident_blocks=tiling.resident_blocks,
         num_threads=tiling.warpgroups,
         thread_name="warpgroup",

@@ -89,7 +89,7 @@ def launch(
         )
         # jax 0.11.0 wraps it in a rule for `vmap`, which takes no refs. Operators have a rule of their own.
         kernel = getattr(kernel, "fun", kernel) if jax.__version_info__ < (0, 11, 1) else kernel
-        return kernel if target.interpret else lowered_for(card.capability, kernel)
+        return lowered_for(target, kernel)
 
     return with_aligned_pointers(kernel_of, body, pools, threads_for(target))
 
@@ -135,21 +135,20 @@ class _DescribedGpu(jax.sharding.AbstractDevice):
     compute_capability: str = ""
 
 
-def lowered_for(capability: tuple[int, int], kernel: Callable[..., Any]) -> Callable[..., Any]:
+def lowered_for(target: Target, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Tells Mosaic the architecture of a GPU that is not the default device, which it would take for Hopper.
 
     Mosaic asks the device of the mesh under which the kernel was traced. LLVM aborts on a wrong guess.
     """
-    mesh = jax.sharding.get_abstract_mesh()
-    device = mesh.abstract_device
-    if device is None or device.device_kind == default_device().device_kind:
+    if target.interpret or target.kind == default_device().device_kind:
         return kernel
-    described = _DescribedGpu(
-        device.device_kind, device.num_cores, device.platform, ".".join(map(str, capability))
-    )
+    capability = ".".join(map(str, card_for(target).capability))
+    described = _DescribedGpu(target.kind, target.cores, target.platform, capability)
 
     def run(*operands: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh.update(abstract_device=described)):
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.get_abstract_mesh().update(abstract_device=described)
+        ):
             return kernel(*operands)
 
     return run

@@ -99,7 +99,9 @@ class Kernel:
             self.body(*self.operands.unflatten(refs[:given]), *written, *refs[count:])
 
         kernel = _kernel(mentioning, **self.options | {"out_type": self.results})
-        case = Case(lambda *x: lowered_for(GPUS[self.gpu][1], kernel)(*x), lambda _: self.inputs)
+        case = Case(
+            lambda *x: lowered_for(Target("gpu", GPUS[self.gpu][0]), kernel)(*x), lambda _: self.inputs
+        )
         describe = functools.partialmethod(lambda *args, **options: watcher.describe(*args, **options))
         with mock.patch.object(launch_context.LaunchContext, "_get_tma_desc", describe):
             ptx = ptx_of(self.gpu, case)

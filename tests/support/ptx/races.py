@@ -34,9 +34,11 @@ class SharedHistory:
         self.warps = warps
         self.writer, self.lane = np.zeros(cells, np.int8), np.zeros(cells, np.int8)
         self.written = np.zeros(cells, np.int32)
-        self.read, self.read_async = (np.zeros((cells, warps), np.int32) for _ in range(2))
+        self.read, self.multiplied = (np.zeros((cells, warps), np.int32) for _ in range(2))
+        self.sent = None
+        """Reads by bulk copies, which only the lane that started one waits for. Most kernels have none."""
         self.merged = None
-        """Atomics, and stores of the value that another warp stores too. Most kernels have none."""
+        """Atomics, and stores of the value that another warp stores too. These are rare too."""
 
 
 class Observer:
@@ -77,8 +79,13 @@ class Observer:
         assert self._follows(self.history.merged, cells, seen), f"race: {access} beside another warp's atomic"
 
     def _check_against_reads(self, access, cells, seen):
-        for reads in (self.history.read, self.history.read_async):
-            assert self._follows(reads, cells, seen), f"race: {access} over what may not be read yet"
+        history = self.history
+        for reads, known in (
+            (history.read, seen),
+            (history.multiplied, seen),
+            (history.sent, self.clock[SEEN]),
+        ):
+            assert self._follows(reads, cells, known), f"race: {access} over what may not be read yet"
 
     def _check_writes_are_fenced(self, access, cells):
         fenced = self.clock[FENCED].copy()
@@ -137,17 +144,30 @@ class Observer:
         assert is_fenced, "no proxy fence between an ordinary read and a TMA"
         self._note_write(cells, barrier.agent, barrier.phase + 1, ANY_LANE)
 
-    def start_async_read(self, cells):
-        """By wgmma or a bulk copy."""
-        self._check_against_writes("an asynchronous read", cells, self._seen())
-        self._check_writes_are_fenced("an asynchronous read", cells)
-        self.history.read_async[cells, self.index] = IN_FLIGHT
+    def start_product(self, cells):
+        self._start_async_read("a wgmma", self.history.multiplied, cells)
 
-    def end_async_reads(self, ended, going_on):
-        """Each is a list of reads' cells."""
-        for time, reads in ((self.now, ended), (IN_FLIGHT, going_on)):
-            for cells in reads:
-                self.history.read_async[cells, self.index] = time
+    def end_products(self, ended, going_on):
+        """Each is a list of the operands' cells."""
+        self._end_async_reads(self.history.multiplied, ended, going_on)
+
+    def start_send(self, cells):
+        if self.history.sent is None:
+            self.history.sent = np.zeros_like(self.history.read)
+        self._start_async_read("a bulk copy", self.history.sent, cells)
+
+    def end_sends(self, ended, going_on):
+        self._end_async_reads(self.history.sent, ended, going_on)
+
+    def _start_async_read(self, access, reads, cells):
+        self._check_against_writes(f"{access}'s read", cells, self._seen())
+        self._check_writes_are_fenced(access, cells)
+        reads[cells, self.index] = IN_FLIGHT
+
+    def _end_async_reads(self, reads, ended, going_on):
+        for time, operations in ((self.now, ended), (IN_FLIGHT, going_on)):
+            for cells in operations:
+                reads[cells, self.index] = time
 
 
 class GlobalHistory:

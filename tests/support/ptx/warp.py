@@ -187,20 +187,20 @@ class Warp(Arithmetic):
         def finish():
             self.memory.add(to, self.memory.peek(source, size, 16).view(dtype), 16)
 
-        self.observer.start_async_read(cells := cells_of(source, size))
+        self.observer.start_send(cells := cells_of(source, size))
         self.sends.open.append((cells, finish))
 
     def end_sends(self, but_groups):
         ended = self.sends.wait(but_groups)
         for _, finish in ended:
             finish()
-        self.observer.end_async_reads(*([cells for cells, _ in x] for x in (ended, self.sends.pending)))
+        self.observer.end_sends(*([cells for cells, _ in x] for x in (ended, self.sends.pending)))
 
     def read_operand(self, descriptor, rows, dtype, transposed):
         """These `rows` of a matrix in shared memory whose other axis is 32 bytes of the contraction."""
         addresses, cells = operand_addresses(int(self.get(descriptor, "u64")[0]), rows, transposed == "1")
         values = self.memory.peek(addresses, 16).view(dtype).astype("f4")
-        self.observer.start_async_read(cells)
+        self.observer.start_product(cells)
         self.products.open.append(cells)
         return values.reshape(16, -1).T if transposed == "1" else values.reshape(len(rows), -1)
 
@@ -227,7 +227,7 @@ class Warp(Arithmetic):
         if options[0] == "commit_group":
             self.products.commit()
         elif options[0] == "wait_group":
-            self.observer.end_async_reads(self.products.wait(int(operands[0])), self.products.pending)
+            self.observer.end_products(self.products.wait(int(operands[0])), self.products.pending)
             first = self.products.commits - len(self.products.committed)
             self.awaited = {name: group for name, group in self.awaited.items() if group >= first}
         else:
@@ -239,8 +239,8 @@ class Warp(Arithmetic):
         if isinstance(a, list):
             a = self.left_operand(a, a_type)
         else:
-            first = self.index % 4 * 16
-            a = self.read_operand(a, range(first, first + 16), a_type, transposed[0])
+            first = self.index % 4 * 16  # PTX does not promise that a warp reads only its own rows.
+            a = self.read_operand(a, range(64), a_type, transposed[0])[first : first + 16]
         b = self.read_operand(b, range(2 * len(total)), b_type, transposed[-1])
         awaited, self.awaited = self.awaited, {}  # A wgmma may add to the result of one that still runs.
         self.accumulate(total, a, b.T, total)
