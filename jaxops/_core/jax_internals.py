@@ -5,6 +5,7 @@ a jax that lacks one loses that feature alone.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import operator
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.experimental import checkify
 from jax.extend import core
@@ -27,6 +29,7 @@ INTERPRETERS_NEED = (0, 12, 1)
 CPU_UPDATES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
 # Before this, it fails at run time on some shapes of a bfloat16 product with a float32 result.
 CPU_MULTIPLIES_BFLOAT16 = jax.__version_info__ >= (0, 12)
+_THREADS_FOR_A_BLOCK = 10  # Up to eight warpgroups can wait at once, and the rest compute.
 
 
 def _internals(feature: str, module: str, *names: str) -> list[Any]:
@@ -191,3 +194,26 @@ def synchronise_gpu_interpreter() -> None:
         return token
 
     inspect.getmodule(get_memory).cluster_finished = fail_on_exception(cluster_finished)  # type: ignore[union-attr]
+
+
+def give_gpu_interpreter_its_own_threads() -> None:
+    """Runs each interpreted warpgroup on a CPU client whose pool of threads outnumbers the warpgroups.
+
+    A warpgroup is a program whose callbacks block at barriers, and XLA may run those on its pool, which has a
+    thread for each core. Once all of them wait, the warpgroup that they wait for cannot go on. The change
+    stays, since a kernel may run long after it was traced.
+    """
+    feature = "interpreting a GPU kernel"
+    (run,) = _internals(feature, "jax._src.pallas.mosaic.interpret.thread_map", "_run_jaxpr")
+    (make_client,) = _internals(feature, "jax._src.lib", "xla_client.make_cpu_client")
+    if hasattr(run, "__wrapped__"):
+        return
+    # A client has at least as many threads as devices, and no other setting for them.
+    device = make_client(num_devices=_THREADS_FOR_A_BLOCK * jax.local_device_count("cpu")).devices()[0]
+
+    @functools.wraps(run)
+    def run_apart(jaxpr: Any, *arguments: Any) -> None:
+        with jax.default_device(device):
+            run(jaxpr, *jax.tree.map(np.asarray, arguments))
+
+    inspect.getmodule(run)._run_jaxpr = run_apart  # type: ignore[union-attr]

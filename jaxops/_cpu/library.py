@@ -1,5 +1,6 @@
 """Loads the compiled library, and calls its handlers."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -70,3 +71,9 @@ def most_lanes(target: Target) -> np.int64:
 
 def call(handler: str, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array, **options: Any) -> Any:
     return jax.ffi.ffi_call(handler, results)(*arrays, **options)
+
+
+# A compiled program that another process saved calls the handlers without being traced here. Registering them
+# starts no back end, and if it fails, the first call that asks for a CPU kernel says why.
+with contextlib.suppress(UnsupportedError):
+    load()

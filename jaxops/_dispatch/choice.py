@@ -15,6 +15,7 @@ from jaxops._core.jax_internals import (
     KERNELS_NEED,
     TPU_KERNELS_ARE_AUTOMATIC,
     callbacks_rematerialised,
+    give_gpu_interpreter_its_own_threads,
     synchronise_gpu_interpreter,
 )
 from jaxops._core.target import Support, Target, find_mesh, find_target
@@ -149,8 +150,10 @@ def choose_for_later(
                 target = dataclasses.replace(target, interpret=True)
                 reason = f"{reason}, interpreted"
             refusal = _support(name, operator, target, spec).refusal
-            if name == "gpu" and target.interpret and not refusal and find_mesh(operands).size > 1:
-                synchronise_gpu_interpreter()
+            if name == "gpu" and target.interpret and not refusal:
+                give_gpu_interpreter_its_own_threads()
+                if find_mesh(operands).size > 1:
+                    synchronise_gpu_interpreter()
     precision = jax.config.jax_default_matmul_precision
     return Plan(operator, name, target, reason, refusal, precision, is_automatic)
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import importlib
 import pathlib
+import subprocess
 import sys
 import types
 from unittest import mock
@@ -105,6 +106,8 @@ INTERNALS = {
     "jax._src.effects:remat_allowed_effects._effect_types": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:IOEffect": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:OrderedIOEffect": (interpreted_under_checkpoint, interpreted),
+    "jax._src.pallas.mosaic.interpret.thread_map:_run_jaxpr": (gpu_interpreted, interpreted),
+    "jax._src.lib:xla_client.make_cpu_client": (gpu_interpreted, interpreted),
     f"{GPU_CALLBACKS}:_get_shared_memory": (gpu_interpreted_on_a_mesh, gpu_interpreted),
     f"{GPU_CALLBACKS}:fail_on_exception": (gpu_interpreted_on_a_mesh, gpu_interpreted),
     f"{GPU_CALLBACKS}:cluster_finished": (gpu_interpreted_on_a_mesh, gpu_interpreted),
@@ -178,6 +181,32 @@ def test_a_gpu_kernel_is_interpreted_on_a_mesh_of_four():
     with jax.set_mesh(mesh), jaxops.interpret():
         got = jaxops.sum(jax.device_put(x, jax.P(("x", "y"))), 2, implementation="gpu")
         np.testing.assert_array_equal(got, np.float64(x).sum(2))
+
+
+GRADIENT = """
+import jax, jaxops, numpy as np
+jax.config.update("jax_disable_most_optimizations", True)
+random = np.random.default_rng(0)
+q, k, v = (random.normal(size=(1, *size, 64)).astype("bfloat16") for size in [(64, 3), (1024, 1), (1024, 1)])
+
+def gradient(name):
+    attend = lambda q: jaxops.range_attention(q, k, v, causal=False, implementation=name)
+    return np.float64(jax.grad(lambda q: attend(q).astype("float32").sum())(q))
+
+with jaxops.interpret():
+    got, want = gradient("gpu"), gradient("reference")
+assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.kernel
+@pytest.mark.skipif(jax.__version_info__ < INTERPRETERS_NEED, reason="this jax has no GPU interpreter")
+def test_interpreted_warpgroups_do_not_wait_for_xlas_threads(subprocess_env):
+    """XLA sizes its pool from these variables. With one thread it runs out on every run, with two on some."""
+    env = subprocess_env | {"NPROC": "1", "PJRT_NPROC": "1", "JAX_PLATFORMS": "cpu"}
+    del env["JAX_DEFAULT_MATMUL_PRECISION"]
+    subprocess.run([sys.executable, "-c", GRADIENT], env=env, check=True, timeout=170)
 
 
 @pytest.mark.kernel

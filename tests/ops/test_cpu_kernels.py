@@ -1,6 +1,7 @@
 """What is particular to the CPU kernels. Each operator's own suite runs on them too."""
 
 import os
+import pickle
 import subprocess
 import sys
 from unittest import mock
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
+from jax.experimental import checkify, serialize_executable
 
 import jaxops
 from jaxops._core.config import using_configs
@@ -127,6 +128,22 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(subprocess_env):
         return subprocess.run([sys.executable, "-c", DIGEST], env=env, capture_output=True, check=True).stdout
 
     assert digest("1") == digest("7") != b""
+
+
+LOAD = """
+import pickle, sys, jax, jaxops
+from jax.experimental.serialize_executable import deserialize_and_load
+saved, x = pickle.load(sys.stdin.buffer)
+print(deserialize_and_load(*saved, execution_devices=jax.devices()[:1])(x)[1].tolist())
+"""
+
+
+def test_a_saved_executable_runs_in_a_process_that_only_imports_the_package(subprocess_env):
+    x = np.float32([[3, 9, 1, 7]])
+    compiled = jax.jit(lambda x: jaxops.top_k(x, 2, implementation="cpu")).lower(x).compile()
+    saved = pickle.dumps((serialize_executable.serialize(compiled), x))
+    done = subprocess.run([sys.executable, "-c", LOAD], env=subprocess_env, input=saved, capture_output=True)
+    assert done.stdout.strip() == b"[[1, 3]]", done.stderr.decode()
 
 
 @pytest.mark.parametrize(
