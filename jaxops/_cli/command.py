@@ -31,6 +31,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0, got {text!r}")
+    return int(text)
+
+
 def _up_to(most: int, option: str) -> Callable[[str], int]:
     """A number that is too large is well formed, so it gets one line and not the usage."""
 
@@ -90,19 +96,39 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         dest="prompt_files",
         metavar="FILE",
-        help="one more prompt, as UTF-8 text; it may be repeated",
+        help="one more prompt, in UTF-8 or UTF-16; it may be repeated",
     )
     _add_model(generate)
     add("--system", metavar="TEXT", help="the system message that comes before each prompt")
     add("--raw", action="store_true", help="continue each prompt as it is, with no chat template")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="(float32 on a CPU, else bfloat16)")
-    add("--max-new-tokens", type=_positive, default=128, metavar="N", help="for each prompt (%(default)s)")
+    add("--max-new-tokens", type=_positive, metavar="N", help="for each prompt (the model's, or 128)")
     temperature = _real("from 0", lambda value: value >= 0)
-    add(
-        "--temperature", type=temperature, metavar="T", help="sample at this temperature (0, which is greedy)"
-    )
+    add("--temperature", type=temperature, metavar="T", help="sample at this one; 0 is greedy (the model's)")
     share = _real("above 0 and at most 1", lambda value: 0 < value <= 1)
-    add("--top-p", type=share, metavar="P", help="sample from the likeliest tokens that add up to P (1)")
+    add(
+        "--top-p",
+        type=share,
+        metavar="P",
+        help="sample from the likeliest tokens that add up to P (the model's, or 1)",
+    )
+    add(
+        "--sample-top-k",
+        type=_whole,
+        metavar="N",
+        help="sample from the N likeliest tokens; 0 is all (the model's, or 50)",
+    )
+    add(
+        "--repetition-penalty",
+        type=_real("above 0", lambda value: value > 0),
+        metavar="R",
+        help="above 1, makes the tokens that came before less likely (the model's, or 1)",
+    )
+    add(
+        "--ignore-unsupported-settings",
+        action="store_true",
+        help="go on without the model's generation settings that are not implemented, such as num_beams",
+    )
     add("--seed", type=_seed, metavar="N", help="makes sampling repeatable (a new one each run)")
     add("--fp8-cache", action="store_true", help="store the keys and values in 8 bits")
     add("--json", action="store_true", help='print only {"results": [{"prompt", "text", "ids"}, ...]}')
@@ -144,6 +170,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    args = argparse.Namespace()
     try:
         args = _parser().parse_args(argv)
         startup.collect_garbage_rarely()
@@ -173,6 +200,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         ):
             raise
         cause = f"there is not enough memory for this model and these lengths ({str(error)[:200]})"
+        if "max_new_tokens" in args:
+            cause += "; the cache has room for the longest answers, which --max-new-tokens can limit"
     print(f"jaxops: error: {printable(' '.join(cause.split()))}", file=sys.stderr)
     return 1
 

@@ -6,7 +6,7 @@ import dataclasses
 import io
 import json
 import os
-import secrets
+import pathlib
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 
 import jaxops
-from jaxops._cli import prompts, startup
+from jaxops._cli import cut_programs, decoding, prompts, startup
 from jaxops._models import display, serving
 from jaxops._models.decoder import Config, Model
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import checkpoint, files, generation_config
+from jaxops._models.hugging_face import checkpoint, files, weight_files
+from jaxops._models.hugging_face.generation_config import GenerationSettings
 from jaxops._models.hugging_face.text import Answer, Text
 from jaxops._models.indexer import Indexer, check_model
 from jaxops._models.indexer_training import indexer_file
-from jaxops._models.sampling import Sampler
 
 
 def main(args: argparse.Namespace) -> int:
@@ -31,35 +31,43 @@ def main(args: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="replace")
     _check_options(args)
     startup.keep_compiled_programs()
+    with cut_programs.removing():
+        _generate(args)
+    return 0
+
+
+def _generate(args: argparse.Namespace) -> None:
     texts = prompts.read(args.prompts, args.prompt_files)
-    folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
-    config, tokenizer = checkpoint.read_config(folder), Text(folder)
+    folder = files.fetch_description(args.model)
+    config, tokenizer = checkpoint.read_config(folder), Text(folder, args.model)
+    settings = GenerationSettings(folder)
     if args.system is not None:
         tokenizer.check_system(args.system)
-    prompt_ids = [tokenizer.encode(text, args.raw, args.system) for text in texts]
-    for number, ids in enumerate(prompt_ids, 1):
-        prompts.check(number, ids, config, args.max_new_tokens)
-    stop_ids = generation_config.read_stop_ids(folder)
+    prompt_ids, limits = [], []
+    for number, text in enumerate(texts, 1):
+        ids = prompts.encode(number, text, tokenizer, config, args.raw, args.system)
+        prompt_ids.append(ids)
+        limits.append(decoding.most_new_tokens(args, settings, number, len(ids), config.max_positions))
+    stop_ids, repetition_penalty, sampler = decoding.choose(args, settings)
     dtype = args.dtype or checkpoint.default_dtype()
-    model, indexer = _load(args, config, dtype)
+    model, indexer = _load(args, folder, config, dtype)
 
-    sampler = _sampler(args)
-    cache_dtype = jnp.float8_e4m3fn if args.fp8_cache else None
     answers = [tokenizer.answer_to(ids) for ids in prompt_ids]
-    prompt_tokens, most_new = sum(map(len, prompt_ids)), len(texts) * args.max_new_tokens
+    prompt_tokens = sum(map(len, prompt_ids))
     with _using(args.implementation), checkpoint.explaining_overflow(model):
         with display.stage(f"Compiling {args.model} in {dtype}"):
             batch = serving.Batch(
                 model,
                 prompt_ids,
-                args.max_new_tokens,
+                limits,
                 stop_ids,
                 indexer=indexer,
                 sampler=sampler,
-                cache_dtype=cache_dtype,
+                repetition_penalty=repetition_penalty,
+                cache_dtype=jnp.float8_e4m3fn if args.fp8_cache else None,
             )
-        with display.Display(texts, prompt_tokens, most_new, show_text=not args.json) as screen:
-            new_ids = _run(batch, answers, stop_ids, args.max_new_tokens, screen)
+        with display.Display(texts, prompt_tokens, sum(limits), show_text=not args.json) as screen:
+            new_ids = _run(batch, answers, stop_ids, limits, screen)
 
     if args.json:
         results = [
@@ -68,7 +76,6 @@ def main(args: argparse.Namespace) -> int:
         ]
         print(json.dumps({"results": results}), flush=True)
     print(_summary(batch, prompt_tokens, new_ids), file=sys.stderr)
-    return 0
 
 
 def _check_options(args: argparse.Namespace) -> None:
@@ -77,7 +84,7 @@ def _check_options(args: argparse.Namespace) -> None:
     if args.top_k is not None and args.indexer is None:
         raise CommandError(
             "--top-k needs --indexer FILE, which `jaxops train-indexer` makes: it counts keys, and "
-            "--top-p is what limits sampling"
+            "--sample-top-k is what limits sampling"
         )
     if args.system is not None:
         if args.raw:
@@ -85,25 +92,11 @@ def _check_options(args: argparse.Namespace) -> None:
         prompts.check_text("--system", args.system)
 
 
-def _sampler(args: argparse.Namespace) -> Sampler | None:
-    """None for greedy decoding. `--top-p` alone samples at a temperature of 1."""
-    temperature = float(args.top_p is not None) if args.temperature is None else args.temperature
-    if temperature == 0:
-        if args.seed is not None or args.top_p is not None:
-            display.warn("decoding is greedy, so --seed and --top-p do nothing; pass a --temperature above 0")
-        return None
-    seed = args.seed
-    if seed is None:
-        seed = secrets.randbits(32)
-        display.note(f"Sampling with --seed {seed}")
-    return Sampler.create(seed, temperature, args.top_p or 1.0)
-
-
 def _run(
     batch: serving.Batch,
     answers: Sequence[Answer],
     stop_ids: Collection[int],
-    max_new_tokens: int,
+    limits: Sequence[int],
     screen: display.Display,
 ) -> list[list[int]]:
     """Passes each new token to its answer, and the answers to the screen. Returns the new tokens."""
@@ -116,7 +109,9 @@ def _run(
                 if not progress.running[b]:
                     answer.finish()
             taken[b] = len(ids)
-        done = sum(n if alive else max_new_tokens for n, alive in zip(taken, progress.running, strict=True))
+        done = sum(
+            n if alive else most for n, most, alive in zip(taken, limits, progress.running, strict=True)
+        )
         screen.update(progress.prompt_tokens, done, [answer.text for answer in answers], progress.running)
     return progress.ids
 
@@ -135,12 +130,14 @@ def _using(implementation: Any) -> Iterator[None]:
         yield
 
 
-def _load(args: argparse.Namespace, config: Config, dtype: str) -> tuple[Model, Indexer | None]:
+def _load(
+    args: argparse.Namespace, folder: pathlib.Path, config: Config, dtype: str
+) -> tuple[Model, Indexer | None]:
     if args.indexer is None:
-        return checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), dtype), None
+        return checkpoint.read_model(weight_files.fetch(args.model, folder), dtype), None
     check_model(config)
     stored = indexer_file.read(os.path.expanduser(args.indexer), config, args.model)
-    model = checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), dtype)
+    model = checkpoint.read_model(weight_files.fetch(args.model, folder), dtype)
     stored.check_weights(model, args.model)
     return model, dataclasses.replace(stored.indexer, top_k=args.top_k or stored.indexer.top_k)
 

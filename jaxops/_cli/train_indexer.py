@@ -9,7 +9,7 @@ from jaxops._cli import new_file
 from jaxops._models import display
 from jaxops._models.decoder import Config, Model
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import checkpoint, files
+from jaxops._models.hugging_face import checkpoint, files, weight_files
 from jaxops._models.hugging_face.text import Text
 from jaxops._models.indexer import Indexer, Weights, check_model, untrained
 from jaxops._models.indexer_training import corpus, evaluation, indexer_file, training
@@ -25,13 +25,13 @@ def main(args: argparse.Namespace) -> int:
     out = os.path.expanduser(args.out)
     new_file.check(out, 0)
     text = corpus.default_text() if args.text is None else corpus.read_text(os.path.expanduser(args.text))
-    folder = files.fetch(args.model, files.DESCRIPTION, quiet=True)
+    folder = files.fetch_description(args.model)
     config = checkpoint.read_config(folder)
     check_model(config)
     _check_sizes(args, config)
     source = "the default text" if args.text is None else corpus.name_of(args.text)
-    sequences = corpus.split(text, source, Text(folder), config, args.length)
-    model = checkpoint.read_model(files.fetch(args.model, files.WEIGHTS), checkpoint.default_dtype())
+    sequences = corpus.split(text, source, Text(folder, args.model), config, args.length)
+    model = checkpoint.read_model(weight_files.fetch(args.model, folder), checkpoint.default_dtype())
 
     def encode(indexer: Indexer) -> bytes:
         return indexer_file.encode(indexer, model, args.model, args.length)

@@ -217,3 +217,13 @@ def give_gpu_interpreter_its_own_threads() -> None:
             run(jaxpr, *jax.tree.map(np.asarray, arguments))
 
     inspect.getmodule(run)._run_jaxpr = run_apart  # type: ignore[union-attr]
+
+
+def is_whole_cache_entry(content: bytes) -> bool:
+    """Whether a file of the compilation cache can be decompressed, by whichever library this jax uses."""
+    feature = "mending the compilation cache"
+    (decompress,) = _internals(feature, "jax._src.compilation_cache", "decompress_executable")
+    try:
+        return bool(decompress(content))
+    except Exception:  # Each library has an error of its own.
+        return False

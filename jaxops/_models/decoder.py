@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops import PagedKVCache
+from jaxops._models.experts import Routing
 from jaxops._models.parts import Rope, Rotation, linear, rms_norm
 
 
@@ -37,6 +38,8 @@ class Config:
     """The RoPE of the layers with a window, if they have their own."""
     embedding_scale: float = 1.0
     logit_cap: float | None = None
+    routing: Routing | None = None
+    """How the layers that have experts choose among them."""
 
     def window_of(self, layer: int) -> int | None:
         return None if layer in self.full_layers else self.window

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxops import PagedKVCache
 from jaxops._models import decoder
-from jaxops._models.experts import Experts, Routing, mix
+from jaxops._models.experts import Experts, mix
 from jaxops._models.parts import Rotation, gated_mlp, layer_norm, linear, rms_norm, rotate
 
 _INNER_EPS = 1e-6  # Of the norms inside the attention, whatever `norm_eps` is.
@@ -37,7 +37,6 @@ class Config(decoder.Config):
     attention_scale: float
     interleaved: bool
     """Whether the attention's RoPE pairs neighbouring channels."""
-    routing: Routing | None
     selection: Selection | None
 
     @property

@@ -1,4 +1,4 @@
-"""DeepSeek-V3's mixture of experts (https://arxiv.org/abs/2412.19437, section 2.1.2)."""
+"""The mixture of experts of DeepSeek-V3 (https://arxiv.org/abs/2412.19437, section 2.1.2) and of Qwen3."""
 
 import dataclasses
 from typing import NamedTuple
@@ -14,17 +14,19 @@ from jaxops._models.parts import gated_mlp, linear
 class Routing:
     experts: int
     per_token: int
-    groups: int
-    groups_per_token: int
+    groups: int = 1
+    groups_per_token: int = 1
     normalised: bool
     """Whether a token's weights are made to sum to 1, before `scale`."""
-    scale: float
+    scale: float = 1.0
+    softmax: bool = False
+    """Whether the affinities are a softmax over the experts, as Qwen's are, or each a sigmoid."""
 
 
 class Experts(NamedTuple):
     router: Array
     """`[experts, width]`, in float32."""
-    router_bias: Array
+    router_bias: Array | None
     """It takes part in choosing the experts, and not in weighing them."""
     gate_up: Array
     """`[experts, 2 * hidden, width]`."""
@@ -53,8 +55,10 @@ def mix(routing: Routing, experts: Experts, x: Array) -> Array:
 
 def _route(routing: Routing, experts: Experts, rows: Array) -> Array:
     """`[tokens, experts]`: the weight of each expert that a token chose, and 0 for the others."""
-    affinity = jax.nn.sigmoid(linear(rows.astype(jnp.float32), experts.router))
-    merit = (affinity + experts.router_bias[None]).reshape(len(rows), routing.groups, -1)
+    logits = linear(rows.astype(jnp.float32), experts.router)
+    affinity = jax.nn.softmax(logits) if routing.softmax else jax.nn.sigmoid(logits)
+    merit = affinity if experts.router_bias is None else affinity + experts.router_bias[None]
+    merit = merit.reshape(len(rows), routing.groups, -1)
     if routing.groups_per_token < routing.groups:
         group_merit = lax.top_k(merit, 2)[0].sum(-1)
         merit = jnp.where(_is_among_best(group_merit, routing.groups_per_token)[..., None], merit, -jnp.inf)

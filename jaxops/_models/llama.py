@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxops import PagedKVCache
 from jaxops._models.decoder import Config
+from jaxops._models.experts import Experts, mix
 from jaxops._models.parts import Rotation, gated_mlp, linear, rms_norm, rotate
 
 
@@ -22,6 +23,8 @@ class Layer(NamedTuple):
     out_bias: Array | None = None
     head_norms: tuple[Array, Array] | None = None
     """Qwen3 and Gemma normalise each head of the queries, and of the keys."""
+    router: Array | None = None
+    """If there is one, `gate_up` and `down` are stacks, with a matrix for each expert."""
 
     def apply(
         self, config: Config, index: Array, cache: PagedKVCache, x: Array, rotation: Rotation
@@ -46,4 +49,7 @@ def before_attention(
 
 def after_attention(config: Config, layer: Layer, x: Array, attended: Array) -> Array:
     x += linear(attended.reshape(*x.shape[:-1], -1), layer.out, layer.out_bias)
-    return x + gated_mlp(rms_norm(x, layer.mlp_norm, config.norm_eps), layer.gate_up, layer.down, jax.nn.silu)
+    normal = rms_norm(x, layer.mlp_norm, config.norm_eps)
+    if config.routing is not None and layer.router is not None:
+        return x + mix(config.routing, Experts(layer.router, None, layer.gate_up, layer.down), normal)
+    return x + gated_mlp(normal, layer.gate_up, layer.down, jax.nn.silu)

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 import jaxops
 from jaxops._models import decoder, sparse_llama
 from jaxops._models.indexer import Indexer
-from jaxops._models.sampling import NOT_FINITE, Sampler, next_tokens
+from jaxops._models.sampling import NOT_FINITE, Penalty, Sampler, next_tokens
 
 PAGE_SIZE = 64
 PREFILL_CHUNK = 256
@@ -38,10 +38,11 @@ def prefill_step(
     counts: Array,
     indexer: Indexer | None = None,
     sampler: Sampler | None = None,
+    penalty: Penalty | None = None,
 ) -> tuple[jaxops.PagedKVCache, Array]:
     """Feeds a chunk of packed prompt tokens, `counts[b]` of them from sequence `b`."""
     cache, x = _forward(model, indexer, cache, tokens, positions, counts)
-    return cache, _predict(model._replace(layers=[]), _last_rows(x, counts), cache.lengths, sampler)
+    return cache, _predict(model._replace(layers=[]), _last_rows(x, counts), cache.lengths, sampler, penalty)
 
 
 def _forward(
@@ -64,9 +65,12 @@ def _last_rows(x: Array, counts: Array) -> Array:
 
 
 @jax.jit
-def _predict(model: decoder.Model, x: Array, lengths: Array, sampler: Sampler | None) -> Array:
+def _predict(
+    model: decoder.Model, x: Array, lengths: Array, sampler: Sampler | None, penalty: Penalty | None
+) -> Array:
     """The token after each of `x`, `[B, 1, width]`."""
-    return next_tokens(decoder.logits(model, x[:, 0]), lengths, sampler)
+    logits = decoder.logits(model, x[:, 0])
+    return next_tokens(logits if penalty is None else penalty.apply(logits), lengths, sampler)
 
 
 def decode_step(
@@ -77,10 +81,11 @@ def decode_step(
     counts: Array,
     indexer: Indexer | None = None,
     sampler: Sampler | None = None,
+    penalty: Penalty | None = None,
 ) -> tuple[jaxops.PagedKVCache, Array]:
     """Feeds `tokens`, `[B, 1]`, to the sequences whose count is 1."""
     cache, x = _forward(model, indexer, cache, tokens, positions, counts)
-    return cache, _predict(model._replace(layers=[]), x, cache.lengths, sampler)
+    return cache, _predict(model._replace(layers=[]), x, cache.lengths, sampler, penalty)
 
 
 # An accelerator ends a layer of a decode step sooner than Python can start the next.
@@ -98,36 +103,44 @@ class Progress(NamedTuple):
 class Batch:
     """Compiles the steps for these prompts; `run` then yields after each step.
 
-    With an `indexer`, attention is sparse in prefill and in decode. Without a `sampler`, decoding is
-    greedy. The cache has the model's type unless `cache_dtype` names another.
+    `max_new_tokens` is one limit for all, or one for each prompt. With an `indexer`, attention is sparse in
+    prefill and in decode. Without a `sampler`, decoding is greedy. The cache has the model's type unless
+    `cache_dtype` names another.
     """
 
     def __init__(
         self,
         model: decoder.Model,
         prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
+        max_new_tokens: int | Sequence[int],
         stop_ids: Collection[int] = (),
         chunk: int | None = None,
         indexer: Indexer | None = None,
         sampler: Sampler | None = None,
         cache_dtype: DTypeLike | None = None,
+        repetition_penalty: float = 1,
     ) -> None:
         self._model = model
         self._indexer = indexer
         self._sampler = sampler
         self._prompts = prompts
-        self._max_new_tokens = max_new_tokens
+        self._limits: list[int] = np.broadcast_to(max_new_tokens, len(prompts)).tolist()
         self._stop_ids = stop_ids
         self.prefill_seconds = self.decode_seconds = 0.0
         self.peak_pages = 0
 
         self._sequences = _bucket(len(prompts))
+        self._prompts_penalty = None
+        if repetition_penalty != 1:
+            shape = (self._sequences, model.config.vocabulary)
+            self._prompts_penalty = Penalty.create(repetition_penalty, prompts, shape)
+        self._penalty = self._prompts_penalty
         is_short = sum(map(len, prompts)) <= PREFILL_CHUNK
         self._chunks = _pack(prompts, chunk or (_SHORT_CHUNK if is_short else PREFILL_CHUNK), self._sequences)
 
         # The pools have room for every sequence at its longest, so `extend` never refuses one.
-        pages_each = [-(-(len(prompt) + max_new_tokens - 1) // PAGE_SIZE) for prompt in prompts]
+        longest = [len(prompt) + limit - 1 for prompt, limit in zip(prompts, self._limits, strict=True)]
+        pages_each = [-(-length // PAGE_SIZE) for length in longest]
         self.pages = _bucket(max(sum(pages_each), _LEAST_PAGES))
         self.window_pages = None
         if (window := model.config.window) is not None:
@@ -155,7 +168,7 @@ class Batch:
         kinds = list({jax.tree.structure(layer): layer for layer in self._model.layers}.values())
         one_of_each = (
             self._model._replace(layers=kinds),
-            self._indexer and dataclasses.replace(self._indexer, layers=self._indexer.layers[:1]),
+            self._indexer and dataclasses.replace(self._indexer, layers=self._indexer.layers[: len(kinds)]),
         )
         zeros = np.zeros(self._sequences, np.int32)
         nothing = (zeros[:, None], zeros[:, None], zeros)
@@ -167,6 +180,7 @@ class Batch:
     def run(self) -> Iterator[Progress]:
         """Raises `FloatingPointError` if a running sequence's logits are not finite."""
         self.prefill_seconds = self.decode_seconds = 0.0
+        self._penalty = self._prompts_penalty
         ids: list[list[int]] = [[] for _ in self._prompts]
         running = np.arange(self._sequences) < len(ids)  # The other sequences fill the bucket.
         tokens = np.zeros(self._sequences, np.int32)
@@ -186,7 +200,7 @@ class Batch:
                         f"the logits of prompt {b + 1} are not finite at new token {len(ids[b]) + 1}"
                     )
                 ids[b].append(int(tokens[b]))
-            ended = [len(x) == self._max_new_tokens or x[-1] in self._stop_ids for x in ids]
+            ended = [len(x) == n or x[-1] in self._stop_ids for x, n in zip(ids, self._limits, strict=True)]
             finished = running & np.pad(ended, (0, self._sequences - len(ids)))
             if finished.any():
                 self.peak_pages = max(self.peak_pages, int(self.cache.pages_used))
@@ -195,6 +209,8 @@ class Batch:
             yield Progress(fed, ids, running[: len(ids)].tolist())
             if not running.any():
                 return
+            if self._penalty is not None:
+                self._penalty = self._penalty.after(tokens)
             inputs = tokens[:, None], lengths[:, None], running.astype(np.int32)
             tokens, seconds = self._step(self._decode_step, self._model, self._indexer, *inputs)
             lengths = lengths + running
@@ -206,7 +222,7 @@ class Batch:
         start = time.perf_counter()
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest" if self._model.embedding.dtype == jnp.float32 else None):
-            self.cache, predicted = step(model, self.cache, *inputs, indexer, self._sampler)
+            self.cache, predicted = step(model, self.cache, *inputs, indexer, self._sampler, self._penalty)
         return np.asarray(predicted, np.int32), time.perf_counter() - start
 
 

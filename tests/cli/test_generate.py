@@ -15,7 +15,8 @@ import safetensors.numpy
 
 import jaxops
 from jaxops._models import decoder, serving
-from jaxops._models.hugging_face import files, generation_config
+from jaxops._models.hugging_face import files, weight_files
+from jaxops._models.hugging_face.generation_config import GenerationSettings
 from jaxops._models.hugging_face.text import Text
 from tests.support.implementations import skip_if_jax_is_too_old_for
 from tests.support.marks import thorough_case
@@ -36,7 +37,7 @@ SMOL = json.loads((DATA / "smollm2_greedy.json").read_text("utf-8"))
 @pytest.fixture(scope="session")
 def smol():
     try:
-        return files.fetch(SMOL["model"], files.DESCRIPTION + files.WEIGHTS)
+        return weight_files.fetch(SMOL["model"], files.fetch_description(SMOL["model"]))
     except files.HubUnreachable as error:
         pytest.skip(str(error))
 
@@ -65,7 +66,7 @@ def test_the_chat_template_wraps_the_prompt(smol):
     system = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
     want = f"<|im_start|>{system}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert text.encode("Hi", raw=False) == text.encode(want, raw=True)
-    assert generation_config.read_stop_ids(smol) == {2}
+    assert GenerationSettings(smol).stop_ids == {2}
 
 
 @pytest.mark.thorough
@@ -172,6 +173,8 @@ def test_sharded_weights_and_a_config_with_a_bom_are_read(tiny):
         ({"hidden_size": "16"}, "hidden_size='16'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads=3"),
         ({"num_hidden_layers": 3}, "no model.layers.2"),
+        ({"num_hidden_layers": 1}, "no use for 9 stored tensors, such as model.layers.1."),
+        ({"layer_types": ["sliding_attention"] * 2}, "layer_types with 'sliding_attention'"),
         ({"intermediate_size": 25}, "gate_proj.weight is F16[24, 16]"),
         ({"max_position_embeddings": 100}, "too long: its 2 tokens and 128 new ones"),
     ],

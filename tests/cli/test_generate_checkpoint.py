@@ -1,15 +1,16 @@
-"""How a model's config, weights and generation settings are read. No model is run here."""
+"""How a model's config and weights are read. No model is run here."""
 
 import dataclasses
 import shutil
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import checkpoint, generation_config
+from jaxops._models.hugging_face import checkpoint, files, weight_files
 from tests.support.tiny_model import (
     DATA,
     configure,
@@ -137,9 +138,8 @@ def test_an_unusable_config_is_refused_by_name(tiny, changes, cause):
         (lambda x: x.pop(HEAD), EMBEDDING, EMBEDDING),
         (lambda x: x.pop(EMBEDDING), HEAD, HEAD),
         (lambda x: x.update({HEAD: x[EMBEDDING].copy()}), EMBEDDING, EMBEDDING),
-        (lambda x: x.update({HEAD: x[HEAD][:1]}), EMBEDDING, EMBEDDING),
     ],
-    ids=["both", "no head", "no embedding", "equal", "a head of another shape"],
+    ids=["both", "no head", "no embedding", "equal"],
 )
 def test_tying_stands_in_only_for_what_is_not_stored(tiny, edit, embedding, head):
     configure(tiny, tie_word_embeddings=True)
@@ -150,11 +150,12 @@ def test_tying_stands_in_only_for_what_is_not_stored(tiny, edit, embedding, head
     assert (model.unembedding is model.embedding) == (embedding == head)
 
 
-@pytest.mark.parametrize(("name", "named"), [("q_proj.bias", True), ("rotary_emb.inv_freq", False)])
-def test_a_stored_tensor_that_the_config_has_no_use_for_is_named(tiny, capsys, name, named):
-    edit_weights(tiny, lambda x: x.update({f"model.layers.0.self_attn.{name}": np.ones(4, "f")}))
+def test_a_stored_tensor_that_the_config_has_no_use_for_is_refused_unless_it_is_known_to_be_idle(tiny):
+    edit_weights(tiny, lambda x: x.update({"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4, "f")}))
     read_model(tiny)
-    assert (name in capsys.readouterr().err) == named
+    edit_weights(tiny, lambda x: x.update({"model.layers.0.self_attn.q_proj.bias": np.ones(32, "f")}))
+    with pytest.raises(CommandError, match=r"no use for 1 stored tensors, such as .*q_proj\.bias"):
+        read_model(tiny)
 
 
 def write_shards(folder, owner_of_norm="a"):
@@ -184,14 +185,56 @@ def test_the_single_file_comes_before_an_index(tiny, capsys, stale):
     assert capsys.readouterr().err == ""
 
 
-def test_shards_stand_in_for_a_single_file_that_does_not_hold_the_model(tiny, capsys):
-    write_shards(tiny)
-    shutil.copy(tiny / "b", tiny / "model.safetensors")
-    np.testing.assert_array_equal(read_model(tiny).final_norm, 1)
-    assert "warning: using the shards" in capsys.readouterr().err
+@pytest.mark.parametrize(("named", "value"), [("own.safetensors", 3), ("own.safetensors.index.json", 2)])
+def test_the_weights_that_the_config_names_come_before_all_others(tiny, named, value):
+    write_shards(tiny, "b")
+    shutil.copy(tiny / INDEX, tiny / "own.safetensors.index.json")
+    safetensors.numpy.save_file(STORED | {NORM: np.full(16, 3, "f")}, tiny / "own.safetensors")
+    configure(tiny, transformers_weights=named)
+    np.testing.assert_array_equal(read_model(tiny).final_norm, value)
 
 
-@pytest.mark.parametrize("weight_map", [None, {}, ["a"], "a", {HEAD: None}, {HEAD: ["a"]}, {HEAD: "a\0"}])
+@pytest.mark.parametrize("named", ["absent.safetensors", "../model.safetensors", "model.bin", 5])
+def test_other_weights_do_not_stand_in_for_those_that_the_config_names(tiny, named):
+    configure(tiny, transformers_weights=named)
+    with pytest.raises(CommandError, match=str(named)):
+        read_model(tiny)
+
+
+@pytest.mark.parametrize(
+    ("absent", "named", "wanted"),
+    [
+        ([], None, {"tokenizer.json", "model.safetensors"}),
+        (["model.safetensors"], None, {"tokenizer.json", INDEX, "pytorch_model-[1].safetensors"}),
+        (["tokenizer.json"], "own.safetensors", {"vocab.json", "merges.txt", "own.safetensors"}),
+    ],
+)
+def test_only_the_files_that_transformers_would_read_are_downloaded(
+    tiny, tmp_path_factory, monkeypatch, absent, named, wanted
+):
+    configure(tiny, transformers_weights=named)
+    write_json(tiny / INDEX, {"weight_map": dict.fromkeys(STORED, "pytorch_model-[1].safetensors")})
+    for name in ("pytorch_model-[1].safetensors", "own.safetensors", "vocab.json", "merges.txt", "own.py"):
+        shutil.copy(tiny / "model.safetensors", tiny / name)
+    offered, cache = (
+        [x.name for x in tiny.iterdir() if x.name not in absent],
+        tmp_path_factory.mktemp("cache"),
+    )
+
+    def download(model, allow_patterns):
+        for name in huggingface_hub.utils.filter_repo_objects(offered, allow_patterns=allow_patterns):
+            shutil.copy(tiny / name, cache)
+        return str(cache)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    folder = weight_files.fetch("some/model", files.fetch_description("some/model"))
+    assert {path.name for path in folder.iterdir()} == {"config.json", *wanted}
+    np.testing.assert_array_equal(read_model(folder).final_norm, STORED[NORM])
+
+
+@pytest.mark.parametrize(
+    "weight_map", [None, {}, ["a"], "a", {HEAD: None}, {HEAD: ["a"]}, {HEAD: "a\0"}, {HEAD: "../a"}]
+)
 def test_an_unusable_index_is_refused_by_name(tiny, weight_map):
     (tiny / "model.safetensors").rename(tiny / "a")
     write_json(tiny / INDEX, {"weight_map": weight_map})
@@ -211,39 +254,3 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(tiny, name, value, dtype
     edit_weights(tiny, set_first(name, value))
     with pytest.raises(CommandError, match=f"{name}.weight holds numbers that {cause}"):
         checkpoint.read_model(tiny, dtype)
-
-
-@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"repetition_penalty": 1.3},
-        {"no_repeat_ngram_size": 1, "min_new_tokens": 1, "num_beams": 4},
-        {"suppress_tokens": [0], "bad_words_ids": [[3]], "stop_strings": ["w3"], "forced_eos_token_id": 0},
-        {"do_sample": True, "temperature": 0.6},
-        {"max_new_tokens": -1, "eos_token_id": "30"},
-        {"eos_token_id": [2, 30.5]},
-    ],
-)
-def test_a_generation_setting_that_is_not_applied_is_named(tiny, capsys, file, settings):
-    write_json(tiny / file, settings)
-    generation_config.read_stop_ids(tiny)
-    err = capsys.readouterr().err
-    assert file in err and all(f"{name}={value!r}" in err for name, value in settings.items())
-
-
-@pytest.mark.parametrize(
-    ("settings", "stop_ids"),
-    [
-        (None, {7}),
-        ({"eos_token_id": 0, "bos_token_id": 1, "_from_model_config": True, "use_cache": True}, {0}),
-        ({"eos_token_id": [3, 4], "repetition_penalty": 1.0, "num_beams": 1, "suppress_tokens": []}, {3, 4}),
-        ({"do_sample": False, "temperature": 0.6, "cache_implementation": "unheard of", "own": 5}, {7}),
-    ],
-)
-def test_stop_tokens_and_settings_without_effect_get_no_warning(tiny, capsys, settings, stop_ids):
-    configure(tiny, eos_token_id=7)
-    if settings is not None:
-        write_json(tiny / "generation_config.json", settings)
-    assert generation_config.read_stop_ids(tiny) == stop_ids
-    assert capsys.readouterr().err == ""

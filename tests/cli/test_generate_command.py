@@ -5,7 +5,6 @@ import http.server
 import io
 import json
 import os
-import pathlib
 import sys
 import threading
 
@@ -18,7 +17,7 @@ import rich.console
 from jaxops._cli import prompts
 from jaxops._cli.command import main
 from jaxops._models import display, parts, serving
-from jaxops._models.hugging_face import files
+from jaxops._models.hugging_face.text import Text
 from tests.support.tiny_model import (
     LFS_POINTER,
     assert_one_line,
@@ -56,9 +55,10 @@ def test_a_dash_is_the_prompt_on_standard_input(tiny, capsys, monkeypatch):
     assert piped == json.loads(run(capsys, tiny, "--json", "w12 w15")[1])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 @pytest.mark.parametrize("content", ["é\n\nb\n", "é\n\nb", "\ufeffé\r\n\r\nb\r\n"])
-def test_standard_input_is_utf_8_without_its_last_line_end(monkeypatch, content):
-    pipe(monkeypatch, content.encode())
+def test_standard_input_is_its_text_without_the_last_line_end(monkeypatch, content, encoding):
+    pipe(monkeypatch, content.encode(encoding))
     assert prompts.read(["a", "-", "--"]) == ["a", "é\n\nb", "--"]
 
 
@@ -67,15 +67,30 @@ def test_standard_input_is_utf_8_without_its_last_line_end(monkeypatch, content)
     [
         (b"\n", ["-"], "standard input, which is empty"),
         (b"w1", ["-", "-"], "only one prompt can be -"),
-        ("café au lait".encode("cp1252"), ["-"], "not UTF-8"),
-        ("w1".encode("utf-16-le"), ["-"], "not UTF-8"),
-        (b"y\n" * (3 << 20), ["-"], "standard input is too long"),
+        ("café au lait".encode("cp1252"), ["-"], "not text in UTF-8 or UTF-16"),
+        (b"w1 w2\0", ["-"], "it holds NUL"),
+        (b"y\n" * (9 << 20), ["-"], "standard input is too long"),
     ],
-    ids=["empty", "twice", "cp1252", "UTF-16", "endless"],
+    ids=["empty", "twice", "cp1252", "NUL", "endless"],
 )
 def test_unusable_standard_input_gets_one_line(tiny, capsys, monkeypatch, content, arguments, cause):
     pipe(monkeypatch, content)
     assert_one_line(*run(capsys, tiny, *arguments), cause)
+
+
+@pytest.mark.parametrize("options", [["--raw"], []])
+def test_a_prompt_that_is_far_too_long_is_not_tokenised_whole(tiny, capsys, monkeypatch, options):
+    sizes, encode = [], Text._encode
+
+    def counting(self, text, **options):
+        sizes.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Text, "_encode", counting)
+    write_json(tiny / "tokenizer_config.json", {"chat_template": "{{ messages[0].content }}"})
+    pipe(monkeypatch, b" " * 200_000 + b"w1 " * 1_400_000)
+    assert_one_line(*generate(capsys, "--model", tiny, *options, "-"), "prompt 1 is too long")
+    assert sum(sizes) < 300_000
 
 
 def scale(name, factor):
@@ -185,14 +200,6 @@ def test_a_full_disk_under_standard_output_is_named(tiny, capsys, monkeypatch, o
     assert status == 1 and err.endswith("error: cannot write to standard output: No space left on device\n")
 
 
-def test_a_full_disk_under_the_temporary_folder_is_named(tiny, capsys, monkeypatch):
-    def fail(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(pathlib.Path, "write_bytes", fail)
-    assert_one_line(*run(capsys, tiny, "w1"), "copy of the tokenizer: No space left on device; TMPDIR")
-
-
 def test_a_lack_of_memory_is_named(tiny, capsys, monkeypatch):
     monkeypatch.setattr(
         serving, "Batch", lambda *_, **__: jax.numpy.zeros((2**30, 2**25)).block_until_ready()
@@ -251,18 +258,3 @@ def test_a_cache_that_cannot_be_written_is_named(capsys, monkeypatch, code):
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
     assert_one_line(*run(capsys, "some/model", "w1"), f"{os.strerror(code)}; HF_HUB_CACHE")
-
-
-@pytest.mark.parametrize("missing", ["special_tokens_map.json", "tokenizer_config.json"])
-def test_without_the_hub_a_cached_model_may_lack_only_the_tokenizers_supplements(tiny, monkeypatch, missing):
-    def offline(model, allow_patterns, **_):
-        if list(huggingface_hub.utils.filter_repo_objects([missing], allow_patterns=allow_patterns)):
-            raise huggingface_hub.errors.IncompleteSnapshotError(f"{missing} is missing", str(tiny))
-        return str(tiny)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    if missing == "special_tokens_map.json":
-        assert files.fetch("some/model", files.DESCRIPTION) == tiny
-    else:
-        with pytest.raises(files.HubUnreachable, match=missing):
-            files.fetch("some/model", files.DESCRIPTION)

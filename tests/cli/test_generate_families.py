@@ -11,7 +11,7 @@ import pytest
 from jaxops._cli.command import main
 from jaxops._models import decoder, serving
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import checkpoint, generation_config
+from jaxops._models.hugging_face import checkpoint
 from tests.support.tiny_model import (
     DATA,
     assert_one_line,
@@ -70,6 +70,7 @@ def last_logits(model, ids, cache_dtype):
     "name",
     [
         "qwen2",
+        "qwen3_moe",
         "gemma3_text",
         "deepseek_v3",
         "deepseek_v32",
@@ -145,9 +146,9 @@ def test_both_spellings_of_the_text_part_are_read(tmp_path, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_the_text_part_may_name_the_stop_token(tmp_path):
-    write_json(tmp_path / "config.json", {"model_type": "gemma3", "text_config": {"eos_token_id": [1, 106]}})
-    assert generation_config.read_stop_ids(tmp_path) == {1, 106}
+def test_qwens_experts_are_in_every_so_many_layers(tmp_path):
+    altered(VARIANTS / "qwen3_moe", tmp_path, ["mlp_only_layers"], decoder_sparse_step=2, num_local_experts=4)
+    jax.tree.map(np.testing.assert_array_equal, read_model(tmp_path), read_model(VARIANTS / "qwen3_moe"))
 
 
 def test_yarn_stretches_the_positions_once(tmp_path):
@@ -164,7 +165,7 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path):
     config = checkpoint.read_config(tmp_path)
     assert (config.head_dim, config.latent_dim) == (576, 512)
     assert dataclasses.astuple(config.selection) == (64, 128, 2048)
-    assert dataclasses.astuple(config.routing) == (256, 8, 8, 4, True, 2.5)
+    assert dataclasses.astuple(config.routing) == (256, 8, 8, 4, True, 2.5, False)
 
 
 @pytest.mark.parametrize(
@@ -179,12 +180,14 @@ def test_absent_keys_take_the_defaults_of_transformers(tmp_path):
         ("qwen3", {"layer_types": ["full_attention"]}, "an entry for each of 2 layers"),
         ("qwen3", {"attention_bias": "no"}, "attention_bias='no'"),
         ("qwen3", {"attention_bias": True}, "no model.layers.0.self_attn.q_proj.bias"),
-        ("qwen3", {"model_type": "qwen3_moe"}, "unsupported architecture"),
+        ("qwen3", {"model_type": "qwen2_moe"}, "unsupported architecture"),
+        ("qwen3", {"model_type": "qwen3_moe", "mlp_only_layers": 1}, "mlp_only_layers=1"),
+        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 4}, "num_experts_per_tok=8; expected at most 4"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation='gelu'"),
         ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "entries for full_attention"),
         ("gemma3", {"model_type": "gemma3", "text_config": [1]}, "text_config="),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config="),
+        ("deepseek_v3", {"num_hidden_layers": 1}, "no use for .* such as model.layers.1."),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
         ("deepseek_v3", {"n_group": 3}, "n_group=3"),
         ("deepseek_v3", {"num_experts_per_tok": 5}, "num_experts_per_tok=5; expected at most 4"),

@@ -31,21 +31,29 @@ def run(capsys, folder, *arguments):
     return [result["ids"] for result in json.loads(out)["results"]], err
 
 
-def draw(logits, temperature, top_p, lengths=0):
+def draw(logits, temperature, top_p, top_k=0, lengths=0):
     rows = np.broadcast_to(logits, (DRAWS, len(LOGITS)))
-    sampler = Sampler.create(2**63 + 1, temperature, top_p)
+    sampler = Sampler.create(2**63 + 1, temperature, top_p, top_k)
     return np.asarray(jax.jit(next_tokens)(rows, np.full(DRAWS, lengths, np.int32), sampler))
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p"), [(1, 1), (0.5, 1), (2, 0.7), (1, 0.42), (1, 0.4), (1e-300, 1), (5, 1e-300)]
+    ("temperature", "top_p", "top_k"),
+    [
+        *[(1, 1, 0), (0.5, 1, 0), (2, 0.7, 0), (1, 0.42, 0), (1, 0.4, 0), (1e-300, 1, 0), (5, 1e-300, 0)],
+        *[(1, 0.75, 3), (1e300, 0.99, 3), (1, 1, 50)],
+    ],
 )
-def test_draws_follow_the_tempered_distribution_of_the_fewest_tokens_that_reach_top_p(temperature, top_p):
+def test_draws_follow_the_tempered_distribution_of_the_fewest_tokens_that_reach_top_p(
+    temperature, top_p, top_k
+):
+    """As in transformers, `top_p` is a share of what `top_k` leaves."""
     p = np.exp((LOGITS.astype(np.float64) - LOGITS.max()) / temperature)
+    p[np.argsort(-LOGITS)[top_k or len(p) :]] = 0
     likelier = np.array([p[p > x].sum() for x in p]) / p.sum()
     p = np.where(likelier < top_p, p, 0)
     p /= p.sum()
-    shares = np.bincount(draw(LOGITS, temperature, top_p), minlength=len(p)) / DRAWS
+    shares = np.bincount(draw(LOGITS, temperature, top_p, top_k), minlength=len(p)) / DRAWS
     assert (np.abs(shares - p) <= 4 * np.sqrt(p * (1 - p) / DRAWS)).all()
 
 
@@ -74,7 +82,16 @@ def test_a_seed_repeats_a_run_and_greedy_is_the_default(tiny, capsys):
 
 @pytest.mark.parametrize(
     "option",
-    ["--temperature=-1", "--temperature=nan", "--temperature=hot", "--top-p=0", "--top-p=1.5", "--seed=-1"],
+    [
+        "--temperature=-1",
+        "--temperature=nan",
+        "--temperature=hot",
+        "--top-p=0",
+        "--top-p=1.5",
+        "--seed=-1",
+        "--sample-top-k=-1",
+        "--repetition-penalty=0",
+    ],
 )
 def test_a_number_out_of_range_is_named(capsys, option):
     with pytest.raises(SystemExit):
@@ -106,13 +123,15 @@ def test_a_system_message_that_cannot_be_used_gets_one_line(tiny, capsys, templa
 @pytest.mark.parametrize(
     ("content", "prompt"), [("\ufeffé\r\n\r\n", "é\n"), ("-\n", "-"), (" \\n ", " \\n ")]
 )
-def test_a_file_is_its_text_without_the_last_line_end(tmp_path, content, prompt):
-    (tmp_path / "file").write_bytes(content.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_is_its_text_without_the_last_line_end(tmp_path, content, prompt, encoding):
+    (tmp_path / "file").write_bytes(content.encode(encoding))
     assert prompts.read([], [str(tmp_path / "file")]) == [prompt]
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "No such file"), (b"\n", "is empty"), ("é".encode("utf-16"), "not UTF-8")]
+    ("content", "cause"),
+    [(None, "No such file"), (b"\n", "is empty"), ("né à".encode("cp1252"), "save it as UTF-8")],
 )
 def test_an_unusable_file_gets_one_line(tmp_path, capsys, content, cause):
     if content is not None:

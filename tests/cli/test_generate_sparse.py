@@ -7,6 +7,7 @@ for the files that users keep.
 import functools
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -65,6 +66,7 @@ def test_a_format_1_file_picks_the_keys_that_the_manual_defines(tiny, capsys):
 
 
 def test_a_top_k_past_the_length_gives_the_dense_tokens(tiny, capsys):
+    configure(tiny, "mistral", sliding_window=70, eos_token_id=None)  # The cache's programs are those above.
     assert run(capsys, tiny, "--top-k", 10**12)[0] == [greedy(read_model(tiny), prompt) for prompt in PROMPTS]
 
 
@@ -114,6 +116,35 @@ def test_a_newer_or_altered_file_gets_one_line(tiny, capsys, fields, tensors, ca
     kept = {name: x for name, x in (safetensors.numpy.load_file(FILE) | tensors).items() if x is not None}
     safetensors.numpy.save_file(kept, tiny / "altered", {"jaxops.indexer": description})
     assert_one_line(*refusal(capsys, tiny, tiny / "altered"), cause)
+
+
+def zero_second_half(content):
+    return content[: len(content) // 2].ljust(len(content), b"\0")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        zero_second_half,
+        lambda content: content[:-900] + bytes([content[-900] ^ 1]) + content[-899:],
+        lambda content: content.replace(b'top_k\\": 8', b'top_k\\": 9'),
+    ],
+    ids=["zeros", "a bit of a weight", "a bit of the description"],
+)
+def test_a_new_file_has_a_checksum_that_shows_any_damage(tiny, capsys, damage):
+    model, path = read_model(tiny), tiny / "new"
+    indexer = indexer_file.read(str(FILE), model.config, "mine").indexer
+    path.write_bytes(indexer_file.encode(indexer, model, "mine", 40))
+    jax.tree.map(
+        np.testing.assert_array_equal, indexer_file.read(str(path), model.config, "mine").indexer, indexer
+    )
+    path.write_bytes(damage(path.read_bytes()))
+    assert_one_line(*refusal(capsys, tiny, path), "its checksum does not match")
+
+
+def test_a_file_without_a_checksum_that_ends_in_zeros_gets_one_line(tiny, capsys):
+    (tiny / "zeros").write_bytes(zero_second_half(FILE.read_bytes()))
+    assert_one_line(*refusal(capsys, tiny, tiny / "zeros"), "it ends in zeros")
 
 
 @pytest.mark.parametrize("size", [0, 5, 100, -1])

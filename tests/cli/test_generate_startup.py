@@ -1,5 +1,6 @@
 """What keeps `jaxops generate` from compiling: one layer for all, buckets, and the compilation cache."""
 
+import errno
 import logging
 import os
 import stat
@@ -7,12 +8,14 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
-from jaxops._cli import startup
+from jaxops._cli import cut_programs, startup
 from jaxops._models import serving
 from jaxops._models.hugging_face import checkpoint
-from tests.support.tiny_model import make_model
+from tests.support.tiny_model import configure, make_model
 
 
 @pytest.mark.usefixtures("quick_compiles")
@@ -20,6 +23,7 @@ def test_prompts_of_other_lengths_and_a_deeper_model_compile_nothing_new(tmp_pat
     if jax.default_backend() != "cpu":
         pytest.skip("an accelerator compiles its decode step whole")
     folder = make_model(tmp_path / "model")
+    configure(folder, rms_norm_eps=1.25e-6)  # No other test has compiled this config's layer.
     model = checkpoint.read_model(folder, "float32")
 
     def compilations(model, prompts, new_tokens):
@@ -28,7 +32,6 @@ def test_prompts_of_other_lengths_and_a_deeper_model_compile_nothing_new(tmp_pat
             list(serving.Batch(model, prompts, new_tokens).run())
         return [record.message for record in caplog.records if record.message.startswith("Compiling")]
 
-    jax.clear_caches()
     assert sum("decoder_layer" in line for line in compilations(model, [[1, 2], [3], [4]], 2)) == 2
     assert not compilations(model._replace(layers=model.layers * 2), [[5] * 70, [6] * 9, [7], [8]], 5)
 
@@ -68,3 +71,47 @@ def test_the_default_cache_gives_way(tmp_path, monkeypatch, request, obstacle):
     startup.keep_compiled_programs()
     assert jax.config.jax_compilation_cache_dir == named
     assert not (tmp_path / "jaxops").is_dir()
+
+
+@pytest.fixture
+def run_with_cache(tmp_path, request, capsys, recwarn):
+    """Compiles two programs of one name, as a new run would. Returns the cache's files, and what was said."""
+    settings = {
+        "jax_enable_compilation_cache": True,
+        "jax_compilation_cache_dir": str(tmp_path),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    request.addfinalizer(compilation_cache.reset_cache)
+    for name, value in settings.items():
+        request.addfinalizer(lambda name=name, old=jax.config.values[name]: jax.config.update(name, old))
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+    def run():
+        with cut_programs.removing():
+            for size in (1, 2):
+                np.testing.assert_array_equal(jax.jit(lambda x: x + 1)(np.ones(size)), 2)
+        assert not recwarn.list
+        return sorted(tmp_path.glob("jit__lambda*")), capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize("size", [0, 100])
+def test_the_next_run_replaces_a_cut_program_in_silence_and_keeps_the_others(run_with_cache, size):
+    (cut, whole), _ = run_with_cache()
+    cut.write_bytes(cut.read_bytes()[:size])
+    written = whole.stat().st_mtime_ns
+    assert run_with_cache() == ([cut, whole], "")
+    assert cut.stat().st_size > 500 and whole.stat().st_mtime_ns == written
+
+
+def test_a_full_disk_gets_one_warning_and_leaves_no_cut_program(run_with_cache, monkeypatch):
+    def write_a_part(path, content):
+        with open(path, "wb") as file:
+            file.write(content[:100])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(type(jax._src.path.Path(".")), "write_bytes", write_a_part)
+    stored, err = run_with_cache()
+    assert not stored and err.count("\n") == 1 and "No space left on device" in err

@@ -1,7 +1,6 @@
 """Tokenizers, chat templates and streamed text. No model is run here."""
 
 import codecs
-import json
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face.quiet_transformers import transformers
 from jaxops._models.hugging_face.text import Text
-from tests.support.tiny_model import DATA, configure, make_model, write_json
+from tests.support.tiny_model import configure, make_model, write_json
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 BOS, EOS, SPACE, A, SPACE_A = 1, 2, 259, 260, 261
@@ -112,16 +111,36 @@ def test_llama_2s_form_gives_the_ids_of_transformers(tiny, settings, ids):
     assert transformers.AutoTokenizer.from_pretrained(tiny).encode("a</s>a") == ids
 
 
-CLASSES = [None, "LlamaTokenizer", "NoSuchTokenizer", "ByT5Tokenizer", "LlamaForCausalLM", 5]
-
-
-@pytest.mark.parametrize("name", CLASSES)
 @pytest.mark.parametrize("make", [word_level, unigram, byte_level])
-@pytest.mark.parametrize("family", ["llama3", "mistral"])
-def test_a_class_that_is_absent_or_does_not_fit_leaves_the_file_as_it_is(tiny, family, make, name):
-    configure(tiny, family, use_cache="refused by transformers")
-    text = load(tiny, make, **({} if name is None else {"tokenizer_class": name}))
-    assert text.encode("a 好 </s>", raw=True) == make().encode("a 好 </s>").ids
+def test_settings_in_config_json_that_transformers_refuses_do_not_concern_the_tokenizer(tiny, make):
+    configure(tiny, "mistral", use_cache="yes", eos_token_id=14.0)
+    assert load(tiny, make).encode("a 好 </s>", raw=True) == make().encode("a 好 </s>").ids
+
+
+@pytest.mark.parametrize("form", ["tokenizer.json", "vocab.json and merges.txt"])
+def test_qwen2_needs_no_class_to_get_its_own_steps(tmp_path, form):
+    """They split a number into digits, which the steps in this tokenizer.json do not."""
+    tokenizer = Tokenizer(models.BPE({"1": 0, "2": 1, "12": 2, "a": 3, "aa": 4}, [("1", "2"), ("a", "a")]))
+    write_json(tmp_path / "config.json", {"model_type": "qwen2"})
+    if form == "tokenizer.json":
+        tokenizer.save(str(tmp_path / form))
+    else:
+        tokenizer.model.save(str(tmp_path))
+    assert tokenizer.encode("aa12").ids == [4, 2]
+    assert Text(tmp_path).encode("aa12", raw=True) == [4, 0, 1]
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("aa12") == [4, 0, 1]
+
+
+def test_a_model_that_transformers_knows_by_name_gets_that_tokenizer(tiny):
+    assert load(tiny, tokenizer_class="LlamaTokenizer").encode("a</s>a", raw=True)[-1] == A
+    assert Text(tiny, "deepseek-ai/DeepSeek-R1-Distill-Llama-8B").encode("a</s>a", raw=True)[-1] == SPACE_A
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "llama"])
+def test_a_folder_with_no_vocabulary_is_refused(tmp_path, family):
+    write_json(tmp_path / "config.json", {"model_type": family})
+    with pytest.raises(CommandError, match=r"tokenizer\.json"):
+        Text(tmp_path)
 
 
 @pytest.mark.parametrize("auto_map", [{"AutoTokenizer": ["own.Own", "own.Own"]}, ["own.Own", None]])
@@ -130,51 +149,46 @@ def test_a_models_own_code_is_not_run_or_offered(tiny, capsys, monkeypatch, name
     (tiny / "own.py").write_text(f"open({str(tiny / 'ran')!r}, 'w').close()")
     configure(tiny, auto_map={"AutoConfig": "own.Own", "AutoTokenizer": ["own.Own", None]})
     monkeypatch.setattr("builtins.input", lambda question: print(question) or "y")
-    text = load(tiny, byte_level, tokenizer_class=name, auto_map=auto_map)
-    assert text.encode("a 好", raw=True) == byte_level().encode("a 好").ids
+    if name == "Own":
+        with pytest.raises(CommandError, match=r"is never run; .* remove auto_map"):
+            load(tiny, tokenizer_class=name, auto_map=auto_map)
+    else:
+        assert load(tiny, tokenizer_class=name, auto_map=auto_map).encode("a", raw=True) == [BOS, SPACE_A]
     assert not (tiny / "ran").exists() and capsys.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("name", "content", "cause"),
     [
-        {"padding_side": "middle"},
-        {"model_max_length": "long"},
-        {"added_tokens_decoder": None},
-        {"bos_token": {"content": "<s>"}},
-        {"pad_token": 5},
+        ("tokenizer_config.json", b'{"padding_side": "middle"}', "cannot load the tokenizer .*middle"),
+        (
+            "tokenizer_config.json",
+            b'{"tokenizer_class": "ByT5Tokenizer"}',
+            "unsupported tokenizer_class ByT5",
+        ),
+        ("tokenizer_config.json", codecs.BOM_UTF8 + b"{}", "tokenizer_config.json; save it as UTF-8 with no"),
+        ("chat_template.jinja", "a".encode("utf-16"), "chat_template.jinja; save it as UTF-8 with no"),
+        ("special_tokens_map.json", b"{", "special_tokens_map.json is not valid JSON"),
     ],
 )
-def test_a_setting_that_transformers_refuses_is_left_out_with_a_warning(tiny, capsys, settings):
-    template = [{"name": "default", "template": "{{ bos_token }} {{ messages[0].content }}"}]
-    text = load(tiny, word_level, **{"bos_token": "<s>", "chat_template": template} | settings)
-    assert text.encode("a", raw=False) == [BOS, 3]
-    assert "transformers refuses its tokenizer's settings" in capsys.readouterr().err
+def test_a_tokenizer_that_transformers_cannot_give_is_refused_with_the_cause(tiny, name, content, cause):
+    (tiny / name).write_bytes(content)
+    with pytest.raises(CommandError, match=cause):
+        Text(tiny)
 
 
-def test_a_damaged_list_of_special_tokens_is_left_out_with_a_warning(tiny, capsys):
-    (tiny / "special_tokens_map.json").write_text("{")
-    assert load(tiny, word_level).encode("a", raw=True) == [3]
-    assert "JSONDecodeError" in capsys.readouterr().err
-
-
-def test_byte_order_marks_and_windows_line_ends_change_nothing(tiny, capsys):
-    (tiny / "chat_template.jinja").write_text(
-        "{{ pad_token }}{% if true %}\n{{ messages[0].content }}{% endif %}"
-    )
-    write_json(tiny / "special_tokens_map.json", {"pad_token": "</s>"})
+def test_a_byte_order_mark_and_windows_line_ends_in_a_template_change_nothing(tiny):
+    template = "\ufeff{{ eos_token }}{% if true %}\r\n{{ messages[0].content }}{% endif %}"
+    (tiny / "chat_template.jinja").write_bytes(template.encode())
     assert load(tiny, tokenizer_class="LlamaTokenizer").encode("a", raw=False) == [EOS, A]
-    for path in [*tiny.glob("*.json"), tiny / "chat_template.jinja"]:
-        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert Text(tiny).encode("a", raw=False) == [EOS, A]
-    assert capsys.readouterr().err == ""
 
 
-def test_a_named_token_that_the_model_has_no_embedding_for_is_text(tiny):
-    text = load(tiny, bos_token="<go>", chat_template="{{ bos_token }}{{ messages[0].content }}")
-    assert text.encode("a", raw=False) == [SPACE, *as_bytes("<go>"), A]
-    configure(tiny, vocab_size=263)
-    assert Text(tiny).encode("a", raw=False) == [262, SPACE_A]
+def test_a_long_text_has_the_same_tokens_in_pieces_and_passes_if_it_just_fits(tiny):
+    text, long = load(tiny, byte_level), "a 好  好\n\n" * 9000
+    pieces, whole = list(text.encode_in_pieces(long)), byte_level().encode(long).ids
+    assert len(pieces) == 2 and pieces[0] + pieces[1] == whole
+    assert not text.surely_exceeds(len(whole), long, raw=True)
+    assert text.surely_exceeds(len(whole) - 200, long, raw=True)
 
 
 def test_a_word_that_the_tokenizer_has_no_token_for_is_named(tiny):
@@ -191,24 +205,6 @@ def test_a_prompt_is_neither_cut_nor_padded(tiny):
         return tokenizer
 
     assert load(tiny, limited, model_max_length=2).encode("a a a", raw=True) == [3, 3, 3]
-
-
-SAVED_BY_TOKENIZERS_1 = json.loads((DATA / "tokenizers_format_2.json").read_text("utf-8"))["cases"]
-
-
-@pytest.mark.parametrize("case", SAVED_BY_TOKENIZERS_1.values(), ids=list(SAVED_BY_TOKENIZERS_1))
-def test_a_file_of_format_2_gives_the_ids_of_the_library_that_saved_it(tiny, case):
-    write_json(tiny / "tokenizer.json", case["tokenizer"])
-    write_json(tiny / "tokenizer_config.json", {"tokenizer_class": "TokenizersBackend"})
-    text = Text(tiny)
-    assert {prompt: text.encode(prompt, raw=True) for prompt in case["ids"]} == case["ids"]
-
-
-def test_a_step_may_omit_the_options_that_have_defaults(tiny):
-    definition = json.loads(byte_level().to_str())
-    steps = {"pre_tokenizer": {"type": "ByteLevel"}, "decoder": {"type": "ByteLevel"}}
-    write_json(tiny / "tokenizer.json", {"model": definition["model"], **steps})
-    assert Text(tiny).encode("a 好", raw=True) == byte_level().encode("a 好").ids
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,10 @@ def gpu_interpreted_on_a_mesh():
         return on_mesh(update)
 
 
+def mending_the_compilation_cache():
+    jax_internals.is_whole_cache_entry(b"")
+
+
 GPU_CALLBACKS = "jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks"
 # Each private name, the feature that is lost with it, and the nearest one that is not.
 INTERNALS = {
@@ -103,6 +107,7 @@ INTERNALS = {
     "jax._src.core:AxisEnv.explicit_mesh_axis_names": (under_sharded_vmap, on_explicit_axes),
     "jax._src.sharding_impls:parse_flatten_op_sharding": (on_mixed_axes, on_automatic_axes),
     "jax._src.sharding:Sharding._to_xla_hlo_sharding": (on_mixed_axes, on_automatic_axes),
+    "jax._src.compilation_cache:decompress_executable": (mending_the_compilation_cache, on_one_device),
     "jax._src.effects:remat_allowed_effects._effect_types": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:IOEffect": (interpreted_under_checkpoint, interpreted),
     "jax._src.callback:OrderedIOEffect": (interpreted_under_checkpoint, interpreted),

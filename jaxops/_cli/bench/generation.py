@@ -25,9 +25,9 @@ NEW_TOKENS = 32
 def model_folder() -> pathlib.Path:
     """Needs the extra `models`, and the model in the hub's cache, where `jaxops generate` leaves it."""
     os.environ["HF_HUB_OFFLINE"] = "1"
-    from jaxops._models.hugging_face import files
+    from jaxops._models.hugging_face import files, weight_files
 
-    return files.fetch(_MODEL, files.DESCRIPTION + files.WEIGHTS, quiet=True)
+    return weight_files.fetch(_MODEL, files.fetch_description(_MODEL))
 
 
 def generate(count: int) -> Case:

@@ -1,6 +1,7 @@
 """Reads a Hugging Face checkpoint into the decoder's `Model`, without PyTorch."""
 
 import contextlib
+import itertools
 import os
 import pathlib
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp  # Importing jax also teaches NumPy the bfloat16 that safetensors asks it for.
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -18,7 +19,7 @@ from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import weight_files
 from jaxops._models.hugging_face.families.recipe import Recipe
 from jaxops._models.hugging_face.model_config import read_recipe
-from jaxops._models.hugging_face.tensors import NotFinite, Reader
+from jaxops._models.hugging_face.tensors import Reader
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _MOST_THREADS = 4  # Each holds a layer in the host's memory while it reads.
@@ -34,27 +35,17 @@ def read_config(folder: pathlib.Path) -> Config:
 
 
 def read_model(folder: pathlib.Path, dtype: DTypeLike) -> Model:
-    """From model.safetensors. Shards are read only if that is absent or does not hold the model."""
     recipe = read_recipe(folder)
     if recipe.warning:
         display.warn(recipe.warning)
-    failures: list[CommandError] = []
-    for source in weight_files.sources(folder):
-        try:
-            with weight_files.opened(source) as owners:
-                reader = Reader(owners, jnp.dtype(dtype))
-                model = _assemble(reader, recipe)
-        except NotFinite:
-            raise
-        except CommandError as error:
-            failures.append(error)
-        else:
-            if failures:
-                display.warn(f"using the shards in {source.name}, since {failures[0]}")
-            if unused := sorted(reader.unread):
-                display.warn(f"config.json has no use for {len(unused)} stored tensors, such as {unused[0]}")
-            return model
-    raise failures[0]
+    reader = Reader(weight_files.locate(folder), jnp.dtype(dtype), recipe.fp8_blocks)
+    model = _assemble(reader, recipe)
+    if unused := sorted(reader.unread):
+        raise CommandError(
+            f"config.json has no use for {len(unused)} stored tensors, such as {unused[0]}, so it describes "
+            "another model; correct it, or remove them from the weights"
+        )
+    return model
 
 
 @contextlib.contextmanager
@@ -86,8 +77,11 @@ def _assemble(reader: Reader, recipe: Recipe) -> Model:
             (embedding, unembedding), stack = embeddings.result(), list(layers)
         finally:
             pool.shutdown(cancel_futures=True)
-    for spare in range(min(recipe.spare_layers, most)):
-        reader.under(f"model.layers.{config.layers + spare}").skip()
+    for index in itertools.count(config.layers):
+        spare = reader.under(f"model.layers.{index}")
+        if recipe.mark_of_spare_layers is None or not spare.has(recipe.mark_of_spare_layers):
+            break
+        spare.skip()
     return Model(
         config=config,
         embedding=embedding,
@@ -101,7 +95,7 @@ def _read_embeddings(reader: Reader, config: Config) -> tuple[jax.Array, jax.Arr
     """The embedding and the head. As in transformers, tying only stands in for one that is not stored."""
     shape = (config.vocabulary, config.width)
     embedding_key, head_key = _EMBEDDING, _HEAD
-    if config.tied and reader.misfit(_HEAD, *shape):
+    if config.tied and not reader.has(_HEAD):
         head_key = _EMBEDDING
     elif config.tied and not reader.has(_EMBEDDING):
         embedding_key = _HEAD

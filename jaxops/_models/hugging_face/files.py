@@ -12,21 +12,33 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors, utils
 
-from jaxops._models import display
+from jaxops._models import text_files
 from jaxops._models.errors import CommandError
 
-# Most of what these hold is also in the tokenizer's own files, so a cached model can run without them.
-_SUPPLEMENTS = ["special_tokens_map.json", "added_tokens.json", "additional_chat_templates/default.jinja"]
-TOKENIZER = ["config.json", "tokenizer*.json", "chat_template.jinja", *_SUPPLEMENTS]
-# Fetched apart, so that a model or a prompt that cannot run is refused before gigabytes are downloaded.
-DESCRIPTION = [*TOKENIZER, "generation_config.json"]
-WEIGHTS = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+TOKENIZER = [
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+]
+VOCABULARY = ["vocab.json", "merges.txt", "tokenizer.model*", "tekken.json", "tiktoken.model"]
+"""What transformers reads where there is no tokenizer.json."""
+_DESCRIPTION = ["config.json", "generation_config.json", *TOKENIZER]
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 class HubUnreachable(CommandError):
     """The hub did not answer, or answered with an error of its own."""
+
+
+def fetch_description(model: str) -> pathlib.Path:
+    """All but the weights, so that a model or a prompt that cannot run is refused before gigabytes come."""
+    folder = fetch(model, _DESCRIPTION, quiet=True)
+    if not (folder / "tokenizer.json").exists():
+        folder = fetch(model, _DESCRIPTION + VOCABULARY, quiet=True)
+    return folder
 
 
 def fetch(model: str, patterns: list[str], quiet: bool = False) -> pathlib.Path:
@@ -57,20 +69,7 @@ def fetch(model: str, patterns: list[str], quiet: bool = False) -> pathlib.Path:
 def _download(model: str, patterns: list[str]) -> pathlib.Path:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not enough free disk space")  # The write that fails says so too.
-        try:
-            return pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
-        except errors.IncompleteSnapshotError as incomplete:
-            needed = [pattern for pattern in patterns if pattern not in _SUPPLEMENTS]
-            try:
-                cached = huggingface_hub.snapshot_download(
-                    model, allow_patterns=needed, local_files_only=True
-                )
-            except errors.IncompleteSnapshotError:
-                raise incomplete from incomplete.__cause__
-    display.warn(
-        f"the hub is out of reach, so {model} runs without the tokenizer's files that are not cached"
-    )
-    return pathlib.Path(cached)
+        return pathlib.Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
 
 
 def _why_not_fetched(model: str, error: BaseException) -> CommandError:
@@ -112,21 +111,12 @@ def refuse_lfs_pointer(path: str | pathlib.Path, content: bytes) -> None:
         raise CommandError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
 
 
-def read_text(path: pathlib.Path) -> str:
+def read_json(path: pathlib.Path) -> dict[str, Any]:
     if not os.path.lexists(path):
         raise CommandError(f"the model has no {path.name} (looked in {path.parent})")
     check_readable(path)
     try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError as error:
-        raise CommandError(f"cannot read {path} as UTF-8 text: {error}") from None
-
-
-def read_json(path: pathlib.Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        content = json.loads(read_text(path))
+        content = json.loads(text_files.decode(path.read_bytes(), str(path)))
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -5,7 +5,7 @@ import pathlib
 from typing import Any
 
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import files, weight_files
+from jaxops._models.hugging_face import files, fp8, weight_files
 from jaxops._models.hugging_face.families import deepseek, gemma, llama, qwen
 from jaxops._models.hugging_face.families.recipe import Recipe
 from jaxops._models.hugging_face.settings import Settings
@@ -13,8 +13,10 @@ from jaxops._models.hugging_face.settings import Settings
 _FAMILIES = {
     "llama": ("LlamaForCausalLM", llama.read),
     "mistral": ("MistralForCausalLM", llama.read),
+    "ministral": ("MinistralForCausalLM", llama.read),
     "qwen2": ("Qwen2ForCausalLM", qwen.read),
     "qwen3": ("Qwen3ForCausalLM", qwen.read),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.read),
     "gemma3_text": ("Gemma3ForCausalLM", gemma.read),
     "gemma3": ("Gemma3ForConditionalGeneration", gemma.read_text_part),
     "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.read),
@@ -33,7 +35,10 @@ def read_recipe(folder: pathlib.Path) -> Recipe:
             stated["num_key_value_heads"] = heads
         else:
             stated["num_key_value_heads"] = settings.get("num_key_value_heads")
-    return _FAMILIES[family][1](settings)
+    recipe = _FAMILIES[family][1](settings)
+    text_part = (stated.get("text_config") or {}) if family == "gemma3" else {}
+    quantization = stated.get("quantization_config") or text_part.get("quantization_config")
+    return recipe._replace(fp8_blocks=fp8.read_blocks(quantization))
 
 
 def _family(stated: dict[str, Any]) -> str:
@@ -49,7 +54,7 @@ def _family(stated: dict[str, Any]) -> str:
 
 def _key_rows(folder: pathlib.Path) -> int | None:
     """The rows of the first layer's key projection, if the weights are at hand."""
-    with contextlib.suppress(CommandError), weight_files.opened(weight_files.sources(folder)[0]) as owners:
-        if (key := "model.layers.0.self_attn.k_proj.weight") in owners:
-            return next(iter(owners[key].get_slice(key).get_shape()), None)
+    with contextlib.suppress(CommandError):
+        if stored := weight_files.locate(folder).get("model.layers.0.self_attn.k_proj.weight"):
+            return next(iter(stored.shape), None)
     return None

@@ -74,7 +74,7 @@ class Settings:
 
     def common(self) -> dict[str, Any]:
         """The fields of a decoder's `Config` that every family states alike."""
-        self.require(quantization_config=None, per_layer_config=None, partial_rotary_factor=1.0)
+        self.require(per_layer_config=None, partial_rotary_factor=1.0)
         return {
             "family": self.family,
             "layers": self.layers,

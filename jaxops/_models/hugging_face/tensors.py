@@ -10,25 +10,25 @@ import jax
 import numpy as np
 
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import weight_files
+from jaxops._models.hugging_face import fp8
+from jaxops._models.hugging_face.weight_files import Stored
 
 HostArray = np.ndarray[Any, Any]
 
 # A model that also sees images keeps its decoder under one of these prefixes.
 _TEXT_PART = re.compile(r"^(model\.)?language_model\.(model\.)?")
-# RoPE's frequencies follow from the config, and no prompt has an image.
-_NOT_NEEDED = re.compile(r"rotary_emb\w*\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
-
-
-class NotFinite(CommandError):
-    """The weights are the right ones, but cannot be computed with."""
+# RoPE's frequencies follow from the config, activations are not quantised, and no prompt has an image.
+_NOT_NEEDED = re.compile(
+    r"rotary_emb\w*\.inv_freq$|activation_scale$|^(model\.)?(vision_tower|multi_modal_projector)\."
+)
 
 
 class Reader:
     """Tensors go by the names that a model of text alone gives them."""
 
-    def __init__(self, owners: weight_files.Owners, dtype: np.dtype[Any]) -> None:
-        self._stored = {_plain_name(key): (file, key) for key, file in owners.items()}
+    def __init__(self, stored: Mapping[str, Stored], dtype: np.dtype[Any], blocks: fp8.Blocks | None) -> None:
+        self._stored = {_plain_name(key): tensor for key, tensor in stored.items()}
+        self._blocks = blocks
         self._dtype = dtype
         self._prefix = ""
         self.unread = {name for name in self._stored if not _NOT_NEEDED.search(name)}
@@ -55,11 +55,13 @@ class Reader:
         """Why the tensor cannot be read in this shape, if it cannot."""
         if not self.has(name):
             return f"the weights have no {self._prefix}{name}, which config.json calls for"
-        file, key = self._stored[self._prefix + name]
-        stored = file.get_slice(key)
-        if tuple(stored.get_shape()) != shape or stored.get_dtype() not in ("F32", "BF16", "F16"):
-            found = f"{stored.get_dtype()}{stored.get_shape()}"
-            return f"{key} is {found}, but config.json calls for floats of shape {list(shape)}"
+        stored = self._stored[self._prefix + name]
+        if stored.dtype == "F8_E4M3" and not self._has_scales(name):
+            missing = f"{stored.key}{fp8.SCALES}" if self._blocks else "quantization_config in config.json"
+            return f"{stored.key} is fp8, but the model has no {missing}"
+        if stored.shape != shape or stored.dtype not in ("F32", "BF16", "F16", "F8_E4M3"):
+            found = f"{stored.dtype}{list(stored.shape)}"
+            return f"{stored.key} is {found}, but config.json calls for floats of shape {list(shape)}"
         return None
 
     def read(self, name: str, *shape: int, finite: bool = True) -> HostArray:
@@ -84,16 +86,27 @@ class Reader:
             self._read_into(part, name, finite=True)
         return jax.device_put(whole if stacks is None else whole.reshape(stacks, -1, *columns))
 
-    def _read_into(self, tensor: HostArray, name: str, finite: bool) -> HostArray:
-        file, key = self._stored[self._prefix + name]
-        stored = file.get_tensor(key)
+    def _has_scales(self, name: str) -> bool:
+        is_matrix = len(self._stored[self._prefix + name].shape) > 1
+        return self._blocks is not None and is_matrix and self.has(name + fp8.SCALES)
+
+    def _take(self, name: str) -> Stored:
         self.unread.discard(self._prefix + name)
+        return self._stored[self._prefix + name]
+
+    def _read_into(self, tensor: HostArray, name: str, finite: bool) -> HostArray:
+        stored = self._take(name)
         with np.errstate(over="ignore", invalid="ignore"):
-            tensor[...] = stored
+            if self._blocks is not None and self._has_scales(name):
+                values = self._blocks.dequantise(stored, self._take(name + fp8.SCALES))
+            else:
+                values = stored.read()
+            tensor[...] = values
             if finite and not np.isfinite(tensor).all():
-                if np.isfinite(stored).all():
-                    raise NotFinite(f"{key} holds numbers that overflow {self._dtype}; pass a wider --dtype")
-                raise NotFinite(f"{key} holds numbers that are not finite (NaN or infinity)")
+                cause = "are not finite (NaN or infinity)"
+                if np.isfinite(values).all():
+                    cause = f"overflow {self._dtype}; pass a wider --dtype"
+                raise CommandError(f"{stored.key} holds numbers that {cause}")
         return tensor
 
 

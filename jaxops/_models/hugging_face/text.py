@@ -1,54 +1,65 @@
 """From prompts to tokens and from tokens back to text, with the model's tokenizer and chat template."""
 
 import pathlib
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
 
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import model_config, tokenizer_loader
+from jaxops._models.hugging_face import tokenizer_loader
+
+# A tokenizer needs hundreds of bytes for each character, so a long text is taken in pieces. Where it can, a
+# piece ends before a word's space, where a token ends too.
+_PIECE_SIZE = 1 << 16
+_PIECE = re.compile(rf".{{1,{_PIECE_SIZE}}}(?= \S|\Z)|.{{1,{_PIECE_SIZE}}}", re.DOTALL)
+_TOKENS_FROM_A_CUT = 64  # Far more than a cut adds.
 
 
 class Text:
-    def __init__(self, folder: pathlib.Path) -> None:
-        self._tokenizer, self._bare = tokenizer_loader.load(folder)
-        self._known = max(self._bare.get_vocab_size(), model_config.read_recipe(folder).config.vocabulary)
+    def __init__(self, folder: pathlib.Path, name: str = "") -> None:
+        self._tokenizer = tokenizer_loader.load(folder, name)
 
     def encode(self, prompt: str, raw: bool, system: str | None = None) -> list[int]:
         """With `raw` the prompt as it is, and otherwise a user's turn that awaits its answer."""
-        try:
-            ids = self._tokenizer.encode(prompt) if raw else self._as_chat(prompt, system, tokenize=True)
-            if max(ids, default=0) >= self._known:
-                # transformers makes up an id for a special token that the settings name and the vocabulary
-                # lacks. The model has no embedding for it, so it is encoded as text.
-                text = prompt if raw else self._as_chat(prompt, system, tokenize=False)
-                ids = self._bare.encode(text, add_special_tokens=raw).ids
-        except CommandError:
-            raise
-        except Exception as error:  # tokenizers raises nothing more specific.
-            raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
-        return ids
+        return self._encode(prompt if raw else self._as_chat(prompt, system), add_special_tokens=raw)
+
+    def surely_exceeds(self, most: int, prompt: str, raw: bool, system: str | None = None) -> bool:
+        """Whether `encode` would give well over `most` tokens. It stops counting once that is clear."""
+        text = prompt if raw else self._as_chat(prompt, system)
+        count = 0
+        for ids in self.encode_in_pieces(text) if len(text) > _PIECE_SIZE else ():
+            count += len(ids) - _TOKENS_FROM_A_CUT
+            if count > most:
+                return True
+        return False
+
+    def encode_in_pieces(self, text: str) -> Iterator[list[int]]:
+        """With no special tokens added, and in little memory. The tokens at a cut may be unusual."""
+        return (self._encode(piece[0], add_special_tokens=False) for piece in _PIECE.finditer(text))
 
     def answer_to(self, prompt_ids: Sequence[int]) -> "Answer":
         return Answer(self._tokenizer.backend_tokenizer, prompt_ids)
 
     def check_system(self, system: str) -> None:
         """Some chat templates pass over a system message without an error."""
-        if self._as_chat("Hi", system, tokenize=False) == self._as_chat("Hi", f"{system}?", tokenize=False):
+        if self._as_chat("Hi", system) == self._as_chat("Hi", f"{system}?"):
             raise CommandError("the model's chat template leaves out --system; put that text in the prompt")
 
-    def _as_chat(self, prompt: str, system: str | None, tokenize: bool) -> Any:
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
+
+    def _as_chat(self, prompt: str, system: str | None) -> str:
         if not self._tokenizer.chat_template:
             raise CommandError("the model has no chat template; pass --raw to continue the prompt as it is")
         opening = [] if system is None else [{"role": "system", "content": system}]
         try:
             return self._tokenizer.apply_chat_template(
-                [*opening, {"role": "user", "content": prompt}],
-                add_generation_prompt=True,
-                tokenize=tokenize,
-                return_dict=False,
+                [*opening, {"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
             )
         except Exception as error:  # The template is a program, which transformers runs in Jinja's sandbox.
             advice = "pass --raw to skip it" if system is None else "try without --system"

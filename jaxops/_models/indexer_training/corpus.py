@@ -1,15 +1,13 @@
 """From text to the sequences that train an indexer, and the held-out ones that test it."""
 
-import codecs
-import json
+import itertools
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops._models import display
+from jaxops._models import display, text_files
 from jaxops._models.decoder import Config
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import files
@@ -49,30 +47,14 @@ def name_of(path: str) -> str:
 def read_text(path: str) -> str:
     """The text in the first `MOST_BYTES` of a file, a pipe or standard input (`-`), with plain line ends."""
     name = name_of(path)
-    try:
-        content = _read_bytes(path)
-        decoder = codecs.getincrementaldecoder(json.detect_encoding(content))()
-        text = decoder.decode(content, final=len(content) < MOST_BYTES)
-    except OSError as error:
-        raise CommandError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise CommandError(
-            f"{name} is not text in UTF-8 or UTF-16 ({error.reason} near byte {error.start}); "
-            "if it is text, save it as UTF-8"
-        ) from None
+    content = text_files.read_start(path, name, MOST_BYTES)
+    text = text_files.decode(content, name, is_whole=len(content) < MOST_BYTES)
     files.refuse_lfs_pointer(name, content)
-    if "\0" in text or len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\x7f]", text)) > len(text) / 100:
-        raise CommandError(f"{name} is not text: it holds NUL or many other control characters")
+    if len(re.findall(r"[\x01-\x08\x0e-\x1a\x1c-\x1f\x7f]", text)) > len(text) / 100:
+        raise CommandError(f"{name} is not text: it holds many control characters")
     if len(content) == MOST_BYTES:
         display.note(f"Using the first {MOST_BYTES >> 20} MiB of {name}")
-    return re.sub(r"\r+\n|\r", "\n", text)
-
-
-def _read_bytes(path: str) -> bytes:
-    if path == "-":
-        return sys.stdin.buffer.read(MOST_BYTES) if sys.stdin else b""
-    with open(path, "rb") as file:
-        return file.read(MOST_BYTES)
+    return text
 
 
 def split(text: str, source: str, tokenizer: Text, config: Config, length: int) -> Corpus:
@@ -101,12 +83,12 @@ def _without_repeats(text: str) -> str:
 
 
 def _sequences(text: str, source: str, tokenizer: Text, config: Config, length: int) -> Tokens:
-    ids = tokenizer.encode(text, raw=True)
-    if max(ids, default=0) >= config.vocabulary:
-        raise CommandError(f"{source} has the token {max(ids)}, but the model knows {config.vocabulary}")
+    body = np.fromiter(itertools.chain.from_iterable(tokenizer.encode_in_pieces(text)), np.int32)
     # If the tokenizer opens every text with a token, the model expects it at the start of each sequence.
-    opening = ids[:1] if ids[:1] == tokenizer.encode("", raw=True)[:1] else []
-    body = np.array(ids[len(opening) :], np.int32)
+    first = tokenizer.encode(text[:100], raw=True)[:1]
+    opening = first if first == tokenizer.encode("", raw=True)[:1] else []
+    if (largest := max([int(body.max(initial=0)), *opening])) >= config.vocabulary:
+        raise CommandError(f"{source} has the token {largest}, but the model knows {config.vocabulary}")
     size = length - len(opening)
     if len(body) < (needed := (_FEWEST_TRAINING + _FEWEST_HELD_OUT) * size):
         raise CommandError(

@@ -1,6 +1,7 @@
 """The file of a trained indexer. docs/train-indexer.md defines it, and every format must stay readable."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from typing import Any
@@ -19,6 +20,7 @@ FORMAT = 1
 _KEY = "jaxops.indexer"
 _MODEL_SIZES = ("layers", "width", "hidden", "heads", "kv_heads", "head_dim", "vocabulary")
 _SAMPLE = "model_sample"
+_CHECKSUM = "sha256"
 _SAMPLE_TOLERANCE = 0.01  # Rounding to bfloat16 moves a weight by up to 0.4%.
 
 
@@ -50,7 +52,9 @@ def encode(indexer: Indexer, model: decoder.Model, model_name: str, length: int)
         "length": length,
     }
     tensors = {name: np.stack([getattr(x, name) for x in indexer.layers]) for name in Weights._fields}
-    return safetensors.numpy.save(tensors | {_SAMPLE: _sample(model)}, {_KEY: json.dumps(description)})
+    tensors[_SAMPLE] = _sample(model)
+    description[_CHECKSUM] = _checksum(description, tensors)
+    return safetensors.numpy.save(tensors, {_KEY: json.dumps(description)})
 
 
 def read(path: str, config: decoder.Config, model_name: str) -> Stored:
@@ -73,6 +77,7 @@ def read(path: str, config: decoder.Config, model_name: str) -> Stored:
         raise CommandError(f"cannot read {path}: {error.strerror or error}") from None
     except safetensors.SafetensorError as error:
         raise CommandError(f"{path} is cut short, or is not a safetensors file ({error})") from None
+    _check_whole(path, description, tensors)
     layers = [
         Weights(*(jnp.asarray(tensors[name][i]) for name in Weights._fields)) for i in range(config.layers)
     ]
@@ -109,6 +114,23 @@ def _read_tensor(path: str, file: Any, name: str, shape: tuple[int, ...]) -> np.
     if not np.isfinite(tensor := file.get_tensor(name)).all():
         raise CommandError(f"{path} is damaged: {name} holds numbers that are not finite")
     return tensor
+
+
+def _check_whole(path: str, description: dict[str, Any], tensors: dict[str, np.ndarray[Any, Any]]) -> None:
+    advice = "copy it again, or train a new one"
+    if _CHECKSUM in description:
+        if description[_CHECKSUM] != _checksum(description, tensors):
+            raise CommandError(f"{path} is damaged: its checksum does not match; {advice}")
+    elif not tensors["projection"][-1, -1].any():  # The file ends with this row, which starts out random.
+        raise CommandError(f"{path} is damaged: it ends in zeros, as an unfinished copy does; {advice}")
+
+
+def _checksum(description: dict[str, Any], tensors: dict[str, np.ndarray[Any, Any]]) -> str:
+    fields = {name: value for name, value in description.items() if name != _CHECKSUM}
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].astype("<f4").tobytes())
+    return digest.hexdigest()
 
 
 def _sample(model: decoder.Model) -> np.ndarray[Any, Any]:

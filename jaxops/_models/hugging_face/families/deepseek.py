@@ -3,14 +3,13 @@
 import jax
 
 from jaxops._models.deepseek import Compression, Config, Indexer, Layer, Selection
-from jaxops._models.experts import Experts, Routing
+from jaxops._models.experts import Routing
 from jaxops._models.hugging_face import rope_config
+from jaxops._models.hugging_face.families.experts import count_experts, read_experts
 from jaxops._models.hugging_face.families.llama import read_mlp
 from jaxops._models.hugging_face.families.recipe import Recipe
 from jaxops._models.hugging_face.settings import Settings, as_rotated_size, invalid
 from jaxops._models.hugging_face.tensors import Reader
-
-_MOST_EXPERTS = 2**16  # Their names are listed before the weights can show the number to be wrong.
 
 
 def read(settings: Settings) -> Recipe:
@@ -57,7 +56,7 @@ def read(settings: Settings) -> Recipe:
             indexer = _read_indexer(attention.under("indexer"), config.selection, width, query_rank)
         hidden = config.hidden
         if routing and has_experts[index]:
-            experts = _read_experts(mlp, routing.experts, width, expert_hidden)
+            experts = read_experts(mlp, routing.experts, width, expert_hidden, biased=True)
             mlp, hidden = mlp.under("shared_experts"), shared_hidden
             if not hidden and not mlp.misfit("up_proj.weight", 0, width):
                 mlp.skip()  # With no shared expert, transformers stores empty tensors.
@@ -80,9 +79,8 @@ def read(settings: Settings) -> Recipe:
             experts=experts,
         )
 
-    # The layers for multi-token prediction follow the others.
-    spare = settings.size_or_none("num_nextn_predict_layers", least=0)
-    return Recipe(config, read_layer, spare_layers=1 if spare is None else spare)
+    # The layers for multi-token prediction follow the others, and only they have this projection.
+    return Recipe(config, read_layer, mark_of_spare_layers="eh_proj.weight")
 
 
 def _is_on(settings: Settings, name: str) -> bool:
@@ -99,9 +97,7 @@ def _layers_with_experts(settings: Settings) -> list[bool]:
 
 
 def _read_routing(settings: Settings) -> Routing:
-    spellings = [name for name in ("num_local_experts", "num_experts") if settings.stated.get(name)]
-    name = spellings[0] if spellings else "n_routed_experts"
-    experts = settings.size(name, most=_MOST_EXPERTS)
+    experts = count_experts(settings, "n_routed_experts")
     groups = settings.size_or_none("n_group") or 1
     groups_per_token = settings.size("topk_group", most=groups) if groups > 1 else 1
     if experts % groups or (groups_per_token < groups and experts < 2 * groups):
@@ -134,21 +130,4 @@ def _read_indexer(reader: Reader, selection: Selection, width: int, query_rank: 
         key_gain=reader.weight("k_norm", selection.head_dim),
         key_bias=reader.bias("k_norm", selection.head_dim),
         head_weights=reader.in_float32().weight("weights_proj", selection.heads, width),
-    )
-
-
-def _read_experts(mlp: Reader, count: int, width: int, hidden: int) -> Experts:
-    gate, experts = mlp.under("gate").in_float32(), mlp.under("experts")
-    if experts.has("gate_up_proj"):  # transformers can also save them stacked, as it holds them.
-        gate_up = jax.device_put(experts.read("gate_up_proj", count, 2 * hidden, width))
-        down = jax.device_put(experts.read("down_proj", count, width, hidden))
-    else:
-        halves = {f"{i}.{half}_proj.weight": hidden for i in range(count) for half in ("gate", "up")}
-        gate_up = experts.joined(halves, width, stacks=count)
-        down = experts.joined({f"{i}.down_proj.weight": width for i in range(count)}, hidden, stacks=count)
-    return Experts(
-        router=jax.device_put(gate.read("weight", count, width)),
-        router_bias=jax.device_put(gate.read("e_score_correction_bias", count)),
-        gate_up=gate_up,
-        down=down,
     )

@@ -15,7 +15,6 @@ _DEFAULT_PATTERN = 6  # Every sixth layer is full.
 
 def read_text_part(settings: Settings) -> Recipe:
     """As in transformers, the head belongs to the outer model, which puts no cap on its logits."""
-    settings.require(quantization_config=None)
     text = settings.stated.get("text_config") or {}
     if not isinstance(text, dict) or text.get("model_type", "gemma3_text") != "gemma3_text":
         raise invalid("text_config", text, "the config of a gemma3_text")

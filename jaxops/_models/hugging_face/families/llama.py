@@ -6,6 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxops._models.decoder import Config
+from jaxops._models.experts import Experts
 from jaxops._models.hugging_face import rope_config
 from jaxops._models.hugging_face.families.recipe import ReadNorm, Recipe
 from jaxops._models.hugging_face.settings import Settings, as_rotated_size, invalid
@@ -14,13 +15,15 @@ from jaxops._models.llama import Layer
 
 
 def read(settings: Settings) -> Recipe:
-    settings.require(
-        hidden_act="silu", attention_bias=False, mlp_bias=False, rope_interleaved=False, layer_types=None
-    )
+    settings.require(hidden_act="silu", attention_bias=False, mlp_bias=False, rope_interleaved=False)
     fields = grouped_heads(settings)
     rope, max_positions, _ = rope_config.read(settings, fields["head_dim"])
-    window = settings.size_or_none("sliding_window") if settings.family == "mistral" else None
-    config = Config(**fields, rope=rope, max_positions=max_positions, window=window)
+    if settings.family == "llama":
+        settings.kinds("layer_types", ["full_attention"])
+    else:
+        window = settings.size_or_none("sliding_window")
+        fields |= window_layers(settings, window, lambda _: window is not None)
+    config = Config(**fields, rope=rope, max_positions=max_positions)
     return Recipe(config, lambda reader, _: read_layer(reader, config))
 
 
@@ -63,6 +66,7 @@ def read_layer(
     head_norms: bool = False,
     norm: ReadNorm = Reader.weight,
     mlp_norm: str = "post_attention_layernorm",
+    experts: Experts | None = None,
 ) -> Layer:
     attention = reader.under("self_attn")
     width, dim = config.width, config.head_dim
@@ -72,10 +76,11 @@ def read_layer(
         attention.joined({f"{name}.weight": count for name, count in rows.items()}, width),
         attention.weight("o_proj", width, rows["q_proj"]),
         norm(reader, mlp_norm, width),
-        *read_mlp(reader.under("mlp"), width, config.hidden),
+        *(experts.gate_up, experts.down) if experts else read_mlp(reader.under("mlp"), width, config.hidden),
         attention.joined({f"{name}.bias": count for name, count in rows.items()}) if qkv_bias else None,
         attention.bias("o_proj", width) if out_bias else None,
         (norm(attention, "q_norm", dim), norm(attention, "k_norm", dim)) if head_norms else None,
+        experts.router if experts else None,
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxops._models.decoder import Config
+from jaxops._models.hugging_face.fp8 import Blocks
 from jaxops._models.hugging_face.tensors import Reader
 
 ReadNorm = Callable[[Reader, str, int], Array]
@@ -18,6 +19,7 @@ class Recipe(NamedTuple):
     read_layer: Callable[[Reader, int], Any]
     """From a reader of one layer's tensors, and that layer's number."""
     read_norm: ReadNorm = Reader.weight
-    spare_layers: int = 0
-    """How many more layers may be stored, which generation does not run."""
+    mark_of_spare_layers: str | None = None
+    """A tensor that tells a layer after the last to be one that generation is meant to skip."""
     warning: str | None = None
+    fp8_blocks: Blocks | None = None
