@@ -77,7 +77,7 @@ def test_a_model_in_fp8_is_the_model_of_its_scaled_weights(tmp_path, family):
     safetensors.numpy.save_file(floats, plain / "model.safetensors")
     safetensors.numpy.save_file(stored, quantised / "model.safetensors")
     config = json.loads((plain / "config.json").read_text())
-    quantization = PUBLISHED | {"weight_block_size": [24, 24], "scale_fmt": "ue8m0"}
+    quantization = PUBLISHED | {"weight_block_size": [24, 24.0], "scale_fmt": "ue8m0"}
     write_json(quantised / "config.json", config | {"quantization_config": quantization})
     jax.tree.map(np.testing.assert_array_equal, read_model(quantised), read_model(plain))
 

@@ -59,6 +59,6 @@ def read_blocks(stated: Any) -> Blocks | None:
     match size := stated.get("weight_block_size", [128, 128]):
         case None:
             return Blocks(None)
-        case [int(height), int(width)] if 0 < min(size) <= max(size) < 2**31:
-            return Blocks((height, width))
+        case [int() | float(), int() | float()] if all(0 < side < 2**31 and side % 1 == 0 for side in size):
+            return Blocks((int(size[0]), int(size[1])))
     raise invalid("weight_block_size", size, "two whole numbers above 0")
