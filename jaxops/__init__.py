@@ -39,7 +39,7 @@ from jaxops._ops.sparse.warmup_loss import indexer_warmup_loss
 from jaxops._ops.sum import sum
 from jaxops._ops.top_k import top_k
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Choice",

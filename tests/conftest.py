@@ -99,8 +99,6 @@ def compiles_quickly(implementation, item):
     """
     if jax.default_backend() != "cpu":
         return False
-    if implementation == "xla":
-        return any(mark.kwargs for mark in item.iter_markers("tier")) and tier_of(item) != "rest"
     return implementation == "cpu" or (implementation == "reference" and tier_of(item) != "rest")
 
 
