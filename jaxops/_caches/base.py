@@ -124,7 +124,8 @@ class BaseCache(CacheState):
         `options` are `paged_attention`'s: `causal`, `scale`, `window`, `soft_cap`, `sinks`, `tree_mask`,
         `return_lse` and `implementation`. A window layer applies its own window too. With `indices`,
         `[B, T, K]` or `[tokens, K]`, each query attends only to those positions, and `options` are
-        `paged_sparse_attention`'s, such as `block_size`. An axis `G` before `K` gives each key head a list.
+        `paged_sparse_attention`'s, such as `block_size` and `tree_mask`. An axis `G` before `K` gives each
+        key head a list.
         """
         layer = routes.as_layer(self, layer)
         options = dict(
@@ -134,8 +135,6 @@ class BaseCache(CacheState):
             taken = routes.to_windows(self, layer)
             return routes.meant(taken, [self._along(x)._attend_densely(x, q, options) for x in taken])
 
-        if options.pop("tree_mask", None) is not None:
-            raise ValueError("indices and tree_mask were both given; list only a row's ancestors in indices")
         slots, options = step_rows.within_step(self, layer, q, indices, options)
         taken = routes.to_pools(self, layer)
         results = [

@@ -199,18 +199,18 @@ class PagedKVCache(PagedState, BaseCache):
         *,
         top_k: int = 2048,
         sorted: bool = True,
+        tree_mask: ArrayLike | None = None,
         implementation: Implementation | None = None,
     ) -> tuple[Array, Array]:
         """`paged_lightning_indexer` over the pool `name`, for this step's padded or packed queries.
 
+        With the `tree_mask` of `attend`, a draft selects only its ancestors, itself and earlier tokens.
         Returns the scores and the `indices` that `attend` takes. A window layer selects within its window.
         """
         pool = self._pool(name)
         layer = routes.as_layer(self, layer)
         options: dict[str, Any] = step_rows.describe(self, "q", q, "q_lengths")
-        if self.windows:
-            positions = self.positions(checks.as_array("q", q).shape[:-2])
-            options["key_range"] = (routes.first_seen(self, layer, positions), positions + 1)
+        options |= step_rows.within_layer(self, layer, checks.as_array("q", q).shape[:-2], tree_mask)
         options |= {"top_k": top_k, "sorted": sorted, "k_scale": self.pool_scales.get(name)}
         lengths = jnp.where(self._granted > 0, self.lengths, 0)
         return paged_lightning_indexer(

@@ -59,19 +59,39 @@ def within_step(
     queries = checks.as_array("q", q)
     given = options.get("block_size", 1)
     slots, block_size = sparse_checks.as_lists(indices, given, queries, cache.keys.heads)
-    places = positions(cache, queries.shape[:-2], None)
-    first = routes.first_seen(cache, layer, places) if cache.windows else None
-    if block_size > 1 or "q_offsets" in rows:
+    tree_mask = options.get("tree_mask")
+    if block_size > 1 or "q_offsets" in rows or tree_mask is not None or options.get("causal") is not None:
         options = options | rows
+    places = positions(cache, queries.shape[:-2], None)
     per_slot = range(places.ndim, slots.ndim)
     slots = jnp.where(lax.expand_dims(places, per_slot) >= 0, slots, -1)
-    if first is None:
+    if not cache.windows:
         return slots, options
+    masks = within_layer(cache, layer, places.shape, tree_mask)
+    first, last = masks.pop("key_range")
     if block_size == 1:
-        return jnp.where(slots >= lax.expand_dims(first, per_slot), slots, -1), options
+        return jnp.where(slots >= lax.expand_dims(first, per_slot), slots, -1), options | masks
     # A window may start inside a block.
-    start, end = as_key_range(options.get("key_range"), places.shape) or (first, places + 1)
-    return slots, options | {"key_range": (jnp.maximum(start, first), end)}
+    start, end = as_key_range(options.get("key_range"), places.shape) or (first, last)
+    return slots, options | masks | {"key_range": (jnp.maximum(start, first), end)}
+
+
+def within_layer(cache: CacheState, layer: Any, shape: tuple[int, ...], tree_mask: Any) -> dict[str, Any]:
+    """The `tree_mask`, and with window layers a `key_range`, that keep rows of this `shape` in their window.
+
+    A draft stands at its depth, not where it is stored. So the window takes the step's rows out of the tree,
+    and the range holds them all.
+    """
+    if not cache.windows:
+        return {"tree_mask": tree_mask}
+    first = routes.first_seen(cache, layer, positions(cache, shape, tree_mask))
+    if tree_mask is not None:
+        tree = checks.as_array("tree_mask", tree_mask)
+        places = positions(cache, tree.shape[:2], tree)
+        tree_mask = tree & (places[:, None] >= routes.first_seen(cache, layer, places)[..., None])
+        step_start = positions(cache, shape, jnp.zeros_like(tree))  # Each row is then at depth 0.
+        first = jnp.minimum(first, step_start)
+    return {"tree_mask": tree_mask, "key_range": (first, cache.max_len)}
 
 
 def _depths(cache: CacheState, tree_mask: Any, shape: tuple[int, ...]) -> Array:

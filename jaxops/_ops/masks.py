@@ -1,15 +1,22 @@
-"""The masks of the indexer, the warm-up loss and `range_attention`: each query sees one range of keys."""
+"""Checks the operators' masks, refuses those that are in doubt, and turns them into ranges of keys."""
 
 import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxops._core.jax_internals import checked
 from jaxops._dispatch import checks
+from jaxops._parallel.sharding import is_concrete
 
 _INT32_MAX = 2**31 - 1
+_UNSEEN_KEYS = (
+    "with compression, query t stands at position t by default, which leaves keys that no query can see; "
+    "pass q_positions to say where the queries stand, as a decode step or a later chunk must"
+)
 
 
 @jax.tree_util.register_dataclass
@@ -47,8 +54,11 @@ class Masks:
         if self.q_positions is not None:
             return self.q_positions
         query = jnp.arange(queries, dtype=jnp.int32)[None]
-        aligns_ends = self.causal and self.compression == 1
-        return query + (k_lengths - q_lengths)[:, None] if aligns_ends else query
+        if not self.causal:
+            return query
+        if self.compression == 1:
+            return query + (k_lengths - q_lengths)[:, None]
+        return checked(query, ~_leaves_keys_unseen(q_lengths, k_lengths, self.compression), _UNSEEN_KEYS)
 
     def _whole_groups(self, position: Array) -> Array:
         """How many keys stand only for tokens up to `position`."""
@@ -57,6 +67,7 @@ class Masks:
 
 def as_masks(
     q: Array,
+    k: Array,
     *,
     causal: Any,
     q_lengths: Any,
@@ -66,9 +77,9 @@ def as_masks(
     compression: Any = 1,
     window: Any = None,
 ) -> Masks:
-    """Checks the mask arguments of a call whose queries are `q`, `[B, T, ...]`."""
+    """Checks the mask arguments of a call with the queries `[B, T, ...]` and the keys `[B, S, ...]`."""
     causal = checks.as_flag("causal", causal)
-    return Masks(
+    masks = Masks(
         as_lengths("q_lengths", q_lengths, len(q)),
         as_lengths("k_lengths", k_lengths, len(q)),
         as_key_range(key_range, q.shape[:2]),
@@ -77,6 +88,62 @@ def as_masks(
         min(checks.as_static_int("compression", compression, 1), _INT32_MAX),
         as_window(window, causal),
     )
+    if causal and q_positions is None:
+        _check_default_positions(masks, q.shape[1], k.shape[1])
+    return masks
+
+
+def _check_default_positions(masks: Masks, queries: int, keys: int) -> None:
+    """Raises if a causal call's queries could as well stand elsewhere than the defaults put them.
+
+    One length alone would shift a right-padded batch against its keys. It is clear only for one query, and
+    for a step that ends at `k_lengths` in a longer buffer of keys.
+    """
+    has_q_lengths, has_k_lengths = masks.q_lengths is not None, masks.k_lengths is not None
+    shifts_by_k_lengths = masks.compression == 1 and queries >= keys
+    if queries > 1 and has_q_lengths != has_k_lengths and (has_q_lengths or shifts_by_k_lengths):
+        given, missing = ("q_lengths", "k_lengths") if has_q_lengths else ("k_lengths", "q_lengths")
+        raise ValueError(
+            f"{given} was given without {missing} in a causal call, which leaves in doubt where the queries "
+            "stand; pass both, as a right-padded batch needs, or pass q_positions"
+        )
+    if masks.compression > 1:
+        lengths = (masks.q_lengths, masks.k_lengths)
+        are_known = all(x is None or is_concrete(x) for x in lengths)  # Otherwise `checkify` reports them.
+        q_lengths, k_lengths = (
+            np.asarray(size if x is None or not are_known else x).clip(0, size)
+            for x, size in zip(lengths, (queries, keys), strict=True)
+        )
+        # A key of an unfinished group is padding, unless no query can see any key, as in a decode step.
+        sees_none = queries < masks.compression and np.any((q_lengths > 0) & (k_lengths > 0))
+        if sees_none or np.any(_leaves_keys_unseen(q_lengths, k_lengths, masks.compression)):
+            raise ValueError(
+                f"{queries} queries have {keys} keys of {masks.compression} tokens: {_UNSEEN_KEYS}"
+            )
+
+
+def _leaves_keys_unseen(q_lengths: Any, k_lengths: Any, compression: int) -> Any:
+    """Whether there are more keys than groups that the queries begin, if they stand from position 0."""
+    return (q_lengths > 0) & (k_lengths > (q_lengths - 1) // compression + 1)
+
+
+def as_list_masks(
+    q: Array, *, causal: Any, key_range: Any, block_size: int, on_pages: bool = False
+) -> tuple[bool, tuple[Any, Any] | None]:
+    """Checks the masks of a sparse attention. Returns whether its lists are cut at the query, and the range.
+
+    Without `causal`, single keys are attended as listed. A block may reach past its query, so on pages it is
+    cut there, and from arrays, which need not be causal at all, it is in doubt.
+    """
+    bounds = as_key_range(key_range, q.shape[:-2])
+    if causal is not None:
+        return checks.as_flag("causal", causal), bounds
+    if block_size > 1 and not on_pages and bounds is None:
+        raise ValueError(
+            f"block_size is {block_size} with no mask, so a query would see the later keys of its own block; "
+            "pass causal=True to hide them, a key_range, or causal=False to attend to whole blocks"
+        )
+    return block_size > 1 and on_pages, bounds
 
 
 def as_window(window: Any, causal: bool) -> int | None:

@@ -141,7 +141,13 @@ def sparse_attention(d):
 
     def fn(q, k, v, indices):
         return jaxops.sparse_attention(
-            q, k, d.value_dim if latent else v, indices, block_size=block_size, deterministic=deterministic
+            q,
+            k,
+            d.value_dim if latent else v,
+            indices,
+            block_size=block_size,
+            causal=False,
+            deterministic=deterministic,
         )
 
     stored = (d.per_key(d.groups, dim) for dim in (d.dim, d.value_dim))

@@ -60,7 +60,7 @@ def test_a_nan_spoils_only_the_queries_that_chose_it_and_the_keys_that_they_chos
     q, k, v, _ = operands(1, 4, 256, 1, (2, 1), (64, 64), BF16)
     dout = normal(4, q.shape, BF16)
     v[0, 3] = q[0, 1] = dout[0, 2] = np.nan
-    out, _, dq, dk, dv = run(q, k, v, np.arange(4).reshape(1, 4, 1), dout, block_size=64)
+    out, _, dq, dk, dv = run(q, k, v, np.arange(4).reshape(1, 4, 1), dout, block_size=64, causal=False)
     assert np.isnan(f64(out)).any((0, 2, 3)).tolist() == [True, True, False, False]
     assert np.isnan(f64(dq)).any((0, 2, 3)).tolist() == [True, True, True, False]
     assert np.isnan(f64(dk)).any((0, 2, 3)).tolist() == [True] * 192 + [False] * 64
@@ -190,7 +190,9 @@ def test_the_keys_of_blocks_are_never_listed_for_all_queries():
     shapes = (1, 1 << 16, 4, 64), (1, 1 << 16, 2, 64)
     q, k = (jax.ShapeDtypeStruct(shape, F32) for shape in shapes)
     indices = jax.ShapeDtypeStruct((1, 1 << 16, 2, 16), jnp.int32)
-    attend = jax.jit(lambda q, k, indices: jaxops.sparse_attention(q, k, k, indices, block_size=64))
+    attend = jax.jit(
+        lambda q, k, indices: jaxops.sparse_attention(q, k, k, indices, block_size=64, causal=True)
+    )
     listed = 4 * indices.size * 64
     assert attend.lower(q, k, indices).compile().memory_analysis().temp_size_in_bytes < listed // 8
 

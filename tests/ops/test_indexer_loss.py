@@ -95,7 +95,7 @@ def test_the_warm_up_ignores_what_padding_holds(implementation, sizes, dtype):
 def test_the_warm_up_over_several_chunks_and_blocks_with_a_given_lse(implementation):
     keys = 70 if implementation in ("gpu", "tpu") else 1301
     args = warmup_operands(2, 131, keys, heads=(8, 2))
-    options = {"lse": 5 + normal(6, (2, 131, 8)), "scale": 0.3, "k_lengths": [keys, 9]}
+    options = {"lse": 5 + normal(6, (2, 131, 8)), "scale": 0.3, "q_lengths": 131, "k_lengths": [keys, 9]}
     assert_near(dense(*args, **options), oracle.indexer_warmup_loss(*args, **options), 1e-4)
 
 
@@ -105,6 +105,7 @@ def test_the_warm_up_is_the_selected_loss_with_every_key(for_examples):
         batch, queries, keys = data.draw(st.sampled_from([(2, 5, 9), (1, 4, 3)]))
         *indexer, q, k, dloss = args = warmup_operands(batch, queries, keys)
         masks = {"causal": data.draw(st.booleans()), "k_lengths": data.draw(st.integers(0, keys))}
+        masks["q_lengths"] = queries
 
         def loss(*indexer):
             return jaxops.indexer_kl_loss(*jaxops.lightning_indexer(*indexer, top_k=keys, **masks), q, k)

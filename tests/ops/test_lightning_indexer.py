@@ -98,6 +98,7 @@ def test_any_sizes_and_masks(implementation, for_examples):
         check_selection(
             *operands(**sizes, dtype=dtype),
             data.draw(st.integers(1, 80)),
+            q_lengths=sizes["queries"],
             k_lengths=data.draw(lengths),
             **options,
         )

@@ -11,9 +11,9 @@ from tests.support import range_oracle as oracle
 from tests.support.devices import as_on_a_gpu
 from tests.support.indexer_oracle import assert_near
 from tests.support.key_offsets import check_range
-from tests.support.marks import thorough_but
+from tests.support.marks import thorough_but, thorough_case
 from tests.support.operator_table import only_xla
-from tests.support.oracle import BF16, F16, F32, normal
+from tests.support.oracle import BF16, F16, F32, f64, normal
 from tests.support.range_checks import assert_agrees, cotangents, run
 
 pytestmark = pytest.mark.has_portable_kernel
@@ -48,7 +48,7 @@ MASKS = {
     "window": dict(window=7, k_lengths=[139, 60]),
     "any-ranges": dict(causal=False, key_range=(STARTS, STARTS + STARTS[::-1] // 2 - 9)),
     "far-apart": dict(window=3, q_positions=np.r_[2:22, -1, -(2**31), 2**31 - 1, 117:139]),
-    "compressed": dict(compression=4, k_lengths=[139, 5]),
+    "compressed": dict(compression=4, k_lengths=[12, 5]),
     "compressed-window": dict(compression=3, window=20, q_positions=STARTS * 3, key_range=(2, 130)),
     "nothing": dict(k_lengths=0),
 }
@@ -126,17 +126,24 @@ def test_xla_as_on_an_accelerator():
     check_range(0, 0, first_weight=0.998)
 
 
-@only_xla
-def test_the_scales_gradient_is_the_slope(implementation):
-    q, k, v = oracle.operands(1, 9, 21)
+@pytest.mark.thorough(keep=["xla"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-4), thorough_case(F16, 1e-2)])
+def test_the_scales_gradient_is_the_slope(implementation, dtype, tolerance):
+    q, k, v = oracle.operands(1, 9, 21, dtype=dtype)
     dout, dlse = cotangents(q, v)
 
     def loss(scale):
         out, lse, *_ = oracle.range_attention(q, k, v, dout, dlse, scale)
         return (out * dout).sum() + (lse * dlse).sum()
 
-    _, backward = jax.vjp(lambda x: jaxops.range_attention(q, k, v, scale=x, return_lse=True), 0.3)
-    np.testing.assert_allclose(backward((dout, dlse))[0], (loss(0.30001) - loss(0.29999)) / 2e-5, rtol=1e-4)
+    def attend(scale, *operands):
+        return jaxops.range_attention(*operands, scale=scale, return_lse=True)
+
+    for scale in (0.3, -1e-3, 1e-30, 0.0) if (implementation, dtype) != ("tpu", F16) else ():
+        dscale, *others = jax.vjp(attend, scale, q, k, v)[1]((dout, dlse))
+        np.testing.assert_allclose(dscale, (loss(scale + 1e-5) - loss(scale - 1e-5)) / 2e-5, rtol=tolerance)
+        for found, wanted in zip(others, oracle.range_attention(q, k, v, dout, dlse, scale)[2:], strict=True):
+            np.testing.assert_allclose(f64(found), wanted, atol=tolerance * abs(wanted).max() + 1e-7)
 
 
 @pytest.mark.thorough

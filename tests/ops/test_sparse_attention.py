@@ -151,9 +151,10 @@ def test_the_scales_gradient_and_second_derivatives_follow_finite_differences(im
         return (oracle.sparse_attention(q, k, v, indices, scale)[0] * dout).sum()
 
     slope = jax.grad(lambda scale: (jaxops.sparse_attention(q, k, v, indices, scale=scale) * dout).sum())
-    below, at, above = (expected(0.3 + x) for x in (-step, 0, step))
-    wanted = (above - below) / (2 * step), (above - 2 * at + below) / step**2
-    np.testing.assert_allclose(jax.value_and_grad(slope)(0.3), wanted, rtol=2e-3)
+    for scale in (0.3, 0.0):
+        below, at, above = (expected(scale + x) for x in (-step, 0, step))
+        wanted = (above - below) / (2 * step), (above - 2 * at + below) / step**2
+        np.testing.assert_allclose(jax.value_and_grad(slope)(scale), wanted, rtol=2e-3)
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 0, 4), (2, 2, 3, 0)])

@@ -24,10 +24,12 @@ def run(q, k, v, indices, dout, dlse=0.0, sinks=None, **options):
 
 
 def assert_agrees(q, k, v, indices, sinks=None, deterministic=True, **selection):
-    """`selection` is `block_size` and `key_range`."""
+    """`selection` is `block_size` and `key_range`. Blocks are whole but for that range."""
     dout = normal(4, (*q.shape[:3], v if isinstance(v, int) else v.shape[3]), q.dtype)
     dlse, tolerance = normal(5, q.shape[:3]), max(TOLERANCE[x.dtype.type] for x in (q, k))
-    out, lse, *gradients = run(q, k, v, indices, dout, dlse, sinks, deterministic=deterministic, **selection)
+    out, lse, *gradients = run(
+        q, k, v, indices, dout, dlse, sinks, deterministic=deterministic, causal=False, **selection
+    )
     indices = oracle.listed_singly(indices, **selection)
     expected = oracle.sparse_attention(q, k, v, indices, sinks=sinks)
     assert (out.dtype, lse.dtype, gradients[0].dtype, gradients[1].dtype) == (q.dtype, F32, q.dtype, k.dtype)

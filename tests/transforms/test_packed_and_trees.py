@@ -45,10 +45,22 @@ def sparse_step(x):
     ), scores
 
 
+def sparse_tree_step(x, q, **rows):
+    paged, options = (x["table"], x["lengths"]), dict(tree_mask=x["tree"], **rows)
+    scores, indices = jaxops.paged_lightning_indexer(
+        q, x["index_pages"], q[..., 0], *paged, top_k=4, **options
+    )
+    return jaxops.paged_sparse_attention(
+        q, x["pages"], 8, *paged, indices // 2, block_size=2, **options
+    ), scores
+
+
 def step(x):
     dense = x["pages"], 8, x["table"], x["lengths"]
     return (
         *sparse_step(x),
+        *sparse_tree_step(x, x["q"]),
+        *sparse_tree_step(x, x["packed"], q_offsets=x["offsets"]),
         jaxops.paged_attention(x["q"], *dense, tree_mask=x["tree"], window=5),
         jaxops.paged_attention(x["packed"], *dense, tree_mask=x["tree"], window=5, q_offsets=x["offsets"]),
     )

@@ -34,11 +34,11 @@ def forward(
     ragged: bool = False,
     **options: object,
 ) -> Call:
-    """A `ragged` call is given each sequence's number of keys."""
+    """A `ragged` call is given each sequence's numbers of queries and keys."""
     q = on_grid(dtype, batch, queries, heads, dim)
     arguments = dict(q=q, k=on_grid(dtype, batch, keys, dim), weights=on_grid(F32, batch, queries, heads))
     if ragged:
-        arguments["k_lengths"] = given([keys] * batch)
+        arguments |= {"q_lengths": given([queries] * batch), "k_lengths": given([keys] * batch)}
     return Call(jaxops.lightning_indexer, {**arguments, **options}, scratch=2048 * MIB)
 
 

@@ -10,7 +10,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.args.attention import Masking, PagedAttentionArgs, PagedAttentionSpec
-from jaxops._core.jax_internals import checked
 from jaxops._core.pool import Pages, as_pool, layout_of
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._dispatch import checks
@@ -21,7 +20,7 @@ from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.operators import PAGED_ATTENTION
 from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._ops.attention.tree import as_tree_mask, within_window
+from jaxops._ops.attention.tree import as_tree_mask, check_fits, within_window
 from jaxops._ops.masks import as_window
 from jaxops._ops.packed import PackedChunks, most_chunks
 
@@ -163,7 +162,7 @@ def paged_attention(
         checks.as_per_head("sinks", sinks, heads, "q"),
     )
     masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
-    tree = as_tree_mask(tree_mask, queries, len(table), masking)
+    tree = as_tree_mask(tree_mask, queries, len(table), masking.causal)
     return_lse = checks.as_flag("return_lse", return_lse)
 
     each = queries.shape[1] if queries.ndim == 4 else ceil_div(len(queries), max(len(table), 1))
@@ -251,9 +250,7 @@ def _attend(
     else:
         starts, q_lengths = checks.clamp_offsets("q_offsets", q_offsets, len(q))
         if tree_mask is not None:
-            most = tree_mask.shape[1]
-            message = f"q_offsets gives a sequence more than the {most} queries of tree_mask"
-            q_lengths = checked(q_lengths, q_lengths <= most, message)
+            q_lengths = check_fits(q_lengths, tree_mask)
     page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
     args = PagedAttentionArgs(

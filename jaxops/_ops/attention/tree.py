@@ -4,16 +4,20 @@ A step's rows are stored one after another, whatever the tree. For a window, a r
 only its own branch had been stored: at the step's start plus its depth.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxops._core.args.attention import Masking
+from jaxops._core.jax_internals import checked
+from jaxops._core.ragged import find_runs
 from jaxops._dispatch import checks
+from jaxops._dispatch.plan import Plan
+from jaxops._ops.masks import clamp_lengths
+from jaxops._parallel.sharding import gathered
 
 
-def as_tree_mask(tree_mask: Any, q: Array, sequences: int, masking: Masking) -> Any:
+def as_tree_mask(tree_mask: Any, q: Array, sequences: int, causal: bool) -> Any:
     """None, or bool `[B, T, T]`. Beside packed queries, `T` is the most that a sequence may have."""
     if tree_mask is None:
         return None
@@ -28,11 +32,76 @@ def as_tree_mask(tree_mask: Any, q: Array, sequences: int, masking: Masking) -> 
         expected = f"here [{sequences}, T, T], where no sequence has more than T queries"
     if not fits:
         raise ValueError(f"tree_mask has shape {mask.shape}; expected [B, T, T], {expected}")
-    if not masking.causal:
+    if not causal:
         raise ValueError(
             "tree_mask was given with causal=False; the tree says what a query sees, so drop one"
         )
     return mask
+
+
+def check_fits(q_lengths: Array, tree_mask: Array) -> Array:
+    """Returns the counts of packed queries, and reports those that the mask has no room for."""
+    most = tree_mask.shape[1]
+    message = f"q_offsets gives a sequence more than the {most} queries of tree_mask"
+    return checked(q_lengths, q_lengths <= most, message)
+
+
+class Branches(NamedTuple):
+    """What a tree shows each query, for the operators that list keys. The queries are `[B, T]` or `[tokens]`.
+
+    The sparse path needs no tree in its kernels: a row that a query does not see leaves that query's list.
+    """
+
+    step_start: Array
+    """The position of the step's first row, or 0 for a query that is padding."""
+    sees: Array
+    """bool `[..., T]`, for each row of the step."""
+
+    @classmethod
+    def of(
+        cls,
+        tree_mask: Array,
+        lengths: Array,
+        q: Array,
+        q_lengths: Array | None,
+        runs: tuple[Array, Array] | None,
+    ) -> Self:
+        """`runs` is each sequence's first row and count, if `q` is packed."""
+        if runs is None:
+            return cls._of_padded(tree_mask, lengths, clamp_lengths("q_lengths", q_lengths, q))
+        starts, counts = runs
+        padded = cls._of_padded(gathered(tree_mask), gathered(lengths), check_fits(counts, tree_mask))
+        sequence, row, is_live = find_runs(starts, jnp.minimum(counts, tree_mask.shape[1]), len(q))
+        step_start, sees = (x.at[sequence, row].get(mode="clip") for x in padded)
+        return cls(jnp.where(is_live, step_start, 0), sees & is_live[:, None])
+
+    @classmethod
+    def _of_padded(cls, tree_mask: Array, lengths: Array, q_lengths: Array) -> Self:
+        is_live = jnp.arange(tree_mask.shape[1], dtype=jnp.int32)[None] < q_lengths[:, None]
+        step_start = jnp.where(is_live, (lengths - q_lengths)[:, None], 0)
+        return cls(step_start, within_window(tree_mask, q_lengths, None)[0])
+
+    @property
+    def labels(self) -> str:
+        """Those of the queries' axes."""
+        return "BT" if self.step_start.ndim == 2 else "t"
+
+    def keep(self, plan: Plan[Any, Any], positions: Array) -> Array:
+        """The queries' lists, `[..., K]` or `[..., G, K]`, with -1 for each position that is hidden."""
+        queries = self.labels
+        lists = queries + "H" * (positions.ndim - len(queries) - 1)
+        keep = plan.as_reference.per_shard(
+            _keep, lists, lengths=queries, tree_mask=queries + "*", indices=lists
+        )
+        return keep(self.step_start, self.sees, positions)
+
+
+def _keep(step_start: Array, sees: Array, positions: Array) -> Array:
+    size = sees.shape[-1]
+    row = positions - lax.expand_dims(step_start, range(step_start.ndim, positions.ndim))
+    sees = lax.expand_dims(sees, range(step_start.ndim, positions.ndim - 1))
+    is_on_branch = jnp.take_along_axis(sees, jnp.clip(row, 0, size - 1), -1) & (row < size)
+    return jnp.where((row < 0) | is_on_branch, positions, -1)
 
 
 def depths_of(tree_mask: Array, q_lengths: Array) -> Array:

@@ -70,11 +70,13 @@ def lightning_indexer(
         top_k: How many keys each query selects. Static.
         causal: Whether a query sees only the keys up to its position.
         q_lengths: `[B]`; the queries past a length select nothing. By default `T`.
-        k_lengths: `[B]`; the keys past a length are not seen. By default `S`.
+        k_lengths: `[B]`; the keys past a length are not seen. By default `S`. A padded causal batch needs
+            both lengths, or `q_positions`.
         key_range: `(start, end)`, each `[B, T]`: a query sees only `start <= s < end`, besides the other
             limits. See `key_range_from_offsets` and `key_range_from_segment_ids`.
         q_positions: `[T]` or `[B, T]`, where each query stands, for queries in any order. A negative one sees
             nothing. By default query `t` stands at `t + k_length - q_length`, or with `compression` at `t`.
+            A call that leaves this in doubt raises.
         compression: How many tokens each key stands for. A causal query at `p` sees whole groups only, the
             keys `s < (p + 1) // compression`. `k_lengths`, `key_range` and the indices count keys. Static.
         k_scale: `[B, S]` or a scalar, a factor on each key's score.
@@ -96,6 +98,7 @@ def lightning_indexer(
     keys = indexer_checks.as_keys(k, queries, fp8=True)
     masks = as_masks(
         queries,
+        keys,
         causal=causal,
         q_lengths=q_lengths,
         k_lengths=k_lengths,

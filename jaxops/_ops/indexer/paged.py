@@ -17,7 +17,8 @@ from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.tuning import Implementation
-from jaxops._ops.indexer import indexer_checks, packed
+from jaxops._ops.attention.tree import Branches, as_tree_mask
+from jaxops._ops.indexer import indexer_checks, packed, tree
 from jaxops._ops.indexer.lightning import ForwardPlan, select_keys
 from jaxops._ops.indexer.operators import PAGED_LIGHTNING_INDEXER
 from jaxops._ops.masks import as_key_range, clamp_lengths, visible_keys
@@ -33,6 +34,7 @@ def paged_lightning_indexer(
     *,
     top_k: int = 2048,
     causal: bool = True,
+    tree_mask: ArrayLike | None = None,
     q_lengths: ArrayLike | None = None,
     q_offsets: ArrayLike | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
@@ -55,6 +57,8 @@ def paged_lightning_indexer(
         lengths: `[B]`, the stored keys, the queries' own included.
         top_k: How many keys each query selects. Static.
         causal: Whether a query sees only the positions up to its own.
+        tree_mask: bool `[B, T, T]`, as in `paged_attention`, for a step that is a tree of draft tokens. A
+            query selects only from the keys before the step, and from the step's rows that it sees.
         q_lengths: `[B]`, how many of its `T` queries each sequence has; by default all.
         q_offsets: `[B + 1]`, in place of `q_lengths`, for packed queries: sequence `b` owns those from
             `q_offsets[b]` up to `q_offsets[b + 1]`. `weights`, `key_range` and the results then have
@@ -79,13 +83,18 @@ def paged_lightning_indexer(
     rows = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, q_offsets, len(table), source)
     masks = (lengths, *rows, as_key_range(key_range, queries.shape[:-2]))
     scale = _as_key_scale(k_scale, k_pages)
-    options = (indexer_checks.as_selection(top_k, sorted), checks.as_flag("causal", causal))
+    selection, causal = indexer_checks.as_selection(top_k, sorted), checks.as_flag("causal", causal)
+    tree_mask = as_tree_mask(tree_mask, queries, len(table), causal)
 
     batch = queries.shape[:2] if q_offsets is None else packed.batch_shape(len(queries), len(table))
     q_type = jax.ShapeDtypeStruct((*batch, *queries.shape[-2:]), queries.dtype)
-    spec = IndexerSpec(q_type, layout_of(k_pages), table.shape[1], options[0], math.prod(k_pages.shape[:-3]))
+    asked = tree.with_spares(selection, tree_mask)
+    spec = IndexerSpec(q_type, layout_of(k_pages), table.shape[1], asked, math.prod(k_pages.shape[:-3]))
     plan = choose(PAGED_LIGHTNING_INDEXER, implementation, (queries, k_pages), spec)
-    return call(_index, plan, options, queries, k_pages, weights, table, index, scale, *masks)
+    arrays = (queries, k_pages, weights, table, index, scale, *masks)
+    if tree_mask is None:
+        return call(_index, plan, (selection, causal), *arrays)
+    return call(_index_in_tree, plan, selection, tree_mask, *arrays)
 
 
 def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
@@ -101,6 +110,21 @@ def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
             f"{list(per_key)}, a pool with one head of size 1, or a scalar"
         )
     return scale
+
+
+def _index_in_tree(
+    plan: ForwardPlan, selection: Selection, tree_mask: Array, *arrays: Any
+) -> tuple[Array, Array]:
+    """`arrays` are those of `_index`."""
+    q, k_pages, _, page_table, _, _, lengths, q_lengths, q_offsets, _ = arrays
+    scores, indices = _index(plan, (tree.with_spares(selection, tree_mask), False), *arrays)
+    if 0 in (scores.size, tree_mask.size):
+        return scores[..., : selection.k], indices[..., : selection.k]
+    capacity = page_table.shape[1] * layout_of(k_pages).page_size
+    lengths = checks.clamp_counts("lengths", lengths, len(page_table), capacity)
+    runs = None if q_offsets is None else checks.clamp_offsets("q_offsets", q_offsets, len(q))
+    branches = Branches.of(tree_mask, lengths, q, q_lengths, runs)
+    return tree.best_on_branches(plan, selection, branches, scores, indices)
 
 
 def _index(

@@ -10,13 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.args.range_attention import RangeAttentionArgs, RangeAttentionGradArgs, RangeSpec
+from jaxops._core.args.record import Record, static
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
-from jaxops._ops.attention.backward import all_gradients, gather_cotangents, named_results
+from jaxops._ops.attention.backward import all_gradients, gather_cotangents, is_traced, named_results
+from jaxops._ops.attention.origins import Call, attend_and_remember
 from jaxops._ops.attention.sinks import with_finite_sinks
 from jaxops._ops.masks import Masks, as_masks
 from jaxops._ops.range_attention.operators import RANGE_ATTENTION, RANGE_ATTENTION_GRAD
@@ -92,10 +94,12 @@ def range_attention(
         causal: Whether a query at position `p` sees only the keys `s <= p`.
         window: A causal query sees only the last `window` tokens, its own included.
         q_lengths: `[B]`; the queries past a length see nothing. By default `T`.
-        k_lengths: `[B]`; the keys past a length are not seen. By default `S`.
+        k_lengths: `[B]`; the keys past a length are not seen. By default `S`. A padded causal batch needs
+            both lengths, or `q_positions`.
         key_range: `(start, end)`, each `[B, T]`: a query sees only `start <= s < end`, besides the rest.
         q_positions: `[T]` or `[B, T]`, where each query stands. A negative one sees nothing. By default
-            query `t` stands at `t + k_length - q_length`, or at `t` if `compression` is above 1.
+            query `t` stands at `t + k_length - q_length`, or at `t` if `compression` is above 1. A call
+            that leaves this in doubt raises.
         compression: How many tokens a key stands for. A causal query at `p` sees the keys
             `s < (p + 1) // compression`, and a window drops those whose last token is outside it.
         scale: The logits' factor, by default `D ** -0.5`.
@@ -122,6 +126,7 @@ def range_attention(
         value_dim = values.shape[3]
     masks = as_masks(
         queries,
+        keys,
         causal=causal,
         q_lengths=q_lengths,
         k_lengths=k_lengths,
@@ -137,9 +142,8 @@ def range_attention(
     spec = _spec_on_one_device(queries, keys, values, value_dim)
     plan = choose(RANGE_ATTENTION, implementation, (queries, keys), spec)
     backward = choose_for_later(RANGE_ATTENTION_GRAD, implementation, (queries, keys), spec)
-    options = _Options(plan, backward, value_dim, deterministic, has_sinks=sinks is not None)
-    out, lse = _masked(options, queries, keys, values, masks, *softmax)
-    return (out, lse) if return_lse else out
+    options = _Options(plan, backward, value_dim, deterministic, sinks is not None, is_traced(scale))
+    return attend_and_remember(Call(_Attention(masks, options), queries, keys, values, *softmax), return_lse)
 
 
 def _spec_on_one_device(q: Array, k: Array, v: Array | None, value_dim: int) -> RangeSpec:
@@ -157,6 +161,20 @@ class _Options:
     value_dim: int
     deterministic: bool
     has_sinks: bool
+    scale_is_traced: bool
+
+
+class _Attention(Record):
+    masks: Masks
+    options: _Options = static()
+
+    def __call__(
+        self, q: Array, k: Array, v: Array | None, scale: Array, sinks: Array
+    ) -> tuple[Array, Array]:
+        return _masked(self.options, q, k, v, self.masks, scale, sinks)
+
+    def ranges(self, q: Array, k: Array) -> tuple[Array, Array]:
+        return self.masks.ranges(q, k)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -193,8 +211,12 @@ def _backward(options: _Options, saved: _Saved, cotangents: tuple[Array, Array])
     args, out, lse = saved
     with resumed(options.backward) as plan, mesh_of(saved):
         known = gather_cotangents(plan, out, lse, *cotangents)
-        dq, dk, dv = call(_gradient, plan, None, RangeAttentionGradArgs(known, args, options.deterministic))
-        return (args.replace(start=None, end=None, **all_gradients(plan, args, known, dq, dk, dv)),)
+
+        def differentiate(args: RangeAttentionArgs) -> tuple[Array, Array, Array | None]:
+            return call(_gradient, plan, None, RangeAttentionGradArgs(known, args, options.deterministic))
+
+        gradients = all_gradients(plan, args, known, differentiate, options.scale_is_traced)
+        return (args.replace(start=None, end=None, **gradients),)
 
 
 def _gradient(

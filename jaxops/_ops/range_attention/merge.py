@@ -1,14 +1,17 @@
-"""`merge_attention`: joins attentions over disjoint sets of keys. It is plain jnp, which XLA fuses."""
+"""`merge_attention`: joins attentions over disjoint sets of keys. It has no kernel: XLA fuses it."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._dispatch import checks
+from jaxops._ops.attention.centred import centred_parts
+from jaxops._ops.attention.origins import Call, Origin, Pair, origin_of, remember
 from jaxops._parallel.sharding import mesh_of
 
 
@@ -17,6 +20,9 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
 
     A part whose log-sum-exp is -inf adds nothing, whatever its output holds. Where all are such, the result
     is `(0, -inf)` and every gradient is 0. A sink is a key too, so give it to one part only.
+
+    For an exact 16-bit gradient, pass the results of `range_attention`, `sparse_attention` or this function
+    as they are, within one traced function. The merge is then differentiated together with those calls.
 
     Args:
         parts: `(out, lse)` pairs, as any attention here gives with `return_lse=True`. Each `out` is
@@ -38,7 +44,14 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
             raise ValueError(
                 f"out of parts[{i}] has shape {out.shape} but that of parts[0] has {outs[0].shape}"
             )
-    return _merge(outs, lses)
+    origin = [source for part in zip(outs, lses, strict=True) for source in origin_of(*part)]
+    if not any(isinstance(source, Call) for source in origin):
+        return _merge(outs, lses)
+    # Each call's queries, by the first call that has the same.
+    queries = [id(source.q) if isinstance(source, Call) else None for source in origin]
+    out, lse = _merge_calls(tuple(map(queries.index, queries)), origin, *lax.stop_gradient((outs, lses)))
+    remember(out, lse, origin)
+    return out, lse
 
 
 def _as_part(name: str, part: Any) -> tuple[Any, Any]:
@@ -54,9 +67,12 @@ def _as_part(name: str, part: Any) -> tuple[Any, Any]:
     return out, lse
 
 
+def _merged_type(outs: tuple[Array, ...]) -> DTypeLike:
+    return outs[0].dtype if all(out.dtype == outs[0].dtype for out in outs) else jnp.float32
+
+
 @jax.jit
-def _merge(outs: tuple[Array, ...], lses: tuple[Array, ...]) -> tuple[Array, Array]:
-    dtype = outs[0].dtype if all(out.dtype == outs[0].dtype for out in outs) else jnp.float32
+def _merge(outs: tuple[Array, ...], lses: tuple[Array, ...]) -> Pair:
     with mesh_of((outs, lses)):
         lses = tuple(lse.astype(jnp.float32) for lse in lses)
         largest = lax.stop_gradient(functools.reduce(jnp.maximum, lses))
@@ -64,10 +80,58 @@ def _merge(outs: tuple[Array, ...], lses: tuple[Array, ...]) -> tuple[Array, Arr
         # An infinite sink outweighs everything, and `inf - inf` would be NaN.
         weights = [jnp.exp(jnp.where(jnp.isinf(largest) & (x == largest), 0, x - largest)) for x in lses]
         denominator = functools.reduce(jnp.add, weights)
+        wide = [
+            jnp.where((lse == -jnp.inf)[..., None], 0, out.astype(jnp.float32))
+            for out, lse in zip(outs, lses, strict=True)
+        ]
+        merged = _mean(wide, [(weight / denominator)[..., None] for weight in weights])
+        return merged.astype(_merged_type(outs)), jnp.where(
+            is_empty, -jnp.inf, largest + jnp.log(denominator)
+        )
 
-        def share(out: Array, lse: Array, weight: Array) -> Array:
-            out = jnp.where((lse == -jnp.inf)[..., None], 0, out.astype(jnp.float32))
-            return (weight / denominator)[..., None] * out
 
-        merged = functools.reduce(jnp.add, map(share, outs, lses, weights))
-        return merged.astype(dtype), jnp.where(is_empty, -jnp.inf, largest + jnp.log(denominator))
+@jax.custom_jvp
+def _mean(outs: list[Array], shares: list[Array]) -> Array:
+    """`shares` add up to 1."""
+    return functools.reduce(jnp.add, map(jnp.multiply, shares, outs))
+
+
+@_mean.defjvp
+def _derivative_of_mean(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The shares' tangents add up to 0, so the mean can be taken out of the outputs before they meet."""
+    mean = _mean(*primals)
+    terms = zip(*primals, *tangents, strict=True)
+    return mean, functools.reduce(jnp.add, (w * dout + dw * (out - mean) for out, w, dout, dw in terms))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _merge_calls(
+    same_queries: tuple[int, ...], origin: Origin, outs: tuple[Array, ...], lses: tuple[Array, ...]
+) -> Pair:
+    """`_merge(outs, lses)`, with the derivative of their `origin`."""
+    return _merge(outs, lses)
+
+
+def _forward(
+    same_queries: tuple[int, ...], origin: Origin, outs: tuple[Array, ...], lses: tuple[Array, ...]
+) -> tuple[Pair, Callable[[Pair], Any]]:
+    """The calls' own results go unused, so under `jit` each attention still runs once."""
+    return jax.vjp(functools.partial(_merge_centred, same_queries, _merged_type(outs)), origin)
+
+
+def _backward(_: tuple[int, ...], pull_back: Callable[[Pair], Any], cotangents: Pair) -> tuple[Any, ...]:
+    return *pull_back(cotangents), None, None
+
+
+_merge_calls.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _merge_centred(same_queries: tuple[int, ...], dtype: DTypeLike, origin: Origin) -> Pair:
+    with mesh_of(origin):
+        queries = {i: x.q.astype(jnp.float32) for i, x in enumerate(origin) if isinstance(x, Call)}
+        parts = []
+        for source, first in zip(origin, same_queries, strict=True):
+            parts += centred_parts(source, queries[first]) if isinstance(source, Call) else [source]
+        out, lse = _merge(*zip(*parts, strict=True))
+        return out.astype(dtype), lse

@@ -1,13 +1,14 @@
 """`paged_sparse_attention`: sparse attention over a paged KV cache."""
 
-from typing import Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._core.args.record import Record, static
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec, SparseSpec
-from jaxops._core.key_lists import as_range
+from jaxops._core.key_lists import KeyLists, as_range
 from jaxops._core.pool import Pages, as_pool, layout_of
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
@@ -16,7 +17,8 @@ from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._ops.masks import as_key_range, clamp_lengths, visible_keys
+from jaxops._ops.attention.tree import Branches, as_tree_mask
+from jaxops._ops.masks import as_list_masks, clamp_lengths, visible_keys
 from jaxops._ops.sparse import sparse_checks
 from jaxops._ops.sparse.operators import PAGED_SPARSE_ATTENTION
 from jaxops._ops.sparse.packed import attend_packed, check_room, visible_to_packed
@@ -26,6 +28,8 @@ class _Keywords(TypedDict, total=False):
     """The keywords of `paged_sparse_attention` that do not change the type of its result."""
 
     block_size: int
+    causal: bool | None
+    tree_mask: ArrayLike | None
     q_lengths: ArrayLike | None
     q_offsets: ArrayLike | None
     key_range: tuple[ArrayLike, ArrayLike] | None
@@ -83,6 +87,8 @@ def paged_sparse_attention(
     indices: ArrayLike,
     *,
     block_size: int = 1,
+    causal: bool | None = None,
+    tree_mask: ArrayLike | None = None,
     q_lengths: ArrayLike | None = None,
     q_offsets: ArrayLike | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
@@ -108,9 +114,11 @@ def paged_sparse_attention(
         indices: `[B, T, K]`, positions in the sequence, as `paged_lightning_indexer` gives them. One outside
             `[0, length)` or on a missing page is an empty slot. A row with no key gives 0.
             `[B, T, G, K]` gives each key head a list of its own.
-        block_size: With `n` above 1, index `j` stands for the positions `j * n` to `j * n + n - 1`. The
-            queries are then their sequence's last tokens, and positions after a query are empty slots.
-            It is static.
+        block_size: With `n`, index `j` stands for the positions `j * n` to `j * n + n - 1`. Static.
+        causal: Whether the positions after a query are empty slots. The queries are their sequence's last
+            tokens. By default blocks are cut so, and single positions are attended as listed. Static.
+        tree_mask: bool `[B, T, T]`, as in `paged_attention`, in place of the causal mask. The step's rows
+            that a query does not see are empty slots.
         q_lengths: `[B]`, how many of the `T` queries are real. The others give 0.
         q_offsets: `[B + 1]`, for packed queries: sequence `b` owns those from `q_offsets[b]` up to
             `q_offsets[b + 1]`. `indices` and the results then have `tokens` in place of `B, T` too.
@@ -153,7 +161,11 @@ def paged_sparse_attention(
     if offsets is not None:
         check_room(table.shape, keys.shape[-2], block_size)
     lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
-    rows = _Rows(counts, offsets, as_key_range(key_range, queries.shape[:-2]))
+    cuts, bounds = as_list_masks(
+        queries, causal=causal, key_range=key_range, block_size=block_size, on_pages=True
+    )
+    tree = as_tree_mask(tree_mask, queries, len(table), causal is None or cuts)
+    rows = _Rows(counts, offsets, bounds, tree, causal=cuts and tree is None)
     factors = (
         *sparse_checks.as_softmax(scale, sinks, queries),
         checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
@@ -161,8 +173,10 @@ def paged_sparse_attention(
     )
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    sizes = SparseSpec.of(queries, keys, values, value_dim, slots.shape[-1], groups)
-    sizes = sizes.with_lists(block_size, slots.ndim == queries.ndim, rows.need_ranges(block_size))
+    entry_size = block_size if tree is None else 1  # A tree can hide any key of a block.
+    entries = slots.shape[-1] * block_size // entry_size
+    sizes = SparseSpec.of(queries, keys, values, value_dim, entries, groups)
+    sizes = sizes.with_lists(entry_size, slots.ndim == queries.ndim, rows.need_ranges(block_size))
     layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
     spec = PagedSparseSpec(sparse_checks.on_one_device(sizes, queries), layouts)
     plan = choose(PAGED_SPARSE_ATTENTION, implementation, (queries, keys), spec)
@@ -172,15 +186,19 @@ def paged_sparse_attention(
     return (out, lse) if return_lse else out
 
 
-class _Rows(NamedTuple):
+class _Rows(Record):
     """The arguments that say where the queries stand, and what they may see."""
 
     q_lengths: Array | None
     q_offsets: Array | None
     key_range: tuple[Array, Array] | None
+    tree_mask: Array | None
+    causal: bool = static()
 
     def need_ranges(self, block_size: int) -> bool:
-        return block_size > 1 or self.q_lengths is not None or self.key_range is not None
+        """A tree's lists hold only keys that are seen, so they need no other mask than the caller's range."""
+        is_cut = self.causal or block_size > 1 or self.q_lengths is not None
+        return self.key_range is not None or (is_cut and self.tree_mask is None)
 
 
 def _attend(
@@ -215,13 +233,16 @@ def _attend(
     )
     runs = None if rows.q_offsets is None else checks.clamp_offsets("q_offsets", rows.q_offsets, len(q))
     if rows.need_ranges(block_size):
-        causal = block_size > 1
         if runs is None:
             q_lengths = clamp_lengths("q_lengths", rows.q_lengths, q)
-            bounds = visible_keys(q.shape[1], q_lengths, lengths, causal, rows.key_range)
+            bounds = visible_keys(q.shape[1], q_lengths, lengths, rows.causal, rows.key_range)
         else:
-            bounds = visible_to_packed(len(q), *runs, lengths, causal, rows.key_range)
+            bounds = visible_to_packed(len(q), *runs, lengths, rows.causal, rows.key_range)
         args = args.replace(key_range=as_range(*bounds, q.shape[:-2], capacity), block_size=block_size)
+    if rows.tree_mask is not None:
+        branches = Branches.of(rows.tree_mask, lengths, q, rows.q_lengths, runs)
+        keys = KeyLists(indices, block_size, None, capacity).keys()
+        args = args.replace(indices=branches.keep(plan, keys), block_size=1)
 
     def attend(sinks: Array) -> tuple[Array, Array]:
         with_sinks = args.replace(sinks=sinks)

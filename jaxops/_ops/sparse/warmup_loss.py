@@ -64,7 +64,8 @@ def indexer_warmup_loss(
         lse: `[B, T, H]`, the attention's own log-sum-exp, as in `indexer_kl_loss`.
         causal: Whether a query sees only the keys up to its position.
         q_lengths: `[B]`; the queries past a length see nothing. By default `T`.
-        k_lengths: `[B]`; the keys past a length are not seen. By default `S`.
+        k_lengths: `[B]`; the keys past a length are not seen. By default `S`. A padded causal batch needs
+            both lengths, or `q_positions`.
         key_range: `(start, end)`, each `[B, T]`: a query sees only `start <= s < end`, besides the rest.
         q_positions: `[T]` or `[B, T]`, where each query stands, as in `lightning_indexer`.
         compression: How many tokens each key stands for, as in `lightning_indexer`. Static.
@@ -83,6 +84,7 @@ def indexer_warmup_loss(
     )
     masks = as_masks(
         queries,
+        keys,
         causal=causal,
         q_lengths=q_lengths,
         k_lengths=k_lengths,

@@ -110,7 +110,9 @@ def _gradients(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Ar
 
         def add_window(window: Array | int, state: tuple[Array, Any]) -> tuple[Array, Array]:
             result = jax.ShapeDtypeStruct(q.shape, q.dtype if windows == 1 else jnp.float32)
-            dq, sums = run(_kernel, "sparse_attention_grad", window, *shortfall, results=[result], sums=state[0])
+            dq, sums = run(
+                _kernel, "sparse_attention_grad", window, *shortfall, results=[result], sums=state[0]
+            )
             return sums, dq if windows == 1 else state[1] + dq
 
         if windows == 1:
