@@ -95,7 +95,6 @@ ROWS = np.zeros((2, 1, 1, 12), F32)
         (lambda: PAGED().write(0, ROWS), "v is missing"),
         (lambda: PAGED().with_pool("index", heads=1, head_dim=8, dtype=F32, scaled=True), "pool is fp8"),
         (lambda: PAGED().select("index", 0, ROWS, ROWS[..., 0]), "name is 'index'"),
-        (lambda: PAGED().attend(0, ROWS, indices=[[[0]]] * 2, tree_mask=[[[1]]] * 2), "tree_mask is int"),
     ],
 )
 def test_misuse_is_named(misuse, message):

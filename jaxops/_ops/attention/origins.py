@@ -45,6 +45,7 @@ _origins: dict[int, tuple[Array, Origin]] = {}  # By the `id` of `out`, since tr
 
 
 def attend_and_remember(call: Call, return_lse: bool) -> Array | Pair:
+    """What an attention returns. Only a pair can be merged, and an empty call has no offsets."""
     out, lse = call.attention(call.q, call.k, call.v, call.scale, call.sinks)
     if not return_lse:
         return out
