@@ -48,8 +48,9 @@ def paged_attention(
     visible = allowed & stored[:, None, :] & (query < q_lengths[:, None, None])
 
     grouped = q.reshape(batch, queries, groups, heads // groups, -1).astype(jnp.float32)
-    logits = jnp.einsum("btgrd,bsgd->btgrs", grouped, k.astype(jnp.float32))
-    logits = (logits * logit_scale.reshape(1, 1, -1, 1, 1)).reshape(batch, queries, heads, capacity)
+    # Scaled after the product, a logit would be rounded for the maximum, but not in the FMA that subtracts that.
+    k = k.astype(jnp.float32) * logit_scale.reshape(1, 1, -1, 1)
+    logits = jnp.einsum("btgrd,bsgd->btgrs", grouped, k).reshape(batch, queries, heads, capacity)
     if soft_cap is not None:
         logits = soft_cap * jnp.tanh(logits / soft_cap)
     logits = jnp.where(visible[:, :, None], logits, -jnp.inf)

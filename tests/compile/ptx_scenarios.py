@@ -36,12 +36,14 @@ SCENARIOS = {}
 """By `card/name`."""
 
 
-def scenario(name, *cards, **arguments):
-    """Registers a function for these cards, or else for Hopper."""
+def scenario(name, *cards, multiprocessors=4, **arguments):
+    """Registers a function for these cards, or else for Hopper. On one multiprocessor no keys are split."""
 
     def register(check):
         for card in cards or [HOPPER]:
-            SCENARIOS[f"{card}/{name}"] = functools.partial(on_the_machine, card, check, arguments)
+            SCENARIOS[f"{card}/{name}"] = functools.partial(
+                on_the_machine, card, check, arguments, multiprocessors=multiprocessors
+            )
         return check
 
     return register
@@ -223,20 +225,25 @@ def agrees_with_the_reference(call, tolerance):
         oracle.assert_near(got, [f64(x) for x in jax.tree.leaves(call())], tolerance)
 
 
-def compared(name, call, tolerance, *cards):
-    scenario(name, *cards, call=call, tolerance=tolerance)(agrees_with_the_reference)
+def compared(name, call, tolerance, *cards, **options):
+    scenario(name, *cards, call=call, tolerance=tolerance, **options)(agrees_with_the_reference)
 
 
 compared("decode, split and merged", lambda: attend(1, FP8, 700), 1e-2, HOPPER, AMPERE)
+compared("decode, converted and not split", lambda: attend(1, FP8, 700), 1e-2, multiprocessors=1)
 compared("decode, ragged", attend_ragged, 1e-2, HOPPER, IN_99_KIB)
 compared("a tree over latent pages", attend_latent_tree, 1e-2, HOPPER, AMPERE, IN_99_KIB)
 compared("decode, wide fp8 keys", lambda: attend_wide(576, FP8), 1e-2)
 compared("decode, wide float16 keys", lambda: attend_wide(288, np.float16), 1e-2, HOPPER, AMPERE)
-compared("prefill, two consumers", lambda: attend(20, BF16, 650), 1e-2, HOPPER, AMPERE)
-compared("prefill, two consumers in turns", attend_in_turns, 1e-2)
+compared("prefill, two consumers", lambda: attend(20, BF16, 650), 1e-2, HOPPER, AMPERE, multiprocessors=1)
+compared("prefill, two consumers in turns", attend_in_turns, 1e-2, multiprocessors=1)
 compared("sparse decode, latent", lambda: sparse_decode((8, 1), (576, 512), FP8, True), 1e-2, HOPPER, AMPERE)
-compared("sparse decode, grouped", lambda: sparse_decode((8, 2), (128, 128), BF16, False), 1e-2)
-compared("sparse decode, converted", lambda: sparse_decode((8, 2), (64, 64), F32, False), 1e-2)
+compared(
+    "sparse decode, grouped", lambda: sparse_decode((8, 2), (128, 128), BF16, False), 1e-2, multiprocessors=1
+)
+compared(
+    "sparse decode, converted", lambda: sparse_decode((8, 2), (64, 64), F32, False), 1e-2, multiprocessors=1
+)
 compared("sparse decode, blocks of 16", lambda: sparse_decode((8, 2), (64, 64), BF16, False, 16), 1e-2)
 compared("sparse attention with no slot", sparse_without_slots, 1e-2, AMPERE)
 compared("the selected loss", selected_loss, 1e-3, HOPPER, AMPERE)

@@ -1,4 +1,4 @@
-"""Each TPU program is the one that was recorded. See docs/development.md before recording one again."""
+"""Each TPU kernel is the one that was recorded. See docs/checking-kernels.md before recording one again."""
 
 import dataclasses
 import json
@@ -9,29 +9,25 @@ import pytest
 
 from jaxops.pallas_kernels.tpu.lib import tiles
 from tests.compile.cases import lower_for
-from tests.compile.tpu_digests import CASES, RECORD, digests, of_case
+from tests.compile.tpu_digests import CASES, RECORD, of_case, of_lowered
 
 RECORDED = json.loads(RECORD.read_text())
 STORE = "v5e/serving/store-decode"
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_program_is_the_recorded_one(name):
+def test_the_kernels_are_the_recorded_ones(name):
     assert of_case(name) == RECORDED[name]
 
 
-def test_a_digest_ignores_names_and_sees_operations_around_a_kernel_and_in_it():
+def test_a_digest_sees_the_operations_in_a_kernel_and_no_others():
     case, recorded = CASES[STORE], RECORDED[STORE]
     renamed = dataclasses.replace(case, fn=jax.jit(jax.named_call(case.fn, name="another")))
-    assert digests(lower_for("v5e", renamed)) == recorded
-
-    moved = digests(
-        lower_for("v5e", dataclasses.replace(case, fn=lambda *x: case.fn(*x[:3], x[3] + 1, x[4])))
-    )
-    assert moved["kernels"] == recorded["kernels"] and moved["program"] != recorded["program"]
+    moved = dataclasses.replace(case, fn=lambda *x: case.fn(*x[:3], x[3] + 1, x[4]))
+    assert of_lowered(lower_for("v5e", renamed)) == of_lowered(lower_for("v5e", moved)) == recorded
 
     jax.clear_caches()
     with mock.patch.object(tiles, "widen", lambda x: x.astype("float32") * 2):
-        changed = digests(lower_for("v5e", case))
+        changed = of_lowered(lower_for("v5e", case))
     jax.clear_caches()
-    assert changed["kernels"] != recorded["kernels"] and changed["program"] != recorded["program"]
+    assert changed != recorded

@@ -1,10 +1,8 @@
-"""Digests of the TPU programs, which need no TPU compiler. They ignore names and source locations.
+"""Digests of the TPU kernels, which need no TPU compiler. They ignore names and source locations.
 
     python -m tests.compile.tpu_digests [FILTER...]    records them again
 
-A case has two. `kernels` covers the Mosaic modules, with their operations in order. `program` covers those
-and the StableHLO around them, as a graph with calls inlined, so that moving code between functions or
-reordering independent lines changes nothing.
+A case's digest covers its Mosaic modules, with their operations in order. The XLA code around them may change.
 """
 
 import base64
@@ -60,49 +58,24 @@ def of_kernel(backend_config):
         return digest(in_order(module.operation, {}), config)
 
 
-class Graph:
-    """Gives each StableHLO value a digest of the operations that lead to it."""
+def of_lowered(lowered):
+    configs = set()
 
-    def __init__(self, module):
-        self.functions = {op.name.value: op.entry_block for op in module.body if hasattr(op, "entry_block")}
-        self.kernels = {}
+    def note(op):
+        if (
+            op.name == "stablehlo.custom_call"
+            and op.attributes["call_target_name"].value == "tpu_custom_call"
+        ):
+            configs.add(op.attributes["backend_config"].value)
+        return ir.WalkResult.ADVANCE
 
-    def results(self, block, arguments, outer, depth):
-        values = outer | dict(zip(block.arguments, arguments, strict=True))
-        for op in (inner.operation for inner in block):
-            operands = [values[value] for value in op.operands]
-            if op.name == "func.call":
-                found = self.results(self.functions[op.attributes["callee"].value], operands, {}, depth)
-            else:
-                regions = [self.region(x, values, depth + 1) for region in op.regions for x in region]
-                found = [digest(self.signature(op), operands, regions, i) for i in range(len(op.results))]
-            values.update(zip(op.results, found, strict=True))
-        return operands  # Those of the block's terminator.
-
-    def region(self, block, outer, depth):
-        arguments = [(depth, i, str(value.type)) for i, value in enumerate(block.arguments)]
-        return self.results(block, arguments, outer, depth)
-
-    def signature(self, op):
-        name, attributes, types = signature(op)
-        attributes = dict(attributes)
-        if attributes.get("call_target_name") == '"tpu_custom_call"':
-            config = op.attributes["backend_config"].value
-            if config not in self.kernels:
-                self.kernels[config] = of_kernel(config)
-            attributes["backend_config"] = self.kernels[config]
-        return name, attributes, types
-
-
-def digests(lowered):
-    graph = Graph(lowered.compiler_ir())
-    program = digest(graph.region(graph.functions["main"], {}, 0))
-    assert graph.kernels, "the program has no kernel"
-    return {"kernels": digest(sorted(set(graph.kernels.values()))), "program": program}
+    lowered.compiler_ir().operation.walk(note)
+    assert configs, "the program has no kernel"
+    return digest(sorted(set(map(of_kernel, configs))))
 
 
 def of_case(name):
-    return digests(lower_for(name.partition("/")[0], CASES[name]))
+    return of_lowered(lower_for(name.partition("/")[0], CASES[name]))
 
 
 def main(filters):

@@ -47,7 +47,7 @@ def _as_segment_ids(segment_ids: Any) -> Array:
 
 @refuses_symbolic_sizes
 def key_range_from_offsets(
-    q_offsets: ArrayLike, queries: int, *, k_offsets: ArrayLike | None = None, causal: bool = False
+    q_offsets: ArrayLike, queries: int, *, k_offsets: ArrayLike | None = None, causal: bool | None = None
 ) -> tuple[Array, Array]:
     """The `key_range` of documents that are packed one after another.
 
@@ -57,7 +57,7 @@ def key_range_from_offsets(
         queries: `T`, the length of the packed axis. Static.
         k_offsets: The same for the keys, if they are packed differently.
         causal: Whether to align each document's last query with its last key, and hide later keys. With
-            `k_offsets`, pass this here and `causal=False` to the indexer, which aligns whole rows.
+            `k_offsets` it must be given. Then pass `causal=False` to the operator, which aligns whole rows.
 
     Returns:
         `start` and `end`, each int32 `[B, T]`, or `[1, T]` for offsets with one axis.
@@ -69,7 +69,12 @@ def key_range_from_offsets(
     if k_bounds.shape != q_bounds.shape:
         raise ValueError(f"k_offsets has shape {k_bounds.shape}; expected {q_bounds.shape}, like q_offsets")
     query = jnp.arange(checks.as_static_int("queries", queries, 0), dtype=jnp.int32)
-    causal = checks.as_flag("causal", causal)
+    if causal is None and k_offsets is not None:
+        raise ValueError(
+            "k_offsets was given without causal, and an operator's own causal mask aligns whole rows, not "
+            "documents; pass causal=True or causal=False here, and causal=False to the operator"
+        )
+    causal = causal is not None and checks.as_flag("causal", causal)
 
     def one_row(q_bounds: Array, k_bounds: Array) -> tuple[Array, Array]:
         q_bounds = checks.clamp_rising("q_offsets", q_bounds, len(query))
