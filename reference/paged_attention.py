@@ -48,7 +48,7 @@ def paged_attention(
     visible = allowed & stored[:, None, :] & (query < q_lengths[:, None, None])
 
     grouped = q.reshape(batch, queries, groups, heads // groups, -1).astype(jnp.float32)
-    # Scaled after the product, a logit would be rounded for the maximum, but not in the FMA that subtracts that.
+    # Scaled after the product, a logit would be rounded for the maximum, but not in the FMA that follows.
     k = k.astype(jnp.float32) * logit_scale.reshape(1, 1, -1, 1)
     logits = jnp.einsum("btgrd,bsgd->btgrs", grouped, k).reshape(batch, queries, heads, capacity)
     if soft_cap is not None:

@@ -2,7 +2,7 @@
 
     python -m tests.compile.tpu_digests [FILTER...]    records them again
 
-A case's digest covers its Mosaic modules, with their operations in order. The XLA code around them may change.
+A case's digest covers its Mosaic modules, with their operations in order, and no XLA code.
 """
 
 import base64

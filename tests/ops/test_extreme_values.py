@@ -115,6 +115,20 @@ def test_sinks_at_the_ends_of_float32(implementation, operator):
         assert_sinks_take_all_or_nothing(*got, sparse_oracle.sparse_attention(q, k, v, indices, sinks=SINKS))
 
 
+@unusual
+@pytest.mark.has_portable_kernel
+@pytest.mark.parametrize("operator", ["sparse", "range"])
+def test_logits_whose_rounding_error_alone_would_overflow(implementation, operator):
+    """A compiler may fuse the scale into the subtraction of the maximum, which then is not exactly 0."""
+    q, k, v, _ = sparse_oracle.operands(1, 3, 40, 1, (2, 1), (32, 32), BF16)
+    indices = np.tile(np.arange(40), (1, 3, 1))
+    if operator == "sparse":
+        got = jaxops.sparse_attention(q, k, v, indices, scale=3e12)
+    else:
+        got = jaxops.range_attention(q, k, v, causal=False, scale=3e12)
+    assert_near([got], sparse_oracle.sparse_attention(q, k, v, indices, scale=3e12)[:1], 2e-2)
+
+
 X = np.array([[3, -3, 3, -3] * 32, [5, 1, -1, 3] * 32], F32)  # Each row's root mean square is 3.
 
 

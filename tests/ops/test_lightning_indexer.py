@@ -122,7 +122,9 @@ def test_key_range_helpers():
     start, end = jaxops.key_range_from_segment_ids([[4, 4, 0, -1, 4, 4], [1, 1, 1, 1, 1, 1]])
     assert (start.tolist(), end.tolist()) == ([[0, 0, 2, 0, 4, 4], [0] * 6], [[2, 2, 3, 0, 6, 6], [6] * 6])
     ranges = functools.partial(jaxops.key_range_from_offsets, [1, 3, 3, 6], 7, k_offsets=[0, 5, 8, 10])
-    assert np.array(ranges())[:, 0].tolist() == [[0, 0, 0, 8, 8, 8, 0], [0, 5, 5, 10, 10, 10, 0]]
+    with pytest.raises(ValueError, match="k_offsets was given without causal"):
+        ranges()
+    assert np.array(ranges(causal=False))[:, 0].tolist() == [[0, 0, 0, 8, 8, 8, 0], [0, 5, 5, 10, 10, 10, 0]]
     assert ranges(causal=True)[1].tolist() == [[0, 4, 5, 8, 9, 10, 0]]
 
 

@@ -16,7 +16,7 @@ from jaxops.pallas_kernels.gpu.attention.block import BlockWork, Inputs, Results
 from jaxops.pallas_kernels.gpu.attention.plan import ROWS, Grid
 from jaxops.pallas_kernels.gpu.attention.rows import Partial, QueryRows, rescaled
 from jaxops.pallas_kernels.gpu.attention.splits import find_share
-from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, launch
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.tile_ring import RingBuffers, TileRing
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, swizzled
@@ -44,7 +44,7 @@ def run(grid: Grid, inputs: Inputs, **options: Any) -> Results:
         kernel,
         name="paged_attention",
         # In a buffer of their own, the 16 bytes of sums would cost heads of 128 their second block.
-        scratch_types=(plgpu.RefUnion(q, plgpu.SMEM((4,), jnp.int32)), tiling.ring.scratch()),
+        scratch_types=(RefUnion(q, plgpu.SMEM((4,), jnp.int32)), tiling.ring.scratch()),
         pools=(k, v),
         auto_barriers=False,
         **options,

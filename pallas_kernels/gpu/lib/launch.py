@@ -23,6 +23,8 @@ from jaxops.pallas_kernels.gpu.lib.pointers import kept_apart, with_aligned_poin
 READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 # jax 0.11.0 takes a few more registers for the same loop.
 SHORT_OF_REGISTERS = jax.__version_info__ < (0, 11, 1)
+# Buffers that share their memory. jax 0.12.2 moved it.
+RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion
 _MBARRIER_BYTES = 8
 RegisterLayout = Any
 """Says which thread holds which element of an array. `plgpu.Layout`'s kinds have no public base class."""
@@ -119,6 +121,8 @@ def block_bytes(scratch_types: Any) -> int:
     for x in jax.tree.leaves(scratch_types):
         if isinstance(x, plgpu.Barrier):
             total += _MBARRIER_BYTES * int(np.prod(x.num_barriers))
+        elif isinstance(x, RefUnion):
+            total += max(map(block_bytes, x.refs))
         else:
             total += round_up(math.prod(x.shape) * np.dtype(x.dtype).itemsize, BUFFER_GRAIN)
     return total
