@@ -1,7 +1,7 @@
 """The page allocator: a page table and its ledger, as pure functions that run under `jit`.
 
 A sequence of length `n` owns the first `ceil(n / page_size)` entries of its row, and the rest are -1. Only a
-`write` with too few rows leaves it more, until the next call here. In the table of window layers, the entries
+`write` that fails it leaves it more, until the next call here. In the table of window layers, the entries
 before the ledger's `start` are -1 too.
 
 No function passes over the whole table or over all pages. Each visits the entries that change, a chunk at a
@@ -172,11 +172,10 @@ def reserve(
     The table must be trimmed to `lengths`.
     """
     counts = jnp.where(fits, counts, 0)
-    growth, last_entry, last_page, holders = find_needs(page_table, ledger, lengths, counts, page_size)
-    admitted, copies = _admit(ledger.num_free[0], fits, growth, holders, last_page)
-    references = ledger.references.at[last_page].add(-copies)
+    needs = find_needs(page_table, ledger, lengths, counts, page_size)
+    references, admitted, copies = _admit(ledger, fits, needs)
 
-    growth = jnp.where(admitted, growth, 0)
+    growth = jnp.where(admitted, needs.growth, 0)
     taken = growth + copies
     first_entry = ledger.owned - copies
 
@@ -193,34 +192,39 @@ def reserve(
     ledger = dataclasses.replace(
         ledger, owned=ledger.owned + growth, references=references, num_free=ledger.num_free - num_taken
     )
-    new_last_page = jnp.take_along_axis(page_table, last_entry, 1)[:, 0]
-    return Reservation(page_table, ledger, admitted, num_taken, last_page, new_last_page)
+    new_last_page = jnp.take_along_axis(page_table, needs.last_entry, 1)[:, 0]
+    return Reservation(page_table, ledger, admitted, num_taken, needs.last_page, new_last_page)
 
 
-def _admit(
-    available: Array, fits: Array, growth: Array, holders: Array, last_page: Array
-) -> tuple[Array, Array]:
-    """Who is admitted, and who of those copies a last page, as 0 or 1.
+def _admit(ledger: Ledger, fits: Array, needs: Needs) -> tuple[Array, Array, Array]:
+    """The references once each copier has left its last page; who is admitted; and who copies, as 0 or 1.
 
-    `holders` counts the entries that hold each last page which is to be written. Whether it is still shared
-    depends on who copied it before, so admission is serial. It visits only the sequences that need a page:
-    in decode, one in `page_size`.
+    Whether a last page is still shared depends on who copied it before, so admission is serial. It visits
+    only the sequences that need a page: in decode, one in `page_size`.
     """
-    needs_pages = (holders > 1) | (growth > 0)
+    needs_pages = (needs.holders > 1) | (needs.growth > 0)
     sequences = indices_of(needs_pages)
 
     def admit(trip: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        holders, available, admitted, copies = state
+        references, available, admitted, copies = state
         b = sequences[trip]
-        copy = jnp.int32(holders[b] > 1)
-        ok = (growth[b] + copy <= available) & (b < len(fits))
-        holders -= jnp.where(ok & (last_page == last_page[b]), copy, 0)
-        available -= jnp.where(ok, growth[b] + copy, 0)
-        return holders, available, admitted.at[b].set(ok), copies.at[b].set(jnp.where(ok, copy, 0))
+        references, copy = must_copy(references, needs, b)
+        ok = (needs.growth[b] + copy <= available) & (b < len(fits))
+        copy = jnp.where(ok, copy, 0)
+        references = references.at[needs.last_page[b]].add(-copy)
+        available -= jnp.where(ok, needs.growth[b] + copy, 0)
+        return references, available, admitted.at[b].set(ok), copies.at[b].set(copy)
 
-    state: tuple[Array, ...] = (holders, available, fits, jnp.zeros_like(growth))
-    _, _, admitted, copies = repeat(needs_pages.sum(dtype=jnp.int32), admit, state)
-    return admitted, copies
+    state: tuple[Array, ...] = (ledger.references, ledger.num_free[0], fits, jnp.zeros_like(needs.growth))
+    references, _, admitted, copies = repeat(needs_pages.sum(dtype=jnp.int32), admit, state)
+    return references, admitted, copies
+
+
+def must_copy(references: Array, needs: Needs, b: Array) -> tuple[Array, Array]:
+    """The same `references`, and 1 if sequence `b` will write into a last page that they show as shared."""
+    copy = jnp.int32((needs.holders[b] > 0) & (references[needs.last_page[b]] > 1))
+    # The barrier orders this read before the caller's write. Otherwise XLA copies the references.
+    return lax.optimization_barrier((references, copy))
 
 
 def let_go(ledger: Ledger, pages: Array, distinct: bool = False) -> Ledger:

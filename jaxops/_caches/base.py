@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches import bookkeeping, drafts, placement, routes, snapshots, step_rows
-from jaxops._caches.requirements import require
+from jaxops._caches.failures import fail, mark_rows
 from jaxops._caches.routes import Route
 from jaxops._caches.state import CacheState, Part
 from jaxops._core.pool import Pool
@@ -30,6 +30,10 @@ class BaseCache(CacheState):
 
     Every method returns a new cache. Under `jit` with the cache donated, that happens in place. Whatever the
     order of calls, each of a sequence's rows holds what was written for it, or zeros.
+
+    A bad value raises a `ValueError`. Under `jit` it cannot, so the sequences that the call would have
+    changed are marked in `failed` and emptied, and the others go on. `attend` gives a failed sequence NaN and
+    `extend` refuses it, until it is freed or replaced.
     """
 
     @property
@@ -62,10 +66,7 @@ class BaseCache(CacheState):
         its tokens, its rows in this step's `write` are ignored, and `attend` gives it zeros. The new
         tokens are zero until they are written.
         """
-        counts = self._per_sequence("counts", counts)
-        # Outside `jit`, clearing one row copies the storage, so it is done as seldom as possible.
-        cache, (admitted, work) = bookkeeping.extend(self, counts, np.bool_(is_concrete(self.lengths)))
-        return cache._prepare_rows(work), admitted
+        return self._extend(counts, rows=None)
 
     @refuses_symbolic_sizes
     def positions(self, shape: tuple[int, ...], *, tree_mask: ArrayLike | None = None) -> Array:
@@ -89,10 +90,11 @@ class BaseCache(CacheState):
 
         `k` and `v` are `[B, T, G, D]`, where `T` is at least the largest count, or `[tokens, G, D]` with
         the sequences' rows packed end to end by the counts given to `extend`. Too few rows raise; under
-        `jit`, the tokens that have no row are taken off the lengths instead.
+        `jit`, each sequence that lacks one fails.
         """
         given = self._keys_and_values(k, v)
         layer = routes.as_layer(self, layer)
+        unserved = step_rows.find_unserved(self, layer, given)
         scales = {"k": _of_layer(self.k_scale, layer), "v": _of_layer(self.v_scale, layer)}
         parts = self._parts()
         written = {}
@@ -101,7 +103,7 @@ class BaseCache(CacheState):
             for (name, rows), pool in zip(given.items(), (route.keys, route.values), strict=False):
                 options = {"scale": scales[name], "implementation": implementation}
                 written[pool] = view._store(name, parts[pool], route.layer, rows, **options)
-        return step_rows.drop_tokens_without_rows(self._with_pools(written), given)
+        return fail(self._with_pools(written), unserved)
 
     @overload
     def attend(
@@ -125,14 +127,19 @@ class BaseCache(CacheState):
         `return_lse` and `implementation`. A window layer applies its own window too. With `indices`,
         `[B, T, K]` or `[tokens, K]`, each query attends only to those positions, and `options` are
         `paged_sparse_attention`'s, such as `block_size`. An axis `G` before `K` gives each key head a list.
+
+        The rows of a failed sequence are NaN. Under `jit`, so are those of one that has too few rows in `q`,
+        and those of the whole step if the layer does not exist.
         """
         layer = routes.as_layer(self, layer)
+        failed_rows = step_rows.find_failed_rows(self, layer, q, options.get("tree_mask"))
         options = dict(
             **options, k_scale=_of_layer(self.k_scale, layer), v_scale=_of_layer(self.v_scale, layer)
         )
         if indices is None:
             taken = routes.to_windows(self, layer)
-            return routes.meant(taken, [self._along(x)._attend_densely(x, q, options) for x in taken])
+            results = [self._along(x)._attend_densely(x, q, options) for x in taken]
+            return mark_rows(routes.meant(taken, results), failed_rows, jnp.nan)
 
         if options.pop("tree_mask", None) is not None:
             raise ValueError("indices and tree_mask were both given; list only a row's ancestors in indices")
@@ -142,7 +149,7 @@ class BaseCache(CacheState):
             paged_sparse_attention(q, *self._along(x)._attended(x), slots, layer=x.layer, **options)
             for x in taken
         ]
-        return routes.meant(taken, results)
+        return mark_rows(routes.meant(taken, results), failed_rows, jnp.nan)
 
     @refuses_symbolic_sizes
     def append(
@@ -158,8 +165,7 @@ class BaseCache(CacheState):
                 expected = f"[{self.layers}, B, T, G, D], all layers"
                 raise ValueError(f"{name} has shape {x.shape}; expected {expected}")
         rows = given["k"].shape[2]
-        counts = self._per_sequence("counts", rows if counts is None else counts)
-        cache, admitted = self.extend(checks.clamp_counts("counts", counts, self.sequences, rows))
+        cache, admitted = self._extend(rows if counts is None else counts, rows)
         return cache._with_pools(_write_layers(cache, *given.values())), admitted
 
     def read(
@@ -171,7 +177,8 @@ class BaseCache(CacheState):
     ) -> tuple[Array, Array]:
         """One layer's real keys and values, each `[B, max_len, G, D]`.
 
-        They are zero past the lengths, and where a window layer has given its pages back.
+        They are zero past the lengths, in a failed sequence, and where a window layer has given its pages
+        back.
         """
         layer = routes.as_layer(self, layer)
         parts = self._parts()
@@ -190,14 +197,9 @@ class BaseCache(CacheState):
     def rewind(self, counts: ArrayLike) -> Self:
         """Forgets the last `counts` (a scalar or `[B]`) tokens of each sequence. Losing any ends its step.
 
-        With window layers, asking for more than `rewindable` raises. Under `jit` it is clamped.
+        Asking for more than `rewindable` raises; under `jit` that sequence fails.
         """
-        counts = self._per_sequence("counts", counts)
-        if self.windows and is_concrete(counts) and is_concrete(self.lengths):
-            limit = self.rewindable
-            message = "counts is above rewindable, the most that the window layers can go back"
-            require(counts <= limit, message, counts=counts, rewindable=limit)
-        return bookkeeping.rewind(self, counts)[0]
+        return bookkeeping.rewind(self, self._per_sequence("counts", counts))[0]
 
     @refuses_symbolic_sizes
     def keep(self, rows: ArrayLike) -> Self:
@@ -213,6 +215,7 @@ class BaseCache(CacheState):
 
         Called eagerly it gives NumPy arrays, for `np.savez` or `safetensors.numpy.save_file`. `max_len` is
         how many tokens the arrays have room for. It defaults to the sequence's, and is needed under `jit`.
+        A failed sequence raises; under `jit` it gives a snapshot that `restore` refuses.
         """
         return snapshots.snapshot(self, sequence, max_len)
 
@@ -225,7 +228,7 @@ class BaseCache(CacheState):
         return snapshots.restore(self, sequence, snapshot)
 
     def free(self, finished: ArrayLike) -> Self:
-        """Empties the sequences in `finished`, a boolean `[B]` mask or indices, and ends their step."""
+        """Empties the sequences in `finished`, a bool `[B]` mask or distinct indices, and ends their step."""
         mask = checks.as_given("finished", finished)
         if mask.dtype != bool:
             return bookkeeping.free(self, checks.as_indices("finished", finished))[0]
@@ -254,6 +257,12 @@ class BaseCache(CacheState):
     def _per_sequence(self, name: str, x: ArrayLike) -> Array:
         return checks.as_per_sequence(name, x, self.sequences, f"the cache has {self.sequences} sequences")
 
+    def _extend(self, counts: ArrayLike, rows: int | None) -> tuple[Self, Array]:
+        counts = self._per_sequence("counts", counts)
+        # Outside `jit`, clearing one row copies the storage, so it is done as seldom as possible.
+        cache, (admitted, work) = bookkeeping.extend(self, counts, rows, np.bool_(is_concrete(self.lengths)))
+        return cache._prepare_rows(work), admitted
+
     def _keys_and_values(self, k: ArrayLike, v: ArrayLike | None) -> dict[str, ArrayLike]:
         if isinstance(self.values, int):
             if v is not None:
@@ -274,7 +283,12 @@ class BaseCache(CacheState):
         parts = self._parts()
         keys, table = self._as_pages(parts[route.keys])
         values = int(self.values) if isinstance(self.values, int) else self._as_pages(parts[route.values])[0]
-        return keys, values, table, jnp.where(self._granted > 0, self.lengths, 0)
+        return keys, values, table, self._attended_lengths
+
+    @property
+    def _attended_lengths(self) -> Array:
+        """The lengths, but 0 for a sequence with no rows in this step."""
+        return jnp.where(self._granted > 0, self._first + self._granted, 0)
 
     def _attend_densely(self, route: Route, q: ArrayLike, options: dict[str, Any]) -> Any:
         rows: dict[str, Any] = step_rows.describe(self, "q", q, "q_lengths")
@@ -290,7 +304,7 @@ class BaseCache(CacheState):
         heads, head_dim = part.pool.heads, part.pool.shape[-1]
         if (shape := checks.as_array(name, rows).shape)[-2:] != (heads, head_dim):
             raise ValueError(f"{name} has shape {shape} but the cache has {heads} heads of {head_dim}")
-        step = jnp.where(self._granted > 0, self.lengths - self._granted, -1)
+        step = jnp.where(self._granted > 0, self._first, -1)
         return self._put(part, rows, step, layer=layer, **options)
 
     def _put(self, part: Part, rows: ArrayLike, step: Array, **options: Any) -> Pool:

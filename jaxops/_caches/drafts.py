@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._caches import tokens
-from jaxops._caches.bookkeeping import Cache, end_step, shorten, table_step
-from jaxops._caches.requirements import require
-from jaxops._caches.state import CacheState, Part
+from jaxops._caches.bookkeeping import end_step, shorten, table_step
+from jaxops._caches.failures import fail
+from jaxops._caches.requirements import Requirements, jit_with_requirements
+from jaxops._caches.state import Cache, CacheState, Part
 from jaxops._core.pool import Pool
 from jaxops._dispatch import checks
 from jaxops._parallel.per_shard import per_shard
@@ -22,21 +23,22 @@ def keep(cache: Cache, rows: Any) -> Cache:
         raise ValueError(f"rows has shape {rows.shape}; expected [{cache.sequences}, n], padded with -1")
     for name, part in cache._parts().items():
         checks.as_written(name, part.pool)
-    counts, is_valid = _count(rows, cache._granted)
-    message = "rows must ascend, lie among the sequence's rows of this step, and be padded with -1"
-    require(is_valid, message, rows=rows, **{"the step's count": cache._granted})
+    counts, is_valid = _count(cache, rows)
     moved = cache._with_pools(_move_rows(cache, rows, counts)) if rows.size else cache
-    return _finish(moved, counts)[0]
+    return _finish(moved, counts, is_valid)[0]
 
 
-@jax.jit
-def _count(rows: Array, granted: Array) -> tuple[Array, Array]:
+@jit_with_requirements
+def _count(requirements: Requirements, cache: CacheState, rows: Array) -> tuple[Array, Array]:
     """How many of each sequence's `rows` come before the first wrong one, and whether the rest is padding."""
-    with mesh_of((rows, granted)):
-        previous = jnp.pad(rows, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
-        is_wrong = (rows <= previous) | (rows >= granted[:, None])
-        is_kept = jnp.cumsum(is_wrong, 1, dtype=jnp.int32) == 0
-        return is_kept.sum(1, dtype=jnp.int32), (is_kept | (rows == -1)).all(1) | (granted == 0)
+    pending = cache._pending
+    previous = jnp.pad(rows, ((0, 0), (1, 0)), constant_values=-1)[:, :-1]
+    is_wrong = (rows <= previous) | (rows >= pending[:, None])
+    is_kept = jnp.cumsum(is_wrong, 1, dtype=jnp.int32) == 0
+    is_valid = (is_kept | (rows == -1)).all(1) | (pending == 0)
+    message = "rows must ascend, lie among the sequence's rows of this step, and be padded with -1"
+    is_valid = requirements.require(is_valid, message, rows=rows, **{"the step's count": pending})
+    return is_kept.sum(1, dtype=jnp.int32), is_valid
 
 
 @jax.jit
@@ -53,9 +55,8 @@ def _move_rows(cache: CacheState, rows: Array, counts: Array) -> dict[str, Pool]
         return lax.scan(move_layer, pool, jnp.arange(len(pool.data), dtype=jnp.int32))[0]
 
     with mesh_of((cache, rows)):
-        first = cache.lengths - cache._granted
-        positions = first[:, None] + jnp.maximum(rows, 0)
-        step = jnp.where(counts > 0, first, -1)
+        positions = cache._first[:, None] + jnp.maximum(rows, 0)
+        step = jnp.where(counts > 0, cache._first, -1)
         return {name: move(part) for name, part in cache._parts().items()}
 
 
@@ -66,7 +67,7 @@ def _read_rows(pool: Pool, table: Array, positions: Array, layer: Array) -> Arra
 
 
 @table_step
-def _finish(cache: Cache, counts: Array) -> tuple[Cache, None]:
-    lost = cache._granted - counts
+def _finish(_: Requirements, cache: Cache, counts: Array, is_valid: Array) -> tuple[Cache, None]:
+    lost = cache._pending - counts
     cache = shorten(end_step(cache, cache._granted > 0), lost > 0, cache.lengths - lost)
-    return cache._release(jnp.zeros(cache.sequences, bool)), None
+    return fail(cache, ~is_valid)._release(jnp.zeros(cache.sequences, bool)), None

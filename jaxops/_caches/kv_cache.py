@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches.base import BaseCache
 from jaxops._caches.clearing import BLOCK_ROWS, RowRanges, clear_rows
+from jaxops._caches.requirements import Requirements
 from jaxops._caches.state import Part
-from jaxops._caches.storage import as_layer_scales, as_value_dim, check_sizes, keys_and_values
+from jaxops._caches.storage import as_value_dim, check_sizes, common_fields, keys_and_values
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import ceil_div
 from jaxops._dispatch.export import serializable
@@ -59,18 +60,14 @@ class KVCache(BaseCache):
         return cls(
             keys=keys,
             values=values,
-            k_scale=as_layer_scales("k_scale", k_scale, layers, kv_heads),
-            v_scale=as_layer_scales("v_scale", v_scale, layers, kv_heads),
-            lengths=jnp.zeros(sequences, jnp.int32),
-            _requested=jnp.zeros(sequences, jnp.int32),
-            _granted=jnp.zeros(sequences, jnp.int32),
-            _blank_until=jnp.full(sequences, max_len, jnp.int32),
-            max_len=max_len,
+            **common_fields(layers, sequences, max_len, kv_heads, k_scale, v_scale),
             windows=None,
             dropped=jnp.zeros(sequences, bool),
         )
 
-    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, RowRanges]:
+    def _reserve(
+        self, requirements: Requirements, counts: Array, fits: Array, clear_all: Array
+    ) -> tuple[Self, Array, RowRanges]:
         needed = self.lengths + jnp.where(fits, counts, 0)
         start = jnp.maximum(self._blank_until, self.lengths)
         block_end = ceil_div(jnp.where(clear_all, self.max_len, needed), BLOCK_ROWS) * BLOCK_ROWS

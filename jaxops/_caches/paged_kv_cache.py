@@ -13,12 +13,13 @@ from jaxops._caches import prefixes as saved_prefixes
 from jaxops._caches import routes, sliding, step_rows
 from jaxops._caches.allocator import Ledger, Paging
 from jaxops._caches.base import BaseCache
+from jaxops._caches.failures import fail, mark_rows
 from jaxops._caches.paged_state import PagedState, Prefixes
 from jaxops._caches.state import Part
 from jaxops._caches.storage import (
-    as_layer_scales,
     as_value_dim,
     check_sizes,
+    common_fields,
     device_layout,
     keys_and_values,
     with_scales,
@@ -68,12 +69,13 @@ class PagedKVCache(PagedState, BaseCache):
         Args:
             pages: The pages of each full layer, which all `sequences` share.
             max_len: The most tokens that a sequence may have.
-            k_scale: For an fp8 `dtype`: a scalar, `[kv_heads]` or `[layers, kv_heads]`. So is `v_scale`.
+            k_scale: For an fp8 `dtype`: a scalar, `[kv_heads]` or `[layers, kv_heads]`, above 0. So is
+                `v_scale`.
             v_head_dim: The size of a value's head, by default `head_dim`.
             latent: Whether the values are the keys' first `v_head_dim` channels, and so are not stored.
             windows: For each layer, how many positions a query sees, or None for a full layer.
             window_pages: The pages of each window layer. By default every sequence and prefix has enough
-                for the widest window and a step of 512 tokens.
+                for the widest window and a step of 512 tokens. A step that all of them cannot hold raises.
             prefixes: How many prefixes `save_prefix` can hold.
         """
         check_sizes(layers=layers, pages=pages, sequences=sequences, max_len=max_len)
@@ -104,13 +106,7 @@ class PagedKVCache(PagedState, BaseCache):
         return cls(
             keys=keys,
             values=values,
-            k_scale=as_layer_scales("k_scale", k_scale, layers, kv_heads),
-            v_scale=as_layer_scales("v_scale", v_scale, layers, kv_heads),
-            lengths=jnp.zeros(sequences, jnp.int32),
-            _requested=jnp.zeros(sequences, jnp.int32),
-            _granted=jnp.zeros(sequences, jnp.int32),
-            _blank_until=jnp.full(sequences, max_len, jnp.int32),
-            max_len=max_len,
+            **common_fields(layers, sequences, max_len, kv_heads, k_scale, v_scale),
             windows=windows,
             page_table=page_table,
             pools={},
@@ -142,6 +138,11 @@ class PagedKVCache(PagedState, BaseCache):
     def prefix_lengths(self) -> Array:
         """`[prefixes]`: the tokens of each prefix, and 0 for a free one."""
         return self.lengths[..., :0] if self._prefixes is None else self._prefixes.lengths
+
+    @property
+    def prefix_failed(self) -> Array:
+        """`[prefixes]`: whether each was saved from a sequence that had failed, or that does not exist."""
+        return self.failed[..., :0] if self._prefixes is None else self._prefixes.failed
 
     def with_pool(
         self, name: str, *, heads: int, head_dim: int, dtype: DTypeLike | None = None, scaled: bool = False
@@ -176,18 +177,18 @@ class PagedKVCache(PagedState, BaseCache):
         """`write` for a pool added by `with_pool`."""
         pool = self._pool(name).awaiting_rows(False)
         layer = routes.as_layer(self, layer)
+        unserved = step_rows.find_unserved(self, layer, {"rows": rows})
 
         def store(pool: Pool, rows: ArrayLike) -> Pool:
             return self._store("rows", Part(pool), layer, rows, implementation=implementation)
 
         if name in self.pool_scales:
-            step_rows.describe(self, "rows", rows, "counts")
             stored, scales = with_scales(checks.as_floats("rows", rows, fp8=True), pool.dtype)
             written = {f"pools.{name}": store(pool, stored)}
             written[f"pool_scales.{name}"] = store(self.pool_scales[name], scales)
         else:
             written = {f"pools.{name}": store(pool, rows)}
-        return step_rows.drop_tokens_without_rows(self._with_pools(written), {"rows": rows})
+        return fail(self._with_pools(written), unserved)
 
     @refuses_symbolic_sizes
     def select(
@@ -204,18 +205,21 @@ class PagedKVCache(PagedState, BaseCache):
         """`paged_lightning_indexer` over the pool `name`, for this step's padded or packed queries.
 
         Returns the scores and the `indices` that `attend` takes. A window layer selects within its window.
+        The rows of a failed sequence select nothing: `(-inf, -1)`.
         """
         pool = self._pool(name)
         layer = routes.as_layer(self, layer)
+        failed_rows = step_rows.find_failed_rows(self, layer, q, tree_mask=None)
         options: dict[str, Any] = step_rows.describe(self, "q", q, "q_lengths")
         if self.windows:
             positions = self.positions(checks.as_array("q", q).shape[:-2])
             options["key_range"] = (routes.first_seen(self, layer, positions), positions + 1)
         options |= {"top_k": top_k, "sorted": sorted, "k_scale": self.pool_scales.get(name)}
-        lengths = jnp.where(self._granted > 0, self.lengths, 0)
-        return paged_lightning_indexer(
+        lengths = self._attended_lengths
+        selected = paged_lightning_indexer(
             q, pool, weights, self.page_table, lengths, layer=layer, implementation=implementation, **options
         )
+        return mark_rows(selected, failed_rows, (-jnp.inf, -1))
 
     def append(
         self, k: ArrayLike, v: ArrayLike | None = None, counts: ArrayLike | None = None
@@ -239,9 +243,8 @@ class PagedKVCache(PagedState, BaseCache):
     def load_prefix(self, sequence: ArrayLike, prefix: ArrayLike, length: ArrayLike | None = None) -> Self:
         """Replaces `sequence` with the first `length` tokens of a prefix, or with all, and ends its step.
 
-        A `length` above the prefix's raises; under `jit` it is clamped. With window layers it may be less
-        by only what was `rewindable` at `save_prefix`. Any shorter raises; under `jit` the sequence is
-        left empty.
+        A `length` above the prefix's raises. With window layers it may be less by only what was `rewindable`
+        at `save_prefix`. Any shorter raises too; under `jit` that leaves the sequence empty, and not failed.
         """
         return saved_prefixes.load(self, sequence, prefix, length)
 

@@ -11,14 +11,17 @@ from jax import Array
 from jaxops._caches import allocator, sliding, whole_rows
 from jaxops._caches.allocator import Ledger, Paging
 from jaxops._caches.clearing import PageCopies, prepare_pages
+from jaxops._caches.requirements import Requirements
 from jaxops._caches.state import CacheState, Part
 from jaxops._core.pool import Pool
+from jaxops._core.sizes import ceil_div
 from jaxops._dispatch import checks
 from jaxops._parallel.sharding import is_concrete
 
 
 class Prefixes(NamedTuple):
     lengths: Array
+    failed: Array
     start: Array
     """The position of the oldest token that each holds in the window layers."""
     tables: tuple[Array, ...]
@@ -27,7 +30,7 @@ class Prefixes(NamedTuple):
     @classmethod
     def empty(cls, count: int, max_pages: int, num_tables: int) -> Self:
         tables = tuple(jnp.full((count, max_pages), -1, jnp.int32) for _ in range(num_tables))
-        return cls(jnp.zeros(count, jnp.int32), jnp.zeros(count, jnp.int32), tables)
+        return cls(jnp.zeros(count, jnp.int32), jnp.zeros(count, bool), jnp.zeros(count, jnp.int32), tables)
 
 
 jax.export.register_namedtuple_serialization(Prefixes, serialized_name="jaxops.Prefixes")
@@ -90,12 +93,15 @@ class PagedState(CacheState):
     def _as_pages(self, part: Part) -> tuple[Pool, Array]:
         return part.pool, self._pagings[-1 if part.slides else 0].table
 
-    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, list[PageCopies]]:
+    def _reserve(
+        self, requirements: Requirements, counts: Array, fits: Array, clear_all: Array
+    ) -> tuple[Self, Array, list[PageCopies]]:
         for name, pool in self.pools.items():
             checks.as_written(f"the pool {name!r}", pool)
         pagings = [allocator.trim(*paging, self.lengths, self.page_size) for paging in self._pagings]
         if self.windows:
             window = self._widest_window
+            self._require_window_pages(requirements, jnp.where(fits, counts, 0))
             pagings, fits = sliding.admit(pagings, self.lengths, counts, fits, window, self.page_size)
         reserved = [allocator.reserve(*x, self.lengths, counts, fits, self.page_size) for x in pagings]
         admitted = reserved[0].admitted
@@ -103,6 +109,17 @@ class PagedState(CacheState):
         plans = [self._plan_copies(got, grows, clear_all) for got in reserved]
         cache = dataclasses.replace(self, _blank_until=jnp.where(grows, self.max_len, self._blank_until))
         return cache._with_pagings([paging for paging, _ in plans]), admitted, [copies for _, copies in plans]
+
+    def _require_window_pages(self, requirements: Requirements, counts: Array) -> None:
+        """A step that no `free` could make room for raises. Under `jit` it is refused like any other."""
+        first = sliding.first_needed(self.lengths, self._widest_window) // self.page_size
+        needed = jnp.where(counts > 0, ceil_div(self.lengths + counts, self.page_size) - first, 0)
+        pages = self._pagings[-1].ledger.pages
+        message = (
+            f"counts has a step that needs more pages than window_pages, which is {pages}, so it can never "
+            "be admitted. Cut it into shorter steps, or create the cache with more window_pages"
+        )
+        requirements.require(needed <= pages, message, **{"the most that one needs": needed.max()})
 
     def _plan_copies(
         self, got: allocator.Reservation, grows: Array, clear_all: Array
@@ -158,7 +175,7 @@ class PagedState(CacheState):
             start = jnp.zeros_like(length) if paging.ledger.start is None else window_start
             return start, length, self.page_size
 
-        cache = self._release(jnp.zeros(self.sequences, bool))  # Of tokens that had no rows.
+        cache = self._release(jnp.zeros(self.sequences, bool))  # Of sequences that failed in a `write`.
         for paging in cache._pagings:
             fits &= whole_rows.has_room(paging, sequence, *span(paging))
         sequence = jnp.where(fits, sequence, -1)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._caches.requirements import require
 from jaxops._caches.state import CacheState, Windows
 from jaxops._dispatch import checks
 from jaxops._parallel.sharding import is_concrete
@@ -52,7 +53,15 @@ def as_windows(windows: Any, layers: int) -> Windows | None:
 def as_layer(cache: CacheState, layer: Any) -> Any:
     if layer is None:
         raise ValueError(f"layer is None; expected one of the cache's {cache.layers} layers")
-    return checks.as_layer(layer, "the cache", cast(Array, np.empty(cache.layers)))
+    index = checks.as_layer(layer, "the cache", cast(Array, np.empty(cache.layers)))
+    if is_concrete(index) and is_concrete(cache.lengths):
+        require(is_known(cache, index), f"layer is {layer} but the cache has {cache.layers} layers")
+    return index
+
+
+def is_known(cache: CacheState, layer: Any) -> bool:
+    """Whether the layer exists, and is not traced."""
+    return is_concrete(layer) and 0 <= int(layer) < cache.layers
 
 
 def to_pools(cache: CacheState, layer: Any) -> list[Route]:
@@ -75,7 +84,7 @@ def _routes(cache: CacheState, layer: Any, windows: Sequence[int | None]) -> lis
         kind = "window_" if window else ""
         return Route(f"{kind}keys", f"{kind}values", place, window, is_meant)
 
-    if is_concrete(layer) and 0 <= int(layer) < len(windows):
+    if is_known(cache, layer):
         return [route(windows[int(layer)], places[int(layer)])]
     layer, exists = checks.clamp_layer(layer, len(windows))
     place = jnp.asarray(places)[layer]

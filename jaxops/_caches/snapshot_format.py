@@ -53,6 +53,7 @@ def open_for(cache: CacheState, snapshot: Any) -> tuple[dict[str, Any], Span, Ar
     """The tokens by pool, their span, and whether the entries that are traced passed their checks."""
     if not isinstance(snapshot, Mapping):
         raise TypeError(f"snapshot is a {type(snapshot).__name__}; expected the dict that snapshot returns")
+    snapshot = _read_entries(snapshot)
     version = _entry(snapshot, "format", np.int32, 0)
     message = f"the snapshot's format is not {FORMAT}, the only one that this version of jaxops reads"
     verdicts = [require(version == FORMAT, message, format=version)]
@@ -68,7 +69,10 @@ def open_for(cache: CacheState, snapshot: Any) -> tuple[dict[str, Any], Span, Ar
         verdicts.append(require((given[name] == expected).all(), message, **known))
 
     span = Span(*(_entry(snapshot, name, np.int32, 0) for name in Span._fields))
-    verdicts.append(require(span.length >= 0, "the snapshot is damaged: its length is negative"))
+    message = (
+        "the snapshot's length is negative: it is damaged, or of a sequence that had failed or did not exist"
+    )
+    verdicts.append(require(span.length >= 0, message))
     latest = sliding.first_needed(span.length, cache._widest_window) if cache.windows else 0
     has_window = (span.window_start >= 0) & (span.window_start <= latest)
     verdicts.append(require(has_window, "the snapshot is damaged: its window_start does not fit its length"))
@@ -76,17 +80,47 @@ def open_for(cache: CacheState, snapshot: Any) -> tuple[dict[str, Any], Span, Ar
     _check_names(set(snapshot) - {"format", *Span._fields, *model}, parts)
     tokens = {name: _tokens(snapshot, name, part) for name, part in parts.items()}
     for name, part in parts.items():
-        message = (
-            f"the snapshot has fewer rows of {name} than its length needs: it is damaged, "
-            "or was taken with too small a max_len"
-        )
-        is_whole = span.length - span.start(part) <= tokens[name].shape[1]
-        verdicts.append(require(is_whole, message, length=span.length))
+        verdicts += _check_rows(name, part, tokens[name], span)
     return tokens, span, _all_agree(cache, [x for x in verdicts if not is_concrete(x)])
 
 
+def _read_entries(snapshot: Mapping[str, Any]) -> dict[str, Any]:
+    """An open file reads an entry when it is asked for, and only then finds that it is damaged."""
+    entries = {}
+    for name in snapshot:
+        try:
+            entries[name] = snapshot[name]
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, zlib and NumPy's parser of headers each have their own.
+            raise ValueError(
+                f"the snapshot is damaged: its entry {name!r} cannot be read: {error}"
+            ) from error
+    # NumPy stops short of an entry's checksum if its header is damaged, and may then give shifted numbers.
+    if isinstance(snapshot, np.lib.npyio.NpzFile) and snapshot.zip and (member := snapshot.zip.testzip()):
+        raise ValueError(f"the snapshot is damaged: its entry {member.removesuffix('.npy')!r} has changed")
+    return entries
+
+
+def _check_rows(name: str, part: Part, rows: Any, span: Span) -> list[Array]:
+    """The rows must cover the span, and be zero past it. Otherwise tokens would be cut off or shifted."""
+    count = span.length - span.start(part)
+    known = span._asdict() if part.slides else {"length": span.length}
+    bounds = " and ".join(known)
+    too_few = (
+        f"the snapshot has fewer rows of {name} than it needs for its {bounds}: it is damaged, "
+        "or was taken with too small a max_len"
+    )
+    too_many = f"the snapshot is damaged: {name} has more tokens than fit its {bounds}"
+    is_past = np.arange(rows.shape[1], dtype=np.int32) >= count
+    return [
+        require(count <= rows.shape[1], too_few, **known),
+        require(~(is_past & rows.any((0, 2, 3))).any(), too_many, **known),
+    ]
+
+
 def _all_agree(cache: CacheState, verdicts: list[Array]) -> Array:
-    """In a `shard_map`, the devices that divide the heads each check their scales, and must decide as one."""
+    """In a `shard_map`, the devices that divide the heads each check their own, and must decide as one."""
     if not verdicts:
         return jnp.bool_(True)
     is_valid = functools.reduce(jnp.logical_and, verdicts)

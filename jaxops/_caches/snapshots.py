@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._caches import sliding, snapshot_format, tokens
-from jaxops._caches.bookkeeping import Cache, end_step, shorten, table_step
-from jaxops._caches.requirements import as_index, as_scalar, require
+from jaxops._caches.bookkeeping import start_over, table_step
+from jaxops._caches.failures import check_indices
+from jaxops._caches.requirements import Requirements, as_scalar, jit_with_requirements, require
 from jaxops._caches.snapshot_format import Span, entry_name, most_saved
-from jaxops._caches.state import CacheState, Part
+from jaxops._caches.state import Cache, CacheState, Part
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import ceil_div, floor_pow2, pad_to, round_up
 from jaxops._dispatch import checks
@@ -25,9 +26,7 @@ def snapshot(cache: CacheState, sequence: Any, max_len: Any) -> dict[str, Any]:
     for name, part in parts.items():
         checks.as_written(name, part.pool)
     sequence = as_scalar("sequence", sequence)
-    message = f"sequence is outside [0, {cache.sequences})"
-    exists = require((sequence >= 0) & (sequence < cache.sequences), message, sequence=sequence)
-    span = _find_span(cache, sequence, exists)
+    span = _find_span(cache, sequence)
     length = span.length
     if max_len is None and not is_concrete(length):
         raise ValueError("max_len is needed under jit, since it sets the size of the snapshot's arrays")
@@ -46,7 +45,7 @@ def snapshot(cache: CacheState, sequence: Any, max_len: Any) -> dict[str, Any]:
 
 
 def restore(cache: Cache, sequence: Any, snapshot: Mapping[str, Any]) -> tuple[Cache, Array]:
-    sequence = as_index("sequence", sequence, cache.sequences)
+    sequence = as_scalar("sequence", sequence)
     saved, span, is_valid = snapshot_format.open_for(cache, snapshot)
     renewed, admitted = _renew(cache, sequence, *span, is_valid)
     if is_concrete(admitted) and not admitted:
@@ -62,13 +61,20 @@ def _rounded(rows: int) -> int:
     return round_up(max(rows, 1), max(floor_pow2(max(rows, 1)) // 4, 64))
 
 
-@jax.jit
-def _find_span(cache: CacheState, sequence: Array, exists: Array) -> Span:
-    """The length is -1 for a sequence that does not exist, so that its snapshot cannot be restored."""
-    length, rewindable = (x[sequence] for x in gathered((cache.lengths, cache.rewindable)))
+@jit_with_requirements
+def _find_span(requirements: Requirements, cache: CacheState, sequence: Array) -> Span:
+    """The length is -1 for a sequence that has failed or does not exist, so that `restore` refuses it."""
+    message = f"sequence is outside [0, {cache.sequences})"
+    ok = requirements.require((sequence >= 0) & (sequence < cache.sequences), message, sequence=sequence)
+    length, rewindable, failed = (
+        x[sequence] for x in gathered((cache.lengths, cache.rewindable, cache.failed))
+    )
+    ok &= requirements.require(
+        ~failed, "the sequence has failed, and has no tokens to save", sequence=sequence
+    )
     # The last token's whole window is saved if it is held, so that this token can be computed again.
     start = sliding.first_needed(length - jnp.minimum(rewindable, 1), cache._widest_window)
-    return Span(jnp.where(exists, length, -1), start if cache.windows else jnp.zeros_like(length))
+    return Span(jnp.where(ok, length, -1), start if cache.windows else jnp.zeros_like(length))
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -90,12 +96,13 @@ def _read(cache: CacheState, sequence: Array, span: Span, max_len: int) -> dict[
 
 @table_step
 def _renew(
-    cache: Cache, sequence: Array, length: Array, start: Array, is_valid: Array
+    requirements: Requirements, cache: Cache, sequence: Array, length: Array, start: Array, is_valid: Array
 ) -> tuple[Cache, Array]:
+    sequence, _ = check_indices(requirements, "sequence", sequence, cache.sequences)
     fits = is_valid & (sequence >= 0) & (length <= cache.max_len)
     cache, admitted = cache._renew(sequence, start, length, fits)
     is_target = admitted & (jnp.arange(cache.sequences, dtype=jnp.int32) == sequence)
-    return shorten(end_step(cache, is_target), is_target, length), admitted
+    return start_over(cache, is_target, length), admitted
 
 
 @jax.jit
@@ -112,8 +119,7 @@ def _write(
         start = span.start(part)
         first_entry, skipped = jnp.divmod(start, size)
         count = ceil_div(rows.shape[1] + (size - 1) * part.slides, size)
-        is_live = jnp.arange(rows.shape[1], dtype=jnp.int32) < span.length - start
-        rows = pad_to(jnp.where(is_live[None, :, None, None], rows, 0), {1: count * size})
+        rows = pad_to(rows, {1: count * size})
         if part.slides:
             shifted = jnp.pad(rows, ((0, 0), (size, 0), (0, 0), (0, 0)))
             rows = lax.dynamic_slice_in_dim(shifted, size - skipped, count * size, 1)

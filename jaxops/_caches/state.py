@@ -2,11 +2,13 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._caches.requirements import Requirements
 from jaxops._core.pool import Pool
 
 Windows = tuple[int | None, ...]
@@ -32,18 +34,31 @@ class CacheState(abc.ABC):
     v_scale: Array | None
     lengths: Array
     """`[B]`, the tokens of each sequence, this step's included."""
+    failed: Array
+    """`[B]`: whether a call under `jit` had a bad value for a sequence. It is then empty until replaced."""
+    _first: Array
+    """`[B]`, the position of each sequence's first row in this step."""
     _requested: Array
     """`[B]`, the rows that each sequence brings to this step. They fix the offsets of a packed batch."""
     _granted: Array
-    """`[B]`, the same, but 0 for a sequence that was refused, or whose step has ended."""
+    """`[B]`, the same, but 0 for a sequence that was refused, or whose step has ended.
+
+    A `write` changes none of these three, even if it fails a sequence. So all layers give the operators the
+    same arrays, and XLA prepares those once.
+    """
     _blank_until: Array
-    """`[B]`: the rows that a sequence has from its length up to this position are known to be zero."""
+    """`[B]`: the rows that a sequence has from its length up to this position are known to be zero.
+
+    It means nothing for a failed sequence, which gets no rows.
+    """
     max_len: int = dataclasses.field(metadata={"static": True})
     windows: Windows | None = dataclasses.field(metadata={"static": True})
     """Each layer's window, with None for a full layer; or None, if no layer has one."""
 
     @abc.abstractmethod
-    def _reserve(self, counts: Array, fits: Array, clear_all: Array) -> tuple[Self, Array, Any]:
+    def _reserve(
+        self, requirements: Requirements, counts: Array, fits: Array, clear_all: Array
+    ) -> tuple[Self, Array, Any]:
         """Makes room for the tokens of each sequence that `fits`. Says which got it, and what work is left.
 
         With `clear_all`, a step that has to clear some rows also clears those that later steps would.
@@ -102,6 +117,14 @@ class CacheState(abc.ABC):
         return self.lengths
 
     @property
+    def _pending(self) -> Array:
+        """`[B]`: how many of each sequence's tokens are this step's."""
+        return jnp.where(self.failed, 0, self._granted)
+
+    @property
     def _widest_window(self) -> int:
         """The window layers share one table, which keeps the pages of this window. It is 0 with none."""
         return max((window or 0 for window in self.windows or ()), default=0)
+
+
+Cache = TypeVar("Cache", bound=CacheState)

@@ -1,38 +1,29 @@
 """Which of a step's padded or packed rows belong to which sequence, and where they stand in it."""
 
-import dataclasses
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._caches import routes
-from jaxops._caches.bookkeeping import Cache, shorten
+from jaxops._caches.requirements import Requirements, jit_with_requirements
 from jaxops._caches.state import CacheState
-from jaxops._core.jax_internals import checked
-from jaxops._core.ragged import find_runs, starts_of
+from jaxops._core.ragged import find_runs
 from jaxops._dispatch import checks
 from jaxops._ops.attention.tree import depths_of
 from jaxops._ops.masks import as_key_range
 from jaxops._ops.sparse import sparse_checks
-from jaxops._parallel.sharding import gathered, is_concrete, sharded_like
+from jaxops._parallel.sharding import gathered, mesh_of, sharded_like
 
 
 def describe(cache: CacheState, name: str, rows: ArrayLike, counts_name: str) -> dict[str, Array]:
     """The argument that tells an operator which of `rows` belong to which sequence."""
-    shape = checks.as_array(name, rows).shape
-    packed = len(shape) == 3
-    if not packed and (len(shape) != 4 or shape[0] != cache.sequences):
-        expected = f"[{cache.sequences}, T, heads, D], or packed [tokens, heads, D]"
-        raise ValueError(f"{name} has shape {shape}; expected {expected}")
-    # Under `jit`, only `checkify` can report this.
-    if is_concrete(cache._granted) and (longest := max(cache._granted.tolist())):
-        room, needed = (shape[0], sum(cache._requested.tolist())) if packed else (shape[1], longest)
-        if room < needed:
-            raise ValueError(f"{name} has room for {room} rows, but extend announced {needed}")
-    if packed:
-        return {"q_offsets": jnp.pad(jnp.cumsum(gathered(cache._requested)), (1, 0))}
+    shape = _shape_of_rows(cache, name, rows)
+    if len(shape) == 1:
+        return {"q_offsets": jnp.minimum(_offsets(cache, shape[0]), shape[0])}
     return {counts_name: cache._granted}
 
 
@@ -41,14 +32,66 @@ def positions(cache: CacheState, shape: tuple[int, ...], tree_mask: ArrayLike | 
         raise ValueError(f"shape is {shape!r}; expected ({cache.sequences}, T), or (tokens,) for packed rows")
     rows = checks.as_static_int("shape", shape[-1], 0)
     depths = None if tree_mask is None else _depths(cache, tree_mask, shape)
-    first = cache.lengths - cache._granted
-    granted = cache._granted
+    first = cache._first
+    counts = cache._pending
     if len(shape) == 2:
         index = jnp.arange(rows, dtype=jnp.int32)[None]
-        return jnp.where(index < granted[:, None], first[:, None] + (index if depths is None else depths), -1)
-    first, granted, requested, depths = gathered((first, granted, cache._requested, depths))
-    sequence, index, live = find_runs(starts_of(requested), granted, rows)
+        return jnp.where(index < counts[:, None], first[:, None] + (index if depths is None else depths), -1)
+    if depths is not None:
+        counts = jnp.where(_find_unserved(cache, None, shapes=(("tree_mask", depths.shape),)), 0, counts)
+    first, counts, depths = gathered((first, counts, depths))
+    sequence, index, live = find_runs(_offsets(cache, rows)[:-1], counts, rows)
     return jnp.where(live, first[sequence] + (index if depths is None else depths[sequence, index]), -1)
+
+
+def find_unserved(
+    cache: CacheState, layer: Any, arrays: dict[str, ArrayLike], tree_mask: ArrayLike | None = None
+) -> Array:
+    """`[B]`: this step's sequences that lack a row in one of `arrays` or in the tree; all, for a wrong layer.
+
+    An eager call raises if there is one.
+    """
+    shapes = {name: _shape_of_rows(cache, name, rows) for name, rows in arrays.items()}
+    tree_shape = () if tree_mask is None else checks.as_given("tree_mask", tree_mask).shape
+    if len(tree_shape) == 3 and all(len(shape) == 1 for shape in shapes.values()):  # Else its T is theirs.
+        shapes["tree_mask"] = tree_shape[:2]
+    return _find_unserved(cache, None if routes.is_known(cache, layer) else layer, shapes=(*shapes.items(),))
+
+
+@jit_with_requirements
+def _find_unserved(
+    requirements: Requirements,
+    cache: CacheState,
+    layer: Array | None,
+    *,
+    shapes: tuple[tuple[str, tuple[int, ...]], ...],
+) -> Array:
+    counts = cache._pending
+    # The operators report a wrong layer to `checkify`.
+    ok = jnp.bool_(True) if layer is None else (layer >= 0) & (layer < cache.layers)
+    for name, shape in shapes:
+        room = shape[-1]
+        needed = counts if len(shape) == 2 else sharded_like(_offsets(cache, room)[1:], counts)
+        message = f"{name} has room for {room} rows, but extend announced more"
+        ok &= requirements.require((counts == 0) | (needed <= room), message, counts=cache._requested)
+    return (counts > 0) & ~ok
+
+
+def find_failed_rows(cache: CacheState, layer: Any, q: ArrayLike, tree_mask: ArrayLike | None) -> Array:
+    """The rows of `q` whose sequence has failed or is unserved: `[B]` if they are padded, or `[tokens]`."""
+    unserved = find_unserved(cache, layer, {"q": q}, tree_mask)
+    return _rows_of_failed(cache, unserved, _shape_of_rows(cache, "q", q))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _rows_of_failed(cache: CacheState, unserved: Array, shape: tuple[int, ...]) -> Array:
+    with mesh_of(cache):
+        failed = cache.failed | unserved
+        if len(shape) == 2:
+            return failed
+        offsets = _offsets(cache, shape[0])
+        sequence, _, is_owned = find_runs(offsets[:-1], jnp.diff(offsets), shape[0])
+        return is_owned & gathered(failed)[sequence]
 
 
 def within_step(
@@ -83,17 +126,16 @@ def _depths(cache: CacheState, tree_mask: Any, shape: tuple[int, ...]) -> Array:
     return depths_of(mask, cache._granted)
 
 
-def drop_tokens_without_rows(cache: Cache, written: dict[str, ArrayLike]) -> Cache:
-    """Takes the step's tokens for which the `written` arrays have no rows off the lengths."""
-    if is_concrete(cache._granted):  # Then `describe` has found enough.
-        return cache
-    granted = cache._granted
-    for name, rows in written.items():
-        shape = checks.as_array(name, rows).shape
-        room: Array | int = shape[1]
-        if len(shape) == 3:
-            room = sharded_like(jnp.maximum(shape[0] - starts_of(gathered(cache._requested)), 0), granted)
-        granted = checked(granted, granted <= room, f"{name} has fewer rows than extend announced")
-        granted = jnp.minimum(granted, room)
-    dropped = cache._granted - granted
-    return dataclasses.replace(shorten(cache, dropped > 0, cache.lengths - dropped), _granted=granted)
+def _shape_of_rows(cache: CacheState, name: str, rows: ArrayLike) -> tuple[int, ...]:
+    """`(B, T)`, or `(tokens,)` if the rows are packed."""
+    shape = checks.as_array(name, rows).shape
+    if len(shape) != 3 and (len(shape) != 4 or shape[0] != cache.sequences):
+        expected = f"[{cache.sequences}, T, heads, D], or packed [tokens, heads, D]"
+        raise ValueError(f"{name} has shape {shape}; expected {expected}")
+    return shape[:-2]
+
+
+def _offsets(cache: CacheState, tokens: int) -> Array:
+    """`[B + 1]`: where each sequence's packed rows start, and their end, exact as far as `tokens`."""
+    # A count that was refused may be of any size, and their sum must not wrap around.
+    return jnp.pad(jnp.cumsum(jnp.minimum(gathered(cache._requested), tokens + 1)), (1, 0))
