@@ -108,7 +108,8 @@ def lightning_indexer(args: IndexerArgs) -> tuple[Array, Array]:
     pages = args.k.read_layer(args.layer)
     k, stored = paged_cache.paged_cache_load(pages, args.page_table, args.end.max(1), args.capacity)
     visible = stored[:, None] & _in_range(args.start, args.end, args.capacity)
-    return indexer.lightning_indexer(args.q, k[:, :, 0], args.weights, visible, args.k_scale, *args.selection)
+    k_scale = args.scales_by_position()
+    return indexer.lightning_indexer(args.q, k[:, :, 0], args.weights, visible, k_scale, *args.selection)
 
 
 def lightning_indexer_grad(args: IndexerGradArgs) -> tuple[Array, Array, Array]:

@@ -6,6 +6,7 @@ from jax import Array
 
 from jaxops._core.args.indexer import IndexerArgs, IndexerSpec
 from jaxops._core.args.top_k import TopKArgs, TopKSpec
+from jaxops._core.pool import Pool, as_pool
 from jaxops._core.target import Support, Target
 from jaxops._cpu import library
 
@@ -26,7 +27,7 @@ def top_k_support(spec: TopKSpec, target: Target) -> Support:
 
 
 def paged_lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
-    k_scale = jnp.zeros(0, jnp.float32) if args.k_scale is None else args.k_scale
+    k_scale = _float32_scales(args)
     scores, indices = library.call(
         "jaxops_indexer",
         _results(*args.start.shape, args.selection.k),
@@ -37,6 +38,14 @@ def paged_lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, A
         most_lanes=library.most_lanes(target),
     )
     return scores, indices
+
+
+def _float32_scales(args: IndexerArgs) -> Array:
+    """A pool's data, which is empty for no scales. Of another type, only this layer is converted."""
+    if args.k_scale is None:
+        return jnp.zeros((0,) * 5, jnp.float32)
+    pool = args.k_scale if isinstance(args.k_scale, Pool) else as_pool(args.k_scale[:, :, None, :, None])
+    return pool.data if pool.dtype == jnp.float32 else pool.read_layer(args.layer).astype(jnp.float32)[None]
 
 
 def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:

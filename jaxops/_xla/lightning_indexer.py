@@ -17,6 +17,7 @@ from jaxops._core.args.indexer import IndexerArgs, tile_range
 from jaxops._core.args.top_k import Selection
 from jaxops._core.chunks import chunk_shape
 from jaxops._core.config import config_for, setting
+from jaxops._core.pool import Pages, Pool
 from jaxops._core.ranks import HIDDEN, rank, unrank
 from jaxops._core.sizes import ceil_div, round_up
 from jaxops._core.target import Target
@@ -61,9 +62,7 @@ def _index_chunk(
     first, stop = tile_range(part.start, part.end, keys)
     q = as_operand(part.q, target)
 
-    def score(
-        block: Array, first: Array, table: Array, q: Array, weights: Array, scale: Array | None
-    ) -> Array:
+    def score(block: Array, first: Array, table: Array, q: Array, weights: Array) -> Array:
         position = (first + block) * keys + jnp.arange(pieces, dtype=jnp.int32) * piece
         entry, slot = jnp.divmod(position, page_size)
         page = table.at[entry].get(mode="clip")
@@ -71,13 +70,14 @@ def _index_chunk(
         if page_size % piece:  # The last piece was moved back to fit.
             k = jnp.roll(k, jnp.minimum(page_size - piece - slot[0], 0), 0)
         scores = (jnp.maximum(product("thd,sd->ths", q, k, target), 0) * weights[..., None]).sum(1)
-        if scale is not None:
-            scores *= scale.at[position[0] + jnp.arange(keys, dtype=jnp.int32)].get(mode="clip")[None]
+        if part.k_scale is not None:
+            slots = slot[:, None] + jnp.arange(piece, dtype=jnp.int32)[None]
+            scores *= _gather_scales(part.k_scale, part.layer, page[:, None], slots).reshape(1, keys)
         exists = jnp.repeat((page >= 0) & (page < part.k.pages), piece)
         return jnp.where(exists[None], rank(scores), HIDDEN)
 
     def score_block(block: Array, ranks: Array) -> Array:
-        operands = (first, part.page_table, q, part.weights.astype(jnp.float32), part.k_scale)
+        operands = (first, part.page_table, q, part.weights.astype(jnp.float32))
         scored = _each(functools.partial(score, block), *operands)
         return lax.dynamic_update_slice_in_dim(ranks, scored, block * keys, 2, allow_negative_indices=False)
 
@@ -98,6 +98,14 @@ def _index_chunk(
     best = lax.switch(choice, [functools.partial(select_within, width) for width in widths])
     best, indices = (x.reshape(sequences, queries, -1) for x in best)
     return jnp.where(indices >= 0, unrank(best), -jnp.inf), jnp.where(indices >= 0, indices + origin, -1)
+
+
+def _gather_scales(k_scale: Pages, layer: Array, page: Array, slot: Array) -> Array:
+    if isinstance(k_scale, Pool):
+        scales = k_scale.layout.decode(k_scale.data.at[layer, page, 0, slot].get(mode="clip"))
+    else:
+        scales = k_scale.at[layer, page, slot].get(mode="clip")
+    return scales.astype(jnp.float32)
 
 
 def _each(fn: Callable[..., Array], *operands: Any) -> Array:

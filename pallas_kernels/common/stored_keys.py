@@ -59,9 +59,9 @@ def tile_ranges(args: IndexerArgs, block_q: int, block_kv: int) -> Array:
 
 def scales(args: IndexerArgs, width: int) -> Array | None:
     """Returns `k_scale` indexed by stored row, as `[B, width]`."""
-    if args.k_scale is None:
+    if (k_scale := args.scales_by_position()) is None:
         return None
-    pages = pad_to(args.k_scale.reshape(*args.page_table.shape, -1), {2: _stored_size(args)})
+    pages = pad_to(k_scale.reshape(*args.page_table.shape, -1), {2: _stored_size(args)})
     return pad_to(pages.reshape(len(pages), -1), {1: width})
 
 

@@ -83,6 +83,23 @@ def test_select_applies_each_tokens_scale_and_the_layers_window(packed):
         np.testing.assert_allclose(picked, want, rtol=2e-2)
 
 
+@pytest.mark.has_cpu_kernel
+@pytest.mark.parametrize("implementation", [pytest.param("cpu", marks=pytest.mark.cpu), thorough_case("xla")])
+def test_scales_add_no_scratch_that_grows_with_max_len(implementation):
+    def scratch(max_len):
+        sizes = {"sequences": 32, "max_len": max_len, "page_size": 64}
+        cache = jax.eval_shape(lambda: PAGED(**sizes).with_pool("index", heads=1, head_dim=8, scaled=True))
+        q = np.ones((32, 1, 2, 8), F32)
+        select = jax.jit(lambda x: x.select("index", 1, q, q[..., 0], top_k=4, implementation=implementation))
+        return select.lower(cache).compile().memory_analysis().temp_size_in_bytes
+
+    if jax.default_backend() != "cpu":
+        pytest.skip("an accelerator scores many sequences at once")
+    # `xla` holds the scores of one sequence at a time. The scales of all would be 32 times as many.
+    one_row = 4 * (163840 - 16384)
+    assert scratch(163840) - scratch(16384) <= (2 * one_row if implementation == "xla" else 0)
+
+
 ROWS = np.zeros((2, 1, 1, 12), F32)
 
 

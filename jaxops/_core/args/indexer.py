@@ -10,7 +10,7 @@ from jax import Array
 from jaxops._core.args.record import Record, ResultAxes, axes, static
 from jaxops._core.args.top_k import Selection
 from jaxops._core.chunks import Chunk, map_chunks
-from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.pool import PageLayout, Pages, Pool
 
 
 class IndexerSpec(NamedTuple):
@@ -40,8 +40,8 @@ class IndexerArgs(Record):
     page_table: Array = axes("B*")
     """Pages may be missing."""
     layer: Array = axes("")
-    k_scale: Array | None = axes("B*")
-    """float32 `[B, capacity]`."""
+    k_scale: Pages | None = axes("lp")
+    """A factor for each key of `k`: a pool with one head of size 1, or `[layers, pages, page_size]`."""
     selection: Selection = static()
 
     @property
@@ -55,13 +55,23 @@ class IndexerArgs(Record):
     def capacity(self) -> int:
         return self.page_table.shape[1] * self.k.layout.page_size
 
+    def scales_by_position(self) -> Array | None:
+        """`k_scale` as float32 `[B, capacity]`, for an implementation whose scores are as wide."""
+        if self.k_scale is None:
+            return None
+        if isinstance(self.k_scale, Pool):
+            stored = self.k_scale.data.at[self.layer, self.page_table].get(mode="clip")
+            pages = self.k_scale.layout.decode_pages(stored)
+        else:  # A TPU copies an array of short rows to gather from it, so it gets only one layer.
+            pages = self.k_scale[self.layer].at[self.page_table].get(mode="clip")
+        return pages.astype(jnp.float32).reshape(len(self.page_table), self.capacity)
+
     def part(self, chunk: Chunk) -> Self:
         return self.replace(
             q=chunk.queries_of(self.q),
             weights=chunk.queries_of(self.weights),
             start=chunk.queries_of(self.start),
             end=chunk.queries_of(self.end),
-            k_scale=None if self.k_scale is None else chunk.sequences_of(self.k_scale),
             page_table=chunk.sequences_of(self.page_table),
         )
 
@@ -90,7 +100,8 @@ class UnpagedIndexerArgs(Record):
         pool = Pool(self.k[None, :, None], PageLayout.plain(self.k.dtype, *self.k.shape[1:]), own_pages=True)
         own_page = jnp.arange(len(self.k), dtype=jnp.int32)[:, None]
         queries = self.q, self.weights, self.start, self.end
-        return IndexerArgs(*queries, pool, own_page, jnp.int32(0), self.k_scale, self.selection)
+        scales = None if self.k_scale is None else self.k_scale[None]
+        return IndexerArgs(*queries, pool, own_page, jnp.int32(0), scales, self.selection)
 
 
 class IndexerGradSpec(NamedTuple):

@@ -107,13 +107,14 @@ ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuf
 }
 
 ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table,
-                    S32 start, S32 end, F32 k_scale, ffi::Result<F32> scores, ffi::Result<S32> indices,
-                    Layout layout, bool sorted, int64_t most_lanes) {
+                    S32 start, S32 end, ffi::AnyBuffer k_scale, ffi::Result<F32> scores,
+                    ffi::Result<S32> indices, Layout layout, bool sorted, int64_t most_lanes) {
   auto shape = q.dimensions();
+  int32_t scale_layer = k_scale.dimensions()[0] > 1 ? *layer.typed_data() : 0;  // It may come alone.
   return run(pool, Indexer{
-      {k, layout, *layer.typed_data()},
+      {k, layout, *layer.typed_data()}, {k_scale, {kFloat32, layout.page_size, 1, 1}, scale_layer},
       q.typed_data(), weights.typed_data(), table.typed_data(), start.typed_data(), end.typed_data(),
-      data_or_null(k_scale), shape[0], shape[1], shape[2], table.dimensions()[1],
+      shape[0], shape[1], shape[2], table.dimensions()[1],
       {indices->dimensions().back(), sorted, scores->typed_data(), indices->typed_data()},
       widest_loops(most_lanes).score});
 }
@@ -140,8 +141,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_indexer, indexer,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-        .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>()
-        .Ret<F32>().Ret<S32>().Attr<Layout>("layout").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
+        .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
+        .Arg<ffi::AnyBuffer>().Ret<F32>().Ret<S32>()
+        .Attr<Layout>("layout").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_top_k, top_k,

@@ -90,9 +90,9 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
 
   Ranks ranks(range.size(), kHidden);
   const int32_t* table = job.table + sequence * job.table_width;
-  TileStream stream{job.k, job.k, table, nullptr, 0, range.end, range.start, range.end};
-  const float* k_scale =
-      job.k_scale ? job.k_scale + sequence * job.table_width * job.k.layout.page_size : nullptr;
+  bool scaled = job.k_scale.count > 0;  // The stream then finds a key's scale as it would its value.
+  const Pages& scales = scaled ? job.k_scale : job.k;
+  TileStream stream{job.k, scales, table, nullptr, 0, range.end, range.start, range.end};
   Reader reader(job.k.layout, job.heads);
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
@@ -111,7 +111,7 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
     for (int key = 0; key < tile->count; key++) {
       float sum = 0;
       for (int row = 0; row < kRows; row++) sum += sums[key * kRows + row];
-      ranks[tile->position[key] - range.start] = rank(k_scale ? sum * k_scale[tile->position[key]] : sum);
+      ranks[tile->position[key] - range.start] = rank(scaled ? sum * *(const float*)tile->values[key] : sum);
     }
   }
   return ranks;

@@ -105,11 +105,11 @@ struct Indexer {
   using Part = Ranks;
 
   Pages k;
+  Pages k_scale;               // One float32 for each key, or no pages.
   const float* q;              // [B, T, H, D]
   const float* weights;        // [B, T, H]
   const int32_t* table;        // [B, table_width]
   const int32_t *start, *end;  // [B, T]: the positions that a query sees.
-  const float* k_scale;        // [B, capacity], or null.
   int64_t batch, num_queries, heads, table_width;
   Selection selection;
   Part (*score)(const Indexer&, int64_t query, Range);

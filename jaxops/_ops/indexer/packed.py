@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxops._core.args.indexer import IndexerArgs
 from jaxops._core.args.top_k import Selection
-from jaxops._core.pool import Pool
+from jaxops._core.pool import Pages, Pool
 from jaxops._core.sizes import ceil_div
 from jaxops._ops.indexer.lightning import ForwardPlan
 from jaxops._ops.masks import visible_keys
@@ -30,7 +30,7 @@ def select_keys(
     causal: bool,
     q: Array,
     weights: Array,
-    keys: tuple[Pool, Array, Array, Array | None],
+    keys: tuple[Pool, Array, Array, Pages | None],
     lengths: Array,
     rows: tuple[Array, Array],
     key_range: tuple[Array, Array] | None,
@@ -49,7 +49,7 @@ def select_keys(
         k_pages="lb*s" if k.own_pages else "lp*s",
         page_table="**",
         layer="",
-        k_scale="**",
+        k_scale="lp",
         lengths="*",
         q_offsets="*",
         q_lengths="*",
@@ -70,7 +70,7 @@ def _select_in_chunks(
     k: Pool,
     page_table: Array,
     layer: Array,
-    k_scale: Array | None,
+    k_scale: Pages | None,
     lengths: Array,
     starts: Array,
     counts: Array,
@@ -90,7 +90,7 @@ def _select_in_chunks(
         k,
         k.local_table(page_table)[chunks.sequence],
         layer,
-        None if k_scale is None else k_scale[chunks.sequence],
+        k_scale,
         selection,
     )
     place, live = chunks.places(len(q))

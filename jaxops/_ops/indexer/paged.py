@@ -1,6 +1,5 @@
 """`paged_lightning_indexer`: the lightning indexer over a paged cache of its keys."""
 
-import functools
 import math
 from typing import Any
 
@@ -123,36 +122,22 @@ def _index(
     layer, exists = checks.clamp_layer(layer, k.shape[0])
     lengths = checks.clamp_counts("lengths", lengths, len(page_table), page_table.shape[1] * page_size)
     lengths = jnp.where(exists, lengths, 0)
+    weights, scale = _place_scale(weights, k_scale)
     if q_offsets is not None:
         rows = checks.clamp_offsets("q_offsets", q_offsets, len(q))
         page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
-        keys = (k, page_table, layer, _scales(plan, k, k_scale, page_table, layer))
+        keys = (k, page_table, layer, scale)
         return packed.select_keys(plan, selection, causal, q, weights, keys, lengths, rows, key_range)
     q_lengths = clamp_lengths("q_lengths", q_lengths, q)
     page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
     start, end = visible_keys(q.shape[1], q_lengths, lengths, causal, key_range)
-    scale = _scales(plan, k, k_scale, page_table, layer)
     return select_keys(plan, IndexerArgs(q, weights, start, end, k, page_table, layer, scale, selection))
 
 
-def _scales(
-    plan: ForwardPlan, k: Pool, k_scale: Pages | None, page_table: Array, layer: Array
-) -> Array | None:
-    if k_scale is None or not k.pages:
-        return None
-    if plan.target.platform == "tpu" and isinstance(k_scale, Array) and k_scale.ndim == 3:
-        k_scale = k_scale[layer]  # XLA copies an array of short rows to gather from it, so give it the least.
-    gather = functools.partial(_scale_by_position, k.layout.page_size)
-    by_position = plan.as_reference.per_shard(gather, "B", k_scale="***", page_table="B*", layer="")
-    return by_position(k_scale, page_table, layer)
-
-
-def _scale_by_position(page_size: int, k_scale: Pages, page_table: Array, layer: Array) -> Array:
-    """`[B, capacity]`. It is 4 bytes a key, so gathering it ahead costs little beside reading the keys."""
-    if isinstance(k_scale, Pool):
-        pages = k_scale.layout.decode_pages(k_scale.data.at[layer, page_table].get(mode="clip"))
-    elif k_scale.ndim:
-        pages = k_scale.at[(layer, page_table) if k_scale.ndim == 3 else page_table].get(mode="clip")
-    else:
-        pages = jnp.broadcast_to(k_scale, (*page_table.shape, page_size))
-    return pages.astype(jnp.float32).reshape(len(page_table), page_table.shape[1] * page_size)
+def _place_scale(weights: Array, k_scale: Pages | None) -> tuple[Array, Pages | None]:
+    """A scalar goes into the weights. Other scales stay in their pages, and are read beside the keys."""
+    if k_scale is None or isinstance(k_scale, Pool):
+        return weights, k_scale
+    if k_scale.ndim == 0:
+        return weights.astype(jnp.float32) * k_scale.astype(jnp.float32), None
+    return weights, k_scale if k_scale.ndim == 3 else k_scale[None]
