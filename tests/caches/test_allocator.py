@@ -1,9 +1,14 @@
-"""Drives the cache pytrees against lists of tokens, and their tables against `page_model`."""
+"""Drives the cache pytrees against lists of tokens, and their tables against `page_model`.
+
+Each call is made eagerly and under `jit`, with bad arguments too. The two must give the same cache, or the
+first must raise and the second fail the sequences that the model names.
+"""
 
 import collections
 import functools
 import itertools
 
+import chex
 import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
@@ -33,9 +38,16 @@ SIZES = {
     "head_dim": 1,
     "dtype": "float32",
 }
-SEQUENCE = st.integers(0, SEQUENCES - 1)
-ID = st.integers(-1, SEQUENCES - 1)
-PREFIX = st.integers(0, PREFIXES - 1)
+
+
+def mostly(good, bad):
+    return st.sampled_from([*good] * 4 + bad)
+
+
+SEQUENCE = mostly(range(SEQUENCES), [SEQUENCES])
+ID = mostly(range(-1, SEQUENCES), [-2, SEQUENCES])
+PREFIX = mostly(range(PREFIXES), [-1, PREFIXES])
+LAYER = mostly(LAYERS, [-1, len(LAYERS)])
 UNWRITTEN = (0,) * len(LAYERS)
 
 
@@ -44,20 +56,26 @@ def each(strategy):
 
 
 COUNTS = each(st.integers(0, ROWS)) | each(st.integers(0, 1)) | each(st.sampled_from([0, 3, ROWS]))
+COUNTS |= each(mostly([0, 1, 2], [-1, ROWS + 1, 2**31 - 1]))
 CHOSEN = each(st.sampled_from([(0, 2, 3), (1, 2, 4, 6), (0,), (1,), (0, 1, 2, 5), ()]))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def write(cache, layer, rows):
     cache = cache.write(layer, rows, -rows)
     return cache.write_pool("extra", layer, rows) if has_pool(cache) else cache
 
 
+def take_snapshot(cache, sequence):
+    return cache, cache.snapshot(sequence, max_len=MAX_LEN)
+
+
+@functools.cache
 def jitted(method):
-    return jax.jit(lambda cache, *arguments: getattr(cache, method)(*arguments), donate_argnums=0)
+    return jax.jit(method, donate_argnums=0)
 
 
-extend, rewind, load_prefix = map(jitted, ("extend", "rewind", "load_prefix"))
+def is_wrong(index, count):
+    return not -1 <= index < count
 
 
 @jax.jit
@@ -92,12 +110,32 @@ class Contiguous(RuleBasedStateMachine):
         super().__init__()
         self.cache, self.tables = self.create()
         self.tokens = [[] for _ in range(SEQUENCES + PREFIXES)]
+        self.failed = set()
         self.next_token = 1
         self.announced, self.pending = [0] * SEQUENCES, [0] * SEQUENCES
         self.saved = None
 
     def create(self):
         return jaxops.KVCache.create(**SIZES), []
+
+    def call(self, method, *arguments, raises=False):
+        """Makes the call both ways, and goes on with the cache of the jitted one, which was donated."""
+        method = getattr(type(self.cache), method) if isinstance(method, str) else method
+        arguments = [np.int32(x) if isinstance(x, int | list) else x for x in arguments]
+        if raises:
+            self.seen["raises", method.__name__] += 1
+            with pytest.raises(ValueError):  # `test_failures.py` has the messages.
+                method(self.cache, *arguments)
+        else:
+            eager = jax.tree.map(np.array, method(self.cache, *arguments))
+        result = jitted(method)(self.cache, *arguments)
+        self.cache, others = result if isinstance(result, tuple) else (result, None)
+        if not raises and method.__name__ == "extend":  # An eager one clears more rows, ahead of time.
+            shown = [(x.lengths, x.failed, admitted) for x, admitted in (result, eager)]
+            chex.assert_trees_all_equal(*shown)
+        elif not raises:
+            chex.assert_trees_all_equal(result, eager)
+        return others
 
     def new_keys(self, *shape):
         keys = self.next_token + np.arange(np.prod(shape), dtype=np.float32).reshape(*shape, 1, 1)
@@ -113,22 +151,36 @@ class Contiguous(RuleBasedStateMachine):
         for table in self.tables:
             table.cut(b, length)
 
+    def clear(self, b):
+        self.shorten(b, 0)
+        self.failed.discard(b)
+        self.end_step({b})
+
+    def fail(self, rows):
+        for b in rows:
+            self.clear(b)
+            self.failed.add(b)
+
     def take(self, sources):
+        self.seen["a mark is passed on"] += not self.failed.isdisjoint(sources.values())
+        self.failed = {b for b in range(len(self.tokens)) if sources.get(b, b) in self.failed}
         self.tokens = [self.tokens[sources.get(b, b)] for b in range(len(self.tokens))]
         for table in self.tables:
             table.take(sources)
         self.end_step({*sources, *sources.values()})
 
-    def store(self, b, layer, keys):
-        """Sequence `b` gets `keys` for its pending tokens, and loses those for which there are none."""
-        first, keys = len(self.tokens[b]) - self.pending[b], keys.ravel().tolist()[: self.pending[b]]
-        self.seen["too few rows"] += len(keys) < self.pending[b]
-        new = [
-            (*old[:layer], key, *old[layer + 1 :])
-            for old, key in zip(self.tokens[b][first:], keys, strict=False)
-        ]
-        self.tokens[b], self.pending[b] = self.tokens[b][:first] + new, len(new)
-        self.shorten(b, first + len(new))
+    def store(self, layer, keys, keys_of_each):
+        """Each sequence gets its keys for its pending tokens, or fails if it has too few."""
+        exists = layer in LAYERS
+        room = [len(x) * exists for x in keys_of_each]
+        wrong = [b for b in range(SEQUENCES) if room[b] < self.pending[b]]
+        self.call(write, layer, keys, raises=bool(wrong) or not exists)
+        self.fail(wrong)
+        for b, own in enumerate(keys_of_each):
+            first = len(self.tokens[b]) - self.pending[b]
+            pairs = zip(self.tokens[b][first:], own.ravel().tolist(), strict=False)
+            new = [(*old[:layer], key, *old[layer + 1 :]) for old, key in pairs]
+            self.tokens[b] = self.tokens[b][:first] + new
 
     def end_step(self, sequences):
         self.pending = [0 if b in sequences else count for b, count in enumerate(self.pending)]
@@ -152,81 +204,113 @@ class Contiguous(RuleBasedStateMachine):
 
     @rule(counts=COUNTS, eagerly=st.booleans())
     def extend(self, counts, eagerly):
+        wrong = [b for b, count in enumerate(counts) if count < 0]
+        self.fail(wrong)
         lengths = [len(x) for x in self.tokens]
-        fits = [length + count <= MAX_LEN for length, count in zip(lengths, counts, strict=False)]
-        want = page_model.extend(self.tables, lengths, counts, fits, self.seen)
-        self.cache, admitted = (type(self.cache).extend if eagerly else extend)(self.cache, np.int32(counts))
+        fits = [b not in self.failed and lengths[b] + counts[b] <= MAX_LEN for b in range(SEQUENCES)]
+        announced = [max(count, 0) for count in counts]
+        want = page_model.extend(self.tables, lengths, announced, fits, self.seen)
+        if eagerly and not wrong:
+            self.cache, admitted = self.cache.extend(counts)
+        else:
+            admitted = self.call("extend", counts, raises=bool(wrong))
         assert admitted.tolist() == want
-        self.announced, self.pending = counts, (np.array(counts) * want).tolist()
+        self.announced, self.pending = announced, (np.array(announced) * want).tolist()
         for b, count in enumerate(self.pending):
             self.tokens[b] = self.tokens[b] + [UNWRITTEN] * count
             assert self.rewindable(b) >= count
 
-    @rule(layer=st.sampled_from(LAYERS))
+    @rule(layer=LAYER)
     def write(self, layer):
         keys = self.new_keys(SEQUENCES, ROWS)
-        self.cache = write(self.cache, layer, keys)
-        for b in range(SEQUENCES):
-            self.store(b, layer, keys[b])
+        self.store(layer, keys, keys)
 
-    @rule(layer=st.sampled_from(LAYERS))
+    @rule(layer=LAYER)
     def write_packed(self, layer):
         keys = self.new_keys(ROWS)
-        self.cache = write(self.cache, layer, keys)
-        for b, end in enumerate(np.cumsum(self.announced)):
-            self.store(b, layer, keys[end - self.announced[b] : end])
+        self.store(layer, keys, np.split(keys, np.cumsum(self.announced))[:SEQUENCES])
 
-    @rule(chosen=CHOSEN)
-    def keep(self, chosen):
-        kept = [
-            sorted(x for x in rows if x < count) for rows, count in zip(chosen, self.pending, strict=True)
-        ]
-        self.cache = self.cache.keep(np.int32([rows + [-1] * (4 - len(rows)) for rows in kept]))
-        for b, rows in enumerate(kept):
+    @rule(chosen=CHOSEN, careless=ID)
+    def keep(self, chosen, careless=-1):
+        """The `careless` sequence does not leave out the rows that its step lacks."""
+        kept = [[x for x in rows if x < self.pending[b] or b == careless] for b, rows in enumerate(chosen)]
+        wrong = [b for b, rows in enumerate(kept) if 0 < self.pending[b] <= max(rows, default=0)]
+        self.call("keep", [rows + [-1] * (4 - len(rows)) for rows in kept], raises=bool(wrong))
+        self.fail(wrong)
+        for b in np.flatnonzero(self.pending):
             first = len(self.tokens[b]) - self.pending[b]
-            self.seen["kept rows move"] += rows != list(range(len(rows)))
-            self.tokens[b] = self.tokens[b][:first] + [self.tokens[b][first + row] for row in rows]
-            self.shorten(b, first + len(rows))
+            self.seen["kept rows move"] += kept[b] != list(range(len(kept[b])))
+            self.tokens[b] = self.tokens[b][:first] + [self.tokens[b][first + row] for row in kept[b]]
+            self.shorten(b, first + len(kept[b]))
         self.end_step(range(SEQUENCES))
 
-    @rule(source=ID, into=ID)
-    def fork(self, source, into):
-        self.cache = self.cache.fork(source, into)
-        self.take({into: source} if min(source, into) >= 0 and source != into else {})
+    def copy(self, pairs):
+        """Follows `(source, target)` pairs. A target fails unless it has one source, which exists."""
+        sources = {b: {source for source, into in pairs if into == b} for b in range(SEQUENCES)}
+        wrong = [b for b, x in sources.items() if len(x) > 1 or not x <= set(range(SEQUENCES))]
+        self.take({b: min(x) for b, x in sources.items() if x - {b} and b not in wrong})
+        self.fail(wrong)
+        return bool(wrong) or any(is_wrong(into, SEQUENCES) for _, into in pairs)
+
+    @rule(first=st.tuples(ID, ID), second=st.just((-1, -1)) | st.tuples(ID, ID))
+    def fork(self, first, second=(-1, -1)):
+        raises = self.copy([pair for pair in (first, second) if -1 not in pair])
+        self.call("fork", *np.int32([first, second]).T, raises=raises)
 
     @rule(sources=each(ID))
     def reorder(self, sources):
-        self.cache = self.cache.reorder(sources)
-        self.take({b: source for b, source in enumerate(sources) if source not in (-1, b)})
+        raises = self.copy([(source, b) for b, source in enumerate(sources) if source != -1])
+        self.call("reorder", sources, raises=raises)
 
-    @rule(counts=each(st.integers(0, 5)))
-    def rewind(self, counts):
-        self.cache = rewind(self.cache, np.int32(counts))
-        allowed = [min(count, self.rewindable(b)) for b, count in enumerate(counts)]
-        for b, count in enumerate(allowed):
-            self.seen["a window stops a rewind"] += count < min(counts[b], len(self.tokens[b]))
-            self.shorten(b, len(self.tokens[b]) - count)
-        self.end_step(set(np.flatnonzero(allowed)))
+    @rule(counts=each(mostly(range(6), [-1])), careless=ID)
+    def rewind(self, counts, careless):
+        """The `careless` sequence does not keep within `rewindable`."""
+        counts = [x if b == careless else min(max(x, 0), self.rewindable(b)) for b, x in enumerate(counts)]
+        most = [np.inf if b in self.failed else self.rewindable(b) for b in range(SEQUENCES)]
+        wrong = [b for b, count in enumerate(counts) if not 0 <= count <= most[b]]
+        self.seen["a window stops a rewind"] += any(0 < counts[b] <= len(self.tokens[b]) for b in wrong)
+        self.call("rewind", counts, raises=bool(wrong))
+        self.fail(wrong)
+        for b in set(np.flatnonzero(counts)) - self.failed:
+            self.shorten(b, len(self.tokens[b]) - counts[b])
+            self.end_step({b})
 
-    @rule(index=ID, as_mask=st.booleans())
-    def free(self, index, as_mask):
-        self.cache = self.cache.free(np.arange(SEQUENCES) == index if as_mask else index)
-        if index >= 0:
-            self.shorten(index, 0)
-            self.end_step({index})
+    @rule(index=ID, others=st.just((-1, -1)) | st.tuples(ID, ID))
+    def free(self, index, others=(-1, -1)):
+        indices = [index, *others]
+        named = [b for b in indices if b in range(SEQUENCES)]
+        repeats = len(set(named)) < len(named)
+        self.call("free", indices, raises=repeats or any(is_wrong(b, SEQUENCES) for b in indices))
+        for b in named:
+            self.clear(b)
+        self.fail(named if repeats else [])
+
+    @rule(index=ID)
+    def free_by_mask(self, index):
+        """Frees those that have failed too."""
+        mask = np.array([b == index or b in self.failed for b in range(SEQUENCES)])
+        self.call("free", mask)
+        for b in np.flatnonzero(mask):
+            self.clear(b)
 
     @rule(source=SEQUENCE, into=SEQUENCE, is_new=st.booleans())
     def restore(self, source, into, is_new):
         if is_new or not self.saved:
-            self.saved = self.cache.snapshot(source), self.tokens[source], self.rewindable(source)
+            is_good = source < SEQUENCES and source not in self.failed
+            snapshot = jax.tree.map(np.array, self.call(take_snapshot, source, raises=not is_good))
+            self.saved = snapshot, self.tokens[source] if is_good else None, self.rewindable(source)
         snapshot, tokens, rewindable = self.saved
-        self.cache, admitted = self.cache.restore(into, snapshot)
+        raises = tokens is None or into == SEQUENCES
+        admitted = self.call("restore", into, snapshot, raises=raises)
+        if raises:
+            assert not admitted
+            return
         tables = page_model.changed(self.tables, lambda table: table.renew(into, len(tokens), rewindable))
         assert admitted == (not page_model.short_of_pages(tables))
         self.seen["restore", bool(admitted)] += 1
         if admitted:
+            self.clear(into)
             self.tables, self.tokens[into] = tables, tokens
-            self.end_step({into})
 
     @invariant()
     def check(self):
@@ -237,6 +321,7 @@ class Contiguous(RuleBasedStateMachine):
     def each_sequence_sees_its_own_tokens_and_no_others(self):
         lengths = [len(x) for x in self.tokens[:SEQUENCES]]
         assert self.cache.lengths.tolist() == lengths
+        assert self.cache.failed.tolist() == [b in self.failed for b in range(SEQUENCES)]
         assert self.cache.rewindable.tolist() == [self.rewindable(b) for b in range(SEQUENCES)]
         found = jax.device_get(look(self.cache))
         for (layer, window), b in itertools.product(enumerate(self.windows), range(SEQUENCES)):
@@ -244,11 +329,14 @@ class Contiguous(RuleBasedStateMachine):
             held = tokens * (np.arange(MAX_LEN) >= (self.tables[-1].start[b] if window else 0))
             want = {"keys": held, "values": held, "extra": tokens}
             want |= {"mean": np.zeros(ROWS), "mean by index": np.zeros(ROWS)}
-            for row, position in enumerate(range(lengths[b] - self.pending[b], lengths[b])):
+            for row, position in enumerate(range(lengths[b] - self.pending[b], lengths[b])[:ROWS]):
                 first = max(position + 1 - (window or MAX_LEN), 0)
                 want["mean"][row] = tokens[first : position + 1].mean()
                 want["mean by index"][row] = tokens[first : lengths[b]].mean()
             for name, got in found.items():
+                if "mean" in name and (b in self.failed or self.pending[b] > ROWS):
+                    assert np.isnan(got[layer, b]).all()
+                    continue
                 error = np.abs(got[layer, b] - want[name])
                 assert (error <= 1e-5 * want[name] * ("mean" in name)).all(), (name, layer, b, got, want)
 
@@ -268,18 +356,34 @@ class Paged(Contiguous):
 
     @rule(prefix=PREFIX, sequence=SEQUENCE)
     def save_prefix(self, prefix, sequence):
-        self.cache = self.cache.save_prefix(prefix, sequence)
-        self.take({SEQUENCES + prefix: sequence})
+        self.call("save_prefix", prefix, sequence, raises=prefix == PREFIXES or sequence == SEQUENCES)
+        if prefix in range(PREFIXES) and sequence == SEQUENCES:
+            self.fail([SEQUENCES + prefix])
+        elif prefix in range(PREFIXES):
+            self.take({SEQUENCES + prefix: sequence})
 
     @rule(sequence=SEQUENCE, prefix=PREFIX, less=st.integers(-1, 4))
     def load_prefix(self, sequence, prefix, less):
-        whole = len(self.tokens[SEQUENCES + prefix])
-        self.cache = load_prefix(self.cache, sequence, prefix, whole - less)
-        less = np.clip(less, 0, whole)
-        self.take({sequence: SEQUENCES + prefix})
-        has_gap = less > self.rewindable(sequence)
-        self.seen["a prefix would have a gap" if has_gap else "a prefix is loaded"] += less < whole
-        self.shorten(sequence, 0 if has_gap else whole - less)
+        raises = sequence == SEQUENCES or prefix == PREFIXES
+        whole = len(self.tokens[SEQUENCES + prefix]) if prefix in range(PREFIXES) else 0
+        if sequence < SEQUENCES and prefix == PREFIXES:
+            self.fail([sequence])
+        elif sequence < SEQUENCES and prefix >= 0:
+            self.take({sequence: SEQUENCES + prefix})
+            if sequence not in self.failed:
+                raises = self.cut_prefix(sequence, whole - less)
+        self.call("load_prefix", sequence, prefix, whole - less, raises=raises)
+
+    def cut_prefix(self, sequence, length):
+        """Shortens a sequence that holds a whole prefix, and says whether the eager call raises."""
+        whole = len(self.tokens[sequence])
+        if not 0 <= length <= whole:
+            self.fail([sequence])
+            return True
+        has_gap = 0 < length < whole - self.rewindable(sequence)
+        self.seen["a prefix would have a gap" if has_gap else "a prefix is loaded"] += length > 0
+        self.shorten(sequence, 0 if has_gap else length)
+        return has_gap
 
     @rule(source=SEQUENCE, into=SEQUENCE, prefix=PREFIX, less=st.sampled_from([1, 4, 2, 0]))
     def share(self, source, into, prefix, less):
@@ -288,12 +392,14 @@ class Paged(Contiguous):
 
     @rule(prefix=PREFIX)
     def free_prefix(self, prefix):
-        self.cache = self.cache.free_prefix(prefix)
-        self.shorten(SEQUENCES + prefix, 0)
+        self.call("free_prefix", prefix, raises=prefix == PREFIXES)
+        if prefix in range(PREFIXES):
+            self.clear(SEQUENCES + prefix)
 
     def no_page_is_lost_or_wrongly_shared(self):
-        # The pages of tokens that had no rows go back with the next call that changes a table.
-        cache = self.cache.rewind(0)
+        # The pages of a sequence that failed in a `write` go back with the next call that changes a table.
+        cache = self.cache.rewind(np.zeros(SEQUENCES, np.int32))
+        assert cache.prefix_failed.tolist() == [SEQUENCES + x in self.failed for x in range(PREFIXES)]
         assert cache.prefix_lengths.tolist() == [len(x) for x in self.tokens[SEQUENCES:]]
         for model, (table, ledger), saved in zip(
             self.tables, cache._pagings, cache._prefixes.tables, strict=True
@@ -315,34 +421,60 @@ class Windowed(Paged):
 RARE = [
     ("step", [7, 7, 0, 0]),
     ("step", [0, 0, 7, 0]),  # It needs the stale pages of the two that are idle.
-    ("free", 1, False),
-    ("free", 2, True),
+    ("free", 1),
+    ("free_by_mask", 2),
     ("step", [7, 0, 0, 0]),
     ("step", [1, 0, 0, 0]),
     ("share", 0, 1, 0, 4),  # Further back than a window allows.
-    ("rewind", [5, 0, 0, 0]),
+    ("fork", (0, 1)),
+    ("rewind", [5, 5, 0, 0], 1),
     ("share", 0, 1, 0, 0),
     ("share", 0, 1, 1, 1),
     ("free_prefix", 1),
-    ("free", 1, False),
+    ("free", 1),
     ("draft", [4, 0, 0, 0], [(0, 2, 3), (), (), ()]),
     ("step", [0, 0, 7, 0]),
     ("step", [0, 0, 1, 4]),
     ("restore", 0, 1, True),
-    ("fork", 2, 1),
+    ("fork", (2, 1)),
     ("step", [0, 1, 1, 0]),
     ("extend", [2, 0, 0, 0], False),
+    ("write", 3),
+    ("restore", 0, 1, True),  # A snapshot of a failed sequence.
+    ("share", 0, 1, 0, 0),
+    ("free", 3, (3, 2)),
+    ("free_by_mask", 0),
+    ("extend", [5, 4, -1, 0], False),
+    ("write_packed", 0),
+    ("keep", [(1, 2, 4, 6), (), (), ()], 0),
+    ("reorder", [3, 4, -1, 0]),
+    ("fork", (0, 2), (3, 2)),
+    ("share", 4, 0, 1, 0),
+    ("free_prefix", 2),
+    ("free_prefix", 0),
+    ("free", 0, (1, 2)),
+    ("free", 3),
+    ("step", [7, 7, 4, 0]),
+    ("fork", (2, 3)),
+    ("step", [0, 0, 7, 0]),  # There is no room to copy the shared page.
 ]
-IN_ALL = {"too few rows", "a step goes on", "kept rows move", ("restore", True)}
+IN_ALL = {"a step goes on", "kept rows move", "a mark is passed on", ("restore", True)}
+IN_ALL |= {("raises", x) for x in ("extend", "write", "keep", "fork", "reorder", "rewind", "free")}
+IN_ALL |= {("raises", "take_snapshot"), ("raises", "restore")}
 IN_PAGED = {*itertools.product(("copy", "growth"), (True, False)), ("restore", False)}
 IN_PAGED |= {*IN_ALL, "a prefix is loaded", "out of full pages alone"}
+IN_PAGED |= {("raises", f"{x}_prefix") for x in ("save", "load", "free")}
 IN_WINDOWED = {"out of window pages alone", "idle sequences give pages back"}
 IN_WINDOWED |= {*IN_PAGED, "a window stops a rewind", "a prefix would have a gap"}
 
 
 @pytest.mark.parametrize(
     ("machine", "runs", "expected"),
-    [(Contiguous, 8, IN_ALL), (Paged, 15, IN_PAGED), (Windowed, 25, IN_WINDOWED)],
+    [
+        (Contiguous, 8, IN_ALL),
+        pytest.param(Paged, 15, IN_PAGED, marks=pytest.mark.slow),
+        (Windowed, 25, IN_WINDOWED),
+    ],
     ids=["contiguous", "paged", "windowed"],
 )
 def test_a_cache_follows_the_model_even_out_of_pages(machine, runs, expected):

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxops
@@ -71,21 +70,6 @@ def test_reserved_rows_are_zero_in_every_layout(tree, dtype, platform):
 def test_freeing_one_sequence_leaves_the_others_step_open(tree):
     cache = used(tree).free([0, 1]).extend([4, 4])[0].free(1).write(0, rows(4, 1), rows(4, 1))
     np.testing.assert_array_equal(cache.read(0)[1], [runs((4, 1)), runs((0, 0))])
-
-
-@contiguous_by_default
-def test_tokens_without_rows_do_not_count_and_checkify_reports_them(tree):
-    def step(cache, k):
-        cache = cache.free(np.arange(2)).extend(np.int32([40, 1]))[0].write(0, k, k)
-        return cache.lengths, cache.attend(0, k)
-
-    error, (lengths, out) = jax.jit(checkify.checkify(step))(used(tree), rows(1, 1))
-    assert lengths.tolist() == [1, 1]
-    np.testing.assert_array_equal(out, rows(1, 1))
-    with pytest.raises(
-        checkify.JaxRuntimeError, match=r"k has fewer rows|counts has an entry outside \[0, 1\]"
-    ):
-        error.throw()
 
 
 @contiguous_by_default

@@ -74,9 +74,9 @@ def test_wrong_rows_raise(rows):
         drafted().keep([rows, [-1, -1]])
 
 
-def test_under_jit_the_rows_before_a_wrong_one_stay_and_checkify_reports_it():
+def test_under_jit_a_wrong_row_fails_its_sequence_and_checkify_reports_it():
     error, cache = jax.jit(checkify.checkify(jaxops.KVCache.keep))(drafted(), np.int32([[1, 3], [0, 1]]))
-    assert cache.lengths.tolist() == [1, 0] and "rows must ascend" in error.get()
+    assert cache.failed.tolist() == [True, False] and "rows must ascend" in error.get()
 
 
 def test_wrong_shapes_are_named():

@@ -1,7 +1,10 @@
 """`snapshot` and `restore`. `test_allocator.py` tries them in random orders of calls, and out of pages."""
 
 import functools
+import io
 import pathlib
+import struct
+import zipfile
 
 import chex
 import jax
@@ -109,6 +112,10 @@ def test_another_models_snapshot_is_refused_by_name(changes, message):
         (lambda: without("pool_scales.index.float32"), "no entry for pool_scales.index"),
         (lambda: format_1() | {"pools.other.float32": 0}, "no pool for.*pools.other"),
         (lambda: format_1() | {"length": np.int32(8)}, "fewer rows of keys"),
+        (lambda: format_1() | {"length": np.int32(6)}, "keys has more tokens than fit its length"),
+        (lambda: format_1() | {"length": np.int32(3)}, "does not fit its length"),
+        (lambda: format_1() | {"window_start": np.int32(4)}, "more tokens than fit.*window_start is 4"),
+        (lambda: format_1() | {"window_start": np.int32(2)}, "fewer rows of window_keys.*window_start is 2"),
         (lambda: format_1() | {"window_start": np.int32(5)}, "window_start does not fit"),
         (lambda: format_1() | {"length": np.int32(-1)}, "length is negative"),
         (lambda: format_1() | {"keys.bfloat16": np.zeros((1, 7, 2, 4))}, "'keys.bfloat16' is float64"),
@@ -118,6 +125,22 @@ def test_another_models_snapshot_is_refused_by_name(changes, message):
 def test_a_damaged_snapshot_is_refused_by_name(damaged, message):
     with pytest.raises((TypeError, ValueError), match=message):
         create().restore(0, damaged())
+
+
+@pytest.mark.parametrize(
+    ("save", "offset"),
+    [(np.savez, 5000), (np.savez, 8), (np.savez, 10), (np.savez_compressed, 40)],
+    ids=["token", "header-length", "header", "compressed"],
+)
+def test_a_flipped_bit_in_a_file_is_refused_by_name(save, offset):
+    keys = np.zeros((1, 2048, 2, 4), np.uint16)  # So long that the entry is not read in one piece.
+    file = io.BytesIO()
+    save(file, **format_1() | {"keys.bfloat16": keys})
+    data = bytearray(file.getvalue())
+    start = zipfile.ZipFile(file).getinfo("keys.bfloat16.npy").header_offset
+    data[start + 30 + sum(struct.unpack_from("<HH", data, start + 26)) + offset] ^= 2
+    with pytest.raises(ValueError, match=r"damaged: its entry 'keys\.bfloat16'"):
+        create().restore(0, np.load(io.BytesIO(data)))
 
 
 def test_a_snapshot_that_cannot_be_taken_says_why():
@@ -139,11 +162,12 @@ def test_under_jit_a_restore_is_in_place_and_a_refused_one_changes_nothing():
     compiled = jax.jit(checkify.checkify(move), donate_argnums=0).lower(cache, 1, good).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < cache.keys.nbytes // 2
     before = jax.tree.map(np.array, cache)
-    for name, value in {
-        "format": np.int32(2),
-        "length": np.int32(10),
-        "k_scale": 2 * good["k_scale"],
-    }.items():
+    for name, value in [
+        ("format", np.int32(2)),
+        ("length", np.int32(10)),
+        ("length", np.int32(6)),
+        ("k_scale", 2 * good["k_scale"]),
+    ]:
         error, (cache, admitted) = compiled(cache, 1, good | {name: value})
         assert not admitted and name in error.get()
         chex.assert_trees_all_equal(cache, before)

@@ -2,6 +2,8 @@
 
 import functools
 import re
+import time
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -63,12 +65,38 @@ def slid():
     return create((6, None), prefixes=1).extend([20, 3])[0].extend([1, 1])[0]
 
 
-def test_a_rewind_past_the_window_raises_or_is_clamped_and_reported():
+def test_a_rewind_past_the_window_raises_or_fails_and_is_reported():
     assert slid().rewindable.tolist() == [4, 4]
     with pytest.raises(ValueError, match=r"counts is above rewindable.*rewindable is \[4, 4\]"):
         slid().rewind([5, 0])
     error, cache = jax.jit(checkify.checkify(type(slid()).rewind))(slid(), np.int32([5, 0]))
-    assert cache.lengths.tolist() == [17, 4] and "counts is outside [0, rewindable]" in error.get()
+    assert cache.failed.tolist() == [True, False] and cache.lengths.tolist() == [0, 4]
+    assert "counts is above rewindable" in error.get()
+
+
+def test_a_step_that_the_window_pool_can_never_hold_raises_and_under_jit_is_refused():
+    cache = create((128, None), 32, sequences=1, max_len=2048, page_size=64)
+    with pytest.raises(ValueError, match=r"window_pages, which is 11.*the most that one needs is 16"):
+        cache.extend(1000)
+    assert cache.extend(704)[1].all() and not cache.extend(2049)[1].any()
+    refused, admitted = jax.jit(lambda cache: cache.extend(1000))(cache)
+    assert not admitted.any() and not refused.failed.any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("windows", [(4, None), (None, None)], ids=["window", "full"])
+def test_admission_to_a_short_pool_is_linear_in_the_sequences(windows):
+    def seconds(sequences):
+        cache = create(windows, 6 * sequences, window_pages=4 * sequences, sequences=sequences, head_dim=1)
+        extend = jax.jit(lambda cache, counts: cache.extend(counts))
+        cache, _ = extend(cache, np.full(sequences, 12, np.int32))
+        counts = np.where(np.arange(sequences) % 8, 20, 0).astype(np.int32)  # The idle have stale pages.
+        assert 0.2 < extend(cache, counts)[1].mean() < 0.8
+        return min(
+            timeit.repeat(lambda: extend(cache, counts)[1].tolist(), number=1, timer=time.process_time)
+        )
+
+    assert seconds(32768) < 3 * 64 * seconds(512)
 
 
 @pytest.mark.parametrize(
