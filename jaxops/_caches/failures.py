@@ -41,7 +41,7 @@ def mark_rows(result: Result, rows: Array, marks: Any) -> Result:
     """
 
     def mark_array(mark: Array, x: Array) -> Array:
-        return jnp.where(lax.expand_dims(rows, range(rows.ndim, x.ndim)), mark.astype(x.dtype), x)
+        return jnp.where(lax.expand_dims(rows, range(rows.ndim, x.ndim)), jnp.asarray(mark, x.dtype), x)
 
     with mesh_of((result, rows)):
         return jax.tree.map(mark_array, jax.tree.broadcast(marks, result), result)
