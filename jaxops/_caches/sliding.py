@@ -52,7 +52,7 @@ def admit(
     counts = jnp.where(is_active, counts, 0)
     needs = [allocator.find_needs(*paging, lengths, counts, page_size) for paging in pagings]
     first, end = ledger.start // page_size, first_needed(lengths, window) // page_size
-    stale = _Stale(table, jnp.arange(len(table), dtype=jnp.int32), first, jnp.maximum(end - first, 0))
+    stale = _Stale(table, first, jnp.maximum(end - first, 0))
     num_free = jnp.concatenate([paging.ledger.num_free for paging in pagings])
 
     # Usually there is room for all, even if each copies a shared last page. Then the loop makes no trip.
@@ -87,18 +87,18 @@ def admit(
 
 
 class _Stale(NamedTuple):
-    """Runs of stale entries: `counts` of them from entry `first`, in these `rows` of the window table."""
+    """Runs of stale entries: `counts` of them from entry `first`, in the table's rows from `first_row`."""
 
     table: Array
-    rows: Array
     first: Array
     counts: Array
+    first_row: Array | int = 0
 
     def only(self, selected: Array) -> Self:
         return self._replace(counts=jnp.where(selected, self.counts, 0))
 
     def of_one(self, b: Array) -> Self:
-        return self._replace(rows=b[None], first=self.first[b][None], counts=self.counts[b][None])
+        return self._replace(first=self.first[b][None], counts=self.counts[b][None], first_row=b)
 
     def take_off(self, references: Array) -> tuple[Array, Array]:
         """The references without those of these entries, and how many pages that leaves with none."""
@@ -127,7 +127,7 @@ class _Stale(NamedTuple):
         return Paging(table, dataclasses.replace(ledger, start=start))
 
     def _pages(self, items: Items, none: int) -> Array:
-        pages = self.table[self.rows[items.run], self.first[items.run] + items.offset]
+        pages = self.table[self.first_row + items.run, self.first[items.run] + items.offset]
         return jnp.where(items.live, pages, none)
 
 
