@@ -39,6 +39,20 @@ def test_missing_pages_and_stale_tails_are_never_selected(implementation, page_s
 
 
 @thorough
+@pytest.mark.parametrize("form", ["scalar", "array", "pool"])
+def test_a_scale_of_any_form_and_type_is_read_in_its_layer(implementation, form):
+    q, k, weights = operands(1, 1, 48, 4, 32, BF16)
+    scale = grid(np.random.default_rng(1), BF16, 1, 48)
+    table = np.array([[2, 0, 1]])
+    scales = jnp.asarray(paginate(scale, table, 3, 16))
+    given = {"scalar": -2, "array": scales, "pool": as_pool(scales[:, :, None, :, None])}[form]
+    pages = paginate(k, table, 3, 16)[:, :, None]
+    got = jaxops.paged_lightning_indexer(q, pages, weights, table, 48, top_k=5, k_scale=given, layer=1)
+    want = oracle.lightning_indexer(q, k, weights, 5, k_scale=-2 if form == "scalar" else scale.astype(F32))
+    assert_selects(got, want)
+
+
+@thorough
 def test_chunked_prefill_and_decode_select_what_one_call_selects(implementation):
     q, k, weights = operands(1, 12, 12, 4, 32, BF16)
     scale = grid(np.random.default_rng(1), F32, 1, 12)
