@@ -6,6 +6,7 @@ must cost nothing. Only the caller's own program shows where a pool was cut, so 
 """
 
 import math
+from typing import Any
 
 import jax
 from jax import Array, lax
@@ -32,21 +33,20 @@ def aligned(pages: Array) -> Array:
     return _aligned_p.bind(pages) if isinstance(pages, jax.core.Tracer) else pages
 
 
-def _starts_aligned(cut: ir.Operation) -> bool:
-    whole, part = (ir.RankedTensorType(value.type) for value in (cut.operands[0], cut.results[0]))
-    strides = [
-        math.prod(whole.shape[axis + 1 :]) * whole.element_type.width // 8 for axis in range(whole.rank)
-    ]
+def _starts_aligned(cut: Any) -> bool:
+    """`cut` is an MLIR operation."""
+    whole, part = cut.operands[0].type, cut.results[0].type
+    element_bytes = whole.element_type.width // 8
+    strides = [element_bytes * math.prod(whole.shape[axis + 1 :]) for axis in range(whole.rank)]
     if cut.name == "stablehlo.slice":
-        offsets = [sum(map(math.prod, zip(cut.attributes["start_indices"], strides, strict=True)))]
+        starts = cut.attributes["start_indices"]
+        offsets = [sum(start * stride for start, stride in zip(starts, strides, strict=True))]
     else:  # It may start at any index of an axis that it does not take whole.
-        offsets = [
-            stride for stride, n, size in zip(strides, whole.shape, part.shape, strict=True) if size < n
-        ]
+        offsets = [stride for axis, stride in enumerate(strides) if part.shape[axis] < whole.shape[axis]]
     return all(offset % BUFFER_ALIGNMENT == 0 for offset in offsets)
 
 
-def _lower_for_gpu(context: mlir.LoweringRuleContext, pages: ir.Value) -> list[ir.Value]:
+def _lower_for_gpu(context: mlir.LoweringRuleContext, pages: Any) -> list[Any]:
     source = pages
     while isinstance(source, ir.OpResult) and (op := source.owner.operation).name in (*_CUTS, *_VIEWS):
         if op.name in _CUTS and not _starts_aligned(op):

@@ -80,7 +80,7 @@ class Consumer:
             self.release(self.v, step - 1)
             return Partial(rescaled(total, rescale), softmax), self.terms(weights)
 
-        return pl.run_scoped(multiply, self.products, plgpu.ACC((ROWS, self.tiling.v.lanes), jnp.float32))
+        return pl.run_scoped(multiply, self.products, self.sums)
 
     def score(self, step: Array, softmax: Softmax) -> tuple[Softmax, Array, Array]:
         """Takes a turn for a tile's keys alone, and returns what `Softmax.add` does."""
@@ -104,7 +104,7 @@ class Consumer:
             end_turn()
             return wait_for_out()
 
-        return pl.run_scoped(multiply, plgpu.ACC(out.shape, jnp.float32))
+        return pl.run_scoped(multiply, self.sums)
 
     def add_onto(self, accumulator: Ref, start: Array) -> Callable[[], Array]:
         """The result waits for all products, and returns `start` plus those that went to the accumulator."""
@@ -115,6 +115,10 @@ class Consumer:
     @property
     def products(self) -> Ref:
         return plgpu.ACC((ROWS, self.tiling.block_kv), jnp.float32)
+
+    @property
+    def sums(self) -> Ref:
+        return plgpu.ACC((ROWS, self.tiling.v.lanes), jnp.float32)
 
     def terms(self, weights: Array) -> list[Array]:
         return self.tiling.operands.split(weights, self.tiling.operands.q_terms)

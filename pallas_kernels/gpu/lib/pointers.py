@@ -41,12 +41,12 @@ def with_aligned_pointers(
         assert len(unmoved) == len(pools), "each pool must be an operand, once"
 
         def checked_body(*refs: Any) -> None:
-            given = tree.flatten_up_to(refs[: len(operands)])
+            given = jax.tree.leaves(refs[: len(operands)])
             for i in unmoved:
                 threads.stop_unless_aligned(given[i])
             body(*refs)
 
         leaves = [x if i in unmoved else kept_apart(x) for i, x in enumerate(leaves)]
-        return kept_apart(kernel_of(checked_body)(*tree.unflatten(leaves)))
+        return kept_apart(kernel_of(checked_body)(*jax.tree.unflatten(tree, leaves)))
 
     return run
