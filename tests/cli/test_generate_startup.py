@@ -33,8 +33,9 @@ def test_prompts_of_other_lengths_and_a_deeper_model_compile_nothing_new(tmp_pat
             list(serving.Batch(model, prompts, new_tokens).run())
         return [record.message for record in caplog.records if record.message.startswith("Compiling")]
 
-    assert sum("decoder_layer" in line for line in compilations(model, [[1, 2], [3], [4]], 2)) == 2
-    assert not compilations(model._replace(layers=model.layers * 2), [[5] * 70, [6] * 9, [7], [8]], 5)
+    one_layer = model._replace(layers=model.layers[:1])
+    assert sum("decoder_layer" in line for line in compilations(one_layer, [[1, 2], [3], [4]], 2)) == 2
+    assert not compilations(model, [[5] * 70, [6] * 9, [7], [8]], 5)
 
 
 @in_ci

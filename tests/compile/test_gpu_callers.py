@@ -33,7 +33,7 @@ def for_the_compiler(case):
 def marks_of(name):
     """One launch serves every kernel. So CI has each operator in one caller, and an in-place one in all."""
     operator, caller = name.split("/")
-    return [] if operator == "paged_cache_store" or caller == "odd-offsets-in-a-loop" else [in_the_rest]
+    return [] if operator == "paged_cache_store" or caller == "at-odd-offsets-in-a-loop" else [in_the_rest]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in IN_CALLERS])
@@ -54,8 +54,8 @@ def without_barriers():
     ("name", "fault"),
     [
         ("paged_cache_store/beside-slices", "drops its aliasing"),
-        ("paged_cache_load/odd-offsets", r"dynamic_slice\S* gives a kernel a misaligned pointer, 2 bytes"),
-        ("paged_cache_load/odd-offsets-in-a-loop", r"update_slice\S* gives a kernel a misaligned pointer"),
+        ("paged_cache_load/at-odd-offsets", r"dynamic_slice\S* gives a kernel a misaligned pointer, 2 bytes"),
+        ("paged_cache_load/at-odd-offsets-in-a-loop", r"update_slice\S* gives a kernel a misaligned pointer"),
     ],
 )
 def test_the_check_sees_what_xla_does_without_the_barriers(name, fault):

@@ -65,7 +65,7 @@ def present(capability):
         shared_memory_per_block_optin=123 << 10,
         core_count=77,
     )
-    return mock.patch.object(target, "_default_device", lambda: device)
+    return mock.patch.object(target, "default_device", lambda: device)
 
 
 def test_a_card_that_is_present_is_asked_whatever_its_name():

@@ -57,6 +57,10 @@ GPU = {
         "lookup = self.look_up(step * 0)",
         portable=True,
     ),
+    # The one barrier that only the interpreter reaches, and so not the PTX machine.
+    "sparse_attention_grad_items": Fault(
+        "sparse_attention", "sparse/sparse_attention_grad.py", ", between=of(jnp.int32(0)).meet", ""
+    ),
     "tile_ring": Fault(
         "paged_attention",
         "lib/tile_ring.py",

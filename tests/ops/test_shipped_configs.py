@@ -100,4 +100,4 @@ def test_indexer_loss_of_the_warm_up(kernel):
 def test_only_the_launchers_know_of_the_interpreter():
     folder = pathlib.Path(__file__).parents[2] / "pallas_kernels"
     asking = {path.name for path in folder.rglob("*.py") if "target.interpret" in path.read_text()}
-    assert asking == {"launch.py"}
+    assert asking == {"launch.py", "card.py"}  # The second only to pick the card that is stood in for.

@@ -126,8 +126,12 @@ def _under_cond(case: Case, *stacks: Array) -> Any:
 
 
 def _unrolled(case: Case, *stacks: Array) -> Any:
-    """A loop with two calls a trip, of whose results only the last is used."""
-    return lax.scan(lambda _, arrays: (None, jax.tree.leaves(case(*arrays))[-1]), None, stacks, unroll=2)[1]
+    """Loops with two calls a trip. Each uses only one result: the first, or the last."""
+
+    def loop(used: int) -> Array:
+        return lax.scan(lambda _, xs: (None, jax.tree.leaves(case(*xs))[used]), None, stacks, unroll=2)[1]
+
+    return loop(0), loop(-1)
 
 
 def _offloaded(case: Case, *stacks: Array) -> Any:
@@ -159,8 +163,8 @@ def _stacked_in_reverse(x: Input) -> Input:
 # Each program, and the form in which it takes several draws of an input.
 _PROGRAMS: dict[str, tuple[Callable[..., Any], Callable[[Input], Input]]] = {
     "beside-slices": (_beside_slices, _stacked),
-    "odd-offsets": (_at_odd_offsets, _flat_after_one_element),
-    "odd-offsets-in-a-loop": (_at_odd_offsets_in_a_loop, _flat_after_one_element),
+    "at-odd-offsets": (_at_odd_offsets, _flat_after_one_element),
+    "at-odd-offsets-in-a-loop": (_at_odd_offsets_in_a_loop, _flat_after_one_element),
     "under-scan": (_under_scan, _stacked),
     "in-place": (_in_place, _stacked),
     "under-vmap": (_under_vmap, _stacked),

@@ -200,7 +200,7 @@ def _run(
             block = _block(refs, item, tiling, shared, **adding)
             block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
 
-        threads.for_own_items(items, work_on, between=threads.sync)
+        threads.for_own_items(items, work_on)
 
     sums, (dq, dweights) = launch_in_place(
         kernel,

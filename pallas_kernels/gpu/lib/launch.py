@@ -142,7 +142,8 @@ class _DescribedGpu(jax.sharding.AbstractDevice):
 def lowered_for(target: Target, kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Tells Mosaic the architecture of a GPU that is not the default device, which it would take for Hopper.
 
-    Mosaic asks the device of the mesh under which the kernel was traced. LLVM aborts on a wrong guess.
+    Mosaic asks the device of the mesh under which the kernel was traced. LLVM aborts on a wrong guess. The
+    mesh has no axes, since any other would have to be the operands' own.
     """
     if target.interpret or target.kind == default_device().device_kind:
         return kernel
@@ -151,7 +152,7 @@ def lowered_for(target: Target, kernel: Callable[..., Any]) -> Callable[..., Any
 
     def run(*operands: Any) -> Any:
         with jax.sharding.use_abstract_mesh(
-            jax.sharding.get_abstract_mesh().update(abstract_device=described)
+            jax.sharding.AbstractMesh((), (), abstract_device=described)
         ):
             return kernel(*operands)
 

@@ -39,8 +39,10 @@ def blocks_for(items: int) -> int:
     return items
 
 
-def for_own_items(items: int, work: Callable[[Array], None], between: Callable[[], None]) -> None:
-    """Calls `work` on each item of this block in that grid. `between` makes shared memory free again."""
+def for_own_items(
+    items: int, work: Callable[[Array], None], between: Callable[[], None] | None = None
+) -> None:
+    """Calls `work` on each item of this block in that grid. Several warpgroups must meet `between` two."""
     work(lax.axis_index("block"))
 
 

@@ -19,11 +19,14 @@ def blocks_for(items: int) -> int:
     return 1
 
 
-def for_own_items(items: int, work: Callable[[Array], None], between: Callable[[], None]) -> None:
+def for_own_items(
+    items: int, work: Callable[[Array], None], between: Callable[[], None] | None = None
+) -> None:
     @pl.loop(0, items)
     def _(item: Array) -> None:
         work(item)
-        between()
+        if between:
+            between()
 
 
 def programs_for(warpgroups: int) -> int:
