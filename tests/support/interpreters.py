@@ -1,12 +1,14 @@
 """Tightens Pallas's interpreters for the tests and speeds them up, through jax's private modules."""
 
 import contextlib
+import operator
 from unittest import mock
 
 import jax
 import numpy as np
 from jax._src import callback, dispatch
 from jax._src.pallas.mosaic.interpret.race_detection_state import _ranges_overlap
+from jax._src.pallas.mosaic.interpret.vector_clock import NpVectorClock
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax.experimental.pallas import tpu as pltpu
 
@@ -40,12 +42,19 @@ def _to_int_from_numpy_too(x):
     return x.item() if isinstance(x, np.ndarray) else _to_int(x)
 
 
+def _ordered_as_lists(clock, other):
+    """Each access is compared with all earlier ones, and on arrays this short NumPy's calls are the cost."""
+    a, b = clock.clock.tolist(), other.clock.tolist()
+    return a != b and (all(map(operator.le, a, b)) or all(map(operator.le, b, a)))
+
+
 @contextlib.contextmanager
 def checked():
     try:
         with (
             mock.patch.object(gpu_callbacks, "wgmma", _wgmma_with_race_check),
             mock.patch.object(callback, "io_callback_impl", _callback_on_numpy_arrays),
+            mock.patch.object(NpVectorClock, "ordered", _ordered_as_lists),
             mock.patch.object(shared_memory, "_to_int", _to_int_from_numpy_too),
         ):
             yield
