@@ -7,6 +7,7 @@ import hypothesis
 import hypothesis.strategies
 import jax
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.support.implementations import (
     CPU_OPERATORS,
@@ -42,6 +43,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("jaxops")
+# hypothesis also draws the constants in whichever of our modules are loaded, which differs between workers.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):

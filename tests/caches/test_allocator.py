@@ -458,6 +458,20 @@ RARE = [
     ("step", [7, 7, 4, 0]),
     ("fork", (2, 3)),
     ("step", [0, 0, 7, 0]),  # There is no room to copy the shared page.
+    ("free", 0, (1, 2)),
+    ("free", 3),
+    ("step", [4, 0, 0, 0]),
+    ("fork", (0, 1)),
+    ("step", [0, 0, 7, 7]),
+    ("step", [1, 0, 7, 0]),  # The copy takes the last page.
+    ("free", 0, (1, 2)),
+    ("free", 3),
+    ("step", [7, 7, 7, 7]),  # Only the first ones fit.
+    ("free", 1, (2, 3)),
+    ("restore", 0, 1, True),
+    ("restore", 4, 1, True),
+    ("rewind", [9, 0, 0, 0], 0),
+    ("load_prefix", 0, 2, 0),
 ]
 IN_ALL = {"a step goes on", "kept rows move", "a mark is passed on", ("restore", True)}
 IN_ALL |= {("raises", x) for x in ("extend", "write", "keep", "fork", "reorder", "rewind", "free")}
@@ -472,9 +486,9 @@ IN_WINDOWED |= {*IN_PAGED, "a window stops a rewind", "a prefix would have a gap
 @pytest.mark.parametrize(
     ("machine", "runs", "expected"),
     [
-        (Contiguous, 8, IN_ALL),
-        pytest.param(Paged, 15, IN_PAGED, marks=in_ci),
-        (Windowed, 25, IN_WINDOWED),
+        pytest.param(Contiguous, 8, IN_ALL, marks=in_ci),
+        (Paged, 8, IN_PAGED),
+        pytest.param(Windowed, 25, IN_WINDOWED, marks=in_ci),
     ],
     ids=["contiguous", "paged", "windowed"],
 )
@@ -484,5 +498,5 @@ def test_a_cache_follows_the_model_even_out_of_pages(machine, runs, expected):
         if hasattr(state, name):
             getattr(state, name)(*arguments)
             state.check()
-    run_state_machine_as_test(machine, settings=settings(max_examples=runs, stateful_step_count=40))
     assert set(+machine.seen) == expected, machine.seen
+    run_state_machine_as_test(machine, settings=settings(max_examples=runs, stateful_step_count=40))

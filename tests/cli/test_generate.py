@@ -25,6 +25,7 @@ from tests.support.tiny_model import (
     TINY,
     assert_one_line,
     configure,
+    edit_weights,
     generate,
     greedy,
     make_model,
@@ -133,6 +134,7 @@ def test_a_named_kernel_runs_and_gives_the_tokens_of_the_formula(tiny, capsys, q
         pytest.skip(f"the device is no {name}, and only a CPU interprets")
     skip_if_jax_is_too_old_for(name)
     configure(tiny, num_hidden_layers=1, eos_token_id=None)  # Each layer takes seconds to compile.
+    edit_weights(tiny, lambda tensors: [tensors.pop(name) for name in list(tensors) if ".layers.1." in name])
     options = ("--raw", "--json", "--dtype", "float32", "--max-new-tokens", 2, "--implementation", name)
     status, out, err = generate(capsys, "--model", tiny, *options, "w12 w15 w21")
     assert status == 0, err

@@ -249,7 +249,9 @@ compared("sparse attention with no slot", sparse_without_slots, 1e-2, AMPERE)
 compared("the selected loss", selected_loss, 1e-3, HOPPER, AMPERE)
 compared("the warm-up loss", lambda: warm_up(4, 64), 2e-2)
 compared("the warm-up loss of two key heads", lambda: warm_up(2, 64, groups=2), 2e-2, AMPERE)
-compared("the warm-up loss of one head and two tiles", lambda: warm_up(1, 64, queries=70), 2e-2, multiprocessors=1)
+compared(
+    "the warm-up loss of one head and two tiles", lambda: warm_up(1, 64, queries=70), 2e-2, multiprocessors=1
+)
 compared("the warm-up loss with one stage", lambda: warm_up(2, 320), 2e-2, IN_99_KIB)
 compared("load", lambda: jaxops.paged_cache_load(pages(0, FP8), [[3, -1, 1]], 130, layout="BGDS"), 0)
 compared("store", lambda: jaxops.paged_cache_store(pages(0), [[3, 1]], normal(1, (1, 5, 1, 64)), 62), 0)

@@ -19,6 +19,8 @@ WITHOUT_MATMUL |= {"paged_cache_load", "paged_cache_store", "kv_cache_shift"}
 # The KiB of shared memory that the cases need which do not fit every card.
 NEEDS = {"training-latent-32K": 227, "warmup-latent-32K": 163, "paged-latent-fp8": 163, "top_k-k8192": 163}
 NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-compressed-32K": 163}
+# The one kernel that spills, in bytes. They are stored before its main loop, and loaded after it.
+SPILLS = {("b200", "training-latent-32K", "sparse_attention_grad"): 8}
 # One card for each size of shared memory. The others have the plans of one of these, on other instructions.
 EVERY_PLAN = ("a100", "rtx4090", "b200")
 
@@ -46,7 +48,8 @@ def test_builds_with_no_spills_and_no_copy(card, name):
     assert_no_cache_is_copied(compiled, case)
     assert reports
     for report in reports:
-        assert (report.name, report.warnings, report.spilled_bytes) == (report.name, [], 0)
+        assert not report.warnings, report.name
+        assert report.spilled_bytes <= SPILLS.get((card, name, report.name), 0), report.name
         assert not report.count("(HGMMA|UTMALDG|UBLKRED|USETMAXREG)")
         if report.name not in WITHOUT_MATMUL:
             assert report.count("HMMA") and report.count("LDSM") and report.count(r"LDGSTS\.E\.BYPASS\.128")

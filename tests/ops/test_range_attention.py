@@ -1,5 +1,7 @@
 """`range_attention`, forwards and backwards, on every implementation."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -98,7 +100,8 @@ def test_16_bit_gradients_stay_exact_beside_large_offsets(implementation):
     check_range(40, 0)
     check_range(40, 40)
     check_range(0, 0, first_weight=0.998)
-    check_range(40, 40, first_weight=0.998)
+    if implementation != "reference":  # All three at once are beyond the plain formula in float32.
+        check_range(40, 40, first_weight=0.998)
 
 
 @unusual
@@ -114,7 +117,8 @@ def test_16_bit_gradients_stay_exact_beside_large_offsets(implementation):
     ],
 )
 def test_16_bit_gradients_in_other_forms(implementation, offsets, options):
-    if implementation != "tpu" or "dtype" not in options:
+    refused = pytest.raises(jaxops.UnsupportedError, match="float16")  # A TPU has no float16.
+    with refused if implementation == "tpu" and "dtype" in options else contextlib.nullcontext():
         check_range(*offsets, **options)
 
 

@@ -151,9 +151,7 @@ def lowered_for(target: Target, kernel: Callable[..., Any]) -> Callable[..., Any
     described = _DescribedGpu(target.kind, target.cores, target.platform, capability)
 
     def run(*operands: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(
-            jax.sharding.AbstractMesh((), (), abstract_device=described)
-        ):
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=described)):
             return kernel(*operands)
 
     return run

@@ -132,7 +132,8 @@ class GradWarpgroup:
 
         def step(tile: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             dq, dlogits_sum = state
-            slots = work.load_slots(tile)
+            # Slots are loaded early, but by a second warpgroup whose `mma` leaves it no registers for them.
+            slots = None if work.operands.card.portable and self.index == 1 else work.load_slots(tile)
             following = work.load_slots(tile + 1)
             this = dataclasses.replace(self, shared=self.shared.unhoistable(tile))
             shared = this.shared
@@ -144,6 +145,7 @@ class GradWarpgroup:
             self.meet()  # What is left does not read the keys, so the next can land meanwhile.
             if self.index == 0:
                 pl.when(tile + 1 < num_tiles)(lambda: work.fetch_slots(following, shared.tiles))
+            slots = work.load_slots(tile) if slots is None else slots
             this.add_rows(work.rows_in_group(slots) | self.inputs.skip[query])
             return dq, dlogits_sum
 
