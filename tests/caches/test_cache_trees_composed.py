@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from tests.support.marks import in_ci
+from tests.support.marks import in_ci, in_the_rest
 from tests.support.meshes import make_mesh, place, sent
 from tests.support.operator_table import assert_close, stack
 from tests.support.served_caches import CREATE, inputs, serve, served, trees
@@ -64,6 +64,7 @@ def test_each_device_can_make_and_fill_a_cache_of_its_own(tree):
         assert jax.eval_shape(jax.shard_map(own, out_specs=P("x")), *arguments).shape == (2, 2, 1, 4, 8)
 
 
+@in_the_rest
 def test_vmap_gives_each_device_a_paged_cache_and_copies_none():
     mesh, arguments = make_mesh(), stack([(CREATE["paged"](), *inputs(seed)) for seed in range(2)])
     with jax.set_mesh(mesh):

@@ -13,7 +13,7 @@ from jax.experimental import checkify
 
 import jaxops
 from tests.support import oracle
-from tests.support.marks import in_ci, unusual, unusual_case
+from tests.support.marks import in_the_rest, unusual, unusual_case
 from tests.support.oracle import F32, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -83,7 +83,7 @@ def test_a_step_that_the_window_pool_can_never_hold_raises_and_under_jit_is_refu
     assert not admitted.any() and not refused.failed.any()
 
 
-@in_ci
+@in_the_rest
 @pytest.mark.parametrize("windows", [(4, None), (None, None)], ids=["window", "full"])
 def test_admission_to_a_short_pool_is_linear_in_the_sequences(windows):
     def seconds(sequences):

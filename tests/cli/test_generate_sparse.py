@@ -17,6 +17,7 @@ import safetensors.numpy
 from jaxops._models.hugging_face import checkpoint
 from jaxops._models.indexer_training import indexer_file
 from tests.support import tiny_model
+from tests.support.marks import in_ci
 from tests.support.tiny_model import (
     DATA,
     TINY,
@@ -51,6 +52,7 @@ def run(capsys, folder, *options):
     return [result["ids"] for result in json.loads(out)["results"]], err
 
 
+@in_ci
 def test_a_format_1_file_picks_the_keys_that_the_manual_defines(tiny, capsys):
     """With a sliding window, prompts that cross pages and chunks, and one that stops before the others."""
     configure(tiny, "mistral", sliding_window=70)

@@ -24,6 +24,7 @@ from jaxops._models.hugging_face.text import Text
 from jaxops._models.indexer_training import corpus, evaluation, training
 from tests.support import tiny_model
 from tests.support.implementations import without_llvm_optimiser
+from tests.support.marks import in_ci
 from tests.support.tiny_model import (
     assert_one_line,
     configure,
@@ -79,6 +80,7 @@ def run(tmp_path_factory):
     )
 
 
+@in_ci
 def test_the_trained_indexer_keeps_more_than_an_untrained_one_or_a_window(run):
     trained, untrained, window, best, _ = run.table.T
     assert (trained > 0.75 * best).all() and (trained <= best).all()

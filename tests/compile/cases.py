@@ -14,6 +14,7 @@ from jaxops._cli.cases.attention import attention
 from jaxops._cli.cases.cache import load
 from jaxops._cli.cases.inputs import K
 from jaxops._cli.cases.table import FAMILIES
+from tests.support.marks import in_the_rest
 
 Spec = jax.ShapeDtypeStruct
 CHIPS = {
@@ -73,7 +74,9 @@ def first_of_each_kind(cases):
 
 
 def each_of(cases):
-    return pytest.mark.parametrize("name", cases)
+    """CI compiles the cases whose speed matters. Those of odd sizes are in the rest."""
+    named = [pytest.param(name, marks=[in_the_rest] * (not case.tuned)) for name, case in cases.items()]
+    return pytest.mark.parametrize("name", named)
 
 
 PAST_32_BITS = {

@@ -80,7 +80,7 @@ def indexer(queries, k_dtype):
 
 
 @scenario("the indexer's gradient in float32", sizes=(3, 20, F32))
-@scenario("the indexer's gradient with one stage", IN_99_KIB, sizes=(3, 128, F32), deterministic=False)
+@scenario("the indexer's gradient with one stage", IN_99_KIB, sizes=(3, 256, BF16), deterministic=False)
 @scenario("the indexer's gradient", HOPPER, AMPERE, sizes=(64, 128, BF16))
 @scenario("the indexer's gradient with float atomics", sizes=(32, 64, BF16), deterministic=False)
 def indexer_gradient(sizes, deterministic=True):

@@ -20,7 +20,7 @@ from jaxops._core import jax_internals
 from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
 from tests.support.devices import H100, on
 from tests.support.implementations import running
-from tests.support.marks import in_ci, in_the_rest
+from tests.support.marks import in_the_rest
 from tests.support.meshes import make_mesh, place
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -205,7 +205,7 @@ assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
 """
 
 
-@in_ci
+@in_the_rest
 @pytest.mark.kernel
 @pytest.mark.skipif(jax.__version_info__ < INTERPRETERS_NEED, reason="this jax has no GPU interpreter")
 def test_interpreted_warpgroups_do_not_wait_for_xlas_threads(subprocess_env):

@@ -24,6 +24,7 @@ def random_blocks(shape, keys, block_size):
     return np.random.default_rng(3).integers(-1, -(-keys // block_size) + 1, shape)
 
 
+@pytest.mark.tier("test", gpu="ci", tpu="ci")
 @pytest.mark.parametrize(
     ("block_size", "entries", "per_group", "heads", "dims", "dtype", "latent"),
     [

@@ -18,6 +18,7 @@ from jaxops._cpu import library
 from tests.support import indexer_oracle, oracle
 from tests.support.attention_checks import check, problem, random_trees
 from tests.support.implementations import CPU_OPERATORS, skip_unless_on_a_cpu_with_its_kernels
+from tests.support.marks import in_ci
 from tests.support.operator_table import ALL, assert_close, by_reference
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
 
@@ -122,6 +123,7 @@ print(hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in results)).hexdige
 """
 
 
+@in_ci
 def test_the_bits_do_not_depend_on_the_number_of_threads(subprocess_env):
     def digest(threads):  # XLA sizes its pool from these.
         env = subprocess_env | {"NPROC": threads, "PJRT_NPROC": threads}

@@ -17,7 +17,7 @@ import pytest
 
 import jaxops
 from tests.support.indexer_oracle import assert_near
-from tests.support.marks import usual_on
+from tests.support.marks import in_ci, usual_on
 
 pytestmark = [pytest.mark.has_portable_kernel, usual_on("reference", "xla")]
 
@@ -166,6 +166,7 @@ def layer(parameters, x, kind):
     return project(parameters, "o_b_proj", jax.lax.collapse(jnp.einsum("btgi,goi->btgo", groups, weight), 2))
 
 
+@in_ci
 @usual_on("xla")
 @pytest.mark.parametrize("kind", ["swa", "hca", "csa"])
 def test_a_whole_layer_and_every_parameters_gradient(implementation, kind):

@@ -8,7 +8,7 @@ import jaxops
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import DEEPSEEK, assert_near
 from tests.support.losses import dense, selected, warmup_operands
-from tests.support.marks import unusual
+from tests.support.marks import in_the_rest, unusual
 from tests.support.oracle import BF16, F32, f64, normal
 from tests.support.sparse_checks import TOLERANCE, tile
 from tests.support.sparse_oracle import operands
@@ -71,6 +71,7 @@ def test_the_attention_gets_no_gradient_from_either_loss():
     assert loss > 0 and not any(x.any() for x in gradients)
 
 
+@pytest.mark.tier("test", gpu="ci", tpu="ci")
 @pytest.mark.parametrize(
     ("sizes", "dtype"),
     [
@@ -99,7 +100,7 @@ def test_the_warm_up_over_several_chunks_and_blocks_with_a_given_lse(implementat
     assert_near(dense(*args, **options), oracle.indexer_warmup_loss(*args, **options), 1e-4)
 
 
-@unusual
+@in_the_rest
 def test_the_warm_up_is_the_selected_loss_with_every_key(for_examples):
     def check(data):
         batch, queries, keys = data.draw(st.sampled_from([(2, 5, 9), (1, 4, 3)]))

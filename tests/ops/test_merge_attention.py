@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 import jaxops
 from tests.support import range_oracle as oracle
 from tests.support.indexer_oracle import assert_near
+from tests.support.marks import in_ci
 from tests.support.operator_table import only_xla
 from tests.support.oracle import BF16, F16, F32, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
+@in_ci
 @only_xla
 def test_the_merged_parts_and_their_gradients_are_the_whole(for_examples):
     q, k, v = oracle.operands(2, 9, 7)  # The first two queries see only the sink.

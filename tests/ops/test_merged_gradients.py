@@ -135,6 +135,7 @@ def test_under_vmap_and_shard_map():
     assert_within_2_percent(jax.jit(functools.partial(gradients, sharded))(q, sinks, k), expected)
 
 
+@in_ci
 def test_each_attention_runs_once_each_way_and_no_tracer_is_kept():
     def loops(attend):
         def both_passes(*args):

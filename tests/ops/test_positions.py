@@ -25,6 +25,7 @@ def test_the_indexer_takes_queries_anywhere_over_compressed_keys(implementation)
     check_selection(*operands(2, 9, 150), 7, **scattered_masks(9, 150))
 
 
+@pytest.mark.tier("test", gpu="ci", tpu="ci")
 @usual_on("reference", "xla", "tpu")
 def test_the_warm_up_takes_queries_anywhere_over_compressed_keys(implementation):
     args, masks = warmup_operands(2, 9, 70), scattered_masks(9, 70)

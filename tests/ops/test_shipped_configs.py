@@ -13,6 +13,7 @@ import jaxops
 from tests.support import attention_checks, indexer_oracle, losses, oracle, sparse_checks, sparse_oracle
 from tests.support.indexer_checks import check_gradient, check_selection
 from tests.support.indexer_oracle import assert_near, assert_selects, grid
+from tests.support.marks import in_ci
 from tests.support.oracle import BF16, F32, FP8, assert_same, make_pages, normal
 
 pytestmark = pytest.mark.shipped
@@ -90,6 +91,7 @@ def test_indexer_loss_of_selected_keys(kernel):
     assert_near(losses.selected(*args), sparse_oracle.indexer_kl_loss(*args), 1e-4)
 
 
+@in_ci
 @pytest.mark.has_portable_kernel
 def test_indexer_loss_of_the_warm_up(kernel):
     args = losses.warmup_operands(1, 66, 1040, (1, 32), (4, 1), 32, BF16)

@@ -13,6 +13,7 @@ from tests.support.marks import unusual
 pytestmark = pytest.mark.has_cpu_kernel
 
 
+@pytest.mark.tier("test", gpu="ci")
 def test_ties_zeros_nans_and_neighbouring_floats_are_ordered_exactly(implementation):
     x = hard_rows(4096)
     values, indices = jaxops.top_k(x, 2048)

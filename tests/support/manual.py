@@ -5,7 +5,10 @@ import re
 
 ROOT = pathlib.Path(__file__).parents[2]
 MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
-PAGES = {name: (ROOT / name).read_text("utf-8") for name in ["README.md", "notebooks/README.md", *MANUAL]}
+PAGES = {
+    name: (ROOT / name).read_text("utf-8")
+    for name in ["README.md", "CHANGELOG.md", "notebooks/README.md", *MANUAL]
+}
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
 
 

@@ -6,12 +6,12 @@ import subprocess
 import sys
 from unittest import mock
 
-from tests.support.marks import in_ci
+from tests.support.marks import in_the_rest
 
 LOOPBACK = "127.0.0.1"
 
 
-@in_ci
+@in_the_rest
 def test_two_processes_share_a_cache_and_a_gradient(subprocess_env):
     with socket.create_server((LOOPBACK, 0)) as free:
         address = f"{LOOPBACK}:{free.getsockname()[1]}"

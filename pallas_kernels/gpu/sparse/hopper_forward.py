@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.lib.launch import load, store
+from jaxops.pallas_kernels.gpu.lib.launch import block_bytes, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, zeros
@@ -32,7 +32,6 @@ class HopperForward:
     stages: int
     helpers: int
     parts: int
-    resident_blocks = 1
     tile_slots = TILE
 
     @classmethod
@@ -46,6 +45,18 @@ class HopperForward:
     @property
     def warpgroups(self) -> int:
         return 2 + self.helpers
+
+    @property
+    def resident_blocks(self) -> int:
+        """A second block needs at most 128 registers, which ptxas keeps to for these 16-bit heads.
+
+        The compile check holds each of its cases to this. It sets how many parts the slots are split into.
+        """
+        operands, lanes = self.geometry.operands, self.geometry.stored_lanes
+        is_narrow = self.geometry.value_lanes <= 128 and (min(lanes) <= 64 or sum(lanes) <= 128)
+        if operands.q_terms > 1 or not is_narrow:
+            return 1
+        return min(operands.card.blocks_that_fit(block_bytes(self.scratch())), 2)
 
     def scratch(self) -> tuple[GatherRing, "_Handover | None"]:
         ring = GatherRing.scratch(self.geometry, self.stages, self.helpers or 1, self.parts)
