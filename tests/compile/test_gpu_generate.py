@@ -7,6 +7,7 @@ import collections
 import json
 import pathlib
 
+import jax
 import pytest
 
 from jaxops._cli.command import main
@@ -23,6 +24,7 @@ LAYERS, NEW_TOKENS = 30, 3  # The prefill gives the first token, and two decode 
 def test_prefill_and_two_decode_steps_give_transformers_tokens(card, capsys):
     case, executed = EXPECTED["cases"][1], collections.Counter()
     command = ["generate", "--model", EXPECTED["model"], "--raw", "--json", "--dtype", "float32"]
+    jax.clear_caches()  # The decoder may have been traced for another card.
     with as_ptx(card, on_launch=lambda kernel, _: executed.update([kernel.name])):
         assert main([*command, "--max-new-tokens", str(NEW_TOKENS), case["prompt"]]) == 0
     (result,) = json.loads(capsys.readouterr().out)["results"]
