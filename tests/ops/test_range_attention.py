@@ -13,7 +13,7 @@ from tests.support import range_oracle as oracle
 from tests.support.devices import as_on_a_gpu
 from tests.support.indexer_oracle import assert_near
 from tests.support.key_offsets import check_range
-from tests.support.marks import in_ci, in_the_rest, unusual, unusual_but, unusual_case, usual_on
+from tests.support.marks import in_ci, unusual, unusual_but, unusual_case, usual_on
 from tests.support.operator_table import only_xla
 from tests.support.oracle import BF16, F16, F32, f64, normal
 from tests.support.range_checks import assert_agrees, cotangents, run
@@ -37,7 +37,7 @@ def test_each_form_of_heads(implementation, form):
     assert_agrees(q, k, v, sinks=normal(6, q.shape[2]) if form != "grouped" else None)
 
 
-@in_the_rest
+@in_ci
 @pytest.mark.shipped
 def test_many_tiles_at_the_shipped_sizes(implementation):
     assert_agrees(*oracle.operands(1, 260, 530, (2, 1), (64, 64), BF16), window=150)

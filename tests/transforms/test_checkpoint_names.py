@@ -11,7 +11,7 @@ import pytest
 import jaxops
 from jaxops._dispatch.plan import Plan
 from tests.support.losses import warmup_operands
-from tests.support.marks import in_the_rest
+from tests.support.marks import unusual
 from tests.support.operator_table import assert_close, stack
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -62,7 +62,7 @@ def calls_and_gradient(layer, names):
         return calls, jax.block_until_ready(jax.jit(step)(stack([warmup_operands(1, 4, 4)[:5]] * LAYERS)))
 
 
-@in_the_rest
+@unusual
 def test_each_saved_name_spares_its_own_operators_a_second_run(implementation):
     results = []
     for saved in SAVED_BY:
