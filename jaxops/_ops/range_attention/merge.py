@@ -98,10 +98,18 @@ def _mean(outs: list[Array], shares: list[Array]) -> Array:
 
 @_mean.defjvp
 def _derivative_of_mean(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The shares' tangents add up to 0, so the mean can be taken out of the outputs before they meet."""
-    mean = _mean(*primals)
-    terms = zip(*primals, *tangents, strict=True)
-    return mean, functools.reduce(jnp.add, (w * dout + dw * (out - mean) for out, w, dout, dw in terms))
+    """The shares' tangents add up to 0, so an offset can be taken out of the outputs before they meet.
+
+    It is the output of the heaviest part. The mean would serve too, but XLA would store it whole in float32.
+    """
+    outs, shares = primals
+    heaviest = functools.reduce(jnp.maximum, shares)
+    offset = outs[0]
+    for out, share in zip(outs[1:], shares[1:], strict=True):
+        offset = jnp.where(share == heaviest, out, offset)
+    terms = zip(outs, shares, *tangents, strict=True)
+    tangent = functools.reduce(jnp.add, (w * dout + dw * (out - offset) for out, w, dout, dw in terms))
+    return _mean(outs, shares), tangent
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
