@@ -54,6 +54,11 @@ class LatentKernel:
         rows = min(round_up(num_rows, 8), ROWS)
         return cls(forward, AttentionTiling(geometry.operands, k, v, 1, forward.tile_slots, 1, rows))
 
+    @property
+    def resident_blocks(self) -> int:
+        """On Hopper, the rows' masks take the registers that a second block would need."""
+        return 1 if isinstance(self.forward, HopperForward) else self.forward.resident_blocks
+
     def run(self, grid: Grid, inputs: Inputs, **options: Any) -> Results:
         """`options` are `launch`'s."""
         num_pages = inputs.k.shape[1]

@@ -71,7 +71,7 @@ def _choose_kernel(
     """An int for `v` is the size of latent values. `num_rows` read each key head."""
     if isinstance(v, int):
         latent = LatentKernel.choose(q_dtype, k, v, num_rows, target)
-        return None if latent is None else _Kernel(latent.run, latent.tiling, latent.forward.resident_blocks)
+        return None if latent is None else _Kernel(latent.run, latent.tiling, latent.resident_blocks)
     tiling = plan.choose_tiling(q_dtype, k, v, num_rows, has_tree, target)
     if tiling is None:
         return None
