@@ -213,7 +213,9 @@ def give_gpu_interpreter_its_own_threads() -> None:
 
     @functools.wraps(run)
     def run_apart(jaxpr: Any, *arguments: Any) -> None:
-        with jax.default_device(device):
+        # A new thread is outside its caller's `jax.enable_x64()`, under which the program may have been made.
+        is_wide = any(x.aval.dtype == np.int64 for x in (*jaxpr.constvars, *jaxpr.invars))
+        with jax.default_device(device), jax.enable_x64(is_wide or jax.config.jax_enable_x64):
             run(jaxpr, *jax.tree.map(np.asarray, arguments))
 
     inspect.getmodule(run)._run_jaxpr = run_apart  # type: ignore[union-attr]

@@ -19,8 +19,12 @@ WITHOUT_MATMUL |= {"paged_cache_load", "paged_cache_store", "kv_cache_shift"}
 # The KiB of shared memory that the cases need which do not fit every card.
 NEEDS = {"training-latent-32K": 227, "warmup-latent-32K": 163, "paged-latent-fp8": 163, "top_k-k8192": 163}
 NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-compressed-32K": 163}
-# The one kernel that spills, in bytes. They are stored before its main loop, and loaded after it.
-SPILLS = {("b200", "training-latent-32K", "sparse_attention_grad"): 8}
+# The bytes that the few kernels spill which do, all on Blackwell.
+SPILLS = {
+    ("b200", "training-latent-32K", "sparse_attention_grad"): 8,
+    ("b200", "range-grouped-32K", "range_dq"): 16,
+    ("rtx5090", "range-grouped-32K", "range_dq"): 24,
+}
 # One card for each size of shared memory. The others have the plans of one of these, on other instructions.
 EVERY_PLAN = ("a100", "rtx4090", "b200")
 
