@@ -22,24 +22,23 @@ PORTABLE = "portable"
 _replacements = jax.make_user_context(())  # A user context is part of jit's cache key.
 
 
-def setting(name: str, default: int | None, choices: tuple[int, ...]) -> Any:
-    """A field of a config that `Tuned` sets under this name. `jaxops bench --tune` tries all the choices."""
-    return dataclasses.field(default=default, metadata={"setting": name, "choices": choices})
+def setting(default: int | None, choices: tuple[int, ...]) -> Any:
+    """A field of a config that `Tuned` sets by its name. `jaxops bench --tune` tries all the choices."""
+    return dataclasses.field(default=default, metadata={"choices": choices})
 
 
 def settings_of(kind: type) -> Settings:
-    fields = [field.metadata for field in dataclasses.fields(kind) if "setting" in field.metadata]
-    return {field["setting"]: field["choices"] for field in fields}
+    return {x.name: x.metadata["choices"] for x in dataclasses.fields(kind) if "choices" in x.metadata}
 
 
 def config_for(kind: type[Config], target: Target) -> Config:
     config: Any = next((x for x in _replacements.value if type(x) is kind), kind())
-    fields = {field.metadata.get("setting"): field.name for field in dataclasses.fields(config)}
-    return dataclasses.replace(config, **{fields[x]: value for x, value in target.settings if x in fields})
+    own = settings_of(kind)
+    return dataclasses.replace(config, **{name: value for name, value in target.settings if name in own})
 
 
 @contextlib.contextmanager
-def using_configs(*configs: Any) -> Iterator[None]:
+def using_configs(*configs: object) -> Iterator[None]:
     """Kernels traced inside take these in place of their defaults."""
     with _replacements(configs):
         yield

@@ -1,6 +1,7 @@
 """The record that describes an operator: its name, and the functions that implement it."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Callable
 from typing import Any, Generic, Literal, TypeVar
 
@@ -10,9 +11,11 @@ from jaxops._core.args.record import Record
 from jaxops._core.config import PORTABLE, Settings, settings_of
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.target import Support, Target
+from jaxops._cpu import library
 
 Name = Literal["gpu", "tpu", "cpu", "xla", "reference"]
 KERNELS: tuple[Name, ...] = ("gpu", "tpu", "cpu")
+_PACKAGES = {"gpu": "jaxops.pallas_kernels.gpu", "tpu": "jaxops.pallas_kernels.tpu", "cpu": "jaxops._cpu"}
 
 Spec = TypeVar("Spec")
 """The shapes, types and options of a call, which are known before its arguments are normalised."""
@@ -31,6 +34,27 @@ class Kernel(Generic[Spec, Args, Result]):
     """The config whose settings `Tuned` may change in a call of this operator."""
 
 
+@dataclasses.dataclass(frozen=True)
+class LazyKernel:
+    """Says where the parts of a `Kernel` are, so that Pallas, which is slow to import, waits for a call.
+
+    Each part is "module:name", inside its back end's package. A bare name is in the module of `run`.
+    `tests/dispatch/test_operator.py` loads every kernel, and holds its annotations to its operator's.
+    """
+
+    run: str
+    support: str = "support"
+    config: str | None = None
+
+    def load(self, package: str) -> Kernel[Any, Any, Any]:
+        home, _ = self.run.split(":")
+
+        def find(part: str) -> Any:
+            return pkgutil.resolve_name(f"{package}.{part}" if ":" in part else f"{package}.{home}:{part}")
+
+        return Kernel(find(self.support), find(self.run), find(self.config) if self.config else None)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operator(Generic[Spec, Args, Result]):
     """Every implementation takes the same record, which holds one device's arrays and no mapped axis."""
@@ -40,10 +64,11 @@ class Operator(Generic[Spec, Args, Result]):
     xla: Callable[[Args, Target], Result] | None = None
     """None if XLA does best with the reference."""
     xla_config: type | None = None
-    gpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
-    """A function that imports the kernel, since Pallas is slow to import. None if there is no kernel."""
-    tpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
-    cpu: Callable[[], Kernel[Spec, Args, Result]] | None = None
+    spec: type[Spec] | None = None
+    """What its kernels' `support` takes."""
+    gpu: LazyKernel | None = None
+    tpu: LazyKernel | None = None
+    cpu: LazyKernel | None = None
     forward: "Operator[Any, Any, Any] | None" = None
     """The operator whose backward pass this is. It takes that one's settings."""
     multiplies: bool = False
@@ -56,17 +81,15 @@ class Operator(Generic[Spec, Args, Result]):
         OPERATORS[self.name] = self
 
     def has_kernel(self, name: Name) -> bool:
-        return self._loader(name) is not None
-
-    def _loader(self, name: Name) -> Callable[[], Kernel[Spec, Args, Result]] | None:
-        return {"gpu": self.gpu, "tpu": self.tpu, "cpu": self.cpu}.get(name)
+        return name in KERNELS and getattr(self, name) is not None
 
     def kernel(self, name: Name) -> Kernel[Spec, Args, Result]:
         """Loads a kernel that the operator has, or raises `UnsupportedError`."""
-        load = self._loader(name)
-        assert load is not None
+        lazy: LazyKernel = getattr(self, name)
+        if name == "cpu":
+            library.load()
         try:
-            return load()
+            return lazy.load(_PACKAGES[name])
         except (ImportError, AttributeError) as error:  # Pallas is experimental, and its names move.
             raise UnsupportedError(f"the kernel does not load on jax {jax.__version__}: {error}") from error
 

@@ -17,32 +17,20 @@ from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._dispatch.operator import LazyKernel, Operator
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import shard_of
 from jaxops._xla import quant_rms_norm as xla
 from jaxops.reference import _operators as reference
 
-
-def _gpu_kernel() -> Kernel[NormSpec, NormArgs, NormResults]:
-    from jaxops.pallas_kernels.gpu import norm as kernel
-
-    return Kernel(kernel.support, kernel.quant_rms_norm, kernel.Config)
-
-
-def _tpu_kernel() -> Kernel[NormSpec, NormArgs, NormResults]:
-    from jaxops.pallas_kernels.tpu import norm as kernel
-
-    return Kernel(kernel.support, kernel.quant_rms_norm, kernel.Config)
-
-
 QUANT_RMS_NORM = Operator(
     "quant_rms_norm",
+    spec=NormSpec,
     reference=reference.quant_rms_norm,
     xla=xla.quant_rms_norm,
-    gpu=_gpu_kernel,
-    tpu=_tpu_kernel,
+    gpu=LazyKernel("norm:quant_rms_norm", config="Config"),
+    tpu=LazyKernel("norm:quant_rms_norm", config="Config"),
 )
 
 

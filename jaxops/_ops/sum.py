@@ -18,30 +18,18 @@ from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._dispatch.operator import LazyKernel, Operator
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import is_concrete, shard_of
 from jaxops.reference import _operators as reference
 
-
-def _gpu_kernel() -> Kernel[SumSpec, SumArgs, Array]:
-    from jaxops.pallas_kernels.gpu import sum as kernel
-
-    return Kernel(kernel.support, kernel.sum, kernel.Config)
-
-
-def _tpu_kernel() -> Kernel[SumSpec, SumArgs, Array]:
-    from jaxops.pallas_kernels.tpu import sum as kernel
-
-    return Kernel(kernel.support, kernel.sum, kernel.Config)
-
-
 SUM = Operator(
     "sum",
+    spec=SumSpec,
     reference=reference.sum,
-    gpu=_gpu_kernel,
-    tpu=_tpu_kernel,
+    gpu=LazyKernel("sum:sum", config="Config"),
+    tpu=LazyKernel("sum:sum", config="Config"),
 )
 
 

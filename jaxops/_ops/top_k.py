@@ -13,43 +13,24 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.args.top_k import Selection, TopKArgs, TopKSpec
-from jaxops._cpu import library
-from jaxops._cpu import selection as cpu
 from jaxops._dispatch import checks
 from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._dispatch.operator import LazyKernel, Operator
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._parallel.sharding import mesh_of
 from jaxops._xla import top_k as xla
 from jaxops.reference import _operators as reference
 
-
-def _gpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.gpu.top_k import top_k as kernel
-
-    return Kernel(kernel.support, kernel.top_k, kernel.Config)
-
-
-def _tpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.tpu.top_k import top_k as kernel
-
-    return Kernel(kernel.support, kernel.top_k)
-
-
-def _cpu_kernel() -> Kernel[TopKSpec, TopKArgs, tuple[Array, Array]]:
-    library.load()
-    return Kernel(cpu.top_k_support, cpu.top_k)
-
-
 TOP_K = Operator(
     "top_k",
+    spec=TopKSpec,
     reference=reference.top_k,
     xla=xla.top_k,
-    gpu=_gpu_kernel,
-    tpu=_tpu_kernel,
-    cpu=_cpu_kernel,
+    gpu=LazyKernel("top_k.top_k:top_k", config="Config"),
+    tpu=LazyKernel("top_k.top_k:top_k"),
+    cpu=LazyKernel("selection:top_k", support="top_k_support"),
 )
 _Plan = Plan[TopKArgs, tuple[Array, Array]]
 

@@ -27,7 +27,7 @@ from jaxops._xla.top_k import select
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_kv: int | None = setting("keys", None, (512, 2048, 8192))
+    keys: int | None = setting(None, (512, 2048, 8192))
     """The keys of one step. By default it depends on the device and the chunk."""
 
 
@@ -41,7 +41,7 @@ def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
     sequences, queries = chunk_shape(args.q.shape, most_queries)
     sequences = 1 if on_cpu else sequences
     keys = min(max(most_products // (sequences * queries * heads), 64), 8192 if on_cpu else 16384)
-    keys = config_for(Config, target).block_kv or keys
+    keys = config_for(Config, target).keys or keys
 
     page = args.k.layout
     if args.page_table.shape[1] == 1 and page.page_size > keys and page.rows == page.page_size:

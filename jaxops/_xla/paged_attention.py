@@ -21,7 +21,7 @@ from jaxops._xla.steps import gather_pieces, piece_of_page, product
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_kv: int | None = setting("keys", None, (128, 256, 512, 1024, 4096))
+    keys: int | None = setting(None, (128, 256, 512, 1024, 4096))
     """The keys of one step. By default it depends on the device and the batch."""
 
 
@@ -40,7 +40,7 @@ def _choose_blocks(args: PagedAttentionArgs, target: Target) -> _Blocks:
     block_kv = 256 if on_cpu else min(max((1 << 26) // (batch * heads * max(block_q, 64)), 128), 4096)
     if args.masking.window is not None:  # No step is much longer than all that a tile sees.
         block_kv = min(block_kv, max(ceil_pow2(args.masking.window + block_q), 64))
-    block_kv = config_for(Config, target).block_kv or block_kv
+    block_kv = config_for(Config, target).keys or block_kv
     piece = piece_of_page(block_kv, args.k, args.values)
     capacity = args.page_table.shape[1] * args.k.layout.page_size
     return _Blocks(block_q, piece, max(min(block_kv, capacity) // piece, 1))

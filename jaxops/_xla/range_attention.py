@@ -28,9 +28,9 @@ _NO_KEY = 2**31 - 1
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_q: int | None = setting("queries", None, (32, 128, 256, 512, 2048))
+    queries: int | None = setting(None, (32, 128, 256, 512, 2048))
     """The queries of one tile. By default it depends on the device and the heads."""
-    block_kv: int | None = setting("keys", None, (128, 256, 512, 1024, 4096))
+    keys: int | None = setting(None, (128, 256, 512, 1024, 4096))
     """The keys of one tile."""
 
 
@@ -161,9 +161,7 @@ def _tile(args: RangeAttentionArgs, target: Target) -> tuple[tuple[int, int], in
         block_q, block_kv = min(max(2048 // heads, 16), 256), 256
     else:
         block_q, block_kv = min(max((1 << 16) // heads, 128), 1024), 1024
-    return chunk_shape(args.q.shape, config.block_q or block_q), min(
-        config.block_kv or block_kv, args.spec.keys
-    )
+    return chunk_shape(args.q.shape, config.queries or block_q), min(config.keys or block_kv, args.spec.keys)
 
 
 def _fold_blocks(

@@ -28,7 +28,7 @@ from jaxops._xla.steps import add_rows, as_operand, product
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    chunk_elements: int | None = setting("elements", None, (1 << 18, 1 << 20, 1 << 22, 1 << 26))
+    elements: int | None = setting(None, (1 << 18, 1 << 20, 1 << 22, 1 << 26))
     """How many are gathered at a time. By default it depends on the device."""
 
 
@@ -122,7 +122,7 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
 
 def _chunks(q: Array, spec: SparseSpec, target: Target, passes: int = 1) -> tuple[int, int]:
     per_query = passes * spec.slots * spec.groups * (spec.dim + spec.value_dim + spec.ratio)
-    elements = config_for(Config, target).chunk_elements or 1 << (20 if target.platform == "cpu" else 26)
+    elements = config_for(Config, target).elements or 1 << (20 if target.platform == "cpu" else 26)
     return chunk_shape(q.shape, max(elements // per_query, 1))
 
 

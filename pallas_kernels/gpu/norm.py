@@ -42,7 +42,7 @@ _PARAMETER_TYPES = ("float32", "bfloat16", "float16", "int8", "int32")
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_elements: int = setting("elements", 32 * 128, (4096, 8192))
+    elements: int = setting(32 * 128, (4096, 8192))
 
 
 def support(spec: NormSpec, target: Target) -> Support:
@@ -213,7 +213,7 @@ def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
     x = args.x
     num_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     held_type = x.dtype if args.residual is None else sum_type(x.dtype, args.residual.dtype)
-    blocking = _choose_blocking(num_rows, width, x.dtype, config_for(Config, target).block_elements)
+    blocking = _choose_blocking(num_rows, width, x.dtype, config_for(Config, target).elements)
     blocks = num_rows // blocking.rows
     converts_to_fp8 = card_for(target).converts_fp8 and blocking.vector > 1
 

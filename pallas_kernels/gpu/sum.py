@@ -50,7 +50,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    waves: int = setting("waves", 32, (8, 16, 32, 64))
+    waves: int = setting(32, (8, 16, 32, 64))
     """The blocks for each SM. It is several times what an SM holds, so the last wave is a small share."""
     least_per_partial: int = 256
     """The fewest inputs for each partial sum, which keeps the partial sums' traffic under 2% at 16 bits."""

@@ -35,7 +35,7 @@ _STRIDE_ELEMENTS = 8 * TPU_SUBLANES * TPU_LANES
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    step_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
+    elements: int = setting(1 << 19, (1 << 18, 1 << 19, 1 << 20))
 
 
 def support(spec: NormSpec, target: Target) -> Support:
@@ -170,7 +170,7 @@ def _normalize(
 ) -> tuple[Array, Array | None, Array | None]:
     num_rows, width = terms[0].shape
     added = len(terms) > 1
-    room = config_for(Config, target).step_elements // round_up(width, TPU_LANES)
+    room = config_for(Config, target).elements // round_up(width, TPU_LANES)
     group = min(64 if room >= 64 else 32, num_rows)  # A tile of bytes has 32 rows.
     groups = min(floor_pow2(room // group), pl.cdiv(num_rows, group), 32)
     steps = pl.cdiv(num_rows, groups * group)

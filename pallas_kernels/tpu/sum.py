@@ -31,7 +31,7 @@ _FLAT_TILE = TPU_SUBLANES * TPU_LANES
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    step_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
+    elements: int = setting(1 << 19, (1 << 18, 1 << 19, 1 << 20))
 
 
 def support(spec: SumSpec, target: Target) -> Support:
@@ -81,7 +81,7 @@ def sum(args: SumArgs, target: Target) -> Array:
 
 def _add_up(x: Array, axes: list[Axis], dtype: DTypeLike, target: Target) -> Array:
     """Returns the sums, in the order of the kept axes."""
-    block = _choose_block(axes, config_for(Config, target).step_elements)
+    block = _choose_block(axes, config_for(Config, target).elements)
     wide = summing.accumulator(dtype)
     counts = [pl.cdiv(axis.size, side) for axis, side in zip(axes, block, strict=True)]
     grid = sorted(range(len(axes)), key=lambda a: axes[a].summed)

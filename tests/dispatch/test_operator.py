@@ -1,5 +1,6 @@
 """An operator needs only its record and a formula. It then gets the choice, `vmap` and sharding."""
 
+import inspect
 from unittest import mock
 
 import jax
@@ -8,10 +9,13 @@ import pytest
 
 import jaxops
 from jaxops._core.args.record import Record, axes, static
+from jaxops._core.config import settings_of
+from jaxops._core.target import Support, Target
 from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
-from jaxops._dispatch.operator import OPERATORS, Operator
+from jaxops._dispatch.operator import KERNELS, OPERATORS, Operator
 from tests.support.devices import H100, on
+from tests.support.implementations import skip_if_jax_is_too_old_for, skip_unless_on_a_cpu_with_its_kernels
 from tests.support.meshes import make_mesh, place, sent
 
 X, GAIN = np.arange(24, dtype=np.float32).reshape(2, 4, 3), np.float32([1, 2, 3, 4])
@@ -63,3 +67,22 @@ def test_the_labels_give_it_vmap_and_sharding(gain):
         assert not sent(compiled)
         with pytest.raises(ValueError, match=r"x has an inner axis sharded"):
             gain(*place((X.swapaxes(1, 2), GAIN[:3]), (jax.P(None, None, "x"), jax.P()), mesh))
+
+
+def signature(function):
+    """The types of its required parameters, and then of its result."""
+    found = inspect.signature(function, eval_str=True)
+    required = [x.annotation for x in found.parameters.values() if x.default is x.empty]
+    return [*required, found.return_annotation]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_kernel_loads_and_has_its_operators_signature(name):
+    skip_if_jax_is_too_old_for(name)
+    if name == "cpu":
+        skip_unless_on_a_cpu_with_its_kernels()
+    for operator in (x for x in OPERATORS.values() if x.has_kernel(name)):
+        kernel, (args, result) = operator.kernel(name), signature(operator.reference)
+        assert signature(kernel.run) == [args, Target, result], operator.name
+        assert signature(kernel.support) == [operator.spec, Target, Support], operator.name
+        assert kernel.config is None or settings_of(kernel.config), operator.name

@@ -20,7 +20,7 @@ AMPERE = Card(capability=(8, 0), multiprocessors=4)
 SMALL = (
     gpu_scores.Config(least_tiles=2, least_tiles_per_query=0, chunk_queries=32),
     gpu_indexer_grad.Config(group_queries=16),
-    gpu_sparse_grad.Config(chunk_queries=4),
+    gpu_sparse_grad.Config(queries=4),
     gpu_kl_loss.Config(chunk_slots=1 << 12),
     gpu_warmup.Config(chunk_pairs=1),
     tpu_top_k.Config(block_columns=1024),

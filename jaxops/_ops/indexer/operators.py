@@ -1,88 +1,47 @@
 """The implementations of the lightning indexer and of its gradient."""
 
-from jax import Array
-
-from jaxops._core.args.indexer import IndexerArgs, IndexerGradArgs, IndexerGradSpec, IndexerSpec
-from jaxops._cpu import library
-from jaxops._cpu import selection as cpu
-from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._core.args.indexer import IndexerGradSpec, IndexerSpec
+from jaxops._dispatch.operator import LazyKernel, Operator
 from jaxops._xla import lightning_indexer as xla
 from jaxops._xla import lightning_indexer_grad as xla_grad
 from jaxops.reference import _operators as reference
 
-
-def _gpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.gpu.indexer import lightning_indexer as kernel
-    from jaxops.pallas_kernels.gpu.indexer import score_tiling
-
-    return Kernel(kernel.support, kernel.lightning_indexer, score_tiling.Config)
-
-
-def _tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.tpu.indexer import lightning_indexer as kernel
-
-    return Kernel(kernel.support, kernel.lightning_indexer)
-
-
 LIGHTNING_INDEXER = Operator(
     "lightning_indexer",
+    spec=IndexerSpec,
     reference=reference.lightning_indexer,
     xla=xla.lightning_indexer,
     xla_config=xla.Config,
-    gpu=_gpu_kernel,
-    tpu=_tpu_kernel,
+    gpu=LazyKernel("indexer.lightning_indexer:lightning_indexer", config="indexer.score_tiling:Config"),
+    tpu=LazyKernel("indexer.lightning_indexer:lightning_indexer"),
     multiplies=True,
 )
-
-
-def _paged_gpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.gpu.indexer import lightning_indexer as kernel
-    from jaxops.pallas_kernels.gpu.indexer import score_tiling
-
-    return Kernel(kernel.paged_support, kernel.lightning_indexer, score_tiling.Config)
-
-
-def _paged_tpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.tpu.indexer import lightning_indexer as kernel
-
-    return Kernel(kernel.paged_support, kernel.lightning_indexer)
-
-
-def _paged_cpu_kernel() -> Kernel[IndexerSpec, IndexerArgs, tuple[Array, Array]]:
-    library.load()
-    return Kernel(cpu.indexer_support, cpu.paged_lightning_indexer)
 
 
 PAGED_LIGHTNING_INDEXER = Operator(
     "paged_lightning_indexer",
+    spec=IndexerSpec,
     reference=reference.lightning_indexer,
     xla=xla.lightning_indexer,
     xla_config=xla.Config,
-    gpu=_paged_gpu_kernel,
-    tpu=_paged_tpu_kernel,
-    cpu=_paged_cpu_kernel,
+    gpu=LazyKernel(
+        "indexer.lightning_indexer:lightning_indexer",
+        support="paged_support",
+        config="indexer.score_tiling:Config",
+    ),
+    tpu=LazyKernel("indexer.lightning_indexer:lightning_indexer", support="paged_support"),
+    cpu=LazyKernel("selection:paged_lightning_indexer", support="indexer_support"),
     multiplies=True,
 )
 
 
-def _grad_gpu_kernel() -> Kernel[IndexerGradSpec, IndexerGradArgs, tuple[Array, Array, Array]]:
-    from jaxops.pallas_kernels.gpu.indexer import lightning_indexer_grad as kernel
-
-    return Kernel(kernel.support, kernel.lightning_indexer_grad)
-
-
-def _grad_tpu_kernel() -> Kernel[IndexerGradSpec, IndexerGradArgs, tuple[Array, Array, Array]]:
-    from jaxops.pallas_kernels.tpu.indexer import lightning_indexer_grad as kernel
-
-    return Kernel(kernel.support, kernel.lightning_indexer_grad)
-
-
 LIGHTNING_INDEXER_GRAD = Operator(
     "lightning_indexer_grad",
+    spec=IndexerGradSpec,
     reference=reference.lightning_indexer_grad,
     xla=xla_grad.lightning_indexer_grad,
-    gpu=_grad_gpu_kernel,
-    tpu=_grad_tpu_kernel,
+    gpu=LazyKernel("indexer.lightning_indexer_grad:lightning_indexer_grad"),
+    tpu=LazyKernel("indexer.lightning_indexer_grad:lightning_indexer_grad"),
     forward=LIGHTNING_INDEXER,
     multiplies=True,
 )

@@ -1,55 +1,29 @@
 """The implementations of `range_attention` and of its gradient."""
 
-from jax import Array
-
-from jaxops._core.args.range_attention import RangeAttentionArgs, RangeAttentionGradArgs, RangeSpec
-from jaxops._dispatch.operator import Kernel, Operator
+from jaxops._core.args.range_attention import RangeSpec
+from jaxops._dispatch.operator import LazyKernel, Operator
 from jaxops._xla import range_attention as xla
 from jaxops.reference import _operators as reference
 
-
-def _gpu_kernel() -> Kernel[RangeSpec, RangeAttentionArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.gpu.attention.plan import Config
-    from jaxops.pallas_kernels.gpu.range_attention import forward
-
-    return Kernel(forward.support, forward.range_attention, Config)
-
-
-def _tpu_kernel() -> Kernel[RangeSpec, RangeAttentionArgs, tuple[Array, Array]]:
-    from jaxops.pallas_kernels.tpu.range_attention import forward, tiling
-
-    return Kernel(tiling.support, forward.range_attention)
-
-
 RANGE_ATTENTION = Operator(
     "range_attention",
+    spec=RangeSpec,
     reference=reference.range_attention,
     xla=xla.range_attention,
     xla_config=xla.Config,
-    gpu=_gpu_kernel,
-    tpu=_tpu_kernel,
+    gpu=LazyKernel("range_attention.forward:range_attention", config="attention.plan:Config"),
+    tpu=LazyKernel("range_attention.forward:range_attention", support="range_attention.tiling:support"),
     multiplies=True,
 )
 
 
-def _grad_gpu_kernel() -> Kernel[RangeSpec, RangeAttentionGradArgs, tuple[Array, Array, Array | None]]:
-    from jaxops.pallas_kernels.gpu.range_attention import backward
-
-    return Kernel(backward.support, backward.range_attention_grad)
-
-
-def _grad_tpu_kernel() -> Kernel[RangeSpec, RangeAttentionGradArgs, tuple[Array, Array, Array | None]]:
-    from jaxops.pallas_kernels.tpu.range_attention import backward, tiling
-
-    return Kernel(tiling.support, backward.range_attention_grad)
-
-
 RANGE_ATTENTION_GRAD = Operator(
     "range_attention_grad",
+    spec=RangeSpec,
     reference=reference.range_attention_grad,
     xla=xla.range_attention_grad,
-    gpu=_grad_gpu_kernel,
-    tpu=_grad_tpu_kernel,
+    gpu=LazyKernel("range_attention.backward:range_attention_grad"),
+    tpu=LazyKernel("range_attention.backward:range_attention_grad", support="range_attention.tiling:support"),
     forward=RANGE_ATTENTION,
     multiplies=True,
 )

@@ -23,11 +23,11 @@ WIDEST_COPY = 256  # The elements of a TMA's box along one axis.
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_kv: int = setting("keys", 128, (64, 128))
-    stages: int = setting("stages", 4, (2, 3, 4))
-    waves: int | None = setting("waves", None, (1, 2, 4))
+    keys: int = setting(128, (64, 128))
+    stages: int = setting(4, (2, 3, 4))
+    waves: int | None = setting(None, (1, 2, 4))
     """The waves of blocks when keys are split. The default is one, or two if the parts' sizes can differ."""
-    overlap: int = setting("overlap", 1, (0, 1))
+    overlap: int = setting(1, (0, 1))
     """Whether a warpgroup on Hopper starts a tile's products before it adds the values of the tile before."""
 
 
@@ -106,7 +106,7 @@ def choose_tiling(
     k = readable(k)
     v = readable(v)
     rows = min(round_up(num_rows, 8), ROWS)
-    tallest = config.block_kv if v.lanes <= 128 else 64  # A wider output takes the logits' registers.
+    tallest = config.keys if v.lanes <= 128 else 64  # A wider output takes the logits' registers.
     if operands.card.portable:
         stored = [(x.lanes, x.dtype) for x in (k, v)]
         # Its tiles are half as tall as Hopper's, since the keys pass through registers too.

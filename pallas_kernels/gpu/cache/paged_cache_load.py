@@ -47,7 +47,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    block_tokens: int = setting("keys", 64, (16, 32, 64))
+    keys: int = setting(64, (16, 32, 64))
 
 
 def _readable(layout: PageLayout) -> PageLayout:
@@ -162,7 +162,7 @@ def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
     # Mosaic rounds to fp8 only in pairs, and a tile's vectors may be single elements.
     written = jnp.float32 if _rounds_to_fp8(pool.dtype, args.dtype, args.scale is not None) else args.dtype
     blocking = _choose_blocking(
-        pool.layout, args.max_len, args.layout, written, config_for(Config, target).block_tokens
+        pool.layout, args.max_len, args.layout, written, config_for(Config, target).keys
     )
     spans = pl.cdiv(args.max_len, blocking.span)
     whole, rest = divmod(args.max_len, blocking.span)

@@ -17,8 +17,8 @@ MOST_HEADS = 256  # wgmma's largest N.
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    stages: int = setting("stages", 4, (2, 3, 4))
-    waves: int = setting("waves", 8, (4, 8, 16))
+    stages: int = setting(4, (2, 3, 4))
+    waves: int = setting(8, (4, 8, 16))
     """The blocks fill the GPU up to this many times. Many waves even out their lengths."""
     least_tiles: int = 4
     least_tiles_per_query: int = 4

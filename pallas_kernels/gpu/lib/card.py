@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from jaxops._core.config import PORTABLE, config_for, setting
+from jaxops._core.config import config_for, setting
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Target
 
@@ -35,15 +35,12 @@ class Card:
     multiprocessors: int = 132
     shared_bytes: int = 227 << 10
     """The most shared memory that one block may have."""
-    named_portable: int = setting(PORTABLE, 0, (0, 1))
+    portable: bool = setting(False, (0, 1))
+    """Whether kernels keep to Ampere's `mma` and `cp.async`, in place of Hopper's wgmma and TMA."""
 
-    @property
-    def portable(self) -> bool:
-        """Whether kernels keep to Ampere's `mma` and `cp.async`, in place of Hopper's wgmma and TMA.
-
-        wgmma exists on Hopper alone, so later cards take the portable kernels too.
-        """
-        return self.capability != (9, 0) or bool(self.named_portable)
+    def __post_init__(self) -> None:
+        # wgmma exists on Hopper alone, so later cards take the portable kernels too.
+        object.__setattr__(self, "portable", bool(self.portable) or self.capability != (9, 0))
 
     @property
     def converts_fp8(self) -> bool:

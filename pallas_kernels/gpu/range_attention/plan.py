@@ -127,10 +127,10 @@ def choose_plans(spec: RangeSpec, target: Target) -> tuple[PassPlan, PassPlan] |
     else:
         dk = dq + _bands(1, (WEIGHTS,), 0, value_lanes)
     choose_for_queries = functools.partial(_choose, operands, queries, keys, value_lanes, dq, spec.queries)
-    of_queries = choose_for_queries(config.block_kv, config.stages)
+    of_queries = choose_for_queries(config.keys, config.stages)
     if of_queries and spec.q_dtype != jnp.float32:
         # It holds the weights beside their gradient, as the kernel for `dk` does, so a taller tile spills.
-        with_mean = choose_for_queries(min(config.block_kv, ROWS), config.stages, finds_mean_key=True)
+        with_mean = choose_for_queries(min(config.keys, ROWS), config.stages, finds_mean_key=True)
         # One more block would repeat two products, which is all that a walk to correct `delta` costs.
         if with_mean and with_mean.blocks_for_parts <= of_queries.blocks_for_parts:
             of_queries = with_mean

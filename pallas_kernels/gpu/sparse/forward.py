@@ -24,9 +24,9 @@ from jaxops.pallas_kernels.gpu.sparse.walk import WIDEST
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    waves: int = setting("waves", 1, (1, 2, 4))
+    waves: int = setting(1, (1, 2, 4))
     """The slots of few queries are cut into parts until the blocks fill the GPU this many times."""
-    halves: int = setting("halves", 1, (0, 1))
+    halves: int = setting(1, (0, 1))
     """Whether Hopper fetches and frees a tile of latent keys half at a time."""
 
 

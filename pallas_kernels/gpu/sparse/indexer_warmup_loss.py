@@ -53,7 +53,7 @@ class Config:
     chunk_pairs: int = warmup.CHUNK_PAIRS
     block_kv: int = 128
     """The keys in a tile of the forward steps. With 64, wgmma takes all of shared memory's bandwidth."""
-    warpgroups: int = setting("warpgroups", 2, (1, 2))
+    warpgroups: int = setting(2, (1, 2))
     waves: int = 4
     """The queries of `dk` are split until there are this many blocks for each SM."""
 

@@ -42,7 +42,7 @@ from jaxops.pallas_kernels.gpu.sparse.survey import PerHead, survey
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    chunk_queries: int = setting("queries", 2048, (256, 1024, 2048, 4096))
+    queries: int = setting(2048, (256, 1024, 2048, 4096))
     """The queries in one chunk. Each has sums of its own, since rounding error grows with a key's terms."""
     chunk_slots: int = 1 << 25
     """The most slots in one chunk, counted once for each unit."""
@@ -94,7 +94,7 @@ def _gradients(
     tables = Tables.of(geometry, forward)
     dout = geometry.table(geometry.by_unit(args.cotangents.dout), geometry.operands.q_terms)
     config = config_for(Config, target)
-    max_queries = min(config.chunk_queries, config.chunk_slots // (geometry.units * max(spec.slots, TILE)))
+    max_queries = min(config.queries, config.chunk_slots // (geometry.units * max(spec.slots, TILE)))
     shape = chunk_shape(forward.q.shape, max(max_queries, 1), geometry.sharers)
     num_rows = shape[0] * spec.rows // len(forward.k)
     terms = shape[1] * spec.slots * geometry.head_tiles

@@ -35,9 +35,9 @@ _TILES_OF_A_LAUNCH = 4  # A guess at what a further launch costs, as tiles that 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    waves: int = setting("waves", 4, (1, 2, 4, 8))
+    waves: int = setting(4, (1, 2, 4, 8))
     """Few rows are shared out until there are this many warpgroups for each SM."""
-    warpgroups: int = setting("warpgroups", 4, (1, 2, 4))
+    warpgroups: int = setting(4, (1, 2, 4))
     """The most that one block takes."""
 
 

@@ -50,7 +50,7 @@ _NEVER = 1 << 30  # A position that no query sees.
 class Config:
     block_rows: int = 512
     """The most rows in one tile, counted as queries times heads."""
-    block_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
+    elements: int = setting(1 << 19, (1 << 18, 1 << 19, 1 << 20))
     """The elements in a block of keys. With the values that is 2 MiB in bfloat16, to amortise a loop trip."""
 
 
@@ -95,7 +95,7 @@ def _choose_blocking(args: PagedAttentionArgs, config: Config) -> PageBlocking:
     block_q = pl.cdiv(num_queries, pl.cdiv(num_queries, max(config.block_rows // k.fold // ratio, 1)))
     block_heads = largest_divisor(args.k.heads, min(config.block_rows // (k.fold * block_q * ratio), 8))
     most_rows = 512 if block_q * ratio > 64 else 2048
-    kv_rows = int(np.clip(config.block_elements // (block_heads * lanes), 128, most_rows))
+    kv_rows = int(np.clip(config.elements // (block_heads * lanes), 128, most_rows))
     piece = rows_within_a_page(k, kv_rows) if k.rows * k.fold == k.page_size else k.rows
     pieces = min(max(kv_rows // piece, 1), 16, args.page_table.shape[1] * k.rows // piece)
     return PageBlocking(k, v, block_heads, piece, pieces, block_q)

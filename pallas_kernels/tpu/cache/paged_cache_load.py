@@ -33,7 +33,7 @@ _MOST_ENTRIES = 1 << 17  # The page table's entries in one launch, which take ha
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    step_elements: int = setting("elements", 1 << 19, (1 << 18, 1 << 19, 1 << 20))
+    elements: int = setting(1 << 19, (1 << 18, 1 << 19, 1 << 20))
 
 
 def support(spec: PagedLoadSpec, target: Target) -> Support:
@@ -51,7 +51,7 @@ def paged_cache_load(args: PagedLoadArgs, target: Target) -> Array:
     pool = args.pool.converted(args.pool.layout.tiled_for_tpu())
     page = pool.layout
     entries = pl.cdiv(args.max_len, pool.layout.page_size)
-    elements = config_for(Config, target).step_elements
+    elements = config_for(Config, target).elements
     piece = rows_within_a_page(page, elements // (min(pool.heads, 8) * page.lanes))
     heads = largest_divisor(pool.heads, max(elements // (piece * page.lanes), 8))
     pieces = int(np.clip(elements // (heads * piece * page.lanes), 1, 16))

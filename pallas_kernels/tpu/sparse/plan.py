@@ -29,7 +29,7 @@ class Config:
     """The most elements in a tile of slots, which is 1 MiB of words."""
     chunk_elements: int = 1 << 26
     """The most elements in a chunk. Queries and results are padded to whole tiles a chunk at a time."""
-    resident: int | None = setting("resident", None, (0, 1))
+    resident: int | None = setting(None, (0, 1))
     """Whether keys stay in vector memory if they fit. By default they do if slots outnumber keys."""
     resident_keys: int | None = None
     """The number of keys that fit. By default it follows from the chip's vector memory."""
