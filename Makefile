@@ -34,6 +34,7 @@ COMPILER_JAX := $(or $(JAX),0.12.1)
 INSTALLED := $(VENV)/installed-$(EXTRAS)$(JAX)
 PINNED_VENV := $(VENV)-gpu-compiler$(JAX)
 TPU_VENV := $(VENV)-tpu-compiler
+DOCS_VENV := $(VENV)-docs
 TEST := -m pytest -n $(WORKERS) --maxprocesses 16 --dist worksteal
 SUITES = $(VENV)/bin/python -m tests.tiers.suites --shard $(SHARD) $(if $(RESUME),--resume)
 
@@ -42,11 +43,11 @@ define environment
 	@test -n "$(PYTHON)" || { echo "No Python among $(VERSIONS) with the venv module; pass PYTHON=..." >&2; exit 1; }
 	"$(PYTHON)" -m venv $(1)
 	$(1)/bin/python -m pip install --quiet "pip>=25.1"
-	$(3) $(1)/bin/python -m pip install --quiet --no-compile "jax$(PIN)" $(2)
+	$(3) $(1)/bin/python -m pip install --quiet --no-compile $(2)
 	@touch $@
 endef
 
-.PHONY: demo test test-ci test-rest test-all check sanitize bench notebooks lint gaps install-check install
+.PHONY: demo test test-ci test-rest test-all check sanitize bench notebooks lint docs gaps install-check install
 .PHONY: newest-python pinned-python tpu-python python clean
 
 demo: $(INSTALLED)
@@ -79,6 +80,9 @@ lint: $(INSTALLED)
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
+docs: $(DOCS_VENV)/installed
+	$(DOCS_VENV)/bin/mkdocs build --strict
+
 gaps: $(PINNED_VENV)/installed $(TPU_VENV)/installed
 	JAX_PLATFORMS=cpu $(PINNED_VENV)/bin/python -m tests.gaps.gpu
 	tests/compile/tpu-offline.sh $(TPU_VENV)/bin/python -m tests.gaps.tpu v5e
@@ -103,10 +107,10 @@ python:
 	@echo "$(PYTHON)"
 
 clean:
-	rm -rf .venv .venv-* .test-all build dist *.egg-info jaxops/_cpu/*.so
+	rm -rf .venv .venv-* .test-all build dist site *.egg-info jaxops/_cpu/*.so
 
 $(INSTALLED): pyproject.toml setup.py $(wildcard jaxops/_cpu/native/*)
-	$(call environment,$(VENV),--editable ".[$(EXTRAS)]" --group dev)
+	$(call environment,$(VENV),"jax$(PIN)" --editable ".[$(EXTRAS)]" --group dev)
 
 # The checkout's one build of the CPU kernels serves every environment, so these get no C++ compiler.
 NO_BUILD := CC=false CXX=false
@@ -120,3 +124,6 @@ $(PINNED_VENV)/installed: pyproject.toml
 
 $(TPU_VENV)/installed: pyproject.toml
 	$(call environment,$(TPU_VENV),chex "jax[tpu]==$(COMPILER_JAX)" --group test)
+
+$(DOCS_VENV)/installed: pyproject.toml
+	$(call environment,$(DOCS_VENV),--group docs)

@@ -1,6 +1,6 @@
 """Operators for long-context LLM inference and training, with Pallas GPU and TPU kernels.
 
-The names in `__all__`, the formulas in `jaxops.reference` and the `jaxops` command are the public interface.
+The names in `__all__` and in `compat.__all__`, and the `jaxops` command, are the public interface.
 """
 
 import os as _os

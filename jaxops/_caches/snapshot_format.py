@@ -1,4 +1,4 @@
-"""The entries of a snapshot, and the checks of one against a cache. `docs/snapshots.md` has the format."""
+"""The entries of a snapshot, and the checks of one against a cache. See docs/contributing/formats.md."""
 
 import functools
 from collections.abc import Mapping

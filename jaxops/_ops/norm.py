@@ -51,6 +51,10 @@ def quant_rms_norm(
         y = x / sqrt(mean(x², last axis) + eps) * gamma + beta
         out = clamp(round_half_even(y / scale + offset), -128, 127)
 
+    Implementations may differ by one step where `y / scale + offset` is within float32's error of a tie. A
+    row whose squares add up to more than float32 holds normalises as if `x` were 0. The values have no
+    derivative: asking gives none for int8, and raises for fp8.
+
     Args:
         x: `[..., N]`, float32, bfloat16 or float16.
         gamma: `[N]` or `[1, N]`. Parameters keep their own precision, whatever the type of `x`.
@@ -82,7 +86,8 @@ def dynamic_quant_rms_norm(
     """`quant_rms_norm` with `scale = max|y| / 127` (448 for fp8) for each row, and no offset.
 
     Returns the values and the scale, float32 `[..., 1]`, so that `y ≈ values * scale`. The scale is
-    positive for a row of zeros too, and NaN for a row that holds NaN or inf.
+    at least 2^-126, so a row of zeros divides safely, and NaN for a row that holds NaN or inf. It has the
+    derivative of its formula.
 
     Example:
         >>> values, scale = jaxops.dynamic_quant_rms_norm(jnp.array([4.0, -1.0]), jnp.ones(2))

@@ -1,7 +1,7 @@
 """The source operators under their own argument names, layouts and defaults.
 
 Each is a thin wrapper over a native function, and also takes `implementation=`. What the source writes in
-place is returned. docs/porting.md lists every difference.
+place is returned. Each docstring lists the other differences, and docs/porting.md has examples.
 """
 
 import functools
@@ -51,7 +51,7 @@ def npu_quant_rms_norm(
     *,
     implementation: Implementation | None = None,
 ) -> Array:
-    """`jaxops.quant_rms_norm` to int8, as Ascend's operator takes it."""
+    """`jaxops.quant_rms_norm` to int8, as Ascend's operator takes it. `scale` divides; ties round to even."""
     return quant_rms_norm(x, gamma, beta, scale, offset, eps=eps, implementation=implementation)
 
 
@@ -70,14 +70,18 @@ def graphcore_kv_cache(
 ) -> tuple[Array, Array]:
     """Graphcore's `KVCache`, by `jaxops.kv_cache_shift`: a shift register with the newest block first.
 
+    Every call moves the whole register, where `jaxops.kv_cache_update` writes only the new rows. Unlike this
+    function, the source shifts at a negative step too, and with `fp8` its output is always float16.
+
     Args:
         cache: The state that the source hides: the one returned by the call before, or None to start.
         step: One integer. 0 clears the register before the write, and a negative step leaves it as it is.
         input: The block to push, with `step_len` entries along `sequence_axis`.
         max_len: The register's length along that axis.
         step_len: The block's length.
-        sequence_axis: The axis that shifts.
+        sequence_axis: The axis that shifts. It may be any, with `fp8` too.
         fp8: Whether the state holds `input / 2` as `float8_e4m3fnuz`, which saturates `input` at ±480.
+            There is then no derivative.
         debug_str: The name of the call's scope in a profile.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
@@ -144,7 +148,11 @@ def sum_dim(
 
     `dim=[]` reduces everything, as None does. Without a `dtype`, bool and all integers widen to int32, or to
     int64 in JAX's 64-bit mode. The source's sum is always int64, so one that int32 cannot hold raises; under
-    `jit`, only `checkify` reports it.
+    `jit`, only `checkify` reports it. `dtype=jnp.int32` wraps instead. Outside 64-bit mode, `dtype=int64`
+    raises unless the sum is known to fit in int32.
+
+    FlagGems' C++ version departs from `torch.sum`: it keeps integer types, and ignores `dtype` in a full sum.
+    This does neither.
     """
     x = checks.as_array("inp", inp)
     axes = as_axes("dim", dim, "inp", x.shape or (1,))  # A scalar answers to the axes 0 and -1.
@@ -183,6 +191,9 @@ def cudnn_paged_cache_load(
     implementation: Implementation | None = None,
 ) -> Array:
     """`jaxops.paged_cache_load`, as cuDNN's operation takes it. The result is zero past each length.
+
+    It is also zero for a page id outside `[0, P)`. `s_kv` and `transposed` stand for the shape that cuDNN
+    reads from its output tensor.
 
     Args:
         container: `[P, G, page_size, D]`.

@@ -42,7 +42,13 @@ def npu_lightning_indexer(
 ) -> tuple[Array, Array]:
     """`jaxops.lightning_indexer` or `jaxops.paged_lightning_indexer`, as Ascend's operator takes them.
 
-    Query `t` of a sequence stands at position `t + key length - query length`.
+    Query `t` of a sequence stands at position `t + key length - query length`. Any `H`, `D`, page size and
+    `sparse_count` work, but only one key head. The band of `pre_tokens` and `next_tokens`, which includes
+    both ends, is an addition to the source's operator, whose scores also have the type of `query`.
+
+    The scores have the hand-written gradient. With `"PA_BSND"` they have that of the plain formula, which
+    stores every score. With those keys and `"TND"` queries of several sequences, each query reads its keys by
+    itself. That suits decoding; for a long prompt, pass one sequence a call, or use `"BSND"`.
 
     Args:
         query: `[B, T, H, D]` as `"BSND"`, or `[tokens, H, D]` as `"TND"`.
@@ -115,7 +121,8 @@ def npu_lightning_indexer_grad(
 
     `layout` is `"BSND"` or `"TND"`, for queries and keys alike. `dy` and `sparse_indices` are shaped like
     that function's results, with or without the head axis. A slot that the lengths, the mode or the band
-    hides is empty. Returns `(dq, dk, dweights)`, shaped like `query`, `key` and `weights`.
+    hides is empty. Returns `(dq, dk, dweights)`, shaped like `query`, `key` and `weights`. `dk` has the same
+    bits on every run.
 
     As in the source, a `layout` of None is `"BSND"`, and a `sparse_mode` of None is 0.
     """

@@ -58,7 +58,7 @@ def test_a_step_neither_copies_nor_passes_over_the_table_or_the_ledger(step):
     cache = jax.eval_shape(lambda: jaxops.PagedKVCache.create(pages=50_021, max_len=2 * 70_001, **SIZES))
     text = jax.jit(step, donate_argnums=0).lower(cache).compile().as_text()
     if step is not decode and jax.__version_info__ < (0, 11, 2):
-        text = re.sub(r"= s32\[4,70001\]\S* copy\(", "", text)  # The table's copies, as docs/caches.md says.
+        text = re.sub(r"= s32\[4,70001\]\S* copy\(", "", text)  # The table's copies, as docs/limits.md says.
     makers = set(re.findall(r"= \w+\[[\d,]*(?:50021|70001)[\d,]*\]\S* ([\w-]+)\(", text))
     assert "scatter" in makers
     assert makers <= {"parameter", "get-tuple-element", "fusion", "scatter", "dynamic-update-slice"}

@@ -1,4 +1,4 @@
-"""Each TPU kernel is the one that was recorded. See docs/checking-kernels.md before recording one again."""
+"""Each TPU kernel is the one that was recorded. Read docs/contributing/checking-kernels.md to change one."""
 
 import dataclasses
 import json

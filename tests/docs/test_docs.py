@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import os
 import re
 import shlex
 import subprocess
@@ -13,7 +14,17 @@ import pytest
 
 import jaxops
 from jaxops._cli import command as _cli
-from tests.support.manual import FENCED, MANUAL, PAGES, ROOT, broken_links, python_of
+from tests.support.manual import (
+    FENCED,
+    FOR_USERS,
+    PAGES,
+    ROOT,
+    broken_links,
+    documented_by,
+    pages,
+    python_of,
+    words_of,
+)
 from tests.support.marks import in_ci
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -62,23 +73,55 @@ def test_links_lead_to_a_file_and_a_heading(page):
     assert not list(broken_links(PAGES[page], (ROOT / page).parent))
 
 
-def test_the_readme_lists_every_page():
-    assert not [page for page in MANUAL if f"]({page})" not in PAGES["README.md"]]
+def test_the_source_points_only_to_pages_that_exist():
+    sources = pages("jaxops/**/*.py", "pallas_kernels/**/*.py", "reference/*.py", "tests/**/*.py")
+    named = {page for text in sources.values() for page in re.findall(r"\bdocs/[\w/-]+\.md", text)}
+    assert named and named <= set(PAGES)
 
 
-def test_the_manual_covers_every_public_name():
-    manual = "\n".join(PAGES[page] for page in MANUAL)
-    assert not [name for name in PUBLIC if not re.search(rf"`(with )?(jaxops\.)?{name}\b", manual)]
+@pytest.mark.parametrize(
+    ("front", "pattern"),
+    [
+        ("README.md", "docs/*.md"),
+        ("CONTRIBUTING.md", "docs/contributing/*.md"),
+        ("docs/api/index.md", "docs/api/*.md"),
+    ],
+)
+def test_each_front_page_lists_its_pages(front, pattern):
+    links = {os.path.relpath(page, os.path.dirname(front) or ".") for page in pages(pattern) if page != front}
+    assert links and not [link for link in links if f"]({link})" not in PAGES[front]]
 
 
-def test_the_signatures_shown_are_the_real_ones():
-    """A signature may leave out the options that the rules for all operators describe."""
-    shown = re.findall(r"`(\w+)\(([^`]*\*,[^`]*)\)`", "\n".join(PAGES.values()))
+def test_the_pages_for_users_have_at_most_12000_words():
+    counts = {page: len(words_of(text)) for page, text in FOR_USERS.items()}
+    assert sum(counts.values()) <= 12_000, counts
+
+
+def test_words_are_counted_in_prose_and_tables_but_not_in_code():
+    page = "# One\n\n[two `three`](a.md#b)\n\n| four | five |\n|---|---|\n\n```sh\nmake test\n```\n\n::: jaxops.sum\n"
+    assert len(words_of(page)) == 5
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    public = {f"{module.__name__}.{name}" for module in (jaxops, jaxops.compat) for name in module.__all__}
+    assert documented_by("\n".join(pages("docs/api/*.md").values())) == public - {"jaxops.compat"}
+
+
+def test_the_calls_shown_have_the_real_parameters():
+    """Outside the examples, a call such as `cache.fork(source, target)` names each argument by its parameter."""
+    shown = re.findall(r"`(cache|jaxops)\.(\w+)\(([\w, ]*)\)`", "\n".join(PAGES.values()))
     assert shown
-    for name, arguments in shown:
-        if name in PUBLIC:
-            names = re.findall(r"(?:^|,\s+)(\w+)", arguments)
-            real = inspect.signature(PUBLIC[name]).parameters
-            assert names == [
-                word for word in real if word in names or word not in ("layer", "implementation")
-            ]
+    for owner, name, arguments in shown:
+        function = getattr(jaxops.PagedKVCache if owner == "cache" else jaxops, name)
+        real = [parameter for parameter in inspect.signature(function).parameters if parameter != "self"]
+        names = re.findall(r"\w+", arguments)
+        assert names == real[: len(names)], name
+
+
+def test_the_names_shown_exist():
+    cache = jax.eval_shape(
+        lambda: jaxops.PagedKVCache.create(layers=1, pages=1, sequences=1, max_len=8, kv_heads=1, head_dim=8)
+    )
+    shown = set(re.findall(r"`(cache|jaxops)\.(\w+)", "\n".join(FOR_USERS.values())))
+    assert shown
+    assert not [name for owner, name in shown if not hasattr(cache if owner == "cache" else jaxops, name)]

@@ -4,12 +4,16 @@ import pathlib
 import re
 
 ROOT = pathlib.Path(__file__).parents[2]
-MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/*.md"))
-PAGES = {
-    name: (ROOT / name).read_text("utf-8")
-    for name in ["README.md", "CHANGELOG.md", "notebooks/README.md", *MANUAL]
-}
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.S | re.M)
+
+
+def pages(*patterns):
+    paths = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+    return {path.relative_to(ROOT).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+FOR_USERS = pages("README.md", "docs/*.md", "docs/api/*.md", "notebooks/README.md")
+PAGES = pages("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.md", "notebooks/README.md")
 
 
 def python_of(text):
@@ -21,9 +25,21 @@ def python_of(text):
     return script
 
 
+def words_of(text):
+    """The words that a reader sees, in tables and headings too, but not in code blocks."""
+    prose = re.sub(r"\]\([^)\s]+\)|^::: .*", "", FENCED.sub("", text), flags=re.M)
+    return [word for word in prose.split() if re.search(r"\w", word)]
+
+
+def documented_by(text):
+    """The names whose docstrings a page of the API reference shows."""
+    return set(re.findall(r"^::: (\S+)", text, re.M))
+
+
 def anchors_of(text):
     headings = re.findall(r"^#+ (.*)", FENCED.sub("", text), re.M)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    slugs = {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    return slugs | documented_by(text)
 
 
 def broken_links(text, folder):

@@ -87,7 +87,7 @@ def rope(config, x):
 
 
 def index_scores(config, tensors, layer, normal):
-    """`[T, T]`, from a file's tensors, as docs/train-indexer.md defines format 1."""
+    """`[T, T]`, from a file's tensors, as docs/contributing/formats.md defines format 1."""
     heads, dim = 4, config.head_dim
     y = normal @ tensors["projection"][layer].T + tensors["bias"][layer]
     q, k, w = np.split(y, [heads * dim, heads * dim + dim], -1)

@@ -1,4 +1,4 @@
-"""The file of a trained indexer. docs/train-indexer.md defines it, and every format must stay readable."""
+"""The file of a trained indexer. docs/contributing/formats.md defines it; every format must stay readable."""
 
 import dataclasses
 import hashlib
