@@ -98,7 +98,7 @@ def test_the_pages_for_users_have_at_most_12000_words():
 
 
 def test_words_are_counted_in_prose_and_tables_but_not_in_code():
-    page = "# One\n\n[two `three`](a.md#b)\n\n| four | five |\n|---|---|\n\n```sh\nmake test\n```\n\n::: jaxops.sum\n"
+    page = "# One\n[two `three`](a.md#b)\n| four | five |\n|---|---|\n```sh\nmake test\n```\n::: jaxops.sum"
     assert len(words_of(page)) == 5
 
 
@@ -108,7 +108,7 @@ def test_the_reference_has_every_public_name_and_no_other():
 
 
 def test_the_calls_shown_have_the_real_parameters():
-    """Outside the examples, a call such as `cache.fork(source, target)` names each argument by its parameter."""
+    """In prose, a call such as `cache.fork(source, target)` names each argument by its parameter."""
     shown = re.findall(r"`(cache|jaxops)\.(\w+)\(([\w, ]*)\)`", "\n".join(PAGES.values()))
     assert shown
     for owner, name, arguments in shown:
