@@ -16,7 +16,7 @@ validation:
 theme:
   name: material
   font: false # The site asks no other host for anything.
-  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs]
+  features: [content.code.copy, navigation.footer, navigation.tabs, toc.integrate]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -26,7 +26,7 @@ theme:
       toggle: { icon: material/weather-sunny, name: Switch to light }
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: { pygments_lang_class: true }
   - pymdownx.superfences
   - toc: { permalink: true }
 
@@ -44,9 +44,11 @@ plugins:
             filters: ["!^_"]
             inherited_members: true
             members_order: source
+            line_length: 100
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_labels: false
             show_overloads: false
             show_root_heading: true
             show_source: false
@@ -68,14 +70,14 @@ nav:
       - limits.md
       - CHANGELOG.md
   - Notebooks:
-      - notebooks/README.md
+      - Overview: notebooks/README.md
       - 1. Paged attention: notebooks/1-paged-attention.ipynb
       - 2. Serving a model: notebooks/2-serving-a-model.ipynb
       - 3. The lightning indexer: notebooks/3-lightning-indexer.ipynb
       - 4. Norm, sum and tools: notebooks/4-norm-sum-and-tools.ipynb
       - 5. Training a sparse model: notebooks/5-training-a-sparse-model.ipynb
   - API reference:
-      - api/index.md
+      - Overview and rules: api/index.md
       - api/caches.md
       - api/paged.md
       - api/attention.md
@@ -84,7 +86,7 @@ nav:
       - api/implementations.md
       - api/compat.md
   - Contributing:
-      - CONTRIBUTING.md
+      - Overview: CONTRIBUTING.md
       - contributing/architecture.md
       - contributing/adding-an-operator.md
       - contributing/caches.md

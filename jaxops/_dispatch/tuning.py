@@ -22,7 +22,7 @@ class Tuned:
 
     Settings change the speed, and the order of sums at most. `jaxops bench --tune` finds the best ones.
 
-    Example:
+    Examples:
         >>> jaxops.Tuned("gpu", stages=3, keys=64)
         Tuned('gpu', keys=64, stages=3)
     """

@@ -19,7 +19,7 @@ def balanced_order(length: int, shards: int) -> NDArray[np.int32]:
     Returns:
         A NumPy int32 `[length]`. `np.argsort` of it restores the plain order.
 
-    Example:
+    Examples:
         >>> jaxops.balanced_order(8, 2).tolist()
         [0, 1, 6, 7, 2, 3, 4, 5]
     """

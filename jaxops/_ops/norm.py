@@ -66,7 +66,7 @@ def quant_rms_norm(
             and saturates at ±448.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
-    Example:
+    Examples:
         >>> jaxops.quant_rms_norm(jnp.array([7.0, -7.0]), jnp.ones(2), None, scale=0.01, offset=50).tolist()
         [127, -50]
     """
@@ -89,7 +89,7 @@ def dynamic_quant_rms_norm(
     at least 2^-126, so a row of zeros divides safely, and NaN for a row that holds NaN or inf. It has the
     derivative of its formula.
 
-    Example:
+    Examples:
         >>> values, scale = jaxops.dynamic_quant_rms_norm(jnp.array([4.0, -1.0]), jnp.ones(2))
         >>> values.tolist(), scale.shape
         ([127, -32], (1,))

@@ -61,7 +61,7 @@ def sum(
             32 bits, and an integer sum that may not fit in them raises.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
-    Example:
+    Examples:
         >>> jaxops.sum(jnp.full((2, 300), 100, jnp.int8), axis=1).tolist()
         [30000, 30000]
     """

@@ -53,7 +53,7 @@ def top_k(
     Returns:
         The values, `[..., k]` in the type of `x`, and their int32 indices.
 
-    Example:
+    Examples:
         >>> values, indices = jaxops.top_k(jnp.array([1.0, 5.0, 5.0, 2.0]), 3)
         >>> values.tolist(), indices.tolist()
         ([5.0, 5.0, 2.0], [1, 2, 3])

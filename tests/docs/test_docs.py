@@ -37,6 +37,14 @@ PUBLIC = {
 }
 
 
+def members_of_the_caches():
+    sizes = dict(layers=1, sequences=1, max_len=8, kv_heads=1, head_dim=8)
+    caches = jax.eval_shape(
+        lambda: (jaxops.PagedKVCache.create(pages=1, **sizes), jaxops.KVCache.create(**sizes))
+    )
+    return {name for cache in caches for name in dir(cache) if not name.startswith("_")}
+
+
 @pytest.mark.parametrize("page", [name for name, text in PAGES.items() if python_of(text)])
 @in_ci
 def test_the_examples_run(page, subprocess_env):
@@ -54,6 +62,7 @@ def test_the_docstrings_examples_give_what_they_show(name):
     examples = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC[name]), names, name, None, None)
     results = doctest.DocTestRunner(verbose=False, optionflags=doctest.NORMALIZE_WHITESPACE).run(examples)
     assert results.attempted and not results.failed
+    assert "Examples:" in PUBLIC[name].__doc__  # The site shows them as code only under this heading.
 
 
 def test_the_commands_shown_are_accepted():
@@ -107,6 +116,12 @@ def test_the_reference_has_every_public_name_and_no_other():
     assert documented_by("\n".join(pages("docs/api/*.md").values())) == public - {"jaxops.compat"}
 
 
+def test_the_reference_has_every_public_member_of_the_caches():
+    """The page lists them by hand, to put them in the order of their use."""
+    listed = re.findall(r"\w+", "".join(re.findall(r"members: \[(.*?)\]", PAGES["docs/api/caches.md"], re.S)))
+    assert set(listed) == members_of_the_caches()
+
+
 def test_the_calls_shown_have_the_real_parameters():
     """In prose, a call such as `cache.fork(source, target)` names each argument by its parameter."""
     shown = re.findall(r"`(cache|jaxops)\.(\w+)\(([\w, ]*)\)`", "\n".join(PAGES.values()))
@@ -119,9 +134,18 @@ def test_the_calls_shown_have_the_real_parameters():
 
 
 def test_the_names_shown_exist():
-    cache = jax.eval_shape(
-        lambda: jaxops.PagedKVCache.create(layers=1, pages=1, sequences=1, max_len=8, kv_heads=1, head_dim=8)
+    text = "\n".join(FOR_USERS.values())
+    for owner, real in ("cache", members_of_the_caches()), ("jaxops", set(jaxops.__all__)):
+        shown = set(re.findall(rf"`{owner}\.(\w+)", text))
+        assert shown and shown <= real
+
+
+def test_the_options_shown_exist(capsys):
+    for command in "generate", "train-indexer", "check", "bench":
+        with pytest.raises(SystemExit):
+            _cli._parser().parse_args([command, "--help"])
+    real = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    shown = set(
+        re.findall(r"`(--[\w-]+)", "\n".join([*FOR_USERS.values(), PAGES["docs/contributing/models.md"]]))
     )
-    shown = set(re.findall(r"`(cache|jaxops)\.(\w+)", "\n".join(FOR_USERS.values())))
-    assert shown
-    assert not [name for owner, name in shown if not hasattr(cache if owner == "cache" else jaxops, name)]
+    assert shown and shown <= real

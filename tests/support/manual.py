@@ -27,7 +27,7 @@ def python_of(text):
 
 def words_of(text):
     """The words that a reader sees, in tables and headings too, but not in code blocks."""
-    prose = re.sub(r"\]\([^)\s]+\)|^::: .*", "", FENCED.sub("", text), flags=re.M)
+    prose = re.sub(r"\]\([^)\s]+\)|^::: .*(\n    .*)*", "", FENCED.sub("", text), flags=re.M)
     return [word for word in prose.split() if re.search(r"\w", word)]
 
 

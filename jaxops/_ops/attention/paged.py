@@ -135,7 +135,7 @@ def paged_attention(
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
 
-    Example:
+    Examples:
         >>> q, pages = jnp.zeros((1, 1, 1, 1)), jnp.array([1.0, 3.0, 5.0, 7.0]).reshape(2, 1, 2, 1)
         >>> jaxops.paged_attention(q, pages, pages, page_table=[[1, 0]], lengths=[2]).item()
         6.0

@@ -57,7 +57,7 @@ def kv_cache_update(
         layer: Which entry of a leading layer axis of `cache` to write. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
-    Example:
+    Examples:
         >>> jaxops.kv_cache_update(jnp.zeros((2, 3)), jnp.ones((2, 2)), step=[0, 2]).tolist()
         [[1.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
@@ -86,7 +86,7 @@ def kv_cache_shift(
     register first, and a negative one leaves it as it is. Every call moves the whole register (one layer
     of a stack). The arguments are those of `kv_cache_update`.
 
-    Example:
+    Examples:
         >>> jaxops.kv_cache_shift(jnp.array([[3.0, 2.0, 1.0]]), jnp.array([[4.0]]), step=3).tolist()
         [[4.0, 3.0, 2.0]]
     """

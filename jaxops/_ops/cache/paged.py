@@ -58,7 +58,7 @@ def paged_cache_load(
         layer: Which entry of a leading layer axis of `pages` to read. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
-    Example:
+    Examples:
         >>> pages = jnp.array([10.0, 11.0, 20.0, 21.0]).reshape(2, 1, 2, 1)
         >>> jaxops.paged_cache_load(pages, page_table=[[1, 0]], lengths=[3]).ravel().tolist()
         [20.0, 21.0, 10.0, 0.0]
@@ -156,7 +156,7 @@ def paged_cache_store(
         layer: Which entry of a leading layer axis of `pages` to write. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
-    Example:
+    Examples:
         >>> rows = jnp.array([7.0, 8.0]).reshape(1, 2, 1, 1)
         >>> jaxops.paged_cache_store(jnp.zeros((2, 1, 2, 1)), [[1, 0]], rows, step=1).ravel().tolist()
         [8.0, 0.0, 0.0, 7.0]

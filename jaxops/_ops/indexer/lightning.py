@@ -89,7 +89,7 @@ def lightning_indexer(
         float32 scores and int32 indices, each `[B, T, top_k]`, ordered as by `top_k`. A query that sees
         fewer keys has `(-inf, -1)` in its last slots.
 
-    Example:
+    Examples:
         >>> q, k, weights = jnp.ones((1, 3, 1, 1)), jnp.array([[[1.0], [3.0], [2.0]]]), jnp.ones((1, 3, 1))
         >>> jaxops.lightning_indexer(q, k, weights, top_k=2)[1].tolist()
         [[[0, -1], [1, 0], [1, 2]]]

@@ -112,7 +112,7 @@ def range_attention(
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp. A query that sees no key gives 0.
 
-    Example:
+    Examples:
         >>> q, k = jnp.zeros((1, 3, 1, 1)), jnp.array([1.0, 3.0, 9.0]).reshape(1, 3, 1, 1)
         >>> jaxops.range_attention(q, k, k, window=2).ravel().tolist()
         [1.0, 2.0, 6.0]

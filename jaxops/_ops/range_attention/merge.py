@@ -31,7 +31,7 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
     Returns:
         The output, in the parts' type or in float32 if they differ, and the float32 log-sum-exp.
 
-    Example:
+    Examples:
         >>> near, far = (jnp.array([[1.0]]), jnp.array([0.0])), (jnp.array([[5.0]]), jnp.array([0.0]))
         >>> jaxops.merge_attention(near, far)[0].item()
         3.0

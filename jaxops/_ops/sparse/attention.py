@@ -116,7 +116,7 @@ def sparse_attention(
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp.
 
-    Example:
+    Examples:
         >>> q, k = jnp.zeros((1, 1, 1, 1)), jnp.array([1.0, 100.0, 5.0]).reshape(1, 3, 1, 1)
         >>> jaxops.sparse_attention(q, k, k, indices=[[[2, -1, 0]]]).item()
         3.0

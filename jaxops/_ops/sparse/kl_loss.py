@@ -62,7 +62,7 @@ def indexer_kl_loss(
     Returns:
         float32 `[B, T]`, 0 for a query with no key.
 
-    Example:
+    Examples:
         >>> q, k = jnp.zeros((1, 1, 1, 1)), jnp.ones((1, 2, 1, 1))  # Both keys get half of the attention.
         >>> scores = jnp.log(jnp.array([[[0.8, 0.2]]]))
         >>> round(jaxops.indexer_kl_loss(scores, [[[0, 1]]], q, k).item(), 3)
