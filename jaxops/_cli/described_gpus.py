@@ -1,7 +1,6 @@
 """GPUs that are only described, for which jax's CUDA plug-in can compile with no GPU at hand."""
 
-from typing import Any
-
+import jax
 from jax.experimental import topologies
 
 # device kind, compute capability, multiprocessors, shared memory per block
@@ -15,7 +14,7 @@ GPUS = {
 }
 
 
-def devices(gpu: str, count: int = 1) -> list[Any]:
+def devices(gpu: str, count: int = 1) -> list[jax.Device]:
     """Raises `NotImplementedError` without the plug-in."""
     kind, (major, minor), cores, shared = GPUS[gpu]
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import jaxops
 from jaxops._cli.workers import Report, Worker
@@ -38,12 +37,7 @@ def results_file(path: str | None, device: Report) -> Iterator[Callable[[list[Re
         raise CommandError(f"cannot create --json {path}: {error.strerror}") from None
 
     def store(cases: list[Report]) -> None:
-        results: dict[str, Any] = {
-            "format": 1,
-            "jaxops": jaxops.__version__,
-            "device": device,
-            "cases": cases,
-        }
+        results = {"format": 1, "jaxops": jaxops.__version__, "device": device, "cases": cases}
         file.seek(0)
         try:
             print(json.dumps(results, indent=1), file=file, flush=True)

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 from jaxops._cli.bench import attention_peers, catalogue, run, table, worker
-from jaxops._cli.bench.case import Case, Contender, jitted, swept
+from jaxops._cli.bench.case import Case, Contender
+from jaxops._cli.bench.job import Job, swept
 from jaxops._cli.cases import cache as cache_calls
+from jaxops._cli.cases import cache_steps, losses
 from jaxops._cli.cases import indexer as indexer_calls
 from jaxops._cli.cases import range_attention as range_calls
 from jaxops._cli.cases import sparse as sparse_calls
@@ -20,6 +22,7 @@ from jaxops._cli.cases.blocks import in_blocks
 from jaxops._cli.cases.inputs import BF16, F32, FP8, given, normal
 from jaxops._cli.cases.norm import norm
 from jaxops._cli.cases.sum import total
+from jaxops._cli.cases.table import RECORDS
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from jaxops._models.errors import CommandError
@@ -27,7 +30,7 @@ from tests.support.marks import in_ci, in_the_rest
 
 LATENT = (1, 8, 32, 8, sparse_calls.Heads(2, 1, 16, 8, latent=True))
 GROUPED = sparse_calls.attention(1, 8, 32, 3, sparse_calls.Heads(2, 2, 8), sinks=False)
-# A small call for each kind of row, named so that the catalogue gives it that kind's baselines.
+# A small call for each kind of row. It gets the benchmark of the row whose name starts most like its own.
 SMALL = {
     "attention/decode": attention([64, 64], 1, capacity=128),
     "attention/decode-fp8": attention([64], 1, stored=FP8),
@@ -39,7 +42,7 @@ SMALL = {
     "store/prefill": cache_calls.store(2, 3, capacity=128),
     "update/8": cache_calls.update((2, 8, 8, 128), 1).passing(step=given(2)),
     "shift/8": cache_calls.shift((2, 8, 8, 128), 1).passing(step=given(5)),
-    "write/paged": cache_calls.write(64, pages=2),
+    "write/paged": cache_steps.write(64, pages=2),
     "indexer/train": indexer_calls.forward(1, 64, 64, 2, 8, F32, top_k=8),
     "indexer/decode": indexer_calls.paged([128, 128], 1, 2, top_k=8),
     "indexer/packed": indexer_calls.packed(indexer_calls.paged([64, 64], 1, 2, top_k=8), (3, 1)),
@@ -47,8 +50,8 @@ SMALL = {
     "sparse/backward": sparse_calls.attention(*LATENT, sinks=False),
     "sparse/blocks-forward": in_blocks(GROUPED, 4),
     "sparse/blocks-backward": in_blocks(GROUPED, 4, common=1),
-    "sparse/loss": sparse_calls.kl_loss(*LATENT),
-    "sparse/warm-up": sparse_calls.warm_up(1, 64, 64, (2, 8), sparse_calls.Heads(2, 1, 8)),
+    "sparse/loss": losses.kl_loss(*LATENT),
+    "sparse/warm-up": losses.warm_up(1, 64, 64, (2, 8), sparse_calls.Heads(2, 1, 8)),
     "sparse/decode": sparse_calls.decode_step([128], 8),
     "range/training": range_calls.attention(2, 16, 16, sparse_calls.Heads(4, 2, 8), F32, sinks=False),
     "norm/given-scale": norm((4, 128)),
@@ -72,7 +75,10 @@ def small_programs(monkeypatch, quick_compiles):
 
 
 def small_case(name):
-    return catalogue.benchmark_of(name, "cpu")(SMALL[name])
+    rows = {name: row for record in RECORDS for name, row in record.timed("cpu").items()}
+    starts = (name[:end] for end in range(len(name), 0, -1))
+    benchmark, _ = next(rows[row] for start in starts for row in rows if row.startswith(start))
+    return benchmark(SMALL[name])
 
 
 def statuses(case):
@@ -154,7 +160,7 @@ os._exit(9)
 
 
 def test_a_contender_is_compiled_when_it_is_built_and_not_again(caplog):
-    contender = jitted(lambda x: x * 3, jnp.ones(3))
+    contender = Job(lambda x: x * 3, [jnp.ones(3)])()
     with jax.log_compiles():
         assert contender.run().tolist() == [3, 3, 3]
     assert "Finished XLA compilation" not in caplog.text
@@ -168,7 +174,7 @@ def test_cudnn_gets_shapes_that_it_accepts(queries, monkeypatch):
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(cudnn, "is_cuda_compute_capability_equal", lambda x: x == "9.0")
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)
-    monkeypatch.setattr(attention_peers, "jitted", lambda fn, *args, **_: jax.eval_shape(fn, *args))
+    monkeypatch.setattr(Job, "__call__", lambda job: jax.eval_shape(job.fn, *job.args))
     pages, q = jnp.zeros((2, 8, 64, 128), jnp.bfloat16), jnp.zeros((2, queries, 32, 128), jnp.bfloat16)
     peers = attention_peers.attention_peers(q, pages, pages, jnp.array([[1], [0]]), jnp.array([64, 64]))
     results = {name: build() for name, build in peers.items() if name.startswith("cuDNN")}

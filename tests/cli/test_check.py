@@ -13,13 +13,14 @@ import pytest
 
 import jaxops
 from jaxops._cli.cases.inputs import normal
+from jaxops._cli.cases.table import RECORDS
 from jaxops._cli.check import decoder, run, worker
 from jaxops._cli.check.callers import inside_callers
 from jaxops._cli.check.case import Case
 from jaxops._cli.check.catalogue import CASES, OPERATORS
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
-from tests.support import operator_table
+from jaxops._dispatch.operator import OPERATORS as DEFINED
 from tests.support.marks import in_ci
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -37,8 +38,13 @@ def unless_reference(change):
 
 
 def test_every_operator_has_cases_and_the_decoders_come_last():
-    checked = {name for name in operator_table.OPERATORS if name == "quant_rms_norm" or "norm" not in name}
-    assert set(OPERATORS) == checked - {"lightning_indexer_grad", *operator_table.FURTHER_FORMS}
+    records = {record.operator: record for record in RECORDS}
+    for name, operator in DEFINED.items():
+        if operator.forward is None:  # A backward pass is in its forward pass's cases.
+            assert records[name].examples and records[name].checked, name
+            assert not (operator.gpu or operator.tpu) or (records[name].compiled and records[name].drawn), (
+                name
+            )
     assert all("odd" in cases and any("long" in name for name in cases) for cases in OPERATORS.values())
     assert list(CASES)[-2:] == ["decoder/dense", "decoder/sparse"]
 

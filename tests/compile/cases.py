@@ -1,4 +1,4 @@
-"""Makes cases of the table's calls, and lowers or compiles one for a chip that is not there."""
+"""Makes cases of the operators' calls, and lowers or compiles one for a chip that is not there."""
 
 import contextlib
 import dataclasses
@@ -50,15 +50,15 @@ def for_compiler(call, tuned=True):
 
 
 # Each group has test modules of its own. The general ones take every other family, and so a new one.
-GROUPS = {"indexer": ["top_k", "indexer"], "sparse": ["sparse"], "streams": ["norm", "sum"]}
-GROUPS["range"] = ["range"]
+GROUPS = {"indexer": ["top_k", "indexer"], "sparse": ["sparse", "losses"]}
+GROUPS |= {"streams": ["norm", "sum"], "range": ["range_attention"]}
 GROUPS["serving"] = [family for family in FAMILIES if not any(family in group for group in GROUPS.values())]
 
 
 def cases_of(group, platform):
     """A group's cases, by name. A GPU gets all of a TPU's, and a few more."""
     cases = {}
-    for rows in (FAMILIES[family] for family in GROUPS[group]):
+    for rows in (record for family in GROUPS[group] for record in FAMILIES[family]):
         odd = {**rows.compiled_odd, **(rows.compiled_for_gpu if platform == "gpu" else {})}
         cases |= {name: for_compiler(call) for name, call in rows.compiled.items()}
         cases |= {name: for_compiler(call, tuned=False) for name, call in odd.items()}

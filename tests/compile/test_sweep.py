@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 
-import jax
 import pytest
 
 import jaxops
@@ -16,7 +15,8 @@ from tests.compile.sweep import CALLS, draw
 @pytest.mark.parametrize("chip", ["h100", "rtx4090", "v5e"])
 def test_an_accepted_call_lowers(chip, operator, pytestconfig):
     failures, accepted, wanted = [], 0, pytestconfig.getoption("--sweep")
-    for seed, case in ((seed, draw(operator, seed)) for seed in itertools.count()):
+    for seed in itertools.count():
+        call, case = draw(operator, seed)
         assert seed < 40 * wanted, "the kernel refuses nearly every call"
         try:
             with lowering_for(chip) if chip in GPUS else contextlib.nullcontext():
@@ -24,8 +24,8 @@ def test_an_accepted_call_lowers(chip, operator, pytestconfig):
         except jaxops.UnsupportedError:
             continue
         except Exception as failure:
-            shapes = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", case.args(None))
-            failures.append(f"seed {seed}, {shapes}, {getattr(case.fn, 'keywords', '')}: {failure!r:.400}")
+            shapes = {name: f"{call.dtype(name)}{list(call.shape(name))}" for name in call.inputs}
+            failures.append(f"seed {seed}, {call.arguments | shapes}: {failure!r:.400}")
         if (accepted := accepted + 1) == wanted:
             break
     assert not failures, "\n".join(failures)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 import jaxops
-from jaxops._cli.cases import cache, sparse
+from jaxops._cli.cases import cache, losses, sparse
 from jaxops._cli.cases.call import with_gradient
 from jaxops._cli.cases.indexer import backward, forward
 from jaxops._cli.cases.inputs import K
@@ -100,12 +100,12 @@ def warm_up(length=4 * K):
     shared, alone = 3 * 128 + 3 * 64, 64  # Passes in which a streamed tile meets 256 rows, and 128.
     issued = Work(own + pairs * 256 * (shared / 256 + alone / 128), pairs * 256 * (3 * 128 + 6 * 64))
     least = Work(own, length * (length + 1) * 128 * (128 + 3 * 64))
-    call = sparse.warm_up(1, length, length, (64, 128), sparse.Heads(128, 1, 128))
+    call = losses.warm_up(1, length, length, (64, 128), sparse.Heads(128, 1, 128))
     return for_compiler(with_gradient(call)), least, issued
 
 
 LATENT_ATTENTION = sparse.attention(1, 4 * K, 32 * K, 2 * K, sparse.LATENT)
-LATENT_LOSS = with_gradient(sparse.kl_loss(1, 4 * K, 32 * K, 2 * K, sparse.LATENT))
+LATENT_LOSS = with_gradient(losses.kl_loss(1, 4 * K, 32 * K, 2 * K, sparse.LATENT))
 LATENT_TRAINING = sparse.with_backward(LATENT_ATTENTION)
 ROWS = {
     "attention/prefill": prefill(),

@@ -17,7 +17,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_ke
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_mask as masks
 
 import jaxops
-from jaxops._cli.cases import indexer, sparse
+from jaxops._cli.cases import indexer, losses, sparse
 from jaxops._cli.cases.call import with_gradient
 from jaxops._cli.cases.inputs import BF16, K
 from tests.compile.cases import GROUPS, Case, Spec, cases_of, compile_for, for_compiler, ints
@@ -44,8 +44,8 @@ def jax_prefill():
 FORWARD = for_compiler(indexer.forward(1, 32 * K, 32 * K, ragged=True))
 BACKWARD = for_compiler(indexer.backward(1, 32 * K, 32 * K))
 TRAINING = for_compiler(sparse.with_backward(sparse.attention(1, 8 * K, 8 * K, 2 * K, sparse.LATENT)))
-LOSS = for_compiler(with_gradient(sparse.kl_loss(1, 8 * K, 8 * K, 2 * K, sparse.LATENT)))
-WARM_UP = for_compiler(with_gradient(sparse.warm_up(1, 4 * K, 4 * K, (64, 128), sparse.Heads(128, 1, 128))))
+LOSS = for_compiler(with_gradient(losses.kl_loss(1, 8 * K, 8 * K, 2 * K, sparse.LATENT)))
+WARM_UP = for_compiler(with_gradient(losses.warm_up(1, 4 * K, 4 * K, (64, 128), sparse.Heads(128, 1, 128))))
 BY_DMA = jaxops.Tuned("tpu", resident=0)
 # Each case, and what one trip of its longest loop does.
 ROWS = {

@@ -11,56 +11,57 @@ import pytest
 
 import jaxops
 from jaxops import compat
+from jaxops._cli.cases.example import LENGTHS, SLOTS, Example, Labelled, ints
+from jaxops._cli.cases.norm import GIVEN_SCALE
+from jaxops._cli.cases.table import RECORDS
 from tests.support.marks import usual_on
 from tests.support.oracle import f64
 
 SIZES = {"B": 2, "T": 4, "H": 4, "G": 2, "D": 32, "S": 64, "K": 3, "P": 17, "p": 8, "L": 2, "N": 2, "1": 1}
 
 
-@dataclasses.dataclass(frozen=True)
-class Array:
-    """Its axes are keys of `SIZES`. It holds small whole numbers, so that sums in any order agree."""
-
-    axes: str
-    low: int = -2
-    high: int = 3
-    dtype: type = np.float32
-    unit: float = 1
-    distinct: bool = False
-
-    def make(self, rng):
-        shape = [SIZES[axis] for axis in self.axes]
-        if self.distinct:
-            return rng.permutation(np.arange(self.low, self.high, dtype=self.dtype))[
-                : np.prod(shape)
-            ].reshape(shape)
-        return np.asarray(rng.integers(self.low, self.high, shape) * self.unit, self.dtype)
-
-
-def ints(axes, low, high, **options):
-    return Array(axes, low, high, np.int32, **options)
+def make(array, rng):
+    shape = [SIZES[axis] for axis in array.axes]
+    if array.distinct:
+        values = rng.permutation(np.arange(array.low, array.high, dtype=array.dtype))
+        return values[: np.prod(shape)].reshape(shape)
+    return np.asarray(rng.integers(array.low, array.high, shape) * array.unit, array.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operator:
+    """An `Example`, as a function of its arrays."""
+
     function: Callable
-    arrays: dict[str, Array]
+    arrays: dict[str, Labelled]
+    options: dict
     results: tuple[str, ...]
-    options: dict = dataclasses.field(default_factory=dict)
-    large: tuple[str, ...] = ()
-    """Caches and keys, which must never be gathered or repeated."""
-    written: str | None = None
-    derivative: str | None = "formula"
-    """Or `"reverse"`, for a hand-written one."""
-    divides: str = "BH"
-    """Along which of sequences, queries and heads the call runs on its shards."""
+    divides: str
+    derivative: str | None
+
+    @classmethod
+    def of(cls, example):
+        arrays = {name: x for name, x in example.arguments.items() if isinstance(x, Labelled)}
+        options = {name: x for name, x in example.arguments.items() if name not in arrays}
+        results = tuple(example.results.split())
+        return cls(example.function, arrays, options, results, example.divides, example.derivative)
+
+    @property
+    def large(self):
+        """Caches and keys, which must never be gathered or repeated."""
+        return tuple(name for name, x in self.arrays.items() if "D" in x.axes and {"S", "P"} & set(x.axes))
+
+    @property
+    def written(self):
+        """The cache that the call returns, and so may write in place."""
+        return next((name for name in self.large if self.results == (self.arrays[name].axes,)), None)
 
     def __call__(self, arrays):
         return jax.tree.leaves(self.function(**arrays, **self.options))
 
     def arguments(self, seed=0):
         rng = np.random.default_rng(seed)
-        return {name: array.make(rng) for name, array in self.arrays.items()}
+        return {name: make(array, rng) for name, array in self.arrays.items()}
 
     @property
     def floats(self):
@@ -79,223 +80,40 @@ class Operator:
         return jax.grad(loss)({name: arrays[name] for name in self.floats})
 
 
-PAGES, TABLE, LENGTHS = Array("LPGpD"), ints("BN", -1, 17, distinct=True), ints("B", 5, 17)
-PAGED = {"page_table": TABLE, "lengths": LENGTHS, "layer": ints("", 0, 2)}
-PER_HEAD, QUERIES, SLOTS = Array("G", 1, 3), Array("BTHD", unit=0.25), ints("BTK", -1, 16)
-INDEXER = {"q": Array("BTHD"), "k": Array("BSD"), "weights": Array("BTH")}
-MASKS = {"q_lengths": ints("B", 3, 5), "k_lengths": ints("B", 5, 65)}
-ATTENTION = {"q": QUERIES, "k": Array("BSGD"), "sinks": Array("H")}
-NORM = {"x": Array("BTD"), "gamma": Array("D"), "beta": Array("D")}
-GIVEN_SCALE = {"scale": Array("", 1, 3, unit=0.125), "offset": Array("")}
-ASCEND = {"query": Array("BTHD"), "key": Array("BS1D"), "weights": Array("BTH")}
-ASCEND |= {"actual_seq_lengths_key": LENGTHS}
+def by_name(examples):
+    return {x.name or x.function.__name__: Operator.of(x) for x in examples}
 
-OPERATORS = {
-    "sum": Operator(jaxops.sum, {"x": Array("BTHD")}, ("BD",), {"axis": (1, 2)}, divides="BTH"),
-    "top_k": Operator(jaxops.top_k, {"x": Array("BTS")}, ("BTK", "BTK"), {"k": 3}, divides="BT"),
-    "quant_rms_norm": Operator(jaxops.quant_rms_norm, NORM | GIVEN_SCALE, ("BTD",), divides="BT"),
-    "dynamic_quant_rms_norm": Operator(jaxops.dynamic_quant_rms_norm, NORM, ("BTD", "BT1"), divides="BT"),
-    "add_quant_rms_norm": Operator(
-        jaxops.add_quant_rms_norm, NORM | GIVEN_SCALE | {"residual": Array("BTD")}, ("BTD",) * 2, divides="BT"
-    ),
-    "add_dynamic_quant_rms_norm": Operator(
-        jaxops.add_dynamic_quant_rms_norm,
-        NORM | {"residual": Array("BTD")},
-        ("BTD", "BT1", "BTD"),
-        divides="BT",
-    ),
-    "kv_cache_update": Operator(
-        jaxops.kv_cache_update,
-        {
-            "cache": Array("LBSGD"),
-            "update": Array("BTGD"),
-            "step": ints("B", -1, 13),
-            "scale": PER_HEAD,
-            "layer": PAGED["layer"],
-        },
-        ("LBSGD",),
-        large=("cache",),
-        written="cache",
-    ),
-    "kv_cache_shift": Operator(
-        jaxops.kv_cache_shift,
-        {"cache": Array("BSGD"), "update": Array("BTGD"), "step": ints("", 0, 3)},
-        ("BSGD",),
-        large=("cache",),
-        written="cache",
-    ),
-    "paged_cache_load": Operator(
-        jaxops.paged_cache_load, {"pages": PAGES, **PAGED, "scale": PER_HEAD}, ("BSGD",), large=("pages",)
-    ),
-    "paged_cache_store": Operator(
-        jaxops.paged_cache_store,
-        {
-            "pages": Array("PGpD"),
-            "page_table": TABLE,
-            "update": Array("BTGD"),
-            "step": ints("B", 0, 13),
-            "counts": ints("B", 2, 5),
-        },
-        ("PGpD",),
-        large=("pages",),
-        written="pages",
-    ),
-    "paged_attention": Operator(
-        jaxops.paged_attention,
-        {"q": QUERIES, "k_pages": PAGES, "v_pages": PAGES, **PAGED, "sinks": Array("H"), "v_scale": PER_HEAD},
-        ("BTHD", "BTH"),
-        {"return_lse": True},
-        large=("k_pages", "v_pages"),
-        derivative=None,
-    ),
-    "lightning_indexer": Operator(
-        jaxops.lightning_indexer,
-        INDEXER | MASKS | {"k_scale": Array("BS", 1, 3)},
-        ("BTK", "BTK"),
-        {"top_k": 3},
-        large=("k",),
-        derivative="reverse",
-        divides="BTH",
-    ),
-    "lightning_indexer_grad": Operator(
-        jaxops.lightning_indexer_grad,
-        INDEXER | MASKS | {"indices": SLOTS, "dy": Array("BTK")},
-        ("BTHD", "BSD", "BTH"),
-        large=("k",),
-        divides="BTH",
-    ),
-    "paged_lightning_indexer": Operator(
-        jaxops.paged_lightning_indexer,
-        {
-            "q": Array("BTHD"),
-            "k_pages": Array("LP1pD"),
-            "weights": Array("BTH"),
-            **PAGED,
-            "k_scale": Array("LPp", 1, 3),
-        },
-        ("BTK", "BTK"),
-        {"top_k": 3},
-        large=("k_pages",),
-        divides="BTH",
-    ),
-    "sparse_attention": Operator(
-        jaxops.sparse_attention,
-        ATTENTION | {"v": Array("BSGD"), "indices": SLOTS, "scale": Array("", 1, 3, unit=0.125)},
-        ("BTHD", "BTH"),
-        {"return_lse": True},
-        large=("k", "v"),
-        derivative="reverse",
-        divides="BTH",
-    ),
-    "range_attention": Operator(
-        jaxops.range_attention,
-        ATTENTION | MASKS | {"v": Array("BSGD"), "scale": Array("", 1, 3, unit=0.125)},
-        ("BTHD", "BTH"),
-        {"return_lse": True},
-        large=("k", "v"),
-        derivative="reverse",
-        divides="BTH",
-    ),
-    "block_sparse_attention": Operator(
-        jaxops.sparse_attention,
-        ATTENTION | {"v": Array("BSGD"), "indices": ints("BTGK", -1, 16)},
-        ("BTHD",),
-        {"block_size": 4, "key_range": (2, 47)},
-        large=("k", "v"),
-        derivative="reverse",
-        divides="BTH",
-    ),
-    "paged_block_sparse_attention": Operator(
-        jaxops.paged_sparse_attention,
-        {"q": QUERIES, "k_pages": PAGES, **PAGED, "indices": ints("BTGK", -1, 4)},
-        ("BTHD",),
-        {"v_pages": 32, "block_size": 4},
-        large=("k_pages",),
-        divides="BTH",
-    ),
-    "paged_sparse_attention": Operator(
-        jaxops.paged_sparse_attention,
-        {"q": QUERIES, "k_pages": Array("LP1pD"), **PAGED, "indices": SLOTS, "sinks": Array("H")},
-        ("BTHD",),
-        {"v_pages": 32},
-        large=("k_pages",),
-        divides="BTH",
-    ),
-    "indexer_kl_loss": Operator(
-        jaxops.indexer_kl_loss,
-        {"scores": Array("BTK"), "indices": SLOTS, **ATTENTION},
-        ("BT",),
-        large=("k",),
-        divides="BTH",
-    ),
-    "indexer_warmup_loss": Operator(
-        jaxops.indexer_warmup_loss,
-        {
-            "index_q": QUERIES,
-            "index_k": Array("BSD"),
-            "weights": Array("BTH", unit=0.25),
-            **ATTENTION,
-            **MASKS,
-        },
-        ("BT",),
-        large=("index_k", "k"),
-        derivative="reverse",
-        divides="BTH",
-    ),
-}
 
-# These only rearrange arguments around an operator above, or have no implementations.
-WRAPPERS = {
-    "key_range_from_segment_ids": Operator(
-        jaxops.key_range_from_segment_ids, {"segment_ids": ints("BT", -1, 2)}, ("BT", "BT"), divides="BT"
-    ),
-    "key_range_from_offsets": Operator(
-        jaxops.key_range_from_offsets,
-        {"q_offsets": ints("BN", 0, 5)},
-        ("BT", "BT"),
-        {"queries": 4},
-        divides="B",
-    ),
-    "merge_attention": Operator(
-        lambda out, lse: jaxops.merge_attention((out, lse), (out, lse)),
-        {"out": Array("BTHD"), "lse": Array("BTH")},
-        ("BTHD", "BTH"),
-        divides="BTH",
-    ),
-    "sum_dim": Operator(compat.sum_dim, {"inp": Array("BTD")}, ("BD",), {"dim": 1}, divides="BT"),
-    "npu_quant_rms_norm": Operator(compat.npu_quant_rms_norm, NORM | GIVEN_SCALE, ("BTD",), divides="BT"),
-    "graphcore_kv_cache": Operator(
-        compat.graphcore_kv_cache,
-        {"cache": Array("BSGD"), "step": ints("1", 0, 3), "input": Array("BTGD")},
-        ("BSGD", "BSGD"),
-        {"max_len": 64, "step_len": 4, "sequence_axis": 1},
-        large=("cache",),
-    ),
-    "cudnn_paged_cache_load": Operator(
-        compat.cudnn_paged_cache_load,
-        {"container": Array("PGpD"), "seq_len": ints("B111", 0, 17), "page_table": ints("B1N1", -1, 17)},
-        ("BGSD",),
-        large=("container",),
-    ),
-    "npu_lightning_indexer": Operator(
-        compat.npu_lightning_indexer,
-        ASCEND,
-        ("BT1K", "BT1K"),
-        {"sparse_count": 3},
-        large=("key",),
-        derivative="reverse",
-        divides="BTH",
-    ),
-    "npu_lightning_indexer_grad": Operator(
+def merge_attention(out, lse):
+    return jaxops.merge_attention((out, lse), (out, lse))
+
+
+ASCEND = dict(query=Labelled("BTHD"), key=Labelled("BS1D"), weights=Labelled("BTH"))
+ASCEND |= dict(actual_seq_lengths_key=LENGTHS)
+GRAPHCORE = dict(cache=Labelled("BSGD"), step=ints("1", 0, 3), input=Labelled("BTGD"))
+GRAPHCORE |= dict(max_len=64, step_len=4, sequence_axis=1)
+CUDNN = dict(container=Labelled("PGpD"), seq_len=ints("B111", 0, 17), page_table=ints("B1N1", -1, 17))
+
+# These only rearrange arguments around an operator, or have no implementations, so they have no record.
+WRAPPERS = [
+    Example(jaxops.key_range_from_segment_ids, dict(segment_ids=ints("BT", -1, 2)), "BT BT", "BT"),
+    Example(jaxops.key_range_from_offsets, dict(q_offsets=ints("BN", 0, 5), queries=4), "BT BT", "B"),
+    Example(merge_attention, dict(out=Labelled("BTHD"), lse=Labelled("BTH")), "BTHD BTH"),
+    Example(compat.sum_dim, dict(inp=Labelled("BTD"), dim=1), "BD", "BT"),
+    Example(compat.npu_quant_rms_norm, GIVEN_SCALE, "BTD", "BT"),
+    Example(compat.graphcore_kv_cache, GRAPHCORE, "BSGD BSGD", "BH"),
+    Example(compat.cudnn_paged_cache_load, CUDNN, "BGSD", "BH"),
+    Example(compat.npu_lightning_indexer, dict(ASCEND, sparse_count=3), "BT1K BT1K", derivative="reverse"),
+    Example(
         compat.npu_lightning_indexer_grad,
-        ASCEND | {"dy": Array("BTK"), "sparse_indices": SLOTS},
-        ("BTHD", "BS1D", "BTH"),
-        large=("key",),
-        divides="BTH",
+        dict(ASCEND, dy=Labelled("BTK"), sparse_indices=SLOTS),
+        "BTHD BS1D BTH",
     ),
-}
-ALL = OPERATORS | WRAPPERS
-FURTHER_FORMS = {"block_sparse_attention", "paged_block_sparse_attention"}  # No function has these names.
+]
+EXAMPLES = [example for record in RECORDS for example in record.examples]
+OPERATORS = by_name(EXAMPLES)
+ALL = OPERATORS | by_name(WRAPPERS)
+FURTHER_FORMS = {example.name for example in EXAMPLES if example.name}  # No function has these names.
 DIFFERENTIABLE = [name for name, op in ALL.items() if op.derivative and op.floats]
 
 

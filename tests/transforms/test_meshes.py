@@ -1,7 +1,6 @@
 """Every operator on four devices: explicit axes, a user's `shard_map`, and automatic axes."""
 
 import jax
-import numpy as np
 import pytest
 from jax.sharding import AxisType
 
@@ -11,7 +10,6 @@ from tests.support.operator_table import (
     ALL,
     DIFFERENTIABLE,
     OPERATORS,
-    QUERIES,
     assert_close,
     each_operator,
     expected,
@@ -24,7 +22,7 @@ pytestmark = [in_ci, pytest.mark.usefixtures("quick_compiles")]
 
 BY_QUERIES = [name for name, op in ALL.items() if "T" in op.divides]
 # Every cache and every array of keys in the table is larger than this, even on one device.
-ACTIVATION = QUERIES.make(np.random.default_rng(0)).size
+ACTIVATION = ALL["paged_attention"].arguments()["q"].size
 SILENT_BY_HEAD = {"kv_cache_update", "kv_cache_shift", "paged_cache_load", "paged_attention"}
 SILENT_BY_HEAD |= {"sparse_attention", "paged_sparse_attention", "range_attention", "merge_attention"}
 SILENT_BY_QUERY = {x for x in OPERATORS if x not in ("sum", "lightning_indexer_grad")}

@@ -7,41 +7,32 @@ the heads that share a key head can stand as that head's query rows, so that its
 import dataclasses
 import functools
 import importlib
-import importlib.util
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 import jaxops
-from jaxops._cli.bench.case import Builder, Contender, in_a_row, jitted
+from jaxops._cli.bench import pytorch
+from jaxops._cli.bench.case import Builder, Contender
+from jaxops._cli.bench.job import Job, in_a_row
 
 Form = Literal["grouped", "heads as rows", "keys repeated"]
-_PALLAS = "jax.experimental.pallas.ops"
 
 
 def attention_peers(
     q: Array, k: Array, v: Array, table: Array, lengths: Array, times: int = 1
 ) -> dict[str, Builder]:
     call, platform = _Call(q, k, v, table, lengths, times), jax.default_backend()
-    peers: dict[str, Builder] = {}
-    if call.is_decode and platform == "tpu":
-        for pages in (8, 32, 64):
-            options = {"pages_per_compute_block": pages}
-            peers[f"JAX TPU paged, {pages}"] = functools.partial(
-                call.pallas, "tpu", lengths, table, **options
-            )
-    if call.is_decode and platform == "gpu" and importlib.util.find_spec(f"{_PALLAS}.gpu.paged_attention"):
-        # jax 0.12 no longer has this kernel. No one setting suits both shapes, so it gets three tries.
-        for splits, pages in ((4, 2), (16, 2), (16, 1)) if len(q) > 1 else ((16, 2), (64, 2), (64, 1)):
-            options = {"k_splits": splits, "pages_per_compute_block": pages}
-            name = f"JAX Triton paged, {splits} x {pages}"
-            peers[name] = functools.partial(call.pallas, "gpu", table, lengths, **options)
-    if platform == "tpu" or not (call.is_decode or q.shape[1] == call.length):
-        return peers  # The others align their causal masks at the start.
+    if platform == "tpu":
+        blocks = (8, 32, 64) if call.is_decode else ()
+        return {f"JAX TPU paged, {pages}": functools.partial(call.pallas, pages) for pages in blocks}
+    if not call.is_decode and q.shape[1] != lengths[0]:
+        return {}  # The peers align their causal masks at the start.
 
+    peers: dict[str, Builder] = {}
     if platform == "gpu":
         peers["cuDNN, paged"] = functools.partial(call.cudnn_paged, "grouped")
         peers["cuDNN, unpaged"] = functools.partial(call.cudnn, "grouped")
@@ -68,10 +59,6 @@ class _Call:
         return self.q.shape[1] == 1
 
     @property
-    def length(self) -> int:
-        return int(self.lengths[0])
-
-    @property
     def scale(self) -> float:
         return self.q.shape[3] ** -0.5
 
@@ -81,53 +68,64 @@ class _Call:
             return self.q
         return self.q.reshape(len(self.q), self.k.shape[1], -1, self.q.shape[3]).swapaxes(1, 2)
 
-    def as_result(self, form: Form, out: Any) -> Any:
-        return out.swapaxes(1, 2).reshape(self.q.shape) if form == "heads as rows" else out
+    def as_result(self, form: Form, out: Array) -> Array:
+        return (out.swapaxes(1, 2) if form == "heads as rows" else out).reshape(self.q.shape)
 
-    def unpaged(self, layout: Any) -> list[Array]:
-        options: dict[str, Any] = {"max_len": self.length, "layout": layout, "implementation": "xla"}
-        return [jaxops.paged_cache_load(x, self.table, self.lengths, **options) for x in (self.k, self.v)]
+    def unpaged(self, layout: jaxops.Layout) -> list[Array]:
+        load = functools.partial(jaxops.paged_cache_load, max_len=int(self.lengths[0]), implementation="xla")
+        return [load(x, self.table, self.lengths, layout=layout) for x in (self.k, self.v)]
 
-    def pallas(self, platform: str, *others: Array, **options: Any) -> Contender:
-        kernel = importlib.import_module(f"{_PALLAS}.{platform}.paged_attention").paged_attention
-        args = (self.q[:, 0] * self.scale, self.k.swapaxes(0, 1), self.v.swapaxes(0, 1), *others)
-        return jitted(
-            in_a_row(functools.partial(kernel, **options), self.times),
-            *args,
-            as_result=lambda out: out[:, None],
-        )
+    def in_jax(self, attend: Callable[..., Array], form: Form, *args: Array) -> Contender:
+        return Job(in_a_row(attend, self.times), args, functools.partial(self.as_result, form))()
+
+    def pallas(self, pages: int) -> Contender:
+        kernel = importlib.import_module("jax.experimental.pallas.ops.tpu.paged_attention").paged_attention
+        attend = functools.partial(kernel, pages_per_compute_block=pages)
+        q, k, v = self.q[:, 0] * self.scale, self.k.swapaxes(0, 1), self.v.swapaxes(0, 1)
+        return self.in_jax(attend, "grouped", q, k, v, self.lengths, self.table)
 
     def cudnn(self, form: Form) -> Contender:
-        options: dict[str, Any] = {"is_causal": not self.is_decode, "implementation": "cudnn"}
-        attend = functools.partial(jax.nn.dot_product_attention, **options)
-        args = (self.queries(form), *self.unpaged("BSGD"))
-        return jitted(in_a_row(attend, self.times), *args, as_result=functools.partial(self.as_result, form))
+        attend = functools.partial(
+            jax.nn.dot_product_attention, is_causal=not self.is_decode, implementation="cudnn"
+        )
+        return self.in_jax(attend, form, self.queries(form), *self.unpaged("BSGD"))
 
     def cudnn_paged(self, form: Form) -> Contender:
         """jax ships this only in a private module."""
         cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
         mask = cudnn.MaskType.PADDING if self.is_decode else cudnn.MaskType.PADDING_CAUSAL
         attend = functools.partial(cudnn.paged_attention, scale=self.scale, mask_type=mask)
-        q, table = self.queries(form), self.table[:, None, :, None]
-        lengths = jnp.full_like(self.lengths, q.shape[1]), self.lengths
-        args = (q, self.k.swapaxes(1, 2), self.v.swapaxes(1, 2), *lengths, table, table)
-        return jitted(in_a_row(attend, self.times), *args, as_result=functools.partial(self.as_result, form))
+        q, k, v = self.queries(form), self.k.swapaxes(1, 2), self.v.swapaxes(1, 2)
+        q_lengths, table = jnp.full_like(self.lengths, q.shape[1]), self.table[:, None, :, None]
+        return self.in_jax(attend, form, q, k, v, q_lengths, self.lengths, table, table)
 
     def torch(self, form: Form) -> Contender:
-        torch: Any = importlib.import_module("torch")
-        device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        q, k, v = (
-            torch.from_numpy(np.array(x, np.float32)).to(device, getattr(torch, x.dtype.name)).contiguous()
-            for x in (self.queries(form).swapaxes(1, 2), *self.unpaged("BGSD"))
-        )
+        attend = pytorch.library().nn.functional.scaled_dot_product_attention
+        q, k, v = map(pytorch.tensor, (self.queries(form).swapaxes(1, 2), *self.unpaged("BGSD")))
         if form == "keys repeated":
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        options = {"is_causal": not self.is_decode, "enable_gqa": form == "grouped"}
-        job = in_a_row(
-            functools.partial(torch.nn.functional.scaled_dot_product_attention, **options), self.times
-        )
-        return Contender(
-            run=lambda: job(q, k, v),
-            wait=lambda _: torch.cuda.synchronize() if device == "cuda" else None,
-            as_result=lambda out: self.as_result(form, out.float().cpu().numpy().swapaxes(1, 2)),
-        )
+        attend = functools.partial(attend, is_causal=not self.is_decode, enable_gqa=form == "grouped")
+        job = in_a_row(attend, self.times)
+        return pytorch.contender(lambda: job(q, k, v), lambda out: self.as_result(form, out.swapaxes(1, 2)))
+
+
+def latent_peers(queries: Array, pages: Array, table: Array, value_dim: int) -> dict[str, Builder]:
+    """PyTorch's decode. Its fused CPU kernel needs values of the keys' size, as in the last form."""
+    dim = queries.shape[3]
+
+    def build(form: str) -> Contender:
+        torch = pytorch.library()
+        q, k = map(pytorch.tensor, (queries, pages[table].reshape(len(table), 1, -1, dim)))
+        v = k if form == "SDPA, keys as values" else k[..., :value_dim]
+
+        def run() -> object:
+            if form == "two products":
+                return torch.softmax((q * dim**-0.5) @ k.mT, -1) @ v
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+        return pytorch.contender(run, lambda out: out[..., :value_dim])
+
+    if queries.shape[1] > 1 or jax.default_backend() == "tpu":
+        return {}
+    forms = ("two products", "SDPA", "SDPA, keys as values")
+    return {f"PyTorch {form}": functools.partial(build, form) for form in forms}

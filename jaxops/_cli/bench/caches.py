@@ -1,4 +1,4 @@
-"""The cases of the operators that move a cache's tokens, each with its plain baseline."""
+"""The benchmarks of the operators that move a cache's tokens, and of steps over the cache pytrees."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from jaxops._cli.bench.case import Case, Contender, jitted, ours, reference
+from jaxops._cli.bench.case import Case, Contender
+from jaxops._cli.bench.job import Job
 from jaxops._cli.cases.call import Call
 
 
@@ -17,21 +18,18 @@ def _case(sizes: str, call: Call, baseline: Callable[..., Array], tokens: int, d
     cache, *_ = args = call.on_device()
     heads = cache.shape[1 if "pages" in call.arguments else 2]
     dim = cache.shape[3]
-    contenders = ours(call, *args, donate=donate)
-    contenders["jnp"] = functools.partial(jitted, baseline, *args, donate=donate)
+    job = Job(call, args, donate=donate)
     return Case(
         f"{sizes}, {heads} heads, D {dim}, {cache.dtype}",
-        reference(call, *args),
-        contenders,
+        job.ours() | {"jnp": job.by(baseline)},
+        job.expected,
         bytes=2 * tokens * heads * dim * cache.dtype.itemsize,
     )
 
 
 def load(call: Call) -> Case:
-    _, heads, page_size, dim = call.shape("pages")
-    batch, pages_each = call.shape("page_table")
-    length = pages_each * page_size
-    layout = call.arguments["layout"]
+    _, heads, _, dim = call.shape("pages")
+    (batch,), length, layout = call.shape("lengths"), call.num_keys, call.arguments["layout"]
 
     def baseline(pages: Array, table: Array, lengths: Array) -> Array:
         tokens = pages[table].swapaxes(2, 3).reshape(batch, length, heads, dim)
@@ -49,8 +47,9 @@ def store(call: Call) -> Case:
         entry, slot = jnp.divmod(step[:, None] + jnp.arange(rows)[None], page_size)
         return pages.at[jnp.take_along_axis(table, entry, 1), :, slot].set(update)
 
-    sizes = f"{batch} x {rows} rows into {call.shape('page_table')[1] * page_size} tokens"
-    return _case(sizes, call, baseline, batch * rows, donate=True)
+    return _case(
+        f"{batch} x {rows} rows into {call.num_keys} tokens", call, baseline, batch * rows, donate=True
+    )
 
 
 def update(call: Call) -> Case:
@@ -79,29 +78,25 @@ def tree_write(call: Call) -> Case:
 
     def plain() -> Contender:
         stacks = [jnp.zeros((layers, batch, cache.max_len, heads, dim), dtype) for _ in "kv"]
-        return jitted(baseline, stacks, layer, rows, donate=True, as_result=lambda stacks: stacks[0][1])
+        return Job(baseline, (stacks, layer, rows), lambda stacks: stacks[0][1], donate=True)()
 
+    job = Job(call, args, lambda cache: cache.read(1)[0], donate=True)
     return Case(
         f"{batch} x 1 row into {layers} layers of {cache.max_len} tokens, {heads} heads, D {dim}, {dtype}",
-        expected=lambda: reference(call, *args)().read(1)[0],
-        contenders=ours(call, *args, donate=True, as_result=lambda cache: cache.read(1)[0]) | {"jnp": plain},
+        job.ours() | {"jnp": plain},
+        job.expected,
     )
 
 
-def bookkeeping(call: Call) -> Case:
-    """It has no baseline: the rows of its other sizes are the comparison."""
+def step(call: Call) -> Case:
+    """A step that leaves the lengths as they were. It has no baseline but the rows of its other sizes."""
     cache, _ = args = call.on_device()
-    step = functools.partial(jitted, call, *args, donate=True, as_result=lambda cache: cache.lengths)
-    sizes = f"{cache.sequences} short sequences, max_len {cache.max_len}, {cache.keys.pages} pages"
-    return Case(sizes, lambda: cache.lengths, {"jaxops*": step})
-
-
-def window_step(call: Call) -> Case:
-    """It has no baseline: the row of its other length is the comparison."""
-    cache, _ = args = call.on_device()
-    step = functools.partial(jitted, call, *args, donate=True, as_result=lambda cache: cache.lengths)
-    sizes = f"{cache.sequences} x {cache.max_len} tokens, {cache.layers} layers with a window of one page"
-    return Case(sizes, lambda: cache.lengths, {"jaxops*": step})
+    if cache.windows:
+        sizes = f"{cache.sequences} x {cache.max_len} tokens, {cache.layers} layers with a window of one page"
+    else:
+        sizes = f"{cache.sequences} short sequences, max_len {cache.max_len}, {cache.keys.pages} pages"
+    job = Job(call, args, lambda cache: cache.lengths, donate=True)
+    return Case(sizes, {"jaxops*": job}, lambda: cache.lengths)
 
 
 def memory(call: Call) -> Case:
@@ -124,4 +119,4 @@ def memory(call: Call) -> Case:
 
     layers = f"{cache.layers} layers, {sum(map(bool, windows))} with a window"
     sizes = f"{cache.sequences} x {cache.max_len} tokens of {heads * numbers} numbers, {layers}"
-    return Case(f"{sizes}; the least is {least / 2**20:.0f} MiB", lambda: None, {"jaxops": held})
+    return Case(f"{sizes}; the least is {least / 2**20:.0f} MiB", {"jaxops": held})

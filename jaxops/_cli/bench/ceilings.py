@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._cli.bench.case import Case, Contender, jitted
+from jaxops._cli.bench.case import Builder, Case, Contender
+from jaxops._cli.bench.job import Job
 from jaxops._cli.cases.inputs import normal
 
 
@@ -15,10 +16,10 @@ def copy(mebibytes: int) -> Case:
 
     # A donated buffer is not allocated anew on each call, which on a CPU costs more than the copy.
     contenders = {
-        "copy": functools.partial(jitted, jnp.copy, x, as_result=jnp.negative),
-        "negate in place": functools.partial(jitted, jnp.negative, x, donate=True),
+        "copy": Job(jnp.copy, [x], jnp.negative),
+        "negate in place": Job(jnp.negative, [x], donate=True),
     }
-    return Case(f"{mebibytes} MiB, read and written", lambda: -x, contenders, bytes=2 * x.nbytes)
+    return Case(f"{mebibytes} MiB, read and written", contenders, lambda: -x, bytes=2 * x.nbytes)
 
 
 def read(mebibytes: int) -> Case:
@@ -26,20 +27,18 @@ def read(mebibytes: int) -> Case:
     x = jnp.ones((mebibytes * 256, 1024), jnp.float32)
     ones = jnp.ones((x.shape[1], 2), x.dtype)
     contenders = {
-        "sum": functools.partial(jitted, lambda x: x.sum(1), x),
-        "maximum": functools.partial(jitted, lambda x: x.max(1) * x.shape[1], x),
-        "product with two columns": functools.partial(
-            jitted, jnp.matmul, x, ones, as_result=lambda y: y[:, 0]
-        ),
+        "sum": Job(lambda x: x.sum(1), [x]),
+        "maximum": Job(lambda x: x.max(1) * x.shape[1], [x]),
+        "product with two columns": Job(jnp.matmul, (x, ones), lambda y: y[:, 0]),
     }
     expected = jnp.full(len(x), x.shape[1], x.dtype)
-    return Case(f"{mebibytes} MiB, only read", lambda: expected, contenders, bytes=x.nbytes, only_reads=True)
+    return Case(f"{mebibytes} MiB, only read", contenders, lambda: expected, bytes=x.nbytes, only_reads=True)
 
 
 def matmul(size: int, dtype: DTypeLike) -> Case:
     a, b = (normal(dtype, size, size).on_device(seed) for seed in range(2))
-    contenders = {
-        "matmul": functools.partial(jitted, jnp.matmul, a, b, as_result=lambda out: out[:8]),
+    contenders: dict[str, Builder] = {
+        "matmul": Job(jnp.matmul, (a, b), lambda out: out[:8]),
         "as 64 blocks": functools.partial(_by_blocks, a, b),
     }
     return Case(
@@ -60,4 +59,4 @@ def _by_blocks(a: Array, b: Array) -> Contender:
     def first_rows(products: Array) -> Array:
         return jnp.concatenate(products[0, :, :, :8].astype(jnp.float32).sum(0), axis=1)
 
-    return jitted(jnp.matmul, left, right, as_result=first_rows)
+    return Job(jnp.matmul, (left, right), first_rows)()

@@ -4,12 +4,12 @@ import functools
 import importlib
 import os
 import pathlib
-from typing import Any
 
-import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 import jaxops
+from jaxops._cli.bench import pytorch
 from jaxops._cli.bench.case import Case, Contender
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,19 +39,18 @@ def generate(count: int) -> Case:
     tokenizer = text.Text(folder)
     prompts = [tokenizer.encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
 
-    def serve(batch: serving.Batch) -> Any:
+    def serve(batch: serving.Batch) -> ArrayLike:
         return np.array(list(batch.run())[-1].ids)
 
     def served() -> Contender:
         return Contender(functools.partial(serve, serving.Batch(model, prompts, NEW_TOKENS)))
 
-    def expected() -> Any:
+    def expected() -> ArrayLike:
         with jaxops.use_implementation("reference"):
             return serve(serving.Batch(model, prompts, NEW_TOKENS))
 
     def transformers() -> Contender:
-        torch, library = importlib.import_module("torch"), importlib.import_module("transformers")
-        device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+        torch, device, library = pytorch.library(), pytorch.device(), importlib.import_module("transformers")
         peer = library.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
         width = max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=device)

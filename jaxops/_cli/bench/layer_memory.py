@@ -3,19 +3,19 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AxisType, Mesh
+from jax.stages import Compiled, CompilerOptions
 
 import jaxops
 from jaxops._cli import described_gpus
-from jaxops._cli.bench.case import Case, Contender
+from jaxops._cli.bench.case import Case, Contender, scratch_of
 from jaxops._cli.cases.call import Call
-from jaxops._cli.cases.inputs import BF16, F32, MIB, K, integers, key_indices, normal
+from jaxops._cli.cases.inputs import BF16, F32, MIB, Input, K, integers, key_indices, normal
 from jaxops._cli.workers import Report, Worker, serve
 from jaxops._parallel.sharding import sharded_like
 
@@ -52,7 +52,7 @@ def deepseek_v4(tokens: int) -> dict[str, Call]:
     }
 
 
-def _selecting(q: Any, k: Any, value_dim: int, top_k: int) -> dict[str, Call]:
+def _selecting(q: Input, k: Input, value_dim: int, top_k: int) -> dict[str, Call]:
     """The indexer, the attention over its selection, and its two losses."""
     tokens, keys = q.shape[1], k.shape[1]
     index_q, index_k = normal(BF16, 1, tokens, 64, 128), normal(BF16, 1, keys, 128)
@@ -75,16 +75,14 @@ def on_eight_h100s(layer: Callable[[int], Mapping[str, Call]]) -> Case:
     def build(call: Call) -> Contender:
         mesh = mesh_of(described_gpus.devices("h100", _DEVICES), head_shards=1)
         compiled, implementations = both_passes(call, mesh)
-        scratch, keys = compiled.memory_analysis().temp_size_in_bytes, gathered_bytes(call)
+        scratch, keys = scratch_of(compiled), gathered_bytes(call)
         note = (
             f"{scratch / MIB:.0f} MiB of scratch; the gathered keys and their gradient are {keys / MIB:.0f}"
         )
         return Contender(None, scratch=scratch, note="; runs as ".join([note, *sorted(implementations)]))
 
     contenders = {f"jaxops {name}": functools.partial(build, call) for name, call in layer(K * K).items()}
-    return Case(
-        "forward and backward, 1M tokens by position over 8 H100s, a device", lambda: None, contenders
-    )
+    return Case("forward and backward, 1M tokens by position over 8 H100s, a device", contenders)
 
 
 def warm_up_on_eight_cpus() -> Case:
@@ -99,37 +97,35 @@ def warm_up_on_eight_cpus() -> Case:
     contenders = {
         f"jaxops, context {_DEVICES // n} x heads {n}": functools.partial(build, n) for n in (1, 2, 4, 8)
     }
-    return Case(
-        "V3.2's warm-up loss and its gradient, 128K tokens over 8 CPUs, a device", lambda: None, contenders
-    )
+    return Case("V3.2's warm-up loss and its gradient, 128K tokens over 8 CPUs, a device", contenders)
 
 
-def mesh_of(devices: Any, head_shards: int, kind: AxisType = AxisType.Explicit) -> Mesh:
+def mesh_of(devices: Sequence[jax.Device], head_shards: int, kind: AxisType = AxisType.Explicit) -> Mesh:
     shape = (len(devices) // head_shards, head_shards)
     return jax.make_mesh(shape, ("context", "heads"), (kind, kind), devices=devices)
 
 
-def both_passes(call: Call, mesh: Mesh, options: Any = None) -> tuple[Any, set[str]]:
+def both_passes(call: Call, mesh: Mesh, options: CompilerOptions | None = None) -> tuple[Compiled, set[str]]:
     """The compiled results and gradients of `call`, for given cotangents, and the implementations in it."""
 
-    def placed(name: str, x: Any) -> jax.ShapeDtypeStruct:
+    def placed(name: str, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         spec = jax.P(None, "context", "heads") if name in _BY_HEAD else jax.P(None, "context")
         return jax.ShapeDtypeStruct(
             x.shape, x.dtype, sharding=jax.NamedSharding(mesh, spec if len(x.shape) > 1 else jax.P())
         )
 
-    def forward(arrays: list[Array]) -> Any:
+    def forward(arrays: list[Array]) -> tuple[list[Array], Callable[..., object], list[Array]]:
         def split(*leading: Array) -> tuple[list[Array], list[Array]]:
             results = jax.tree.leaves(call(*leading, *arrays[call.differentiated :]))
             return [x for x in results if x.dtype != jnp.int32], [x for x in results if x.dtype == jnp.int32]
 
         return jax.vjp(split, *arrays[: call.differentiated], has_aux=True)
 
-    def step(arrays: list[Array], cotangents: list[Array]) -> Any:
+    def step(arrays: list[Array], cotangents: list[Array]) -> object:
         floats, pull_back, integers = forward(arrays)
         return floats, integers, pull_back(list(map(sharded_like, cotangents, floats)))
 
-    arrays = [placed(name, x) for name, x in call.inputs.items()]
+    arrays = [placed(name, x) for name, x in zip(call.inputs, call.specs("gpu"), strict=True)]
     with jax.set_mesh(mesh):
         cotangents = [placed("", x) for x in jax.eval_shape(lambda x: forward(x)[0], arrays)]
         implementations = {choice.implementation for choice in jaxops.explain(step, arrays, cotangents)}
@@ -148,7 +144,7 @@ def gathered_bytes(call: Call) -> int:
 def _warm_up_scratch(head_shards: int) -> Iterator[Report]:
     call = deepseek_v32(128 * K)["indexer_warmup_loss"]
     compiled, _ = both_passes(call, mesh_of(jax.devices(), head_shards))
-    yield {"scratch": compiled.memory_analysis().temp_size_in_bytes}
+    yield {"scratch": scratch_of(compiled)}
 
 
 if __name__ == "__main__":

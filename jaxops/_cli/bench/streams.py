@@ -1,4 +1,4 @@
-"""The cases of the quantised norm and of `sum`, each with its plain baseline."""
+"""The benchmarks of the quantised norm and of `sum`."""
 
 import functools
 import math
@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._cli.bench.case import Case, jitted, ours, reference
+from jaxops._cli.bench.case import Case
+from jaxops._cli.bench.job import Job
 from jaxops._cli.cases.call import Call
 
 
 def norm(call: Call) -> Case:
-    args = call.on_device()
     rows, width = call.shape("x")
     dtype = call.arguments["dtype"]
     dynamic = "scale" not in call.arguments
@@ -35,12 +35,12 @@ def norm(call: Call) -> Case:
         values = results[0].astype(jnp.float32) * (results[1] if dynamic else 1)
         return values + results[-1].astype(jnp.float32) if residual else values
 
+    job = Job(call, call.on_device(), real)
     form = f"{'its own' if dynamic else 'a given'} scale{' and a residual' * residual}"
     return Case(
-        f"{rows} x {width}, {args[0].dtype} to {jnp.dtype(dtype)}, with {form}",
-        expected=lambda: real(reference(call, *args)()),
-        contenders=ours(call, *args, as_result=real)
-        | {"jnp": lambda: jitted(baseline, *args, as_result=real)},
+        f"{rows} x {width}, {call.dtype('x')} to {jnp.dtype(dtype)}, with {form}",
+        job.ours() | {"jnp": job.by(baseline)},
+        job.expected,
         tolerance=1e-2,
         bytes=rows * width * (3 + 4 * residual) + 4 * rows * dynamic,
     )
@@ -48,13 +48,13 @@ def norm(call: Call) -> Case:
 
 def total(call: Call) -> Case:
     (x,) = call.on_device()
-    axis = call.arguments["axis"]
+    job, axis = Job(call, [x]), call.arguments["axis"]
     axes = "all axes" if axis is None else f"axes {list(axis)}"
     results = math.prod(n for a, n in enumerate(x.shape) if axis is not None and a not in axis)
     return Case(
         f"{' x '.join(map(str, x.shape))} over {axes}, {x.dtype}",
-        expected=reference(call, x),
-        contenders=ours(call, x) | {"jnp": lambda: jitted(functools.partial(jnp.sum, axis=axis), x)},
+        job.ours() | {"jnp": job.by(functools.partial(jnp.sum, axis=axis))},
+        job.expected,
         tolerance=1e-2,
         bytes=x.nbytes + 2 * results,
     )

@@ -1,7 +1,8 @@
 """Formats the benchmark's results."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from jaxops._cli.workers import Report
 
 _COLUMNS = "  {} {:>10} {:>7} {:>14} {:>11} {:>9}"
 # The amount of work that a case states, the ceiling that bounds it, and the unit of its rate.
@@ -12,7 +13,7 @@ _RATES = (
 )
 
 
-def heading(device: dict[str, Any], width: int = 30) -> str:
+def heading(device: Report, width: int = 30) -> str:
     return (
         f"{device['kind']}, {device['cpu_cores']} CPU cores, jax {device['jax']}. "
         "* marks the automatic choice; 'relative' is time over the first row's.\n"
@@ -20,7 +21,7 @@ def heading(device: dict[str, Any], width: int = 30) -> str:
     )
 
 
-def rows(case: dict[str, Any], cases: Sequence[dict[str, Any]], width: int = 30) -> str:
+def rows(case: Report, cases: Sequence[Report], width: int = 30) -> str:
     lines = [f"{case['name']}: {case.get('sizes', '')}"]
     first = case["rows"][0].get("seconds") if case["rows"] else None
     for row in case["rows"]:
@@ -42,7 +43,7 @@ def rows(case: dict[str, Any], cases: Sequence[dict[str, Any]], width: int = 30)
     return "\n".join(lines)
 
 
-def verdict(case: dict[str, Any]) -> str:
+def verdict(case: Report) -> str:
     """Of a sweep, whose first row has the default settings."""
     right = [row for row in case["rows"] if row["status"] == "ok"]
     if not right:
@@ -58,7 +59,7 @@ def verdict(case: dict[str, Any]) -> str:
     return f"  best: implementation={best['name']}, {gain:.2f}x as fast as the defaults{doubt}"
 
 
-def _rates(case: dict[str, Any], work: str) -> list[float]:
+def _rates(case: Report, work: str) -> list[float]:
     return [case[work] / row["seconds"] for row in case["rows"] if row["status"] == "ok"]
 
 

@@ -7,7 +7,6 @@ import importlib
 import json
 import sys
 import time
-from typing import Any
 
 
 def main(folder: str, device: str, new_tokens: str, prompt: str) -> None:
@@ -16,7 +15,7 @@ def main(folder: str, device: str, new_tokens: str, prompt: str) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
     times: list[float] = []
 
-    def note_time(_: Any, scores: Any) -> Any:
+    def note_time(_: object, scores: object) -> object:
         times.append(time.perf_counter())
         return scores
 

@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from jaxops._cli.bench import pytorch
 from jaxops._cli.bench.case import Case, Contender
 from jaxops._cli.bench.generation import NEW_TOKENS, model_folder
 
@@ -53,8 +53,7 @@ def command(sentences: int, rounds: int, only_decode: bool = False) -> Case:
     def peer() -> _Run:
         if not importlib.util.find_spec("torch"):
             raise ModuleNotFoundError(name="torch")
-        device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-        return _run(["-P", str(_PEER), folder, device, str(NEW_TOKENS), prompt])
+        return _run(["-P", str(_PEER), folder, pytorch.device(), str(NEW_TOKENS), prompt])
 
     def contender(run: Callable[[], _Run]) -> Contender:
         def timed() -> tuple[object, list[float]]:
@@ -67,8 +66,8 @@ def command(sentences: int, rounds: int, only_decode: bool = False) -> Case:
     runs |= {} if only_decode else {"jaxops*, later run": later_run}
     return Case(
         f"SmolLM2-135M in float32, about {sentences * _SENTENCE_TOKENS} tokens and {NEW_TOKENS} new ones",
-        lambda: np.array(ours(prompt, None, "--implementation=xla").ids),
         {name: functools.partial(contender, run) for name, run in (runs | {"transformers": peer}).items()},
+        lambda: np.array(ours(prompt, None, "--implementation=xla").ids),
         tokens=NEW_TOKENS - only_decode,
     )
 

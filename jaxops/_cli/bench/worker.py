@@ -8,13 +8,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxops._cli.bench import catalogue
-from jaxops._cli.bench.case import Case, Contender, swept
+from jaxops._cli.bench.case import Case, Contender
+from jaxops._cli.bench.job import swept
 from jaxops._cli.workers import Report, serve
 
 _ROUNDS = 7
@@ -49,7 +50,7 @@ def measure(case: Case, side_by_side: bool = True) -> Iterator[Report]:
         yield {"name": name, **row}
 
 
-def _check_and_time(contender: Contender, expected: Any, tolerance: float) -> dict[str, Any]:
+def _check_and_time(contender: Contender, expected: ArrayLike | None, tolerance: float) -> Report:
     if contender.run is not None:
         result, rounds = contender.run(), functools.partial(_time, contender.run, contender.wait)
     elif contender.self_timed is not None:
@@ -72,14 +73,14 @@ def one_line(error: BaseException) -> str:
 
 
 @jax.jit
-def _relative_error(got: Any, expected: Any) -> jax.Array:
+def _relative_error(got: jax.Array, expected: jax.Array) -> jax.Array:
     if got.shape != expected.shape:
         raise ValueError(f"the result has shape {got.shape}; the reference has {expected.shape}")
     got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
     return jnp.sqrt(jnp.square(got - expected).sum() / jnp.square(expected).sum())
 
 
-def _time(run: Callable[[], Any], wait: Callable[[Any], Any]) -> list[float]:
+def _time(run: Callable[[], object], wait: Callable[[object], object]) -> list[float]:
     """Calls are queued back to back and waited for together, so that the device never waits for the host."""
 
     def one_round(calls: int) -> float:

@@ -1,5 +1,6 @@
-"""The one table of calls that the compile check, `jaxops check` and `jaxops bench` are given.
+"""The calls with which each operator is checked, timed, compiled and tested.
 
-Each family's file has a builder for each operator, which makes a `Call` from sizes, and then its named rows.
-`table.py` gathers the families. Importing the table starts no back end and allocates nothing.
+A family's file has a builder for each operator, which makes a `Call` from sizes, and then each operator's
+record of `Cases`. `table.py` finds the records, so nothing else lists them. Importing them starts no back
+end and allocates nothing.
 """

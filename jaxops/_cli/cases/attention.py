@@ -9,8 +9,12 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._cli.cases.call import ROUNDING, Call, Family, Rows, highest, in_pools
+from jaxops._cli.bench import attention as bench
+from jaxops._cli.cases.call import ROUNDING, Call, highest, in_pools
+from jaxops._cli.cases.draw import Draw
+from jaxops._cli.cases.example import HEAD_SCALES, PAGED, PAGES, QUERIES, Example, Labelled
 from jaxops._cli.cases.inputs import BF16, F32, FP8, MIB, Input, K, given, normal, page_table
+from jaxops._cli.cases.record import Cases, Timed
 
 
 def attention(
@@ -63,65 +67,76 @@ def trees(batch: int, size: int) -> Input:
     return given(np.broadcast_to(mask, (batch, size, size)), bool)
 
 
-def _timed(platform: str) -> Rows:
+def _drawn(d: Draw) -> Call:
+    causal = d.flag()
+    masks = dict(causal=causal, window=d.of((None, 50)) if causal else None, soft_cap=d.of((None, 9.0)))
+    operands = d.attention(paged=True)
+    tree = d.per_query(d.queries, dtype=bool) if causal and d.queries <= 64 and d.flag() else None
+    return Call(jaxops.paged_attention, dict(operands, tree_mask=tree, **d.paged, **masks))
+
+
+def _timed(platform: str) -> Timed:
     if platform == "cpu":
         return {
-            "attention/decode-short": attention([512] * 4, 1, capacity=16 * K),
-            "attention/decode-full": attention([16 * K] * 4, 1),
-            "attention/decode-short-float32": attention([512] * 4, 1, dtype=F32, capacity=16 * K),
-            "attention/decode-full-float32": attention([16 * K] * 4, 1, dtype=F32),
-            "attention/decode-4K": attention([4 * K] * 4, 1),
-            "attention/decode-4K-float32": attention([4 * K] * 4, 1, dtype=F32),
-            "attention/decode-one-long": attention([64 * K], 1, (4, 1)),
-            "attention/decode-fp8": attention([16 * K] * 4, 1, stored=FP8),
-            "attention/prefill-float32": attention([K], K, dtype=F32),
-            "attention/prefill-4K-float32": attention([4 * K], 4 * K, (8, 2), dtype=F32),
-            "attention/latent-decode-16": latent([4 * K] * 4, 1, 16),
-            "attention/latent-decode-16-float32": latent([4 * K] * 4, 1, 16, dtype=F32),
-            "attention/latent-decode-128": latent([4 * K] * 4, 1, 128),
-            "attention/latent-decode-128-float32": latent([4 * K] * 4, 1, 128, dtype=F32),
-            "attention/window-1K": attention([K] * 4, 1, window=64),
-            "attention/window-32K": attention([32 * K] * 4, 1, window=64),
-            "attention/tree": attention([2 * K] * 4, 16, tree_mask=trees(4, 16)),
+            "attention/decode-short": (bench.attention, attention([512] * 4, 1, capacity=16 * K)),
+            "attention/decode-full": (bench.attention, attention([16 * K] * 4, 1)),
+            "attention/decode-short-float32": (bench.attention, _float32([512] * 4, 1, capacity=16 * K)),
+            "attention/decode-full-float32": (bench.attention, _float32([16 * K] * 4, 1)),
+            "attention/decode-4K": (bench.attention, attention([4 * K] * 4, 1)),
+            "attention/decode-4K-float32": (bench.attention, _float32([4 * K] * 4, 1)),
+            "attention/decode-one-long": (bench.attention, attention([64 * K], 1, (4, 1))),
+            "attention/decode-fp8": (bench.attention, attention([16 * K] * 4, 1, stored=FP8)),
+            "attention/prefill-float32": (bench.attention, _float32([K], K)),
+            "attention/prefill-4K-float32": (bench.attention, _float32([4 * K], 4 * K, (8, 2))),
+            "attention/latent-decode-16": (bench.latent, latent([4 * K] * 4, 1, 16)),
+            "attention/latent-decode-16-float32": (bench.latent, latent([4 * K] * 4, 1, 16, dtype=F32)),
+            "attention/latent-decode-128": (bench.latent, latent([4 * K] * 4, 1, 128)),
+            "attention/latent-decode-128-float32": (bench.latent, latent([4 * K] * 4, 1, 128, dtype=F32)),
+            "attention/window-1K": (bench.window, attention([K] * 4, 1, window=64)),
+            "attention/window-32K": (bench.window, attention([32 * K] * 4, 1, window=64)),
+            "attention/tree": (bench.tree, attention([2 * K] * 4, 16, tree_mask=trees(4, 16))),
         }
     # The references hold every logit, and a TPU has as little as 16 GiB for them.
-    batch = 64 if platform == "gpu" else 32
-    prefill = 8 * K if platform == "gpu" else 4 * K
+    batch, prefill = (64, 8 * K) if platform == "gpu" else (32, 4 * K)
     return {
-        "attention/decode": attention([8 * K] * batch, 1),
-        "attention/decode-one-long": attention([128 * K], 1),
-        "attention/decode-fp8": attention([8 * K] * batch, 1, stored=FP8),
-        "attention/decode-short": attention([512] * batch, 1, capacity=8 * K),
-        "attention/decode-8x1K": attention([K] * 8, 1),
-        "attention/prefill": attention([prefill], prefill),
-        "attention/prefill-chunk": attention([32 * K], 512),
-        "attention/latent-decode-16": latent([8 * K] * batch, 1, 16),
-        "attention/latent-decode-128": latent([8 * K] * batch, 1, 128),
-        "attention/latent-prefill-chunk": latent([8 * K], prefill // 16, 128),
-        "attention/tree": attention([8 * K] * 16, 32, tree_mask=trees(16, 32)),
+        "attention/decode": (bench.attention, attention([8 * K] * batch, 1)),
+        "attention/decode-one-long": (bench.attention, attention([128 * K], 1)),
+        "attention/decode-fp8": (bench.attention, attention([8 * K] * batch, 1, stored=FP8)),
+        "attention/decode-short": (bench.attention, attention([512] * batch, 1, capacity=8 * K)),
+        "attention/decode-8x1K": (functools.partial(bench.attention, times=32), attention([K] * 8, 1)),
+        "attention/prefill": (bench.attention, attention([prefill], prefill)),
+        "attention/prefill-chunk": (bench.attention, attention([32 * K], 512)),
+        "attention/latent-decode-16": (bench.latent, latent([8 * K] * batch, 1, 16)),
+        "attention/latent-decode-128": (bench.latent, latent([8 * K] * batch, 1, 128)),
+        "attention/latent-prefill-chunk": (bench.latent, latent([8 * K], prefill // 16, 128)),
+        "attention/tree": (bench.tree, attention([8 * K] * 16, 32, tree_mask=trees(16, 32))),
     }
 
 
+_SMALL = dict(q=QUERIES, k_pages=PAGES, v_pages=PAGES, **PAGED, sinks=Labelled("H"), v_scale=HEAD_SCALES)
+_float32 = functools.partial(attention, dtype=F32)
 _with_lse = functools.partial(attention, return_lse=True)
 _pooled = functools.partial(attention, pooled=True)
 _pooled_latent = functools.partial(latent, pooled=True)
 
-ROWS = Family(
+PAGED_ATTENTION = Cases(
+    "paged_attention",
+    examples=[
+        Example(jaxops.paged_attention, dict(_SMALL, return_lse=True), "BTHD BTH", "BH", derivative=None)
+    ],
     checked={
-        "paged_attention": {
-            "plain": _with_lse([1000, 129], 1, (8, 2)),
-            "odd": highest(_with_lse([83, 3, 41], 3, (6, 2), 5, 20, F32, window=50, sinks=0.5)),
-            "fp8": _with_lse([2100, 1, 700], 1, (9, 3), 16, 64, stored=FP8, k_scale=0.5, v_scale=2.0),
-            "wide": _with_lse([700, 17], 17, (4, 2), 128, 256, soft_cap=30.0),
-            "packed": _with_lse([900, 1, 280], 300, (8, 2), q_offsets=(0, 17, 18, 298)),
-            "long-decode": _with_lse([40_000, 5, 3000], 1, (8, 2)),
-            "long-prefill": _with_lse([2500], 2304, (8, 2)),
-            "latent": latent([9000, 1, 700], 1, 16, return_lse=True),
-            "latent-128-heads-fp8": latent([2100, 70], 2, 128, stored=FP8, k_scale=0.5, return_lse=True),
-            "latent-prefill": latent([900, 70], 70, 16, return_lse=True),
-            "tree": _with_lse([2100, 64, 150], 64, (8, 2), tree_mask=trees(3, 64)),
-            "tree-window": _with_lse([700, 40], 13, (4, 2), tree_mask=trees(2, 13), window=3),
-        }
+        "plain": _with_lse([1000, 129], 1, (8, 2)),
+        "odd": highest(_with_lse([83, 3, 41], 3, (6, 2), 5, 20, F32, window=50, sinks=0.5)),
+        "fp8": _with_lse([2100, 1, 700], 1, (9, 3), 16, 64, stored=FP8, k_scale=0.5, v_scale=2.0),
+        "wide": _with_lse([700, 17], 17, (4, 2), 128, 256, soft_cap=30.0),
+        "packed": _with_lse([900, 1, 280], 300, (8, 2), q_offsets=(0, 17, 18, 298)),
+        "long-decode": _with_lse([40_000, 5, 3000], 1, (8, 2)),
+        "long-prefill": _with_lse([2500], 2304, (8, 2)),
+        "latent": latent([9000, 1, 700], 1, 16, return_lse=True),
+        "latent-128-heads-fp8": latent([2100, 70], 2, 128, stored=FP8, k_scale=0.5, return_lse=True),
+        "latent-prefill": latent([900, 70], 70, 16, return_lse=True),
+        "tree": _with_lse([2100, 64, 150], 64, (8, 2), tree_mask=trees(3, 64)),
+        "tree-window": _with_lse([700, 40], 13, (4, 2), tree_mask=trees(2, 13), window=3),
     },
     compiled={
         "attention-decode-64x8K": _pooled([8 * K] * 64, 1),
@@ -151,5 +166,6 @@ ROWS = Family(
         "attention-odd-mixed-types": _pooled([1100], 17, (4, 1), 16, 192, F32, FP8),
         "attention-odd-latent-tree": _pooled_latent([83] * 2, 7, 3, 16, (40, 32), tree_mask=trees(2, 7)),
     },
+    drawn=_drawn,
     timed=_timed,
 )

@@ -18,7 +18,7 @@ def ends(queries: int, keys: int) -> Array:
     return jnp.arange(keys - queries + 1, keys + 1, dtype=jnp.int32)[None]
 
 
-def _causal(q: Array, k: Array, **arguments: Any) -> Any:
+def _causal(q: Array, k: Array, **arguments: Any) -> object:
     return jaxops.sparse_attention(q, k, key_range=(0, ends(q.shape[1], k.shape[1])), **arguments)
 
 
@@ -29,11 +29,8 @@ def in_blocks(call: Call, block_size: int, common: int = 0) -> Call:
     `common` that all the queries of that block take, and the others at random.
     """
     batch, queries, entries = call.shape("indices")
-    if is_paged := "k_pages" in call.arguments:
-        groups, page_size = call.shape("k_pages")[1:3]
-        keys = call.shape("page_table")[1] * page_size
-    else:
-        keys, groups = call.shape("k")[1:3]
+    is_paged, keys = "k_pages" in call.arguments, call.num_keys
+    groups = call.shape("k_pages")[1] if is_paged else call.shape("k")[2]
     blocks = ceil_div(keys, block_size)
 
     def on_device(key: Array, _: Shape) -> Array:

@@ -1,10 +1,11 @@
-"""What the table is made of: a call of an operator, and a family's named calls."""
+"""A call of an operator, with arrays that are only described."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxops._cli.cases.inputs import LAYER, MIB, Input, Shape, Storage, pool
 
@@ -16,7 +17,7 @@ ROUNDING = 3e-2
 class Call:
     """An operator with its arguments. It is a function of the arrays among them, in their order."""
 
-    operator: Callable[..., Any]
+    operator: Callable[..., object]
     arguments: Mapping[str, Any]
     """By the operator's own names. An `Input` or a `Storage` is traced, and any other value is a constant."""
     tolerance: float = 0.0
@@ -44,6 +45,21 @@ class Call:
     def shape(self, name: str) -> Shape:
         return self.arguments[name].shape
 
+    def dtype(self, name: str) -> np.dtype[np.generic]:
+        return np.dtype(self.arguments[name].dtype)
+
+    def constant(self, name: str) -> int:
+        return self.arguments[name]
+
+    @property
+    def num_keys(self) -> int:
+        """How many keys a sequence has, or has room for in its row of the page table."""
+        if "page_table" not in self.arguments:
+            return self.shape("k")[1]
+        return (
+            self.shape("page_table")[1] * self.shape("k_pages" if "k_pages" in self.arguments else "pages")[2]
+        )
+
     def specs(self, platform: str) -> list[Any]:
         return [x.spec(platform) for x in self.inputs.values()]
 
@@ -70,23 +86,3 @@ def with_gradient(loss: Call) -> Call:
     """A call of a loss that returns its sum and the gradients of that."""
     step = jax.value_and_grad(lambda *arrays: loss(*arrays).sum(), range(loss.differentiated))
     return Call(lambda **arrays: step(*arrays.values()), loss.inputs, scratch=loss.scratch)
-
-
-Rows = Mapping[str, Call]
-
-
-@dataclasses.dataclass(frozen=True)
-class Family:
-    """The named calls of a family's operators, by who runs them."""
-
-    checked: Mapping[str, Rows]
-    """`jaxops check` runs these, by operator. Each has a `plain` row, which runs inside callers' programs, an
-    `odd` one whose sizes fit no tile, and `long` ones that cross its chunks of queries and splits of keys."""
-    compiled: Rows
-    """Both compilers build these, which are held to their `scratch` and to what their speed depends on."""
-    compiled_odd: Rows
-    """Both compilers build these too, but no kernel is tuned for their sizes, so they may copy and spill."""
-    compiled_for_gpu: Rows = dataclasses.field(default_factory=dict)
-    """These are odd calls that the TPU kernels do not take."""
-    timed: Callable[[str], Rows] = lambda platform: {}
-    """`jaxops bench` times these on a platform. The start of a name picks its baselines."""

@@ -8,7 +8,11 @@ from collections.abc import Sequence
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._cli.cases.call import ROUNDING, Call, Family, Rows, highest, in_pools
+from jaxops._cli.bench import indexer as bench
+from jaxops._cli.bench.packed import packed_rows
+from jaxops._cli.cases.call import ROUNDING, Call, highest, in_pools
+from jaxops._cli.cases.draw import Draw
+from jaxops._cli.cases.example import MASKS, PAGED, SLOTS, Example, Labelled
 from jaxops._cli.cases.inputs import (
     BF16,
     F16,
@@ -22,6 +26,7 @@ from jaxops._cli.cases.inputs import (
     on_grid,
     page_table,
 )
+from jaxops._cli.cases.record import Cases, Timed
 
 
 def forward(
@@ -107,41 +112,72 @@ def packed(call: Call, counts: Sequence[int]) -> Call:
     return call.passing(**rows, q_offsets=given([0, *itertools.accumulate(counts)]))
 
 
-def _timed(platform: str) -> Rows:
-    """A row of the backward pass is the forward call, whose selection it is given."""
-    rows = {}
+def drawn_operands(
+    d: Draw, dtype: DTypeLike | None = None, key_type: DTypeLike | None = None
+) -> dict[str, Input]:
+    heads = d.heads // d.groups
+    q, k = d.per_query(heads, d.dim, dtype=dtype), d.per_key(d.dim, dtype=key_type)
+    return dict(q=q, k=k, weights=d.per_query(heads, dtype=d.of((F32, d.dtype))))
+
+
+def _drawn_forward(d: Draw) -> Call:
+    options = dict(top_k=d.slots, k_scale=d.of((None, 2.0)))
+    return Call(jaxops.lightning_indexer, drawn_operands(d, d.of((d.dtype, d.stored)), d.stored) | options)
+
+
+def _drawn_backward(d: Draw) -> Call:
+    others = dict(indices=d.indices, dy=d.per_query(d.slots, dtype=F32), deterministic=d.flag())
+    return Call(jaxops.lightning_indexer_grad, drawn_operands(d) | others)
+
+
+def _drawn_paged(d: Draw) -> Call:
+    q, _, weights = drawn_operands(d, d.of((d.dtype, d.stored))).values()
+    arguments = dict(q=q, k_pages=d.pages(1, d.dim), weights=weights, **d.paged, top_k=d.slots)
+    return Call(jaxops.paged_lightning_indexer, arguments)
+
+
+def _timed_contiguous(platform: str) -> Timed:
+    rows: Timed = {}
     if platform == "cpu":
-        rows["indexer/train-4K"] = forward(1, 4 * K, 4 * K, 32, dtype=F32, top_k=512)
-        rows["indexer/decode"] = paged([32 * K] * 4, 1, top_k=2048)
+        rows["indexer/train-4K"] = bench.training, forward(1, 4 * K, 4 * K, 32, dtype=F32, top_k=512)
     else:
-        for size in (8, 32):
-            for part in ("train", "scores", "backward"):
-                rows[f"indexer/{part}-{size}K"] = forward(1, size * K, size * K, top_k=2048)
-        rows["indexer/decode"] = paged([64 * K] * 64, 1, top_k=2048)
+        parts = {"train": bench.training, "scores": bench.scoring, "backward": bench.backward}
+        for size, part in itertools.product((8, 32), parts):
+            rows[f"indexer/{part}-{size}K"] = parts[part], forward(1, size * K, size * K, top_k=2048)
+    return rows | {"indexer/memory-128K": (bench.memory, forward(1, 128 * K, 128 * K, top_k=2048))}
+
+
+def _timed_paged(platform: str) -> Timed:
+    lengths = [32 * K] * 4 if platform == "cpu" else [64 * K] * 64
     counts, length = ((64, 1, 1, 1), 8 * K) if platform == "cpu" else ((512, *[1] * 7), 32 * K)
-    rows["indexer/packed"] = packed(paged([length] * len(counts), 1, top_k=2048), counts)
-    return rows | {"indexer/memory-128K": forward(1, 128 * K, 128 * K, top_k=2048)}
+    return {
+        "indexer/decode": (bench.decode, paged(lengths, 1, top_k=2048)),
+        "indexer/packed": (packed_rows, packed(paged([length] * len(counts), 1, top_k=2048), counts)),
+    }
 
 
+_SMALL = dict(q=Labelled("BTHD"), k=Labelled("BSD"), weights=Labelled("BTH"), **MASKS)
+_SMALL_PAGED = dict(q=Labelled("BTHD"), k_pages=Labelled("LP1pD"), weights=Labelled("BTH"), **PAGED)
 _ragged = functools.partial(forward, ragged=True)
 _pooled = functools.partial(paged, pooled=True)
 
-ROWS = Family(
+LIGHTNING_INDEXER = Cases(
+    "lightning_indexer",
+    examples=[
+        Example(
+            jaxops.lightning_indexer,
+            dict(_SMALL, k_scale=Labelled("BS", 1, 3), top_k=3),
+            "BTK BTK",
+            derivative="reverse",
+        )
+    ],
     checked={
-        "lightning_indexer": {
-            "plain": _training(forward(1, 64, 256, top_k=128)),
-            "odd": highest(_training(forward(3, 11, 83, 3, 20, F32, top_k=7))),
-            "fp8": forward(2, 33, 700, 32, 128, FP8, top_k=300),
-            "atomic": _training(forward(1, 300, 600, 32, 64, top_k=300, deterministic=False)),
-            "long": forward(1, 4300, 2200, 4, 32, top_k=100, causal=False),
-            "long-backward": backward(1, 4300, 17_000, 600, 4, 32),
-        },
-        "paged_lightning_indexer": {
-            "plain": paged([1000, 129], 1, top_k=128),
-            "odd": paged([83, 3, 41], 3, 3, 5, 20, top_k=7),
-            "long-fp8": paged([140_000, 3000], 2, page_size=32, stored=FP8, top_k=2048),
-            "packed": packed(paged([900, 1, 280, 5], 1, 4, top_k=100), (17, 1, 70, 0)),
-        },
+        "plain": _training(forward(1, 64, 256, top_k=128)),
+        "odd": highest(_training(forward(3, 11, 83, 3, 20, F32, top_k=7))),
+        "fp8": forward(2, 33, 700, 32, 128, FP8, top_k=300),
+        "atomic": _training(forward(1, 300, 600, 32, 64, top_k=300, deterministic=False)),
+        "long": forward(1, 4300, 2200, 4, 32, top_k=100, causal=False),
+        "long-backward": backward(1, 4300, 17_000, 600, 4, 32),
     },
     compiled={
         "forward-128K": _ragged(1, 128 * K, 128 * K),
@@ -150,23 +186,57 @@ ROWS = Family(
         ),
         "forward-1M-keys": _ragged(1, K, K * K),
         "forward-4-heads-float32": _ragged(2, 512, 512, 4, 64, F32, top_k=64),
+    },
+    compiled_odd={"forward-odd-83-tokens": highest(_ragged(3, 83, 83, 3, 20, F32, top_k=7))},
+    compiled_for_gpu={"forward-odd-float16": _ragged(1, 300, 300, 130, 256, F16)},
+    drawn=_drawn_forward,
+    timed=_timed_contiguous,
+)
+
+LIGHTNING_INDEXER_GRAD = Cases(
+    "lightning_indexer_grad",
+    examples=[
+        Example(
+            jaxops.lightning_indexer_grad, dict(_SMALL, indices=SLOTS, dy=Labelled("BTK")), "BTHD BSD BTH"
+        )
+    ],
+    compiled={
         "backward-128K": backward(1, 128 * K, 128 * K),
         "backward-atomic": backward(
             2, 8 * K, 8 * K, 512, 32, weights=on_grid(BF16, 2, 8 * K, 32), deterministic=False
         ),
         "backward-4-heads-float32": backward(2, 512, 512, 64, 4, 64, F32),
+    },
+    compiled_odd={
+        "backward-odd-83-tokens": highest(backward(3, 83, 83, 7, 3, 20, F32)),
+        "backward-odd-d192": backward(1, 100, 100, 300, 100, 192, F32),
+    },
+    drawn=_drawn_backward,
+)
+
+PAGED_LIGHTNING_INDEXER = Cases(
+    "paged_lightning_indexer",
+    examples=[
+        Example(
+            jaxops.paged_lightning_indexer,
+            dict(_SMALL_PAGED, k_scale=Labelled("LPp", 1, 3), top_k=3),
+            "BTK BTK",
+        )
+    ],
+    checked={
+        "plain": paged([1000, 129], 1, top_k=128),
+        "odd": paged([83, 3, 41], 3, 3, 5, 20, top_k=7),
+        "long-fp8": paged([140_000, 3000], 2, page_size=32, stored=FP8, top_k=2048),
+        "packed": packed(paged([900, 1, 280, 5], 1, 4, top_k=100), (17, 1, 70, 0)),
+    },
+    compiled={
         "paged-decode": _pooled([128 * K] * 64, 1),
         "paged-decode-fp8-keys": _pooled([128 * K] * 8, 1, page_size=32, stored=FP8),
         "paged-decode-d64": _pooled([32 * K] * 8, 1, 4, 16, 64, top_k=512),
         "paged-prefill-fp8": _pooled([64 * K] * 2, 256, page_size=256, dtype=FP8),
         "paged-packed": packed(_pooled([64 * K] * 8, 128), (512, *[1] * 7)),
     },
-    compiled_odd={
-        "forward-odd-83-tokens": highest(_ragged(3, 83, 83, 3, 20, F32, top_k=7)),
-        "backward-odd-83-tokens": highest(backward(3, 83, 83, 7, 3, 20, F32)),
-        "backward-odd-d192": backward(1, 100, 100, 300, 100, 192, F32),
-        "paged-odd-page5-d20": _pooled([83] * 2, 3, 3, 5, 20, top_k=7),
-    },
-    compiled_for_gpu={"forward-odd-float16": _ragged(1, 300, 300, 130, 256, F16)},
-    timed=_timed,
+    compiled_odd={"paged-odd-page5-d20": _pooled([83] * 2, 3, 3, 5, 20, top_k=7)},
+    drawn=_drawn_paged,
+    timed=_timed_paged,
 )

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,7 @@ class Input:
     def spec(self, platform: str) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
-    def on_host(self, rng: np.random.Generator) -> NDArray[Any]:
+    def on_host(self, rng: np.random.Generator) -> NDArray[np.generic]:
         return np.asarray(self.host_values(rng, self.shape)).astype(self.dtype)
 
     def on_device(self, seed: int) -> Array:

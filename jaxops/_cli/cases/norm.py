@@ -1,13 +1,15 @@
 """The calls of the four forms of the quantised RMS norm."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._cli.cases.call import Call, Family, Rows
+from jaxops._cli.bench import streams
+from jaxops._cli.cases.call import Call
+from jaxops._cli.cases.draw import DIMS, WIDE, Draw
+from jaxops._cli.cases.example import SCALE, Example, Labelled
 from jaxops._cli.cases.inputs import BF16, F32, FP8, K, Shape, given, normal
+from jaxops._cli.cases.record import Cases, Timed, timed_by
 
 
 def norm(
@@ -19,12 +21,9 @@ def norm(
     per_channel: bool = False,
 ) -> Call:
     """`residual` is its type. The parameters have the data's type, or float32 with a scale `per_channel`."""
-    operator: Callable[..., object]
     arguments = {"x": normal(dtype, *shape)}
-    if residual is None:
-        operator = jaxops.dynamic_quant_rms_norm if dynamic else jaxops.quant_rms_norm
-    else:
-        operator = jaxops.add_dynamic_quant_rms_norm if dynamic else jaxops.add_quant_rms_norm
+    operator = getattr(jaxops, f"{'add_' * bool(residual)}{'dynamic_' * dynamic}quant_rms_norm")
+    if residual:
         arguments["residual"] = normal(residual, *shape)
     parameter = normal(F32 if per_channel else dtype, shape[-1])
     arguments |= dict(gamma=parameter, beta=parameter)
@@ -35,7 +34,17 @@ def norm(
     return Call(operator, {**arguments, "dtype": result}, tolerance=6e-2 if result == FP8 else 2e-2)
 
 
-def _timed(platform: str) -> Rows:
+def _drawn(d: Draw) -> Call:
+    width, dynamic, added = d.of((*DIMS, 4096, 7168, 8200, 12289, 32768)), d.flag(), d.flag()
+    call = norm((d.batch, d.queries, width), d.dtype, dynamic=dynamic, residual=d.key_type if added else None)
+    gamma = normal(d.of(WIDE), width)
+    if not dynamic:
+        scale = d.of((gamma, normal(F32)))
+        call = call.passing(scale=scale, offset=scale)
+    return call.passing(gamma=gamma, beta=gamma, dtype=d.of((jnp.int8, FP8)))
+
+
+def _timed(platform: str) -> Timed:
     """A CPU's inputs have 32 MiB, and an accelerator's at least 256 MiB."""
     count = 4 * K if platform == "cpu" else 32 * K
     rows = {
@@ -46,17 +55,27 @@ def _timed(platform: str) -> Rows:
     if platform != "cpu":
         rows["norm/32768"] = norm((4 * K, 32 * K))
         rows["norm/one-row"] = norm((1, 4 * K), dynamic=True)
-    return rows
+    return timed_by(streams.norm, rows)
 
 
-ROWS = Family(
+DYNAMIC = dict(x=Labelled("BTD"), gamma=Labelled("D"), beta=Labelled("D"))
+GIVEN_SCALE = dict(DYNAMIC, scale=SCALE, offset=Labelled(""))
+
+QUANT_RMS_NORM = Cases(
+    "quant_rms_norm",
+    examples=[
+        Example(jaxops.quant_rms_norm, GIVEN_SCALE, "BTD", "BT"),
+        Example(jaxops.dynamic_quant_rms_norm, DYNAMIC, "BTD BT1", "BT"),
+        Example(jaxops.add_quant_rms_norm, dict(GIVEN_SCALE, residual=Labelled("BTD")), "BTD BTD", "BT"),
+        Example(
+            jaxops.add_dynamic_quant_rms_norm, dict(DYNAMIC, residual=Labelled("BTD")), "BTD BT1 BTD", "BT"
+        ),
+    ],
     checked={
-        "quant_rms_norm": {
-            "plain": norm((64, 1024), dynamic=True, residual=BF16),
-            "odd": norm((15, 83), F32, dynamic=True, residual=F32),
-            "wide-fp8": norm((70, 17_000), result=FP8, dynamic=True, residual=BF16),
-            "long": norm((1100, 4096)).passing(scale=0.05, offset=3),
-        }
+        "plain": norm((64, 1024), dynamic=True, residual=BF16),
+        "odd": norm((15, 83), F32, dynamic=True, residual=F32),
+        "wide-fp8": norm((70, 17_000), result=FP8, dynamic=True, residual=BF16),
+        "long": norm((1100, 4096)).passing(scale=0.05, offset=3),
     },
     compiled={
         "norm-4096": norm((32768, 4096)),
@@ -72,5 +91,6 @@ ROWS = Family(
         "norm-odd-83": norm((3, 5, 83), F32, FP8, dynamic=True, residual=BF16),
         "norm-odd-one-element": norm((1,), result=FP8, dynamic=True),
     },
+    drawn=_drawn,
     timed=_timed,
 )

@@ -1,13 +1,20 @@
 """The calls of `range_attention`."""
 
+import dataclasses
+import functools
+
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._cli.cases.call import ROUNDING, Call, Family, Rows, highest
-from jaxops._cli.cases.inputs import BF16, F32, MIB, Input, K, given
+from jaxops._cli.bench import range_attention as bench
+from jaxops._cli.cases.call import Call, highest
+from jaxops._cli.cases.draw import Draw
+from jaxops._cli.cases.example import ATTENTION, MASKS, SCALE, Example, Labelled
+from jaxops._cli.cases.inputs import BF16, F32, K, given
+from jaxops._cli.cases.record import Cases, Timed
 from jaxops._cli.cases.sparse import LATENT, Heads
 
 GROUPED = Heads(32, 8, 128)
@@ -23,11 +30,7 @@ def attention(
     sinks: bool = True,
     **options: object,
 ) -> Call:
-    """A call with `sinks` returns the log-sum-exp too."""
-    floats = heads.operands(dtype, batch, queries, keys, sinks)
-    arguments = dict(floats, return_lse=sinks, **options)
-    differentiated = sum(isinstance(x, Input) for x in floats.values())
-    return Call(jaxops.range_attention, arguments, ROUNDING, differentiated, scratch=2048 * MIB)
+    return heads.attention(jaxops.range_attention, dtype, batch, queries, keys, sinks).passing(**options)
 
 
 def with_backward(forward: Call) -> Call:
@@ -48,7 +51,12 @@ def _documents(*lengths: int) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
 
 
-def _timed(platform: str) -> Rows:
+def _drawn(d: Draw) -> Call:
+    call = Call(jaxops.range_attention, dict(d.attention(), window=d.of((None, 100))))
+    return dataclasses.replace(call, differentiated=len(call.inputs))
+
+
+def _timed(platform: str) -> Timed:
     if platform == "cpu":
         calls = {"causal-4K": attention(1, 4 * K, 4 * K, Heads(8, 2, 64), F32, sinks=False)}
     else:
@@ -59,26 +67,31 @@ def _timed(platform: str) -> Rows:
             "compressed-32K": attention(1, 32 * K, 256, SHARED, sinks=False, compression=128),
             "latent-4K": attention(1, 4 * K, 4 * K, LATENT, sinks=False),
         }
-    return {f"range/{way}-{name}": call for name, call in calls.items() for way in ("forward", "training")}
+    return {
+        f"range/{way}-{name}": (functools.partial(bench.attention, training=way == "training"), call)
+        for name, call in calls.items()
+        for way in ("forward", "training")
+    }
 
 
-ROWS = Family(
+_SMALL = dict(ATTENTION, **MASKS, v=Labelled("BSGD"), scale=SCALE, return_lse=True)
+RANGE_ATTENTION = Cases(
+    "range_attention",
+    examples=[Example(jaxops.range_attention, _SMALL, "BTHD BTH", derivative="reverse")],
     checked={
-        "range_attention": {
-            "plain": attention(1, 384, 384, Heads(4, 2, 64)),
-            "odd": highest(attention(3, 70, 83, Heads(9, 3, 20, 7), F32, k_lengths=given([83, 5, 71]))),
-            "latent": attention(1, 70, 700, LATENT),
-            "compressed": attention(
-                2,
-                600,
-                150,
-                Heads(8, 1, 512, 512, True),
-                compression=4,
-                q_positions=given(np.r_[300:600, :300]),
-            ),
-            "window-atomic": attention(2, 1100, 1100, Heads(8, 2, 128), window=200, deterministic=False),
-            "long": attention(1, 2500, 2500, Heads(2, 2, 128), key_range=_documents(1300, 1, 99, 1100)),
-        },
+        "plain": attention(1, 384, 384, Heads(4, 2, 64)),
+        "odd": highest(attention(3, 70, 83, Heads(9, 3, 20, 7), F32, k_lengths=given([83, 5, 71]))),
+        "latent": attention(1, 70, 700, LATENT),
+        "compressed": attention(
+            2,
+            600,
+            150,
+            Heads(8, 1, 512, 512, True),
+            compression=4,
+            q_positions=given(np.r_[300:600, :300]),
+        ),
+        "window-atomic": attention(2, 1100, 1100, Heads(8, 2, 128), window=200, deterministic=False),
+        "long": attention(1, 2500, 2500, Heads(2, 2, 128), key_range=_documents(1300, 1, 99, 1100)),
     },
     compiled={
         "range-grouped-32K": with_backward(attention(1, 32 * K, 32 * K, GROUPED)),
@@ -86,7 +99,8 @@ ROWS = Family(
         "range-compressed-32K": with_backward(attention(1, 32 * K, 256, SHARED, compression=128)),
     },
     compiled_odd={
-        "range-odd-83-tokens": with_backward(attention(3, 83, 83, Heads(9, 3, 20, 7), F32, window=9)),
+        "range-odd-83-tokens": with_backward(attention(3, 83, 83, Heads(9, 3, 20, 7), F32, window=9))
     },
+    drawn=_drawn,
     timed=_timed,
 )

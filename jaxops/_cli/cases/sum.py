@@ -4,8 +4,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxops
-from jaxops._cli.cases.call import Call, Family, Rows
+from jaxops._cli.bench import streams
+from jaxops._cli.cases.call import Call
+from jaxops._cli.cases.draw import KEY_COUNTS, QUERY_COUNTS, STORED, Draw
+from jaxops._cli.cases.example import Example, Labelled
 from jaxops._cli.cases.inputs import BF16, F32, MIB, K, Shape, integers, on_grid
+from jaxops._cli.cases.record import Cases, Timed, timed_by
 
 
 def total(
@@ -16,7 +20,14 @@ def total(
     return Call(jaxops.sum, dict(x=x, axis=axis, dtype=result), scratch=MIB + x.nbytes // 50)
 
 
-def _timed(platform: str) -> Rows:
+def _drawn(d: Draw) -> Call:
+    shape = (d.of(QUERY_COUNTS), d.groups, d.of(KEY_COUNTS), d.dim)[d.of(range(4)) :]
+    axis = tuple(a for a in range(len(shape)) if d.flag()) or None
+    dtype = d.of((*STORED, jnp.int8, jnp.uint16, jnp.int32, jnp.bool))
+    return total(shape, axis, dtype, d.of((None, None, F32, BF16, jnp.int32)))
+
+
+def _timed(platform: str) -> Timed:
     """A CPU's inputs have 32 MiB, and an accelerator's 512 MiB."""
     side = 4 * K if platform == "cpu" else 16 * K
     rows = {
@@ -27,17 +38,17 @@ def _timed(platform: str) -> Rows:
     if platform != "cpu":
         rows["sum/long-rows"] = total((8, side * side // 8), (1,))
         rows["sum/several"] = total((64, 64, 64, K), (0, 2))
-    return rows
+    return timed_by(streams.total, rows)
 
 
-ROWS = Family(
+SUM = Cases(
+    "sum",
+    examples=[Example(jaxops.sum, dict(x=Labelled("BTHD"), axis=(1, 2)), "BD")],
     checked={
-        "sum": {
-            "plain": total((256, 1024), 1),
-            "odd": total((3, 5, 7, 9, 11), (0, 2, 4), jnp.int32),
-            "long": total((3_000_017,), None, F32),
-            "long-columns": total((10_003, 1000), 0),
-        }
+        "plain": total((256, 1024), 1),
+        "odd": total((3, 5, 7, 9, 11), (0, 2, 4), jnp.int32),
+        "long": total((3_000_017,), None, F32),
+        "long-columns": total((10_003, 1000), 0),
     },
     compiled={
         "sum-whole": total((16384, 16384), None),
@@ -55,5 +66,6 @@ ROWS = Family(
         "sum-odd-5-axes": total((3, 5, 7, 9, 11), (0, 2, 4), jnp.uint16, F32),
         "sum-odd-bool": total((83, 83), None, bool),
     },
+    drawn=_drawn,
     timed=_timed,
 )

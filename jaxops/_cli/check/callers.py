@@ -7,8 +7,7 @@ choice of layouts, the folding of constants, the unrolling of loops, or offloadi
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +21,12 @@ _STACKED = 3
 _CONSTANT_BYTES = 4 << 10  # XLA would take minutes to fold the reference over larger constants.
 
 
-def _beside_slices(case: Case, *stacks: Array) -> Any:
+def _beside_slices(case: Case, *stacks: Array) -> object:
     results = case(*(stack[1] for stack in stacks))
     return jax.tree.map(lambda x: jnp.ones((_STACKED, *x.shape), x.dtype).at[1].set(x), results)
 
 
-def _under_scan(case: Case, *stacks: Array) -> Any:
+def _under_scan(case: Case, *stacks: Array) -> object:
     return lax.scan(lambda _, arrays: (None, case(*arrays)), None, stacks)[1]
 
 
@@ -49,15 +48,15 @@ def _in_place(case: Case, *stacks: Array) -> list[Array]:
     return lax.fori_loop(0, _STACKED, step, buffers)
 
 
-def _under_vmap(case: Case, *stacks: Array) -> Any:
+def _under_vmap(case: Case, *stacks: Array) -> object:
     return jax.vmap(case)(*stacks)
 
 
-def _under_checkpoint(case: Case, *stacks: Array) -> Any:
+def _under_checkpoint(case: Case, *stacks: Array) -> object:
     return _under_scan(dataclasses.replace(case, fn=jax.checkpoint(case.fn)), *stacks)
 
 
-def _with_repeated_operands(case: Case, *stacks: Array) -> Any:
+def _with_repeated_operands(case: Case, *stacks: Array) -> object:
     """Two calls share their first operand, which is also returned. Floats of one shape are one array."""
 
     def operands(entry: int) -> list[Array]:
@@ -68,14 +67,14 @@ def _with_repeated_operands(case: Case, *stacks: Array) -> Any:
     return case(*operands(1)), case(*operands(2)), stacks[0][0]
 
 
-def _at_odd_offsets(case: Case, *flat: Array) -> Any:
+def _at_odd_offsets(case: Case, *flat: Array) -> object:
     """As when queries are cut from a fused projection. Each result lands one element into a larger array."""
     results = case(*_cut_from(flat, case, 0))
     return jax.tree.map(lambda x: _put(_spacious(x), x, 0), results)
 
 
-def _at_odd_offsets_in_a_loop(case: Case, *flat: Array) -> Any:
-    def step(i: Array, buffers: Any) -> Any:
+def _at_odd_offsets_in_a_loop(case: Case, *flat: Array) -> object:
+    def step(i: Array, buffers: object) -> object:
         return jax.tree.map(lambda buffer, x: _put(buffer, x, i), buffers, case(*_cut_from(flat, case, i)))
 
     results = jax.eval_shape(case, *(x.spec("") for x in case.inputs))
@@ -99,12 +98,12 @@ def _put(buffer: Array, x: Array, entry: Array | int) -> Array:
     return lax.dynamic_update_slice_in_dim(buffer, x.ravel(), 1 + entry * x.size, 0)
 
 
-def _transposed(case: Case, *stacks: Array) -> Any:
+def _transposed(case: Case, *stacks: Array) -> object:
     """The operands arrive with their axes reversed, and the results leave so."""
     return jax.tree.map(jnp.transpose, case(*(stack[..., 1].T for stack in stacks)))
 
 
-def _on_constants(case: Case, *stacks: Array) -> Any:
+def _on_constants(case: Case, *stacks: Array) -> object:
     """Small operands are part of the program. Two calls get the same zeros, which one may write over."""
     rng = np.random.default_rng(1)
     _, *others = (
@@ -115,17 +114,17 @@ def _on_constants(case: Case, *stacks: Array) -> Any:
     return case(zeros, *others), case(zeros, *(stack[1] for stack in stacks[1:])), case(stacks[0][2], *others)
 
 
-def _under_cond(case: Case, *stacks: Array) -> Any:
+def _under_cond(case: Case, *stacks: Array) -> object:
     """Each branch is taken once. The first operand outlives the call."""
 
-    def step(is_first: Array, arrays: tuple[Array, ...]) -> tuple[Array, Any]:
+    def step(is_first: Array, arrays: tuple[Array, ...]) -> tuple[Array, object]:
         results = lax.cond(is_first, case, lambda *_: case(*(stack[0] for stack in stacks)), *arrays)
         return ~is_first, (results, arrays[0])
 
     return lax.scan(step, jnp.bool_(True), stacks)[1]
 
 
-def _unrolled(case: Case, *stacks: Array) -> Any:
+def _unrolled(case: Case, *stacks: Array) -> object:
     """Loops with two calls a trip. Each uses only one result: the first, or the last."""
 
     def loop(used: int) -> Array:
@@ -134,10 +133,10 @@ def _unrolled(case: Case, *stacks: Array) -> Any:
     return loop(0), loop(-1)
 
 
-def _offloaded(case: Case, *stacks: Array) -> Any:
+def _offloaded(case: Case, *stacks: Array) -> object:
     """The operands come from the host's memory, and the results go there, as offloaded activations do."""
 
-    def through_host(arrays: Any) -> Any:
+    def through_host(arrays: object) -> Sequence[Array]:
         on_host = lax.optimization_barrier(jax.device_put(arrays, jax.memory.Space.Host))
         return jax.device_put(on_host, jax.memory.Space.Device)
 
@@ -161,7 +160,7 @@ def _stacked_in_reverse(x: Input) -> Input:
 
 
 # Each program, and the form in which it takes several draws of an input.
-_PROGRAMS: dict[str, tuple[Callable[..., Any], Callable[[Input], Input]]] = {
+_PROGRAMS: dict[str, tuple[Callable[..., object], Callable[[Input], Input]]] = {
     "beside-slices": (_beside_slices, _stacked),
     "at-odd-offsets": (_at_odd_offsets, _flat_after_one_element),
     "at-odd-offsets-in-a-loop": (_at_odd_offsets_in_a_loop, _flat_after_one_element),

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ from jax import Array
 
 from jaxops._cli.cases.call import Call
 from jaxops._cli.cases.inputs import Input
+from jaxops._dispatch.operator import Name
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    fn: Callable[..., Any]
+    fn: Callable[..., object]
     inputs: tuple[Input, ...]
     tolerance: float = 0.0
     """On the error of a row of any result, relative to that row's norm or, if it is larger, the mean one."""
@@ -25,7 +25,7 @@ class Case:
     repeatable: bool = True
     donated: bool = False
     """Whether the program may write over its inputs."""
-    baseline: str = "reference"
+    baseline: Name = "reference"
     jitted: bool = True
     """False if `fn` compiles its own steps."""
 
@@ -41,12 +41,12 @@ class Case:
             repeatable=call.arguments.get("deterministic", True),
         )
 
-    def __call__(self, *arrays: Array) -> Any:
+    def __call__(self, *arrays: Array) -> object:
         """Returns the results, and their gradients if any input has one."""
         if not self.differentiated:
             return self.fn(*arrays)
 
-        def loss(*arrays: Array) -> tuple[Array, Any]:
+        def loss(*arrays: Array) -> tuple[Array, object]:
             results = self.fn(*arrays)
             floats = [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.floating)]
             return functools.reduce(jnp.add, map(_weighted_sum, floats)), results

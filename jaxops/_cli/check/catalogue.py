@@ -1,15 +1,15 @@
-"""Every case of the check, by name: the table's rows, each `plain` one inside callers, and the decoders."""
+"""The check's cases, by name: the operators' rows, each `plain` one inside callers, and the decoders."""
 
-from jaxops._cli.cases.table import FAMILIES
+from jaxops._cli.cases.table import RECORDS
 from jaxops._cli.check import decoder
 from jaxops._cli.check.callers import inside_callers
 from jaxops._cli.check.case import Case
 from jaxops._dispatch import operator as records
 
 OPERATORS = {
-    operator: {name: Case.of(call) for name, call in rows.items()}
-    for family in FAMILIES.values()
-    for operator, rows in family.checked.items()
+    record.operator: {name: Case.of(call) for name, call in record.checked.items()}
+    for record in RECORDS
+    if record.checked
 }
 
 

@@ -3,7 +3,6 @@
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,16 +12,16 @@ import jaxops
 from jaxops._cli.check.case import Case
 from jaxops._cli.check.catalogue import CASES, PORTABLE_CASES
 from jaxops._cli.workers import Report, serve
-from jaxops._dispatch.operator import KERNELS, OPERATORS
+from jaxops._dispatch.operator import KERNELS, OPERATORS, Name
 
-Arrays = list[NDArray[Any]]
+Arrays = list[NDArray[np.generic]]
 
 
 class Mismatch(Exception):
     """The implementation ran, and did something wrong."""
 
 
-def check(case: Case, implementation: Any, **settings: int) -> Report:
+def check(case: Case, implementation: Name, **settings: int) -> Report:
     """A kernel that refuses the call leaves it to `xla`, so that is checked in its place."""
     report: Report = {"implementation": implementation, "tolerance": case.tolerance}
     start, rng = time.perf_counter(), np.random.default_rng(0)
@@ -34,7 +33,7 @@ def check(case: Case, implementation: Any, **settings: int) -> Report:
         except jaxops.UnsupportedError as refusal:
             report |= {"implementation": "xla", "refusal": str(refusal)}
             got, again = _run(case, "xla", inputs, times=2)
-        baseline = "reference" if case.baseline == report["implementation"] else case.baseline
+        baseline: Name = "reference" if case.baseline == report["implementation"] else case.baseline
         (expected,) = _run(case, baseline, inputs, times=1)
         errors = [error(*pair) for pair in zip(got, expected, strict=True)]
         report["error"] = min(max(errors), np.finfo(np.float32).max.item())  # JSON has no infinity.
@@ -53,7 +52,7 @@ def check(case: Case, implementation: Any, **settings: int) -> Report:
     return report | {"seconds": time.perf_counter() - start}
 
 
-def _run(case: Case, implementation: Any, inputs: Arrays, times: int) -> list[Arrays]:
+def _run(case: Case, implementation: jaxops.Implementation, inputs: Arrays, times: int) -> list[Arrays]:
     precision = "highest" if implementation == "reference" else case.precision
     donated = range(len(inputs) if case.donated else 0)
     program = jax.jit(case, donate_argnums=donated) if case.jitted else case
@@ -68,7 +67,7 @@ def _run(case: Case, implementation: Any, inputs: Arrays, times: int) -> list[Ar
     return runs
 
 
-def error(got: NDArray[Any], expected: NDArray[Any]) -> float:
+def error(got: NDArray[np.generic], expected: NDArray[np.generic]) -> float:
     """The worst row's, as `Case.tolerance` defines it. Indices, NaNs and infinities must be equal."""
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         raise Mismatch(f"a result is {got.dtype}{got.shape}; expected {expected.dtype}{expected.shape}")
@@ -92,10 +91,9 @@ def _reports(name: str) -> Iterator[Report]:
     if name in PORTABLE_CASES:
         yield check(PORTABLE_CASES[name], "gpu", portable=1)
         return
-    platform = jax.default_backend()
     operator = OPERATORS.get(name.partition("/")[0])  # None for a decoder, which calls several.
-    has_kernel = platform in KERNELS and (platform != "cpu" or not operator or operator.has_kernel("cpu"))
-    yield check(CASES[name], platform if has_kernel else "xla")
+    kernels = (x for x in KERNELS if x == jax.default_backend() and (not operator or operator.has_kernel(x)))
+    yield check(CASES[name], next(kernels, "xla"))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,105 @@
+"""The calls of the indexer's two losses."""
+
+from jax.typing import DTypeLike
+
+import jaxops
+from jaxops._cli.bench import sparse as bench
+from jaxops._cli.cases import indexer
+from jaxops._cli.cases.call import ROUNDING, Call, highest, with_gradient
+from jaxops._cli.cases.draw import Draw
+from jaxops._cli.cases.example import (
+    ATTENTION,
+    MASKS,
+    QUERIES,
+    SLOTS,
+    Example,
+    Labelled,
+)
+from jaxops._cli.cases.inputs import BF16, F32, MIB, K, key_indices, normal
+from jaxops._cli.cases.record import Cases, Timed
+from jaxops._cli.cases.sparse import LATENT, Heads, timed_sizes
+
+
+def kl_loss(batch: int, queries: int, keys: int, slots: int, heads: Heads, dtype: DTypeLike = BF16) -> Call:
+    arguments = dict(
+        scores=normal(F32, batch, queries, slots),
+        indices=key_indices(keys, batch, queries, slots),
+        **heads.q_and_k(dtype, batch, queries, keys),
+    )
+    return Call(jaxops.indexer_kl_loss, arguments, ROUNDING, differentiated=1, scratch=2048 * MIB)
+
+
+def warm_up(
+    batch: int, queries: int, keys: int, index: tuple[int, int], heads: Heads, dtype: DTypeLike = BF16
+) -> Call:
+    """`index` has the number of the indexer's heads, and their size."""
+    index_q, index_k, _ = indexer.forward(batch, queries, keys, *index, dtype).inputs.values()
+    arguments = dict(
+        index_q=index_q,
+        index_k=index_k,
+        weights=normal(F32, batch, queries, index[0], scale=(index[0] * index[1]) ** -0.5),
+        **heads.q_and_k(dtype, batch, queries, keys),
+        causal=queries <= keys,
+    )
+    return Call(jaxops.indexer_warmup_loss, arguments, ROUNDING, differentiated=3, scratch=2048 * MIB)
+
+
+def _drawn_kl_loss(d: Draw) -> Call:
+    scores, lse = d.per_query(d.slots, dtype=F32), d.of((None, d.per_query(d.heads, dtype=F32)))
+    q, k = d.per_query(d.heads, d.dim), d.per_key(d.groups, d.dim)
+    return Call(jaxops.indexer_kl_loss, dict(scores=scores, indices=d.indices, q=q, k=k, lse=lse))
+
+
+def _drawn_warm_up(d: Draw) -> Call:
+    index_q, index_k, weights = indexer.drawn_operands(d).values()
+    q, k = d.per_query(d.heads, d.value_dim), d.per_key(d.groups, d.value_dim)
+    arguments = dict(index_q=index_q, index_k=index_k, weights=weights, q=q, k=k)
+    return Call(jaxops.indexer_warmup_loss, arguments, differentiated=3)
+
+
+def _timed_warm_up(platform: str) -> Timed:
+    if platform == "cpu":
+        return {"sparse/warm-up": (bench.warm_up, warm_up(1, K, K, (4, 64), Heads(9, 1, 64)))}
+    return {"sparse/warm-up": (bench.warm_up, warm_up(1, 4 * K, 4 * K, (64, 128), Heads(128, 1, 128)))}
+
+
+_SMALL_INDEXER = dict(index_q=QUERIES, index_k=Labelled("BSD"), weights=Labelled("BTH", unit=0.25))
+
+INDEXER_KL_LOSS = Cases(
+    "indexer_kl_loss",
+    examples=[
+        Example(jaxops.indexer_kl_loss, dict(scores=Labelled("BTK"), indices=SLOTS, **ATTENTION), "BT")
+    ],
+    checked={
+        "plain": kl_loss(1, 64, 256, 128, Heads(8, 2, 64)),
+        "odd": highest(kl_loss(3, 5, 83, 7, Heads(9, 3, 20), F32)),
+        "latent": kl_loss(1, 24, 3000, 600, LATENT),
+        "long": kl_loss(1, 8300, 50, 7, Heads(64, 64, 8)),
+    },
+    compiled={
+        "loss-latent-32K": with_gradient(kl_loss(1, 32 * K, 32 * K, 2048, LATENT)),
+        "loss-9-heads-float32": with_gradient(kl_loss(2, 512, 512, 64, Heads(9, 3, 64), F32)),
+    },
+    drawn=_drawn_kl_loss,
+    timed=lambda platform: {"sparse/loss": (bench.loss, kl_loss(*timed_sizes(platform), LATENT))},
+)
+
+INDEXER_WARMUP_LOSS = Cases(
+    "indexer_warmup_loss",
+    examples=[
+        Example(jaxops.indexer_warmup_loss, _SMALL_INDEXER | ATTENTION | MASKS, "BT", derivative="reverse")
+    ],
+    checked={
+        "plain": warm_up(1, 128, 128, (4, 64), Heads(4, 2, 64)),
+        "odd": highest(warm_up(2, 70, 83, (3, 20), Heads(6, 3, 7), F32)),
+        "many-keys": warm_up(1, 1100, 1300, (4, 128), Heads(4, 1, 576)),
+        "long": warm_up(1, 4300, 70, (64, 128), Heads(2, 1, 64)),
+    },
+    compiled={
+        "warmup-latent-32K": with_gradient(warm_up(1, 32 * K, 32 * K, (64, 128), LATENT)),
+        "warmup-grouped-4K": with_gradient(warm_up(1, 4 * K, 4 * K, (64, 128), Heads(32, 8, 128))),
+    },
+    compiled_odd={"warmup-odd-83-tokens": with_gradient(warm_up(3, 83, 83, (3, 20), Heads(9, 3, 32), F32))},
+    drawn=_drawn_warm_up,
+    timed=_timed_warm_up,
+)
