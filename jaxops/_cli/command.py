@@ -1,6 +1,7 @@
 """The `jaxops` command: its arguments, and how its errors reach the user."""
 
 import argparse
+import contextlib
 import importlib
 import math
 import os
@@ -25,46 +26,33 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
+def _number(
+    kind: type[int | float], expected: str, accepts: Callable[[float], bool]
+) -> Callable[[str], float]:
+    """The type of an option that takes such a number. A whole one is only digits."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if (kind is float or text.isdecimal()) and abs(value := kind(text)) < math.inf and accepts(value):
+                return value
+        noun = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"expected {noun} {expected}, got {text!r}")
+
+    return parse
 
 
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a whole number from 0, got {text!r}")
-    return int(text)
+_positive = _number(int, "above 0", lambda value: value > 0)
 
 
-def _up_to(most: int, option: str) -> Callable[[str], int]:
+def _up_to(most: int, option: str) -> Callable[[str], float]:
     """A number that is too large is well formed, so it gets one line and not the usage."""
 
-    def number(text: str) -> int:
+    def parse(text: str) -> float:
         if (value := _positive(text)) > most:
             raise CommandError(f"{option} is {value}; expected at most {most}")
         return value
 
-    return number
-
-
-def _real(expected: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value) or not accepts(value):
-            raise argparse.ArgumentTypeError(f"expected a number {expected}, got {text!r}")
-        return value
-
-    return number
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**64:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 0 to 2^64 - 1, got {text!r}")
-    return int(text)
+    return parse
 
 
 def _add_model(command: argparse.ArgumentParser) -> None:
@@ -103,9 +91,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--raw", action="store_true", help="continue each prompt as it is, with no chat template")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="(float32 on a CPU, else bfloat16)")
     add("--max-new-tokens", type=_positive, metavar="N", help="for each prompt (the model's, or 128)")
-    temperature = _real("from 0", lambda value: value >= 0)
+    temperature = _number(float, "from 0", lambda value: value >= 0)
     add("--temperature", type=temperature, metavar="T", help="sample at this one; 0 is greedy (the model's)")
-    share = _real("above 0 and at most 1", lambda value: 0 < value <= 1)
+    share = _number(float, "above 0 and at most 1", lambda value: 0 < value <= 1)
     add(
         "--top-p",
         type=share,
@@ -114,13 +102,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--sample-top-k",
-        type=_whole,
+        type=_number(int, "from 0", lambda value: value >= 0),
         metavar="N",
         help="sample from the N likeliest tokens; 0 is all (the model's, or 50)",
     )
     add(
         "--repetition-penalty",
-        type=_real("above 0", lambda value: value > 0),
+        type=_number(float, "above 0", lambda value: value > 0),
         metavar="R",
         help="above 1, makes the tokens that came before less likely (the model's, or 1)",
     )
@@ -129,7 +117,8 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="go on without the model's generation settings that are not implemented, such as num_beams",
     )
-    add("--seed", type=_seed, metavar="N", help="makes sampling repeatable (a new one each run)")
+    seed = _number(int, "from 0 to 2^64 - 1", lambda value: value < 2**64)
+    add("--seed", type=seed, metavar="N", help="makes sampling repeatable (a new one each run)")
     add("--fp8-cache", action="store_true", help="store the keys and values in 8 bits")
     add("--json", action="store_true", help='print only {"results": [{"prompt", "text", "ids"}, ...]}')
     add("--indexer", metavar="FILE", help="attend only to the keys that this, from train-indexer, picks")

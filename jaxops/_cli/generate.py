@@ -6,10 +6,8 @@ import dataclasses
 import io
 import json
 import os
-import pathlib
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +37,7 @@ def main(args: argparse.Namespace) -> int:
 def _generate(args: argparse.Namespace) -> None:
     texts = prompts.read(args.prompts, args.prompt_files)
     folder = files.fetch_description(args.model)
-    config, tokenizer = checkpoint.read_config(folder), Text(folder, args.model)
+    config, tokenizer = checkpoint.read_config(folder), Text(folder)
     settings = GenerationSettings(folder)
     if args.system is not None:
         tokenizer.check_system(args.system)
@@ -117,7 +115,7 @@ def _run(
 
 
 @contextlib.contextmanager
-def _using(implementation: Any) -> Iterator[None]:
+def _using(implementation: jaxops.Implementation | None) -> Iterator[None]:
     """Names every operator's implementation. None leaves the choice as it is."""
     with contextlib.ExitStack() as stack:
         if implementation is not None:
@@ -131,13 +129,13 @@ def _using(implementation: Any) -> Iterator[None]:
 
 
 def _load(
-    args: argparse.Namespace, folder: pathlib.Path, config: Config, dtype: str
+    args: argparse.Namespace, folder: files.Folder, config: Config, dtype: str
 ) -> tuple[Model, Indexer | None]:
     if args.indexer is None:
-        return checkpoint.read_model(weight_files.fetch(args.model, folder), dtype), None
+        return checkpoint.read_model(weight_files.fetch(folder), dtype), None
     check_model(config)
     stored = indexer_file.read(os.path.expanduser(args.indexer), config, args.model)
-    model = checkpoint.read_model(weight_files.fetch(args.model, folder), dtype)
+    model = checkpoint.read_model(weight_files.fetch(folder), dtype)
     stored.check_weights(model, args.model)
     return model, dataclasses.replace(stored.indexer, top_k=args.top_k or stored.indexer.top_k)
 

@@ -42,12 +42,13 @@ def _read_file(path: str) -> str:
 def encode(
     number: int, prompt: str, tokenizer: Text, config: Config, raw: bool, system: str | None
 ) -> list[int]:
-    if tokenizer.surely_exceeds(config.max_positions, prompt, raw, system):
+    text = prompt if raw else tokenizer.as_chat(prompt, system)
+    if tokenizer.surely_exceeds(config.max_positions, text):
         raise CommandError(
             f"prompt {number} is too long: its {len(prompt)} characters make more tokens than the model's "
             f"{config.max_positions} positions; shorten it"
         )
-    ids = tokenizer.encode(prompt, raw, system)
+    ids = tokenizer.encode(text, add_special_tokens=raw)
     if not ids:
         raise CommandError(f"prompt {number} is empty, so there is nothing to continue")
     if max(ids) >= config.vocabulary:

@@ -30,8 +30,8 @@ def main(args: argparse.Namespace) -> int:
     check_model(config)
     _check_sizes(args, config)
     source = "the default text" if args.text is None else corpus.name_of(args.text)
-    sequences = corpus.split(text, source, Text(folder, args.model), config, args.length)
-    model = checkpoint.read_model(weight_files.fetch(args.model, folder), checkpoint.default_dtype())
+    sequences = corpus.split(text, source, Text(folder), config, args.length)
+    model = checkpoint.read_model(weight_files.fetch(folder), checkpoint.default_dtype())
 
     def encode(indexer: Indexer) -> bytes:
         return indexer_file.encode(indexer, model, args.model, args.length)

@@ -18,7 +18,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import jax
 import jaxlib
@@ -54,7 +54,7 @@ class Worker:
     def of_module(cls, name: str) -> "Worker":
         return cls(sys.executable, "-m", name)
 
-    def run(self, job: list[Any], timeout: float) -> Outcome:
+    def run(self, job: list[object], timeout: float) -> Outcome:
         """An empty job gets a description of the device."""
         if self._closed:
             return Outcome([], "the command has ended")
@@ -106,7 +106,7 @@ class Worker:
         return self._process
 
 
-def _forward_lines(output: Any, lines: queue.SimpleQueue[bytes]) -> None:
+def _forward_lines(output: IO[bytes], lines: queue.SimpleQueue[bytes]) -> None:
     """An empty line marks the end. A crash can cut the last one short."""
     with output:
         for line in output:

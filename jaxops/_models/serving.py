@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+from numpy.typing import NDArray
 
 import jaxops
 from jaxops._models import decoder, sparse_llama
@@ -217,8 +218,8 @@ class Batch:
             self.decode_seconds += seconds
 
     def _step(
-        self, step: Any, model: decoder.Model, indexer: Indexer | None, *inputs: Any
-    ) -> tuple[np.ndarray[Any, Any], float]:
+        self, step: Any, model: decoder.Model, indexer: Indexer | None, *inputs: NDArray[np.int32]
+    ) -> tuple[NDArray[np.int32], float]:
         start = time.perf_counter()
         # Accelerators multiply float32 in fewer bits unless they are told not to.
         with jax.default_matmul_precision("highest" if self._model.embedding.dtype == jnp.float32 else None):
@@ -233,12 +234,10 @@ def _bucket(size: int) -> int:
     return -(-size // step) * step
 
 
-def _pack(
-    prompts: Sequence[Sequence[int]], size: int, sequences: int
-) -> list[tuple[np.ndarray[Any, Any], ...]]:
+def _pack(prompts: Sequence[Sequence[int]], size: int, sequences: int) -> list[tuple[NDArray[np.int32], ...]]:
     """The prompts end to end, in chunks of `size` rows: each one's tokens, positions and counts."""
     rows = np.array([(token, i, b) for b, ids in enumerate(prompts) for i, token in enumerate(ids)], np.int32)
-    chunks: list[tuple[np.ndarray[Any, Any], ...]] = []
+    chunks: list[tuple[NDArray[np.int32], ...]] = []
     for start in range(0, len(rows), size):
         part = rows[start : start + size]
         tokens, positions, _ = np.pad(part, ((0, size - len(part)), (0, 0))).T

@@ -16,6 +16,7 @@ import safetensors.numpy
 import jaxops
 from jaxops._models import decoder, serving
 from jaxops._models.hugging_face import files, weight_files
+from jaxops._models.hugging_face.files import Folder
 from jaxops._models.hugging_face.generation_config import GenerationSettings
 from jaxops._models.hugging_face.text import Text
 from tests.support.implementations import skip_if_jax_is_too_old_for
@@ -24,6 +25,7 @@ from tests.support.tiny_model import (
     DATA,
     TINY,
     assert_one_line,
+    chat_ids,
     configure,
     edit_weights,
     generate,
@@ -38,7 +40,7 @@ SMOL = json.loads((DATA / "smollm2_greedy.json").read_text("utf-8"))
 @pytest.fixture(scope="session")
 def smol():
     try:
-        return weight_files.fetch(SMOL["model"], files.fetch_description(SMOL["model"]))
+        return weight_files.fetch(files.fetch_description(SMOL["model"])).path
     except files.HubUnreachable as error:
         pytest.skip(str(error))
 
@@ -63,11 +65,11 @@ def test_float32_gives_every_token_of_transformers(smol, capsys):
 
 @pytest.mark.model
 def test_the_chat_template_wraps_the_prompt(smol):
-    text = Text(smol)
+    text = Text(Folder(smol))
     system = "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
     want = f"<|im_start|>{system}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
-    assert text.encode("Hi", raw=False) == text.encode(want, raw=True)
-    assert GenerationSettings(smol).stop_ids == {2}
+    assert chat_ids(text, "Hi") == text.encode(want)
+    assert GenerationSettings(Folder(smol)).stop_ids == {2}
 
 
 @unusual

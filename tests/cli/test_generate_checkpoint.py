@@ -10,12 +10,13 @@ import pytest
 import safetensors.numpy
 
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import checkpoint, files, weight_files
+from jaxops._models.hugging_face import files, weight_files
 from tests.support.tiny_model import (
     DATA,
     configure,
     edit_weights,
     make_model,
+    read_config,
     read_model,
     set_first,
     write_json,
@@ -37,7 +38,7 @@ def tiny(tmp_path):
 )
 def test_absent_keys_take_the_defaults_of_transformers(tmp_path, family, hidden, kv_heads, positions, window):
     write_json(tmp_path / "config.json", {"model_type": family})
-    config = checkpoint.read_config(tmp_path)
+    config = read_config(tmp_path)
     assert dataclasses.astuple(config)[:10] == (
         family,
         32,
@@ -79,19 +80,19 @@ def test_a_mistral_with_a_key_head_for_each_query_head_need_not_say_so(tiny, cha
 )
 def test_another_spelling_or_an_unused_setting_changes_nothing(tiny, changes):
     configure(tiny, "linear")
-    want = checkpoint.read_config(tiny)
+    want = read_config(tiny)
     configure(tiny, "linear", **changes)
-    assert checkpoint.read_config(tiny) == want
+    assert read_config(tiny) == want
 
 
 def test_the_heads_need_not_divide_the_width(tiny):
     configure(tiny, num_attention_heads=6)
-    config = checkpoint.read_config(tiny)
+    config = read_config(tiny)
     assert (config.width, config.heads, config.head_dim) == (16, 6, 8)
 
 
 def test_llama3_scaling_finds_its_original_length_where_transformers_does(tiny):
-    want = checkpoint.read_config(tiny).rope.frequencies
+    want = read_config(tiny).rope.frequencies
     rope = {
         "rope_type": "llama3",
         "factor": 8,
@@ -101,14 +102,14 @@ def test_llama3_scaling_finds_its_original_length_where_transformers_does(tiny):
     }
     for changes in ({"max_position_embeddings": 32}, {"original_max_position_embeddings": 32}):
         configure(tiny, rope_parameters=rope, **changes)
-        assert checkpoint.read_config(tiny).rope.frequencies == want
+        assert read_config(tiny).rope.frequencies == want
     configure(tiny, rope_parameters=rope)
-    assert checkpoint.read_config(tiny).rope.frequencies != want
+    assert read_config(tiny).rope.frequencies != want
 
 
 def test_linear_scaling_stretches_the_positions(tiny):
     configure(tiny, max_position_embeddings=32, rope_parameters={"rope_type": "linear", "factor": 4})
-    assert checkpoint.read_config(tiny).max_positions == 128
+    assert read_config(tiny).max_positions == 128
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_linear_scaling_stretches_the_positions(tiny):
 def test_an_unusable_config_is_refused_by_name(tiny, changes, cause):
     configure(tiny, **changes)
     with pytest.raises(CommandError, match=cause):
-        checkpoint.read_config(tiny)
+        read_config(tiny)
 
 
 @pytest.mark.parametrize(
@@ -227,7 +228,7 @@ def test_only_the_files_that_transformers_would_read_are_downloaded(
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    folder = weight_files.fetch("some/model", files.fetch_description("some/model"))
+    folder = weight_files.fetch(files.fetch_description("some/model")).path
     assert {path.name for path in folder.iterdir()} == {"config.json", *wanted}
     np.testing.assert_array_equal(read_model(folder).final_norm, STORED[NORM])
 
@@ -253,4 +254,4 @@ def test_an_unusable_index_is_refused_by_name(tiny, weight_map):
 def test_a_weight_that_is_not_finite_is_refused_by_name(tiny, name, value, dtype, cause):
     edit_weights(tiny, set_first(name, value))
     with pytest.raises(CommandError, match=f"{name}.weight holds numbers that {cause}"):
-        checkpoint.read_model(tiny, dtype)
+        read_model(tiny, dtype)

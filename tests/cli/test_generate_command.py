@@ -80,13 +80,13 @@ def test_unusable_standard_input_gets_one_line(tiny, capsys, monkeypatch, conten
 
 @pytest.mark.parametrize("options", [["--raw"], []])
 def test_a_prompt_that_is_far_too_long_is_not_tokenised_whole(tiny, capsys, monkeypatch, options):
-    sizes, encode = [], Text._encode
+    sizes, encode = [], Text.encode
 
     def counting(self, text, **options):
         sizes.append(len(text))
         return encode(self, text, **options)
 
-    monkeypatch.setattr(Text, "_encode", counting)
+    monkeypatch.setattr(Text, "encode", counting)
     write_json(tiny / "tokenizer_config.json", {"chat_template": "{{ messages[0].content }}"})
     pipe(monkeypatch, b" " * 200_000 + b"w1 " * 1_400_000)
     assert_one_line(*generate(capsys, "--model", tiny, *options, "-"), "prompt 1 is too long")

@@ -11,7 +11,6 @@ import pytest
 from jaxops._cli.command import main
 from jaxops._models import decoder, serving
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import checkpoint
 from tests.support.marks import in_ci
 from tests.support.tiny_model import (
     DATA,
@@ -21,6 +20,7 @@ from tests.support.tiny_model import (
     generate,
     greedy,
     make_model,
+    read_config,
     read_model,
     write_json,
 )
@@ -91,7 +91,7 @@ def test_other_options_and_spellings_give_the_logits_of_transformers(capsys, nam
 def test_bfloat16_over_an_fp8_cache_stays_close(name):
     """Rounding can also change which keys and experts are chosen, so the bound is wide."""
     expected = read_json(VARIANTS / name / "expected.json")
-    model = checkpoint.read_model(VARIANTS / name, "bfloat16")
+    model = read_model(VARIANTS / name, "bfloat16")
     logits = last_logits(model, expected["ids"], jax.numpy.float8_e4m3fn)
     assert np.linalg.norm(logits - expected["logits"]) < 0.3 * np.linalg.norm(expected["logits"])
 
@@ -107,7 +107,7 @@ def test_window_layers_serve_prompts_that_are_longer_than_their_pool(tmp_path):
 
 
 def test_gemmas_cache_has_its_windows():
-    config = checkpoint.read_config(MODELS / "gemma3")
+    config = read_config(MODELS / "gemma3")
     assert jax.eval_shape(lambda: config.create_cache(pages=1, sequences=1, max_len=9)).windows == (
         8,
         None,
@@ -116,7 +116,7 @@ def test_gemmas_cache_has_its_windows():
 
 
 def test_a_latent_cache_holds_one_row_for_each_token():
-    config = checkpoint.read_config(MODELS / "deepseek_v3")
+    config = read_config(MODELS / "deepseek_v3")
     cache = jax.eval_shape(lambda: config.create_cache(pages=64, sequences=1, max_len=64, dtype=np.float32))
     padded_row = 128 if jax.default_backend() == "tpu" else 64 + 16
     assert cache.nbytes < 1.01 * config.layers * 64 * 64 * padded_row * 4
@@ -155,15 +155,15 @@ def test_qwens_experts_are_in_every_so_many_layers(tmp_path):
 def test_yarn_stretches_the_positions_once(tmp_path):
     for stated in (128, 512):
         altered(MODELS / "qwen2", tmp_path, max_position_embeddings=stated)
-        assert checkpoint.read_config(tmp_path).max_positions == 512
+        assert read_config(tmp_path).max_positions == 512
 
 
 def test_absent_keys_take_the_defaults_of_transformers(tmp_path):
     write_json(tmp_path / "config.json", {"model_type": "gemma3"})
-    config = checkpoint.read_config(tmp_path)
+    config = read_config(tmp_path)
     assert (config.window, config.full_layers, config.tied) == (4096, {5, 11, 17, 23}, True)
     write_json(tmp_path / "config.json", {"model_type": "deepseek_v32"})
-    config = checkpoint.read_config(tmp_path)
+    config = read_config(tmp_path)
     assert (config.head_dim, config.latent_dim) == (576, 512)
     assert dataclasses.astuple(config.selection) == (64, 128, 2048)
     assert dataclasses.astuple(config.routing) == (256, 8, 8, 4, True, 2.5, False)

@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import fp8, weight_files
+from jaxops._models.hugging_face.files import Folder
 from jaxops._models.hugging_face.tensors import Reader
 from tests.support.tiny_model import DATA, configure, edit_weights, make_model, read_model, write_json
 
@@ -49,7 +50,7 @@ def test_each_block_is_multiplied_by_its_scale(tmp_path, shape, block, store):
     safetensors.numpy.save_file({"w": weight, "w_scale_inv": store(scales)}, tmp_path / "model.safetensors")
     write_json(tmp_path / "config.json", {})
     blocks = fp8.read_blocks(PUBLISHED | {"weight_block_size": block})
-    reader = Reader(weight_files.locate(tmp_path), np.dtype(np.float32), blocks)
+    reader = Reader(weight_files.locate(Folder(tmp_path)), np.dtype(np.float32), blocks)
     np.testing.assert_array_equal(reader.read("w", *shape), want)
     assert not reader.unread
 

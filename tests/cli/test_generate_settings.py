@@ -6,6 +6,7 @@ import pytest
 
 from jaxops._cli import command, decoding
 from jaxops._models.errors import CommandError
+from jaxops._models.hugging_face.files import Folder
 from jaxops._models.hugging_face.generation_config import GenerationSettings
 from tests.support.tiny_model import TINY, assert_one_line, configure, generate, make_model, words, write_json
 
@@ -20,7 +21,9 @@ def tiny(tmp_path):
 
 def parse(folder, settings, options):
     write_json(folder / "generation_config.json", settings)
-    return command._parser().parse_args(["generate", *options.split(), "w1"]), GenerationSettings(folder)
+    return command._parser().parse_args(["generate", *options.split(), "w1"]), GenerationSettings(
+        Folder(folder)
+    )
 
 
 def choose(folder, settings, options=""):
@@ -63,7 +66,10 @@ def test_an_option_overrides_the_model_which_overrides_transformers(
 
 def test_config_json_holds_the_settings_only_if_there_is_no_other_file(tiny):
     configure(tiny, repetition_penalty=1.5, text_config={"repetition_penalty": 3, "top_k": 4})
-    assert (GenerationSettings(tiny).repetition_penalty, GenerationSettings(tiny).top_k) == (1.5, 4)
+    assert (GenerationSettings(Folder(tiny)).repetition_penalty, GenerationSettings(Folder(tiny)).top_k) == (
+        1.5,
+        4,
+    )
     assert choose(tiny, {}).repetition_penalty == 1
 
 
@@ -121,7 +127,7 @@ def test_the_stop_tokens_are_those_of_config_json_unless_others_are_stated(tiny,
 
 def test_the_text_part_may_name_the_stop_token(tmp_path):
     write_json(tmp_path / "config.json", {"model_type": "gemma3", "text_config": {"eos_token_id": [1, 106]}})
-    assert GenerationSettings(tmp_path).stop_ids == {1, 106}
+    assert GenerationSettings(Folder(tmp_path)).stop_ids == {1, 106}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from jaxops._models.hugging_face import checkpoint
 from jaxops._models.indexer_training import indexer_file
 from tests.support import tiny_model
 from tests.support.marks import in_ci
@@ -25,6 +24,7 @@ from tests.support.tiny_model import (
     configure,
     generate,
     make_model,
+    read_config,
     read_model,
     words,
 )
@@ -73,9 +73,9 @@ def test_a_top_k_past_the_length_gives_the_dense_tokens(tiny, capsys):
 
 
 def test_the_same_model_is_accepted_in_bfloat16(tiny):
-    config = checkpoint.read_config(tiny)
+    config = read_config(tiny)
     stored = indexer_file.read(str(FILE), config, "mine")
-    stored.check_weights(checkpoint.read_model(tiny, jnp.bfloat16), "mine")
+    stored.check_weights(read_model(tiny, jnp.bfloat16), "mine")
     assert (stored.model_name, stored.indexer.top_k) == ("tiny-llama", 8)
 
 

@@ -14,9 +14,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jaxops._cli import cut_programs, startup
 from jaxops._models import serving
-from jaxops._models.hugging_face import checkpoint
 from tests.support.marks import in_ci
-from tests.support.tiny_model import configure, make_model
+from tests.support.tiny_model import configure, make_model, read_model
 
 
 @pytest.mark.usefixtures("quick_compiles")
@@ -25,7 +24,7 @@ def test_prompts_of_other_lengths_and_a_deeper_model_compile_nothing_new(tmp_pat
         pytest.skip("an accelerator compiles its decode step whole")
     folder = make_model(tmp_path / "model")
     configure(folder, rms_norm_eps=1.25e-6)  # No other test has compiled this config's layer.
-    model = checkpoint.read_model(folder, "float32")
+    model = read_model(folder, "float32")
 
     def compilations(model, prompts, new_tokens):
         caplog.clear()

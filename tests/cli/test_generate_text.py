@@ -7,9 +7,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from jaxops._models.errors import CommandError
+from jaxops._models.hugging_face.files import Folder
 from jaxops._models.hugging_face.quiet_transformers import transformers
 from jaxops._models.hugging_face.text import Text
-from tests.support.tiny_model import configure, make_model, write_json
+from tests.support.tiny_model import chat_ids, configure, make_model, write_json
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 BOS, EOS, SPACE, A, SPACE_A = 1, 2, 259, 260, 261
@@ -59,7 +60,7 @@ def load(folder, make=llama2, **settings):
     make().save(str(folder / "tokenizer.json"))
     if settings:
         write_json(folder / "tokenizer_config.json", settings)
-    return Text(folder)
+    return Text(Folder(folder))
 
 
 def as_bytes(text):
@@ -86,14 +87,14 @@ def tiny(tmp_path):
 )
 def test_a_template_is_rendered_as_transformers_renders_it(tiny, template, rendered):
     text = load(tiny, byte_level, chat_template=template, eos_token="</s>", turn_token="<s>")
-    assert text.encode("é<", raw=False) == byte_level().encode(rendered).ids
+    assert chat_ids(text, "é<") == byte_level().encode(rendered).ids
 
 
 @pytest.mark.parametrize("token", ["<s>", {"content": "<s>", "normalized": False}])
 def test_a_special_token_can_be_named_only_in_its_own_file(tiny, token):
     write_json(tiny / "special_tokens_map.json", {"bos_token": token})
     text = load(tiny, word_level, chat_template="{{ bos_token }} {{ messages[0].content }}")
-    assert text.encode("a", raw=False) == [BOS, 3]
+    assert chat_ids(text, "a") == [BOS, 3]
 
 
 @pytest.mark.parametrize(
@@ -107,14 +108,14 @@ def test_a_special_token_can_be_named_only_in_its_own_file(tiny, token):
     ],
 )
 def test_llama_2s_form_gives_the_ids_of_transformers(tiny, settings, ids):
-    assert load(tiny, **settings).encode("a</s>a", raw=True) == ids
+    assert load(tiny, **settings).encode("a</s>a") == ids
     assert transformers.AutoTokenizer.from_pretrained(tiny).encode("a</s>a") == ids
 
 
 @pytest.mark.parametrize("make", [word_level, unigram, byte_level])
 def test_settings_in_config_json_that_transformers_refuses_do_not_concern_the_tokenizer(tiny, make):
     configure(tiny, "mistral", use_cache="yes", eos_token_id=14.0)
-    assert load(tiny, make).encode("a 好 </s>", raw=True) == make().encode("a 好 </s>").ids
+    assert load(tiny, make).encode("a 好 </s>") == make().encode("a 好 </s>").ids
 
 
 @pytest.mark.parametrize("form", ["tokenizer.json", "vocab.json and merges.txt"])
@@ -127,20 +128,20 @@ def test_qwen2_needs_no_class_to_get_its_own_steps(tmp_path, form):
     else:
         tokenizer.model.save(str(tmp_path))
     assert tokenizer.encode("aa12").ids == [4, 2]
-    assert Text(tmp_path).encode("aa12", raw=True) == [4, 0, 1]
+    assert Text(Folder(tmp_path)).encode("aa12") == [4, 0, 1]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("aa12") == [4, 0, 1]
 
 
 def test_a_model_that_transformers_knows_by_name_gets_that_tokenizer(tiny):
-    assert load(tiny, tokenizer_class="LlamaTokenizer").encode("a</s>a", raw=True)[-1] == A
-    assert Text(tiny, "deepseek-ai/DeepSeek-R1-Distill-Llama-8B").encode("a</s>a", raw=True)[-1] == SPACE_A
+    assert load(tiny, tokenizer_class="LlamaTokenizer").encode("a</s>a")[-1] == A
+    assert Text(Folder(tiny, "deepseek-ai/DeepSeek-R1-Distill-Llama-8B")).encode("a</s>a")[-1] == SPACE_A
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "llama"])
 def test_a_folder_with_no_vocabulary_is_refused(tmp_path, family):
     write_json(tmp_path / "config.json", {"model_type": family})
     with pytest.raises(CommandError, match=r"tokenizer\.json"):
-        Text(tmp_path)
+        Text(Folder(tmp_path))
 
 
 @pytest.mark.parametrize("auto_map", [{"AutoTokenizer": ["own.Own", "own.Own"]}, ["own.Own", None]])
@@ -153,7 +154,7 @@ def test_a_models_own_code_is_not_run_or_offered(tiny, capsys, monkeypatch, name
         with pytest.raises(CommandError, match=r"is never run; .* remove auto_map"):
             load(tiny, tokenizer_class=name, auto_map=auto_map)
     else:
-        assert load(tiny, tokenizer_class=name, auto_map=auto_map).encode("a", raw=True) == [BOS, SPACE_A]
+        assert load(tiny, tokenizer_class=name, auto_map=auto_map).encode("a") == [BOS, SPACE_A]
     assert not (tiny / "ran").exists() and capsys.readouterr() == ("", "")
 
 
@@ -174,27 +175,27 @@ def test_a_models_own_code_is_not_run_or_offered(tiny, capsys, monkeypatch, name
 def test_a_tokenizer_that_transformers_cannot_give_is_refused_with_the_cause(tiny, name, content, cause):
     (tiny / name).write_bytes(content)
     with pytest.raises(CommandError, match=cause):
-        Text(tiny)
+        Text(Folder(tiny))
 
 
 def test_a_byte_order_mark_and_windows_line_ends_in_a_template_change_nothing(tiny):
     template = "\ufeff{{ eos_token }}{% if true %}\r\n{{ messages[0].content }}{% endif %}"
     (tiny / "chat_template.jinja").write_bytes(template.encode())
-    assert load(tiny, tokenizer_class="LlamaTokenizer").encode("a", raw=False) == [EOS, A]
+    assert chat_ids(load(tiny, tokenizer_class="LlamaTokenizer"), "a") == [EOS, A]
 
 
 def test_a_long_text_has_the_same_tokens_in_pieces_and_passes_if_it_just_fits(tiny):
     text, long = load(tiny, byte_level), "a 好  好\n\n" * 9000
     pieces, whole = list(text.encode_in_pieces(long)), byte_level().encode(long).ids
     assert len(pieces) == 2 and pieces[0] + pieces[1] == whole
-    assert not text.surely_exceeds(len(whole), long, raw=True)
-    assert text.surely_exceeds(len(whole) - 200, long, raw=True)
+    assert not text.surely_exceeds(len(whole), long)
+    assert text.surely_exceeds(len(whole) - 200, long)
 
 
 def test_a_word_that_the_tokenizer_has_no_token_for_is_named(tiny):
     text = load(tiny, lambda: Tokenizer(models.WordLevel({"a": 0}, "absent")))
     with pytest.raises(CommandError, match="tokenizer cannot encode the text"):
-        text.encode("b", raw=True)
+        text.encode("b")
 
 
 def test_a_prompt_is_neither_cut_nor_padded(tiny):
@@ -204,7 +205,7 @@ def test_a_prompt_is_neither_cut_nor_padded(tiny):
         tokenizer.enable_padding(length=9)
         return tokenizer
 
-    assert load(tiny, limited, model_max_length=2).encode("a a a", raw=True) == [3, 3, 3]
+    assert load(tiny, limited, model_max_length=2).encode("a a a") == [3, 3, 3]
 
 
 @pytest.mark.parametrize(
@@ -220,13 +221,13 @@ def test_a_prompt_is_neither_cut_nor_padded(tiny):
 def test_a_template_that_fails_is_named_and_raw_prompts_still_work(tiny, template, cause):
     text = load(tiny, word_level, chat_template=template)
     with pytest.raises(CommandError, match=f"chat template failed .*{cause}.*--raw"):
-        text.encode("a", raw=False)
-    assert text.encode("a", raw=True) == [3]
+        chat_ids(text, "a")
+    assert text.encode("a") == [3]
 
 
 def stream(text, prompt, ids):
     """The answer after each token, and once it is finished."""
-    answer, seen = text.answer_to(text.encode(prompt, raw=True)), []
+    answer, seen = text.answer_to(text.encode(prompt)), []
     for token in ids:
         answer.add(token)
         seen.append(answer.text)

@@ -20,6 +20,7 @@ from jaxops._cli import new_file
 from jaxops._cli.command import main
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import checkpoint
+from jaxops._models.hugging_face.files import Folder
 from jaxops._models.hugging_face.text import Text
 from jaxops._models.indexer_training import corpus, evaluation, training
 from tests.support import tiny_model
@@ -30,6 +31,7 @@ from tests.support.tiny_model import (
     configure,
     edit_weights,
     make_model,
+    read_config,
     read_model,
     set_first,
     words,
@@ -169,12 +171,12 @@ def test_a_dash_reads_the_text_from_standard_input(tiny, monkeypatch):
 
 
 def test_the_window_is_four_sinks_and_the_latest_keys(tiny):
-    rows = evaluation.window(checkpoint.read_config(tiny), 6, 10)[0].tolist()
+    rows = evaluation.window(read_config(tiny), 6, 10)[0].tolist()
     assert (rows[2], rows[5], rows[9]) == ([0, 1, 2, -1, -1, -1], [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 8, 9])
 
 
 def split(folder, text=TEXT):
-    return corpus.split(text, "the text", Text(folder), checkpoint.read_config(folder), LENGTH)
+    return corpus.split(text, "the text", Text(Folder(folder)), read_config(folder), LENGTH)
 
 
 def test_a_passage_of_the_held_out_text_is_not_trained_on(tiny):

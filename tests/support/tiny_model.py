@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from jaxops._cli.command import main
 from jaxops._models.hugging_face import checkpoint
+from jaxops._models.hugging_face.files import Folder
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 TINY = json.loads((DATA / "tiny_llama.json").read_text("utf-8"))
@@ -57,8 +58,16 @@ def set_first(name, value):
     return edit
 
 
-def read_model(folder):
-    return checkpoint.read_model(folder, np.float32)
+def read_config(folder):
+    return checkpoint.read_config(Folder(folder))
+
+
+def read_model(folder, dtype=np.float32):
+    return checkpoint.read_model(Folder(folder), dtype)
+
+
+def chat_ids(text, prompt):
+    return text.encode(text.as_chat(prompt), add_special_tokens=False)
 
 
 def words(ids):

@@ -27,17 +27,18 @@ def model_folder() -> pathlib.Path:
     os.environ["HF_HUB_OFFLINE"] = "1"
     from jaxops._models.hugging_face import files, weight_files
 
-    return weight_files.fetch(_MODEL, files.fetch_description(_MODEL))
+    return weight_files.fetch(files.fetch_description(_MODEL)).path
 
 
 def generate(count: int) -> Case:
     folder = model_folder()
     from jaxops._models import serving
-    from jaxops._models.hugging_face import checkpoint, text
+    from jaxops._models.hugging_face import checkpoint, files, text
 
-    model = checkpoint.read_model(folder, np.float32)
-    tokenizer = text.Text(folder)
-    prompts = [tokenizer.encode(prompt, raw=True) for prompt in _PROMPTS[:count]]
+    described = files.Folder(folder)
+    model = checkpoint.read_model(described, np.float32)
+    tokenizer = text.Text(described)
+    prompts = [tokenizer.encode(prompt) for prompt in _PROMPTS[:count]]
 
     def serve(batch: serving.Batch) -> ArrayLike:
         return np.array(list(batch.run())[-1].ids)

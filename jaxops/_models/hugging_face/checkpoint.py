@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import os
-import pathlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxops._models import display
 from jaxops._models.decoder import Config, Model
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import weight_files
+from jaxops._models.hugging_face import files, weight_files
 from jaxops._models.hugging_face.families.recipe import Recipe
 from jaxops._models.hugging_face.model_config import read_recipe
 from jaxops._models.hugging_face.tensors import Reader
@@ -30,11 +28,11 @@ def default_dtype() -> str:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
-def read_config(folder: pathlib.Path) -> Config:
+def read_config(folder: files.Folder) -> Config:
     return read_recipe(folder).config
 
 
-def read_model(folder: pathlib.Path, dtype: DTypeLike) -> Model:
+def read_model(folder: files.Folder, dtype: DTypeLike) -> Model:
     recipe = read_recipe(folder)
     if recipe.warning:
         display.warn(recipe.warning)
@@ -65,7 +63,7 @@ def explaining_overflow(model: Model) -> Iterator[None]:
 def _assemble(reader: Reader, recipe: Recipe) -> Model:
     config = recipe.config
 
-    def read_layer(index: int) -> Any:
+    def read_layer(index: int) -> object:
         return recipe.read_layer(reader.under(f"model.layers.{index}"), index)
 
     # A config can claim any number of layers. Reading fails at the first that is not stored.

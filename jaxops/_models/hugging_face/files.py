@@ -1,5 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import dataclasses
+import functools
 import http
 import json
 import logging
@@ -14,6 +16,9 @@ from huggingface_hub import errors, utils
 
 from jaxops._models import text_files
 from jaxops._models.errors import CommandError
+
+Json = dict[str, Any]
+"""A JSON object as a file has it. Whoever reads an entry checks its type."""
 
 TOKENIZER = [
     "tokenizer*.json",
@@ -33,15 +38,33 @@ class HubUnreachable(CommandError):
     """The hub did not answer, or answered with an error of its own."""
 
 
-def fetch_description(model: str) -> pathlib.Path:
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """Where a model's files are."""
+
+    path: pathlib.Path
+    model: str = ""
+    """What `--model` called it: a folder, or a name on the hub."""
+
+    @functools.cached_property
+    def config(self) -> Json:
+        return read_json(self.path / "config.json")
+
+    def with_files(self, patterns: list[str], quiet: bool = False) -> "Folder":
+        """Fetches further files. The hub puts them in another folder if the model has changed meanwhile."""
+        path = _fetch(self.model, patterns, quiet)
+        return self if path == self.path else Folder(path, self.model)
+
+
+def fetch_description(model: str) -> Folder:
     """All but the weights, so that a model or a prompt that cannot run is refused before gigabytes come."""
-    folder = fetch(model, _DESCRIPTION, quiet=True)
-    if not (folder / "tokenizer.json").exists():
-        folder = fetch(model, _DESCRIPTION + VOCABULARY, quiet=True)
+    folder = Folder(_fetch(model, _DESCRIPTION, quiet=True), model)
+    if not (folder.path / "tokenizer.json").exists():
+        folder = folder.with_files(_DESCRIPTION + VOCABULARY, quiet=True)
     return folder
 
 
-def fetch(model: str, patterns: list[str], quiet: bool = False) -> pathlib.Path:
+def _fetch(model: str, patterns: list[str], quiet: bool) -> pathlib.Path:
     """A folder that holds the model's files that match `patterns`."""
     folder = pathlib.Path(os.path.expanduser(model))
     if model and folder.is_dir():
@@ -111,7 +134,7 @@ def refuse_lfs_pointer(path: str | pathlib.Path, content: bytes) -> None:
         raise CommandError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: pathlib.Path) -> Json:
     if not os.path.lexists(path):
         raise CommandError(f"the model has no {path.name} (looked in {path.parent})")
     check_readable(path)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face.settings import invalid, unsupported
@@ -19,7 +20,7 @@ class Blocks(NamedTuple):
     size: tuple[int, int] | None
     """The rows and columns that share a scale. None leaves it to the scales' shape."""
 
-    def dequantise(self, weight: Stored, scales: Stored) -> np.ndarray[Any, Any]:
+    def dequantise(self, weight: Stored, scales: Stored) -> NDArray[np.number]:
         """In float32. The last block of a row or a column may be short, and experts may be stacked."""
         *stack, rows, columns = weight.shape
         grid = scales.shape if len(scales.shape) > 1 else (*stack, 1, 1)

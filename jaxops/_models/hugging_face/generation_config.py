@@ -1,10 +1,8 @@
 """A model's generation settings, with the defaults that transformers gives those that it leaves out."""
 
 import math
-import pathlib
 import reprlib
 from collections.abc import Callable
-from typing import Any
 
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import files
@@ -55,14 +53,13 @@ _OFF = {
 class GenerationSettings:
     """Each setting is checked when it is read, so one that an option overrides may hold anything."""
 
-    def __init__(self, folder: pathlib.Path) -> None:
-        config = files.read_json(folder / "config.json")
-        text_part = config.get("text_config")
+    def __init__(self, folder: files.Folder) -> None:
+        text_part = folder.config.get("text_config")
         # Older models keep their generation settings in config.json.
         self._of_config = _without_nulls(text_part if isinstance(text_part, dict) else {})
-        self._of_config |= _without_nulls(config)
+        self._of_config |= _without_nulls(folder.config)
         self.file, self._stated = "config.json", self._of_config
-        if (path := folder / "generation_config.json").exists():
+        if (path := folder.path / "generation_config.json").exists():
             self.file, self._stated = path.name, _without_nulls(files.read_json(path))
 
     @property
@@ -127,13 +124,13 @@ class GenerationSettings:
         return value
 
 
-def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(settings: files.Json) -> files.Json:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < math.inf
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
 
 
-def _invalid(file: str, name: str, value: Any, expected: str) -> CommandError:
+def _invalid(file: str, name: str, value: object, expected: str) -> CommandError:
     return CommandError(f"{file} has {name}={reprlib.repr(value)}; expected {expected}")

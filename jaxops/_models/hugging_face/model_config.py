@@ -1,8 +1,6 @@
 """Finds a model's family, which reads the rest of its config.json."""
 
 import contextlib
-import pathlib
-from typing import Any
 
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import files, fp8, weight_files
@@ -24,8 +22,8 @@ _FAMILIES = {
 }
 
 
-def read_recipe(folder: pathlib.Path) -> Recipe:
-    stated = files.read_json(folder / "config.json")
+def read_recipe(folder: files.Folder) -> Recipe:
+    stated = dict(folder.config)
     family = _family(stated)
     settings = Settings(stated, family)
     if family == "mistral" and stated.get("num_key_value_heads") is None:
@@ -41,7 +39,7 @@ def read_recipe(folder: pathlib.Path) -> Recipe:
     return recipe._replace(fp8_blocks=fp8.read_blocks(quantization))
 
 
-def _family(stated: dict[str, Any]) -> str:
+def _family(stated: files.Json) -> str:
     """`model_type` chooses the decoder. `architectures` can only show that the weights have another head."""
     family, named = stated.get("model_type"), stated.get("architectures")
     architectures = [name for name, _ in _FAMILIES.values()]
@@ -52,7 +50,7 @@ def _family(stated: dict[str, Any]) -> str:
     return family
 
 
-def _key_rows(folder: pathlib.Path) -> int | None:
+def _key_rows(folder: files.Folder) -> int | None:
     """The rows of the first layer's key projection, if the weights are at hand."""
     with contextlib.suppress(CommandError):
         if stored := weight_files.locate(folder).get("model.layers.0.self_attn.k_proj.weight"):

@@ -4,7 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from jaxops._models.hugging_face.files import Json
 from jaxops._models.hugging_face.settings import Settings, as_number, invalid, unsupported
 from jaxops._models.parts import Rope
 
@@ -12,7 +14,7 @@ _KINDS = ("default", "linear", "llama3", "yarn")
 _ORIGINAL = "original_max_position_embeddings"
 _MOST_POSITIONS = 2**31 - 1  # Positions are int32.
 
-Frequencies = np.ndarray[Any, Any]
+Frequencies = NDArray[np.floating]
 
 
 class Scaled(NamedTuple):
@@ -36,7 +38,7 @@ def read(settings: Settings, dim: int) -> Scaled:
     return scaled(stated, dim, settings.size("max_position_embeddings"))
 
 
-def as_object(name: str, value: Any) -> dict[str, Any]:
+def as_object(name: str, value: Any) -> Json:
     """A copy of a JSON object of RoPE's settings, with `type` under its newer name."""
     if value and not isinstance(value, dict):
         raise invalid(name, value, "RoPE's settings as a JSON object")
@@ -46,7 +48,7 @@ def as_object(name: str, value: Any) -> dict[str, Any]:
     return stated
 
 
-def scaled(stated: dict[str, Any], dim: int, positions: int) -> Scaled:
+def scaled(stated: Json, dim: int, positions: int) -> Scaled:
     """`positions` is `max_position_embeddings`, which some configs state before stretching and some after."""
     kind = "default" if stated.get("rope_type") is None else stated["rope_type"]
     if kind not in _KINDS:

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from jaxops._models.errors import CommandError
+from jaxops._models.hugging_face.files import Json
 from jaxops._models.hugging_face.quiet_transformers import transformers
 
 # Tables of these sizes are made before the weights can show a size to be wrong.
@@ -18,7 +19,7 @@ _MOST_LAYERS = _LARGEST_HEAD = 2**16
 class Settings:
     """An entry that is absent or null has the default of `family`, unless a method says otherwise."""
 
-    def __init__(self, stated: dict[str, Any], family: str) -> None:
+    def __init__(self, stated: Json, family: str) -> None:
         self.stated = stated
         self.family = family
         self._defaults = transformers.CONFIG_MAPPING[family]
@@ -66,7 +67,7 @@ class Settings:
                 raise unsupported(f"{name} with {reprlib.repr(kind)}", f"has {' and '.join(known)}")
         return kinds
 
-    def require(self, **expected: Any) -> None:
+    def require(self, **expected: object) -> None:
         """For options that change the computation, each with the only value that the decoder implements."""
         for name, only in expected.items():
             if (value := self.stated.get(name)) not in (None, only):
@@ -99,7 +100,7 @@ def as_rotated_size(name: str, size: int) -> int:
     return size
 
 
-def invalid(name: str, value: Any, expected: str) -> CommandError:
+def invalid(name: str, value: object, expected: str) -> CommandError:
     return CommandError(f"config.json has {name}={reprlib.repr(value)}; expected {expected}")
 
 

@@ -4,16 +4,17 @@ import copy
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import fp8
 from jaxops._models.hugging_face.weight_files import Stored
 
-HostArray = np.ndarray[Any, Any]
+HostArray = NDArray[np.number]
 
 # A model that also sees images keeps its decoder under one of these prefixes.
 _TEXT_PART = re.compile(r"^(model\.)?language_model\.(model\.)?")
@@ -26,7 +27,9 @@ _NOT_NEEDED = re.compile(
 class Reader:
     """Tensors go by the names that a model of text alone gives them."""
 
-    def __init__(self, stored: Mapping[str, Stored], dtype: np.dtype[Any], blocks: fp8.Blocks | None) -> None:
+    def __init__(
+        self, stored: Mapping[str, Stored], dtype: np.dtype[np.number], blocks: fp8.Blocks | None
+    ) -> None:
         self._stored = {_plain_name(key): tensor for key, tensor in stored.items()}
         self._blocks = blocks
         self._dtype = dtype
@@ -114,7 +117,7 @@ def _plain_name(key: str) -> str:
     return _TEXT_PART.sub("model.", key).replace("model.lm_head.", "lm_head.")
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype[np.number]) -> HostArray:
     """An array that starts on a 64-byte boundary, which a CPU device takes without a copy."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + 64, np.uint8)

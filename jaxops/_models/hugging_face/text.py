@@ -1,6 +1,5 @@
 """From prompts to tokens and from tokens back to text, with the model's tokenizer and chat template."""
 
-import pathlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +7,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from jaxops._models.errors import CommandError
-from jaxops._models.hugging_face import tokenizer_loader
+from jaxops._models.hugging_face import files, tokenizer_loader
 
 # A tokenizer needs hundreds of bytes for each character, so a long text is taken in pieces. Where it can, a
 # piece ends before a word's space, where a token ends too.
@@ -18,16 +17,18 @@ _TOKENS_FROM_A_CUT = 64  # Far more than a cut adds.
 
 
 class Text:
-    def __init__(self, folder: pathlib.Path, name: str = "") -> None:
-        self._tokenizer = tokenizer_loader.load(folder, name)
+    def __init__(self, folder: files.Folder) -> None:
+        self._tokenizer = tokenizer_loader.load(folder)
 
-    def encode(self, prompt: str, raw: bool, system: str | None = None) -> list[int]:
-        """With `raw` the prompt as it is, and otherwise a user's turn that awaits its answer."""
-        return self._encode(prompt if raw else self._as_chat(prompt, system), add_special_tokens=raw)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """What `as_chat` gives has its special tokens already."""
+        try:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
 
-    def surely_exceeds(self, most: int, prompt: str, raw: bool, system: str | None = None) -> bool:
+    def surely_exceeds(self, most: int, text: str) -> bool:
         """Whether `encode` would give well over `most` tokens. It stops counting once that is clear."""
-        text = prompt if raw else self._as_chat(prompt, system)
         count = 0
         for ids in self.encode_in_pieces(text) if len(text) > _PIECE_SIZE else ():
             count += len(ids) - _TOKENS_FROM_A_CUT
@@ -37,23 +38,18 @@ class Text:
 
     def encode_in_pieces(self, text: str) -> Iterator[list[int]]:
         """With no special tokens added, and in little memory. The tokens at a cut may be unusual."""
-        return (self._encode(piece[0], add_special_tokens=False) for piece in _PIECE.finditer(text))
+        return (self.encode(piece[0], add_special_tokens=False) for piece in _PIECE.finditer(text))
 
     def answer_to(self, prompt_ids: Sequence[int]) -> "Answer":
         return Answer(self._tokenizer.backend_tokenizer, prompt_ids)
 
     def check_system(self, system: str) -> None:
         """Some chat templates pass over a system message without an error."""
-        if self._as_chat("Hi", system) == self._as_chat("Hi", f"{system}?"):
+        if self.as_chat("Hi", system) == self.as_chat("Hi", f"{system}?"):
             raise CommandError("the model's chat template leaves out --system; put that text in the prompt")
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        except Exception as error:  # tokenizers raises nothing more specific.
-            raise CommandError(f"the model's tokenizer cannot encode the text: {error}") from None
-
-    def _as_chat(self, prompt: str, system: str | None) -> str:
+    def as_chat(self, prompt: str, system: str | None = None) -> str:
+        """A user's turn that awaits its answer."""
         if not self._tokenizer.chat_template:
             raise CommandError("the model has no chat template; pass --raw to continue the prompt as it is")
         opening = [] if system is None else [{"role": "system", "content": system}]

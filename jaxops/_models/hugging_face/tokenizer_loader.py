@@ -9,15 +9,17 @@ from jaxops._models.hugging_face import files
 from jaxops._models.hugging_face.quiet_transformers import transformers
 
 
-def load(folder: pathlib.Path, name: str) -> Any:
-    """What `AutoTokenizer` gives. It knows some models by their `name` on the hub."""
-    stated = files.read_json(folder / "config.json")
+def load(model: files.Folder) -> Any:
+    """What `AutoTokenizer` gives. It knows some models by their name on the hub."""
+    folder, stated = model.path, model.config
     # It gets only what chooses the class. Left to read config.json, it would refuse `"eos_token_id": 14.0`.
     choice = {key: stated[key] for key in ("tokenizer_class", "model_name") if key in stated}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder,
-            config=transformers.AutoConfig.for_model(stated["model_type"], name_or_path=name, **choice),
+            config=transformers.AutoConfig.for_model(
+                stated["model_type"], name_or_path=model.model, **choice
+            ),
             trust_remote_code=False,
             local_files_only=True,
             mistral_format=False,

@@ -6,11 +6,12 @@ import math
 import os
 import pathlib
 import reprlib
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from numpy.typing import NDArray
 
 from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import files
@@ -35,30 +36,30 @@ class Stored(NamedTuple):
     path: pathlib.Path
     offset: int
 
-    def read(self) -> np.ndarray[Any, Any]:
+    def read(self) -> NDArray[np.number]:
         flat = np.fromfile(
             self.path, np.dtype(_DTYPES[self.dtype]), math.prod(self.shape), offset=self.offset
         )
         return flat.reshape(self.shape)
 
 
-def fetch(model: str, description: pathlib.Path) -> pathlib.Path:
-    """A folder with the model's weights. `description` is the one that `files.fetch_description` gave."""
+def fetch(description: files.Folder) -> files.Folder:
+    """A folder with the model's weights, from the one that `files.fetch_description` gave."""
 
-    def with_files(*names: str) -> pathlib.Path:
-        return files.fetch(model, ["config.json", *map(glob.escape, names)])
+    def with_files(*names: str) -> files.Folder:
+        return description.with_files(["config.json", *map(glob.escape, names)])
 
     for name in _sources(description):
         folder = with_files(name)
-        if (folder / name).exists():
-            shards = set(_read_weight_map(folder / name).values())
+        if (folder.path / name).exists():
+            shards = set(_read_weight_map(folder.path / name).values())
             return with_files(name, *shards) if shards else folder
     return folder
 
 
-def locate(folder: pathlib.Path) -> dict[str, Stored]:
+def locate(model: files.Folder) -> dict[str, Stored]:
     """Every tensor by its key. One that is in several shards comes from the one in `weight_map`."""
-    names = _sources(folder)
+    folder, names = model.path, _sources(model)
     source = next((name for name in names if os.path.lexists(folder / name)), None)
     if source is None:
         raise CommandError(
@@ -73,9 +74,9 @@ def locate(folder: pathlib.Path) -> dict[str, Stored]:
     return tensors
 
 
-def _sources(folder: pathlib.Path) -> list[str]:
+def _sources(folder: files.Folder) -> list[str]:
     """The files that may hold the weights or their index. The first that exists counts."""
-    named = files.read_json(folder / "config.json").get("transformers_weights")
+    named = folder.config.get("transformers_weights")
     if named is None:
         return [_SINGLE, _INDEX]
     if not _is_inside(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
@@ -86,7 +87,7 @@ def _sources(folder: pathlib.Path) -> list[str]:
     return [named]
 
 
-def _is_inside(name: Any) -> TypeGuard[str]:
+def _is_inside(name: object) -> TypeGuard[str]:
     """Whether this names a file in the model's folder."""
     if not isinstance(name, str) or not name.isprintable():
         return False

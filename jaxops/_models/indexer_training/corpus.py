@@ -3,9 +3,10 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxops._models import display, text_files
 from jaxops._models.decoder import Config
@@ -13,7 +14,7 @@ from jaxops._models.errors import CommandError
 from jaxops._models.hugging_face import files
 from jaxops._models.hugging_face.text import Text
 
-Tokens = np.ndarray[Any, np.dtype[np.int32]]
+Tokens = NDArray[np.int32]
 
 # These bound the time and the memory of a run, whatever the size of the text.
 MOST_BYTES = 4 << 20
@@ -85,8 +86,8 @@ def _without_repeats(text: str) -> str:
 def _sequences(text: str, source: str, tokenizer: Text, config: Config, length: int) -> Tokens:
     body = np.fromiter(itertools.chain.from_iterable(tokenizer.encode_in_pieces(text)), np.int32)
     # If the tokenizer opens every text with a token, the model expects it at the start of each sequence.
-    first = tokenizer.encode(text[:100], raw=True)[:1]
-    opening = first if first == tokenizer.encode("", raw=True)[:1] else []
+    first = tokenizer.encode(text[:100])[:1]
+    opening = first if first == tokenizer.encode("")[:1] else []
     if (largest := max([int(body.max(initial=0)), *opening])) >= config.vocabulary:
         raise CommandError(f"{source} has the token {largest}, but the model knows {config.vocabulary}")
     size = length - len(opening)

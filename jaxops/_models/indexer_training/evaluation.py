@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.typing import NDArray
 
 import jaxops
 from jaxops._models import decoder, llama
@@ -22,9 +23,9 @@ _ATTENTION_ROWS, _LOGIT_ROWS = 64, 512  # How many are held at a time.
 
 
 class Report(NamedTuple):
-    mass: np.ndarray[Any, Any]
+    mass: NDArray[np.floating]
     """`[layers, CHOICES]`: the share of the dense attention that lies on the picked keys."""
-    perplexity: np.ndarray[Any, Any]
+    perplexity: NDArray[np.floating]
     """`[ATTENTIONS]`, each used in every layer."""
 
 

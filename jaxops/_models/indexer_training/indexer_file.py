@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from jaxops._models import decoder
 from jaxops._models.errors import CommandError
@@ -29,7 +30,7 @@ class Stored:
     path: str
     indexer: Indexer
     model_name: str
-    model_sample: np.ndarray[Any, Any]
+    model_sample: NDArray[np.float32]
 
     def check_weights(self, model: decoder.Model, model_name: str) -> None:
         """Refuses another model of the same sizes. The same one passes under any name and in any dtype."""
@@ -84,7 +85,7 @@ def read(path: str, config: decoder.Config, model_name: str) -> Stored:
     return Stored(path, Indexer(layers, description["top_k"]), description["model"], tensors[_SAMPLE])
 
 
-def _read_description(path: str, metadata: dict[str, str]) -> dict[str, Any]:
+def _read_description(path: str, metadata: dict[str, str]) -> files.Json:
     if _KEY not in metadata:
         raise CommandError(f"{path} holds tensors, but not an indexer from `jaxops train-indexer`")
     try:
@@ -107,7 +108,9 @@ def _read_description(path: str, metadata: dict[str, str]) -> dict[str, Any]:
     return description
 
 
-def _read_tensor(path: str, file: Any, name: str, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+def _read_tensor(
+    path: str, file: safetensors.safe_open, name: str, shape: tuple[int, ...]
+) -> NDArray[np.float32]:
     stored = file.get_slice(name) if name in set(file.keys()) else None
     if stored is None or (stored.get_dtype(), tuple(stored.get_shape())) != ("F32", shape):
         raise CommandError(f"{path} is damaged: it has no float32 tensor {name} of shape {list(shape)}")
@@ -116,7 +119,7 @@ def _read_tensor(path: str, file: Any, name: str, shape: tuple[int, ...]) -> np.
     return tensor
 
 
-def _check_whole(path: str, description: dict[str, Any], tensors: dict[str, np.ndarray[Any, Any]]) -> None:
+def _check_whole(path: str, description: files.Json, tensors: dict[str, NDArray[np.float32]]) -> None:
     advice = "copy it again, or train a new one"
     if _CHECKSUM in description:
         if description[_CHECKSUM] != _checksum(description, tensors):
@@ -125,7 +128,7 @@ def _check_whole(path: str, description: dict[str, Any], tensors: dict[str, np.n
         raise CommandError(f"{path} is damaged: it ends in zeros, as an unfinished copy does; {advice}")
 
 
-def _checksum(description: dict[str, Any], tensors: dict[str, np.ndarray[Any, Any]]) -> str:
+def _checksum(description: files.Json, tensors: dict[str, NDArray[np.float32]]) -> str:
     fields = {name: value for name, value in description.items() if name != _CHECKSUM}
     digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
     for name in sorted(tensors):
@@ -133,7 +136,7 @@ def _checksum(description: dict[str, Any], tensors: dict[str, np.ndarray[Any, An
     return digest.hexdigest()
 
 
-def _sample(model: decoder.Model) -> np.ndarray[Any, Any]:
+def _sample(model: decoder.Model) -> NDArray[np.float32]:
     """The first row of each layer's query projection."""
     return np.stack([np.asarray(layer.qkv[0]) for layer in model.layers]).astype(np.float32)
 

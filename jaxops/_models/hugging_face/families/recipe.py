@@ -1,7 +1,7 @@
 """What each family's `read` makes of a config.json."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
@@ -16,7 +16,7 @@ class Recipe(NamedTuple):
     """The decoder's config, and how to read the weights that it calls for."""
 
     config: Config
-    read_layer: Callable[[Reader, int], Any]
+    read_layer: Callable[[Reader, int], object]
     """From a reader of one layer's tensors, and that layer's number."""
     read_norm: ReadNorm = Reader.weight
     mark_of_spare_layers: str | None = None
