@@ -125,7 +125,7 @@ def test_a_contender_that_is_wrong_absent_or_broken_loses_only_its_row():
         "broken": lambda: Contender(lambda: jnp.ones((3, 1))),
         "right": lambda: Contender(lambda: jnp.ones(3)),
     }
-    found = statuses(Case("", lambda: jnp.ones(3), contenders, tolerance=0.01))
+    found = statuses(Case("", contenders, lambda: jnp.ones(3), tolerance=0.01))
     assert list(found.values()) == ["wrong", "wrong", "absent", "failed", "ok"]
 
 
