@@ -15,8 +15,9 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 SETTINGS = {name: tunable_operators(name) for name in ("gpu", "tpu", "xla")}
 DEVICES = {"gpu": H100, "tpu": V5E, "xla": ("cpu", "cpu")}
 DECODE = {"B": 64, "T": 1, "K": 1024}
-SIZES = {"paged_attention": DECODE, "paged_sparse_attention": DECODE, "top_k": DECODE | {"S": 1 << 20}}
+SIZES = {"paged_attention": DECODE, "top_k": DECODE | {"S": 1 << 20}}
 SIZES |= {"quant_rms_norm": {"D": 1024}, "sparse_attention": {"G": 1}, "indexer_kl_loss": {"G": 1}}
+SIZES["paged_sparse_attention"] = DECODE | {"D": 512}  # Only wide values are fetched in halves.
 
 
 def each(names):
