@@ -1,10 +1,11 @@
 """Each operator's reference: its formula, applied to its argument record.
 
-The formulas take plain arrays, as they were released. Here pools become arrays, and limits become masks.
+The formulas take plain arrays. Here pools become arrays, and limits become masks.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ from jaxops.reference import range_attention as dense
 from jaxops.reference import sparse_attention as sparse
 from jaxops.reference import sum as summation
 from jaxops.reference import top_k as selection
+
+_Result = TypeVar("_Result")
 
 
 def kv_cache_update(args: KVCacheArgs) -> Array:
@@ -64,19 +67,22 @@ def paged_cache_store(args: PagedStoreArgs) -> Pool:
 
 
 def paged_attention(args: PagedAttentionArgs) -> tuple[Array, Array]:
+    capacity = args.page_table.shape[1] * args.k.layout.page_size
+    visible = _in_range(args.start, args.end, capacity)
+    if args.tree_mask is not None:
+        row = jnp.arange(capacity, dtype=jnp.int32)[None, None] - args.step_starts[:, None, None]
+        visible &= (row < 0) | jnp.take_along_axis(args.tree_mask, jnp.clip(row, 0, args.q.shape[1] - 1), 2)
     return attention.paged_attention(
         args.q,
         args.k.read_layer(args.layer),
         args.values.read_layer(args.layer),
         args.page_table,
         args.lengths,
-        args.q_lengths,
+        visible,
         logit_scale=args.logit_scale,
         v_scale=args.v_scale,
         sinks=args.sinks,
-        tree_mask=args.tree_mask,
-        tree_depths=args.tree_depths,
-        **args.masking._asdict(),
+        soft_cap=args.soft_cap,
     )
 
 
@@ -92,7 +98,7 @@ def _in_range(start: Array, end: Array, keys: int) -> Array:
 def range_attention(args: RangeAttentionArgs) -> tuple[Array, Array]:
     v = args.k[..., : args.value_dim] if args.v is None else args.v
     visible = _in_range(args.start, args.end, args.k.shape[1])
-    return dense.range_attention(args.q, args.k, v, visible, args.scale, args.sinks)
+    return dense.range_attention(args.q, args.k, v, visible, args.scale, args.sinks, args.soft_cap)
 
 
 def range_attention_grad(args: RangeAttentionGradArgs) -> tuple[Array, Array, Array | None]:
@@ -124,9 +130,10 @@ def _sparse_operands(args: SparseAttentionArgs) -> tuple[Array, Array, Array, Ar
     return args.q, args.k, v, keys, (keys >= 0) & (keys < args.k.shape[1]), args.scale, args.sinks
 
 
-def _for_each_list(formula: Callable[..., Any], *operands: Array) -> Any:
+def _for_each_list(formula: Callable[..., _Result], *operands: Array, soft_cap: float | None) -> _Result:
     """Applies a sparse formula once, or to each key head by itself if each has a list of its own."""
     q, k, v, indices, filled, scale, sinks, *cotangents = operands
+    formula = functools.partial(formula, soft_cap=soft_cap)
     if indices.ndim == 3:
         return formula(*operands)
     groups = k.shape[2]
@@ -142,12 +149,12 @@ def _for_each_list(formula: Callable[..., Any], *operands: Array) -> Any:
 
 
 def sparse_attention(args: SparseAttentionArgs) -> tuple[Array, Array]:
-    return _for_each_list(sparse.sparse_attention, *_sparse_operands(args))
+    return _for_each_list(sparse.sparse_attention, *_sparse_operands(args), soft_cap=args.soft_cap)
 
 
 def sparse_attention_grad(args: SparseAttentionGradArgs) -> tuple[Array, Array, Array | None]:
     operands = (*_sparse_operands(args.forward), args.cotangents.dout, args.cotangents.dlse)
-    dq, dk, dv = _for_each_list(sparse.sparse_attention_grad, *operands)
+    dq, dk, dv = _for_each_list(sparse.sparse_attention_grad, *operands, soft_cap=args.forward.soft_cap)
     if args.forward.v is None:
         return dq, dk.at[..., : args.forward.value_dim].add(dv), None
     return dq, dk, dv
@@ -167,13 +174,21 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs) -> tuple[Array, Array
     v *= args.v_scale.reshape(1, 1, -1, 1)
     k = as_sequence(args.k)
     out, lse = _for_each_list(
-        sparse.sparse_attention, q, k, v, token, token >= 0, args.logit_scale, args.sinks
+        sparse.sparse_attention,
+        q,
+        k,
+        v,
+        token,
+        token >= 0,
+        args.logit_scale,
+        args.sinks,
+        soft_cap=args.soft_cap,
     )
     return out.reshape(*args.q.shape[:3], -1), lse.reshape(args.q.shape[:3])
 
 
 def slot_logits(args: SparseAttentionArgs) -> Array:
-    return sparse.slot_logits(args.q, args.k, args.indices, args.filled, args.scale)
+    return sparse.slot_logits(args.q, args.k, args.indices, args.filled, args.scale, args.soft_cap)
 
 
 def attention_mass(args: AttentionMassArgs) -> Array:
@@ -184,7 +199,16 @@ def attention_mass(args: AttentionMassArgs) -> Array:
 def indexer_warmup_loss(args: WarmupArgs) -> tuple[Array, Array]:
     visible = _in_range(args.start, args.end, args.k.shape[1])
     return indexer_loss.indexer_warmup_loss(
-        args.index_q, args.index_k, args.weights, args.q, args.k, visible, args.scale, args.sinks, args.lse
+        args.index_q,
+        args.index_k,
+        args.weights,
+        args.q,
+        args.k,
+        visible,
+        args.scale,
+        args.sinks,
+        args.lse,
+        args.soft_cap,
     )
 
 

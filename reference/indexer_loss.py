@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxops._core.divergence import divergence, rescaled
 from jaxops.reference.lightning_indexer import index_scores
-from jaxops.reference.sparse_attention import softmax
+from jaxops.reference.sparse_attention import capped, softmax
 
 
 def attention_mass(logits: Array, valid: Array, sinks: Array, lse: Array | None) -> Array:
@@ -26,10 +26,11 @@ def indexer_warmup_loss(
     scale: Array,
     sinks: Array,
     lse: Array | None,
+    soft_cap: float | None = None,
 ) -> tuple[Array, Array]:
     """The loss, and the log-sum-exp that it used."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3]).astype(jnp.float32)
-    logits = scale * jnp.einsum("btgrd,bsgd->btgrs", grouped, k.astype(jnp.float32))
+    logits = capped(scale * jnp.einsum("btgrd,bsgd->btgrs", grouped, k.astype(jnp.float32)), soft_cap)
     logits = jnp.where(visible[:, :, None], jax.lax.collapse(logits, 2, 4), -jnp.inf)
     own = jax.nn.logsumexp(logits, 3)
     lse = rescaled(own, jnp.logaddexp(own, sinks[None, None]) if lse is None else lse, 2)

@@ -13,9 +13,9 @@ from jaxops._caches.requirements import Requirements, jit_with_requirements
 from jaxops._caches.state import CacheState
 from jaxops._core.ragged import find_runs
 from jaxops._dispatch import checks
+from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.tree import depths_of
 from jaxops._ops.masks import as_key_range
-from jaxops._ops.sparse import sparse_checks
 from jaxops._parallel.sharding import gathered, mesh_of, sharded_like
 
 
@@ -101,7 +101,7 @@ def within_step(
     rows = describe(cache, "q", q, "q_lengths")
     queries = checks.as_array("q", q)
     given = options.get("block_size", 1)
-    slots, block_size = sparse_checks.as_lists(indices, given, queries, cache.keys.heads)
+    slots, block_size = attention_checks.as_lists(indices, given, queries, cache.keys.heads)
     tree_mask = options.get("tree_mask")
     if block_size > 1 or "q_offsets" in rows or tree_mask is not None or options.get("causal") is not None:
         options = options | rows

@@ -52,9 +52,3 @@ class KeyLists(NamedTuple):
         """The middle key of each entry, and whether it has any."""
         _, start, end = self.spans()
         return start + (end - start) // 2, end > start
-
-
-def as_range(start: Array, end: Array, queries: tuple[int, ...], num_keys: Array | int) -> Array:
-    """`KeyLists.key_range` from bounds that broadcast to the shape of the `queries`."""
-    start, end = jnp.maximum(start, 0), jnp.minimum(end, num_keys)
-    return jnp.stack([jnp.broadcast_to(jnp.where(start < end, x, 0), queries) for x in (start, end)], -1)

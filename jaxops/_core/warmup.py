@@ -5,7 +5,8 @@ computes both again, from the saved log-sum-exp. Devices that divide the heads a
 """
 
 import functools
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Hashable
+from typing import Literal, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,10 @@ CHUNK_PAIRS = 1 << 26
 
 
 class Pairs(NamedTuple):
-    """A chunk's queries and their sequences' keys. `z` is the product of a query and a key."""
+    """A chunk's queries and their sequences' keys. `z` is the product of a query and a key.
+
+    A logit is `scale * z`, under the soft cap if there is one.
+    """
 
     q: Array
     """`[B, T, H, D]`."""
@@ -31,6 +35,7 @@ class Pairs(NamedTuple):
     start: Array
     end: Array
     scale: Array
+    soft_cap: float | None = None
 
 
 class Steps(Protocol):
@@ -44,10 +49,10 @@ class Steps(Protocol):
         """How many sequences and queries to take at a time."""
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
-        """`[B, H, T]`, of `scale * z` over the visible keys."""
+        """`[B, H, T]`, of the logits over the visible keys."""
 
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
-        """`[B, T, S]`: the sum of `exp(scale * z - per_head)` or of `per_head * relu(z)`, for `[B, H, T]`."""
+        """`[B, T, S]`: the sum of `exp(logit - per_head)` or of `per_head * relu(z)`, for `[B, H, T]`."""
 
     def score_gradients(self, pairs: Pairs, weights: Array, dy: Array) -> tuple[Array, Array]:
         """`u = Σ_s dy * (z > 0) * k`, like `q`, and `dk = Σ_t,h dy * (z > 0) * weights * q`, `[B, S, D]`."""
@@ -114,7 +119,7 @@ def _pairs(args: WarmupArgs, keys: tuple[Array, Array], chunk: Chunk) -> tuple[P
     return (
         Pairs(jnp.where(sees[..., None], index_q, 0), index_k, start, end, jnp.float32(1)),
         jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),
-        Pairs(q, k, start, end, args.scale),
+        Pairs(q, k, start, end, args.scale, args.soft_cap),
     )
 
 
@@ -123,7 +128,7 @@ def _visible(pairs: Pairs) -> Array:
     return (key >= pairs.start[..., None]) & (key < pairs.end[..., None])
 
 
-def _added_up(x: Array, shards: tuple[Any, ...]) -> Array:
+def _added_up(x: Array, shards: tuple[Hashable, ...]) -> Array:
     return jax.lax.psum(x, shards) if shards else x
 
 

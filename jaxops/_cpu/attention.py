@@ -27,16 +27,15 @@ def sparse_support(spec: PagedSparseSpec, target: Target) -> Support:
 
 
 def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
-    start, end = args.visible_range()
     no_indices = jnp.zeros(0, jnp.int32)
-    tree = () if args.tree_mask is None else (args.tree_mask, args.lengths - args.q_lengths)
-    return _attend(args, args.values, (start, end, no_indices), tree, args.masking.soft_cap, target)
+    tree = () if args.tree_mask is None else (args.tree_mask, args.step_starts)
+    return _attend(args, args.values, (args.start, args.end, no_indices), tree, target)
 
 
 def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
     v = first_channels(args.k, args.value_dim) if args.v is None else args.v
     end = jnp.broadcast_to(args.lengths[:, None], args.q.shape[:2])
-    return _attend(args, v, (jnp.zeros_like(end), end, args.lists().keys()), (), None, target)
+    return _attend(args, v, (jnp.zeros_like(end), end, args.lists().keys()), (), target)
 
 
 def _attend(
@@ -44,7 +43,6 @@ def _attend(
     v: Pool,
     seen: tuple[Array, Array, Array],
     tree: tuple[Array, ...],
-    soft_cap: float | None,
     target: Target,
 ) -> tuple[Array, Array]:
     """`seen` is each query's first position, its end, and its indices, which are empty if it is dense.
@@ -60,7 +58,7 @@ def _attend(
         *(args.logit_scale, args.v_scale, args.sinks, *tree),
         k_layout=library.describe(args.k.layout),
         v_layout=library.describe(v.layout),
-        soft_cap=np.float32(soft_cap or 0),
+        soft_cap=np.float32(args.soft_cap or 0),
         most_lanes=library.most_lanes(target),
     )
     return out.astype(args.q.dtype), lse

@@ -30,7 +30,7 @@ def call(
         if not differentiable:
             raise TypeError(
                 f"{plan.operator.name} is for inference and has no derivative; "
-                "train with jax.nn.dot_product_attention, or put its inputs under jax.lax.stop_gradient"
+                "train with jaxops.range_attention, or put its inputs under jax.lax.stop_gradient"
             )
         out = wrapped(*primals)
         for x in jax.tree.leaves((primals, out), is_leaf=lambda x: isinstance(x, Pool)):

@@ -1,17 +1,23 @@
-"""Checks the operators' masks, refuses those that are in doubt, and turns them into ranges of keys."""
+"""The one set of masks: checks them, refuses those that are in doubt, and turns them into ranges of keys.
 
-import dataclasses
-from typing import Any
+Every attention, indexer and warm-up loss comes through here, so an implementation sees only each query's
+range.
+"""
 
-import jax
+from typing import NamedTuple, Self, TypedDict, Unpack
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxops._core.args.record import Record, static
 from jaxops._core.jax_internals import checked
+from jaxops._core.ragged import find_runs
 from jaxops._dispatch import checks
-from jaxops._parallel.sharding import is_concrete
+from jaxops._parallel.sharding import gathered, is_concrete
 
+_Lengths = Array | np.ndarray
 _INT32_MAX = 2**31 - 1
 _UNSEEN_KEYS = (
     "with compression, query t stands at position t by default, which leaves keys that no query can see; "
@@ -19,76 +25,131 @@ _UNSEEN_KEYS = (
 )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Masks:
-    """A call's masks, with their shapes checked. Each array broadcasts to `[B]` or `[B, T]`."""
+class MaskKeywords(TypedDict, total=False):
+    """The masks beside `causal`, whose default differs between the operators."""
 
-    q_lengths: Array | None
-    k_lengths: Array | None
+    window: int | None
+    key_range: tuple[ArrayLike, ArrayLike] | None
+    q_positions: ArrayLike | None
+    compression: int
+
+
+class Rows(NamedTuple):
+    """Where each query is among its sequence's. Each array broadcasts to `[B, T]`, or to `[tokens]`."""
+
+    row: Array
+    q_length: Array
+    k_length: Array
+    sequence: Array | None = None
+    """None unless the queries are packed."""
+
+    @classmethod
+    def padded(cls, queries: int, q_lengths: Array, k_lengths: Array) -> Self:
+        return cls(jnp.arange(queries, dtype=jnp.int32)[None], q_lengths[:, None], k_lengths[:, None])
+
+    @classmethod
+    def packed(cls, tokens: int, starts: Array, q_lengths: Array, k_lengths: Array) -> Self:
+        sequence, row, is_live = find_runs(starts, q_lengths, tokens)
+        q_length = jnp.where(is_live, q_lengths[sequence], 0)
+        return cls(jnp.where(is_live, row, 0), q_length, gathered(k_lengths)[sequence], sequence)
+
+    @property
+    def is_live(self) -> Array:
+        """False for padding."""
+        return self.row < self.q_length
+
+    @property
+    def step_start(self) -> Array:
+        """The position of the sequence's first query, if its last one stands at its last key."""
+        return self.k_length - self.q_length
+
+    def own(self, by_sequence: Array) -> Array:
+        """Each query's entry of a `[B, T, ...]` array."""
+        if self.sequence is None:
+            return by_sequence
+        return gathered(by_sequence).at[self.sequence, self.row].get(mode="clip")
+
+
+class Masks(Record):
+    """A call's masks, with their shapes checked. Each array broadcasts to `[B, T]`, or to `[tokens]`."""
+
     key_range: tuple[Array, Array] | None
     q_positions: Array | None
-    causal: bool = dataclasses.field(metadata={"static": True})
-    compression: int = dataclasses.field(metadata={"static": True})
-    window: int | None = dataclasses.field(metadata={"static": True})
+    causal: bool = static()
+    compression: int = static()
+    window: int | None = static()
+    q_lengths: Array | None = None
+    """`[B]`, for keys in an array. Pages have their lengths in a `Step`."""
+    k_lengths: Array | None = None
+
+    @property
+    def follows_from_lengths(self) -> bool:
+        return self.key_range is None and self.q_positions is None
 
     def ranges(self, q: Array, k: Array) -> tuple[Array, Array]:
-        """The keys `[start, end)` that each query sees, or `[0, 0)`. Both are int32 `[B, T]`."""
-        q_lengths = clamp_lengths("q_lengths", self.q_lengths, q)
-        k_lengths = clamp_lengths("k_lengths", self.k_lengths, k)
-        if self.q_positions is None and self.compression == 1 and self.window is None:
-            return visible_keys(q.shape[1], q_lengths, k_lengths, self.causal, self.key_range)
+        """`ranges_of` the queries `[B, T, ...]`, for the keys `[B, S, ...]`."""
+        lengths = clamp_lengths("q_lengths", self.q_lengths, q), clamp_lengths("k_lengths", self.k_lengths, k)
+        return self.ranges_of(Rows.padded(q.shape[1], *lengths))
 
-        positions = self._positions(q.shape[1], q_lengths, k_lengths)
-        start = jnp.zeros_like(positions)
-        end = jnp.where(positions >= 0, _INT32_MAX, 0)
-        if self.causal:
-            end = self._whole_groups(positions)
-        if self.window is not None:
-            start = self._whole_groups(jnp.maximum(positions, -1) - self.window)
+    def ranges_of(self, rows: Rows) -> tuple[Array, Array]:
+        """The keys `[start, end)` that each query sees, or `[0, 0)`. Both are int32."""
+        positions = self._positions(rows)
+        end = self._whole_groups(positions) if self.causal else jnp.where(positions >= 0, rows.k_length, 0)
+        if self.window is None:
+            return self.limited(rows, jnp.int32(0), end)
+        return self.limited(rows, self._whole_groups(jnp.maximum(positions, -1) - self.window), end)
+
+    def limited(self, rows: Rows, start: Array, end: Array) -> tuple[Array, Array]:
+        """What the lengths and `key_range` leave of these ranges. No `start` is below 0."""
+        end = jnp.minimum(end, rows.k_length)
         if self.key_range is not None:
             start, end = jnp.maximum(start, self.key_range[0]), jnp.minimum(end, self.key_range[1])
-        return visible_keys(q.shape[1], q_lengths, k_lengths, False, (start, end))
+        sees = rows.is_live & (end > start)
+        return jnp.where(sees, start, 0), jnp.where(sees, end, 0)
 
-    def _positions(self, queries: int, q_lengths: Array, k_lengths: Array) -> Array:
+    def _positions(self, rows: Rows) -> Array:
         if self.q_positions is not None:
             return self.q_positions
-        query = jnp.arange(queries, dtype=jnp.int32)[None]
         if not self.causal:
-            return query
+            return rows.row
         if self.compression == 1:
-            return query + (k_lengths - q_lengths)[:, None]
-        return checked(query, ~_leaves_keys_unseen(q_lengths, k_lengths, self.compression), _UNSEEN_KEYS)
+            return rows.step_start + rows.row
+        is_in_doubt = _leaves_keys_unseen(rows.q_length, rows.k_length, self.compression)
+        return checked(rows.row, jnp.logical_not(is_in_doubt), _UNSEEN_KEYS)
 
     def _whole_groups(self, position: Array) -> Array:
         """How many keys stand only for tokens up to `position`."""
-        return (jnp.clip(position, -1, _INT32_MAX - 1) + 1) // self.compression
+        tokens = jnp.clip(position, -1, _INT32_MAX - 1) + 1
+        return tokens if self.compression == 1 else tokens // self.compression
 
 
-def as_masks(
+def as_masks(queries: tuple[int, ...], causal: object, **given: Unpack[MaskKeywords]) -> Masks:
+    """Checks the five masks of a call whose `queries` are `[B, T]` or `[tokens]`."""
+    causal = checks.as_flag("causal", causal)
+    positions = given["q_positions"]
+    return Masks(
+        key_range=as_key_range(given["key_range"], queries),
+        q_positions=None if positions is None else _as_per_query("q_positions", positions, queries),
+        causal=causal,
+        compression=min(checks.as_static_int("compression", given["compression"], 1), _INT32_MAX),
+        window=as_window(given["window"], causal),
+    )
+
+
+def as_array_masks(
     q: Array,
     k: Array,
-    *,
-    causal: Any,
-    q_lengths: Any,
-    k_lengths: Any,
-    key_range: Any,
-    q_positions: Any = None,
-    compression: Any = 1,
-    window: Any = None,
+    causal: object,
+    q_lengths: ArrayLike | None = None,
+    k_lengths: ArrayLike | None = None,
+    **given: Unpack[MaskKeywords],
 ) -> Masks:
-    """Checks the mask arguments of a call with the queries `[B, T, ...]` and the keys `[B, S, ...]`."""
-    causal = checks.as_flag("causal", causal)
-    masks = Masks(
-        as_lengths("q_lengths", q_lengths, len(q)),
-        as_lengths("k_lengths", k_lengths, len(q)),
-        as_key_range(key_range, q.shape[:2]),
-        None if q_positions is None else _as_per_query("q_positions", q_positions, q.shape[:2]),
-        causal,
-        min(checks.as_static_int("compression", compression, 1), _INT32_MAX),
-        as_window(window, causal),
+    """Checks the masks and lengths of a call with the queries `[B, T, ...]` and the keys `[B, S, ...]`."""
+    masks = as_masks(q.shape[:2], causal, **given).replace(
+        q_lengths=as_lengths("q_lengths", q_lengths, len(q)),
+        k_lengths=as_lengths("k_lengths", k_lengths, len(q)),
     )
-    if causal and q_positions is None:
+    if masks.causal and masks.q_positions is None:
         _check_default_positions(masks, q.shape[1], k.shape[1])
     return masks
 
@@ -122,31 +183,30 @@ def _check_default_positions(masks: Masks, queries: int, keys: int) -> None:
             )
 
 
-def _leaves_keys_unseen(q_lengths: Any, k_lengths: Any, compression: int) -> Any:
+def _leaves_keys_unseen(q_lengths: _Lengths, k_lengths: _Lengths, compression: int) -> Array | np.ndarray:
     """Whether there are more keys than groups that the queries begin, if they stand from position 0."""
     return (q_lengths > 0) & (k_lengths > (q_lengths - 1) // compression + 1)
 
 
-def as_list_masks(
-    q: Array, *, causal: Any, key_range: Any, block_size: int, on_pages: bool = False
-) -> tuple[bool, tuple[Any, Any] | None]:
-    """Checks the masks of a sparse attention. Returns whether its lists are cut at the query, and the range.
+def cuts_lists(causal: object, block_size: int, on_pages: bool, **given: Unpack[MaskKeywords]) -> bool:
+    """Whether a sparse attention's lists are cut at the query, which its `causal=None` leaves to this.
 
-    Without `causal`, single keys are attended as listed. A block may reach past its query, so on pages it is
-    cut there, and from arrays, which need not be causal at all, it is in doubt.
+    Single keys are then attended as listed, unless a mask says where the query stands. A block may reach past
+    its query, so on pages it is cut there, and from arrays, which need not be causal at all, it is in doubt.
     """
-    bounds = as_key_range(key_range, q.shape[:-2])
     if causal is not None:
-        return checks.as_flag("causal", causal), bounds
-    if block_size > 1 and not on_pages and bounds is None:
+        return checks.as_flag("causal", causal)
+    if block_size > 1 and not on_pages and given["key_range"] is None:
         raise ValueError(
             f"block_size is {block_size} with no mask, so a query would see the later keys of its own block; "
             "pass causal=True to hide them, a key_range, or causal=False to attend to whole blocks"
         )
-    return block_size > 1 and on_pages, bounds
+    is_compressed = checks.as_static_int("compression", given["compression"], 1) > 1
+    is_placed = is_compressed or given["window"] is not None or given["q_positions"] is not None
+    return is_placed or (block_size > 1 and on_pages)
 
 
-def as_window(window: Any, causal: bool) -> int | None:
+def as_window(window: object, causal: bool) -> int | None:
     if window is None:
         return None
     size = checks.as_static_int("window", window, 1)
@@ -155,14 +215,14 @@ def as_window(window: Any, causal: bool) -> int | None:
     return min(size, _INT32_MAX)
 
 
-def as_lengths(name: str, lengths: Any, sequences: int) -> Any:
+def as_lengths(name: str, lengths: ArrayLike | None, sequences: int) -> Array | None:
     """None, or one length per sequence."""
     if lengths is None:
         return None
     return checks.as_per_sequence(name, lengths, sequences, f"there are {sequences} sequences")
 
 
-def as_key_range(key_range: Any, queries: tuple[int, ...]) -> tuple[Any, Any] | None:
+def as_key_range(key_range: object, queries: tuple[int, ...]) -> tuple[Array, Array] | None:
     """A pair of integer arrays that broadcast to `queries`, which is `[B, T]` or `[tokens]`."""
     if key_range is None:
         return None
@@ -172,8 +232,8 @@ def as_key_range(key_range: Any, queries: tuple[int, ...]) -> tuple[Any, Any] | 
     return _as_per_query("key_range's start", start, queries), _as_per_query("key_range's end", end, queries)
 
 
-def _as_per_query(name: str, x: Any, queries: tuple[int, ...]) -> Any:
-    x = checks.as_indices(name, x)
+def _as_per_query(name: str, given: object, queries: tuple[int, ...]) -> Array:
+    x = checks.as_indices(name, given)
     sizes = zip(x.shape[::-1], queries[::-1], strict=False)
     if x.ndim > len(queries) or any(n not in (1, m) for n, m in sizes):
         rows = "B, T" if len(queries) == 2 else "tokens"
@@ -186,17 +246,3 @@ def clamp_lengths(name: str, lengths: Array | None, x: Array) -> Array:
     """`[B]` lengths of `x`, `[B, length, ...]`: all of it by default."""
     sequences, limit = x.shape[:2]
     return checks.clamp_counts(name, jnp.int32(limit) if lengths is None else lengths, sequences, limit)
-
-
-def visible_keys(
-    queries: int, q_lengths: Array, k_lengths: Array, causal: bool, key_range: tuple[Array, Array] | None
-) -> tuple[Array, Array]:
-    """The keys `[start, end)` that each of `[B, queries]` sees, or `[0, 0)`. The lengths are in range."""
-    later = q_lengths[:, None] - 1 - jnp.arange(queries, dtype=jnp.int32)[None]
-    start = jnp.zeros_like(later)
-    end = k_lengths[:, None] - later * int(causal)
-    if key_range is not None:
-        start = jnp.maximum(start, key_range[0])
-        end = jnp.minimum(end, key_range[1])
-    sees = (later >= 0) & (end > start)
-    return jnp.where(sees, start, 0), jnp.where(sees, end, 0)

@@ -47,6 +47,11 @@ class PackedChunks(NamedTuple):
         """`[tokens, ...]` as `[chunks, size, ...]`. The padding holds other rows."""
         return packed.at[self.source].get(mode="clip")
 
+    def padded_with_zeros(self, packed: Array) -> Array:
+        """`[tokens]` as `[chunks, size]`."""
+        is_live = jnp.arange(self.source.shape[1], dtype=jnp.int32)[None] < self.q_lengths[:, None]
+        return jnp.where(is_live, self.padded(packed), 0)
+
     def places(self, tokens: int) -> tuple[tuple[Array, Array], Array]:
         """Each packed row's index into `[chunks, size]`, and whether a sequence owns that row."""
         size = self.source.shape[1]

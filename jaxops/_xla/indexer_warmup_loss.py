@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,9 +11,13 @@ from jaxops._core.args.indexer import tile_range
 from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs
 from jaxops._core.chunks import chunk_shape
 from jaxops._core.sizes import ceil_div
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Target
 from jaxops._core.warmup import Pairs, Term
+from jaxops._xla.flash import State
 from jaxops._xla.steps import product
+
+_Pair = tuple[Array, Array]
 
 
 def indexer_warmup_loss(args: WarmupArgs, target: Target) -> tuple[Array, Array]:
@@ -39,8 +42,8 @@ class _Steps:
         return warmup.accelerator_chunks(args, warmup.CHUNK_PAIRS)
 
     def log_sum_exp(self, pairs: Pairs) -> Array:
-        def add(first: Array, k: Array, z: Array, counts: Array, state: tuple[Array, Array]) -> Any:
-            logits = jnp.where(counts[:, None], z * pairs.scale, -jnp.inf)
+        def add(first: Array, k: Array, z: Array, counts: Array, state: _Pair) -> _Pair:
+            logits = jnp.where(counts[:, None], scaled_logits(z, pairs.scale, pairs.soft_cap), -jnp.inf)
             running_max, denominator = state
             new_max = jnp.maximum(running_max, logits.max(3))
             rescaled = denominator * jnp.exp(running_max - new_max)
@@ -55,7 +58,10 @@ class _Steps:
     def sum_heads(self, pairs: Pairs, per_head: Array, term: Term) -> Array:
         def put(first: Array, k: Array, z: Array, counts: Array, sums: Array) -> Array:
             factor = per_head[..., None]
-            terms = jnp.exp(z * pairs.scale - factor) if term == "mass" else factor * jnp.maximum(z, 0)
+            if term == "mass":
+                terms = jnp.exp(scaled_logits(z, pairs.scale, pairs.soft_cap) - factor)
+            else:
+                terms = factor * jnp.maximum(z, 0)
             return lax.dynamic_update_slice_in_dim(sums, terms.sum(1), first, 2)
 
         return self._fold(pairs, put, jnp.zeros((*pairs.start.shape, pairs.k.shape[1]), jnp.float32))
@@ -65,7 +71,7 @@ class _Steps:
         dtype = jnp.bfloat16 if narrow else jnp.float32
         weighted = (weights[..., None] * pairs.q.swapaxes(1, 2).astype(jnp.float32)).astype(dtype)
 
-        def add(first: Array, k: Array, z: Array, counts: Array, sums: tuple[Array, Array]) -> Any:
+        def add(first: Array, k: Array, z: Array, counts: Array, sums: _Pair) -> _Pair:
             u, dk = sums
             keys = k.shape[2]
             part = jnp.where(counts, lax.dynamic_slice_in_dim(dy, first, keys, 2), 0)
@@ -76,12 +82,13 @@ class _Steps:
             )
             return u + product("bhts,bsd->bhtd", active, k[:, 0], self.target), dk
 
-        u, dk = self._fold(
-            pairs, add, tuple(jnp.zeros(x.shape, jnp.float32) for x in (weighted, pairs.k[:, :, 0]))
-        )
+        u, dk = (jnp.zeros(x.shape, jnp.float32) for x in (weighted, pairs.k[:, :, 0]))
+        u, dk = self._fold(pairs, add, (u, dk))
         return u.swapaxes(1, 2), dk
 
-    def _fold(self, pairs: Pairs, step: Callable[..., Any], state: Any) -> Any:
+    def _fold(
+        self, pairs: Pairs, step: Callable[[Array, Array, Array, Array, State], State], state: State
+    ) -> State:
         """Calls `step(first key, keys, z, counts, state)` for each block. `z` is `[B, H, T, keys]`.
 
         The last block moves back to fit. `counts` marks the visible pairs that no earlier block had.
@@ -92,7 +99,7 @@ class _Steps:
         keys = ceil_div(total, ceil_div(total, most))
         grouped = pairs.q.swapaxes(1, 2).reshape(batch, groups, -1, dim)
 
-        def body(block: Array, state: Any) -> Any:
+        def body(block: Array, state: State) -> State:
             first = jnp.minimum(block * keys, total - keys)
             k = lax.dynamic_slice_in_dim(pairs.k, first, keys, 1).swapaxes(1, 2)
             z = product("bgrd,bgsd->bgrs", grouped, k, self.target).reshape(batch, heads, queries, keys)

@@ -9,6 +9,7 @@ import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._core import key_offsets
 from jaxops._core.args.losses import AttentionMassArgs
@@ -22,6 +23,7 @@ from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import pad_to
+from jaxops._core.soft_cap import scaled_logits, through_cap
 from jaxops._core.target import Target
 from jaxops._xla.steps import add_rows, as_operand, product
 
@@ -37,7 +39,8 @@ def sparse_attention(args: SparseAttentionArgs, target: Target) -> tuple[Array, 
         rows, filled = _find_rows(args, chunk)
         k = _gather(args.k, rows, filled, target)
         v = k[..., : args.value_dim] if args.v is None else _gather(args.v, rows, filled, target)
-        out, lse = _attend(chunk.queries_of(args.q), k, v, filled, args.scale, args.sinks, target)
+        logits = _logits(chunk.queries_of(args.q), k, filled, args.scale, args.soft_cap, target)
+        out, lse = _attend(logits, v, args.sinks, args.q.dtype, target)
         return lax.collapse(out, 2, 4).astype(args.q.dtype), lse
 
     return map_chunks(attend, args.q.shape, _chunks(args.q, args.spec, target))
@@ -52,7 +55,8 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tu
         k = gather(args.k)
         filled = page >= 0
         v = k[..., : args.value_dim] if args.v is None else gather(args.v)
-        out, lse = _attend(q, k, v, filled, args.logit_scale, args.sinks, target)
+        logits = _logits(q, k, filled, args.logit_scale, args.soft_cap, target)
+        out, lse = _attend(logits, v, args.sinks, q.dtype, target)
         return lax.collapse(out * args.v_scale.reshape(1, 1, -1, 1, 1), 2, 4).astype(q.dtype), lse
 
     return map_chunks(attend, args.q.shape, _chunks(args.q, args.spec, target))
@@ -65,7 +69,9 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
     def mass(chunk: Chunk) -> Array:
         rows, filled = _find_rows(attention, chunk)
         k = _gather(attention.k, rows, filled, target)
-        logits = _logits(chunk.queries_of(attention.q), k, filled, attention.scale, target)
+        logits = _logits(
+            chunk.queries_of(attention.q), k, filled, attention.scale, attention.soft_cap, target
+        )
         if args.lse is None:
             return _softmax(logits, attention.sinks)[0].sum((2, 3))
         return jnp.exp(logits - chunk.queries_of(args.lse).reshape(*logits.shape[:4], 1)).sum((2, 3))
@@ -83,7 +89,7 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
         q = chunk.queries_of(forward.q)
         k = _gather(forward.k, rows, filled, target)
         v = k[..., : spec.value_dim] if forward.v is None else _gather(forward.v, rows, filled, target)
-        logits = _logits(q, k, filled, forward.scale, target)
+        logits = _logits(q, k, filled, forward.scale, forward.soft_cap, target)
         known = args.cotangents.part(chunk)
 
         def by_group(x: Array) -> Array:
@@ -94,7 +100,8 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
         weights = jnp.exp(logits - by_group(known.lse))
         difference = product("btgrd,btgjd->btgrj", dout, v, target) - by_group(known.delta)
         excess = (weights * difference).sum(4).reshape(known.delta.shape)
-        dlogits = weights * (difference - by_group(known.shortfall(excess, forward.sinks))) * forward.scale
+        dlogits = weights * (difference - by_group(known.shortfall(excess, forward.sinks)))
+        dlogits = through_cap(dlogits, logits, forward.soft_cap) * forward.scale
         weights, exact = (jnp.where(filled[..., None, :], x, 0) for x in (weights, dlogits))
         # A gradient can be too small for float16.
         dtype = jnp.bfloat16 if k.dtype == q.dtype == jnp.bfloat16 else jnp.float32
@@ -160,17 +167,16 @@ def _operand(rows: Array, filled: Array, target: Target) -> Array:
     return jnp.where(filled[..., None], rows, jnp.zeros((), rows.dtype))
 
 
-def _logits(q: Array, k: Array, filled: Array, scale: Array, target: Target) -> Array:
+def _logits(q: Array, k: Array, filled: Array, scale: Array, soft_cap: float | None, target: Target) -> Array:
     """`[b, t, G, ratio, K]`, -inf in empty slots."""
-    logits = product("btgrd,btgjd->btgrj", q.reshape(*k.shape[:3], -1, q.shape[3]), k, target)
-    return jnp.where(filled[..., None, :], logits * scale.reshape(1, 1, -1, 1, 1), -jnp.inf)
+    products = product("btgrd,btgjd->btgrj", q.reshape(*k.shape[:3], -1, q.shape[3]), k, target)
+    logits = scaled_logits(products, scale.reshape(1, 1, -1, 1, 1), soft_cap)
+    return jnp.where(filled[..., None, :], logits, -jnp.inf)
 
 
-def _attend(
-    q: Array, k: Array, v: Array, filled: Array, scale: Array, sinks: Array, target: Target
-) -> tuple[Array, Array]:
-    weights, lse = _softmax(_logits(q, k, filled, scale, target), sinks)
-    weights = weights if v.dtype == jnp.float32 else weights.astype(q.dtype)
+def _attend(logits: Array, v: Array, sinks: Array, q_dtype: DTypeLike, target: Target) -> tuple[Array, Array]:
+    weights, lse = _softmax(logits, sinks)
+    weights = weights if v.dtype == jnp.float32 else weights.astype(q_dtype)
     return product("btgrj,btgjd->btgrd", weights, v, target), lax.collapse(lse, 2, 4)
 
 

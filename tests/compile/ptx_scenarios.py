@@ -10,12 +10,13 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxops
-from jaxops._core.args.attention import Masking
-from jaxops._core.pool import PageLayout
 from jaxops._core.target import Target
-from jaxops.pallas_kernels.gpu.attention import plan
-from jaxops.pallas_kernels.gpu.attention.splits import find_share
+from jaxops.pallas_kernels.gpu.flash.geometry import TileGeometry
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Grid
+from jaxops.pallas_kernels.gpu.flash.ranges.splits import find_share
 from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.lib.operands import Operands
+from jaxops.pallas_kernels.gpu.lib.pages import Paging
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
 from tests.support import (
     attention_checks,
@@ -96,10 +97,11 @@ def indexer_gradient(sizes, deterministic=True):
 
 @scenario("sparse training in float32", heads=(3, 1), dims=(20, 36), dtype=F32)
 @scenario("sparse training, latent", heads=(40, 1), dims=(576, 512), dtype=BF16)
+@scenario("sparse training with a soft cap", heads=(2, 1), dims=(256, 64), soft_cap=1.5)
 @scenario("sparse training, grouped", HOPPER, IN_99_KIB, heads=(4, 2), dims=(128, 128), deterministic=False)
-def sparse_training(heads, dims, dtype=BF16, deterministic=True):
+def sparse_training(heads, dims, dtype=BF16, deterministic=True, soft_cap=None):
     args = sparse_oracle.operands(1, 2, 90, 150, heads, dims, dtype, latent=dims[0] == 576)
-    sparse_checks.assert_agrees(*args, normal(6, heads[0]), deterministic)
+    sparse_checks.assert_agrees(*args, normal(6, heads[0]), deterministic, soft_cap)
 
 
 @scenario("blocks that neighbouring queries share")
@@ -112,6 +114,7 @@ def shared_blocks():
 
 @scenario("range training with one stage", IN_99_KIB, sizes=(20, 40), dim=320, latent=True)
 @scenario("range training on warpgroups that swap products", sizes=(40, 70), dim=512, latent=True)
+@scenario("range training with a soft cap", sizes=(20, 70), dim=64, soft_cap=1.5)
 @scenario("range training with whole and masked tiles", HOPPER, AMPERE, sizes=(130, 330), dim=64, window=280)
 def range_training(sizes, dim, latent=False, **mask):
     range_checks.assert_agrees(
@@ -135,9 +138,9 @@ def keys_with_an_offset():
 def split_of_many_sequences():
     """Whole attention over these would take 600 blocks, so a kernel only plans some of them."""
     target = Target("gpu", "NVIDIA H100")
-    page = PageLayout.plain(BF16, 128, 64)
-    tiling = plan.choose_tiling(page.dtype, page, page, 1, False, target)
-    grid = plan.Grid(plan.AttentionGeometry(tiling, Masking(True, None, None), 1), 600, 1, 1, parts=8)
+    geometry = TileGeometry(Operands.of(target, *[np.dtype(BF16)] * 3), (), 64)
+    sizes = dict(page_size=128, sequences=600, queries=1, heads=1, ratio=1, tile_rows=8)
+    grid = Grid(geometry=geometry, paging=Paging(128, 128, 1), parts=8, **sizes)
     lengths = np.ones(600, np.int32)
     lengths[555] = 128 * 601  # Half of all tiles, so it is cut in four.
 
@@ -147,7 +150,7 @@ def split_of_many_sequences():
             shares[block, i] = x
 
     items = np.int32([0, 554, 555, 558, 559, 602, 603])
-    small = SmallArrays.of(lengths=lengths, q_lengths=np.ones_like(lengths), items=items)
+    small = SmallArrays.of(hull_start=np.zeros_like(lengths), hull_end=lengths, items=items)
     out_type, scratch = jax.ShapeDtypeStruct((7, 3), np.int32), [plgpu.SMEM((4,), np.int32)]
     shares = launch(kernel, name="plan", target=target, blocks=7, out_type=out_type, scratch_types=scratch)(
         small

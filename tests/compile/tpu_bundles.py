@@ -32,7 +32,7 @@ def bundles(tpu, folder, case):
 def main(tpu, folder):
     os.environ["LIBTPU_INIT_ARGS"] += f" --xla_jf_dump_to={folder} --xla_jf_dump_llo_text=true"
     ours = cases_of("serving", "tpu")["attention-decode-64x8K"]
-    blocking = _choose_blocking(PagedAttentionArgs(*ours.args("tpu")[:4], *[None] * 10, 128), Config())
+    blocking = _choose_blocking(PagedAttentionArgs(*ours.args("tpu")[:4], *[None] * 12, 128), Config())
     found = {"jaxops": bundles(tpu, folder, ours) / (blocking.tokens * blocking.heads)}
     pages = Spec((8, 8192, 64, 128), BF16)
     args = (Spec((64, 32, 128), BF16), pages, pages, ints(64), ints(64, 128))

@@ -46,15 +46,15 @@ class TransformFault(NamedTuple):
 GPU = {
     "paged_attention": Fault(
         "paged_attention",
-        "attention/rows.py",
+        "flash/ranges/rows.py",
         "first = self.work.first_slot(step)",
         "first = self.work.first_slot(step * 0)",
     ),
     "paged_attention_portable": Fault(
         "paged_attention",
-        "attention/block.py",
-        "lookup = self.look_up(step)",
-        "lookup = self.look_up(step * 0)",
+        "flash/ranges/block.py",
+        "found = self.look_up(tile)",
+        "found = self.look_up(tile * 0)",
         portable=True,
     ),
     # The one barrier that only the interpreter reaches, and so not the PTX machine.
@@ -64,29 +64,32 @@ GPU = {
     "tile_ring": Fault(
         "paged_attention",
         "lib/tile_ring.py",
-        "landing[index].at[rem(tile, self.shape.stages)]",
-        "landing[index].at[0]",
+        "landed = self.buffers.landing[index].at[rem(tile, self.shape.stages)]",
+        "landed = self.buffers.landing[index].at[0]",
         portable=True,
     ),
     "index_scores_portable": Fault(
         "lightning_indexer",
         "indexer/portable_scores.py",
-        "enumerate(block.look_up(step))",
-        "enumerate(block.look_up(step * 0))",
+        "rows(block.look_up(step),",
+        "rows(block.look_up(step * 0),",
         portable=True,
     ),
     "sparse_attention_portable": Fault(
         "sparse_attention",
-        "sparse/portable_forward.py",
-        "work.load_slots(tile, self.ring.rows)",
-        "work.load_slots(tile * 0, self.ring.rows)",
+        "flash/portable.py",
+        "source.load_slots(tile, self.block_kv)",
+        "source.load_slots(tile * 0, self.block_kv)",
         portable=True,
     ),
     "latent_attention": Fault(
-        "latent_and_tree_attention", "attention/latent.py", "jnp.asarray(tile, jnp.int32)", "jnp.int32(0)"
+        "latent_and_tree_attention",
+        "flash/ranges/block.py",
+        "self.is_live(tile, found, key)",
+        "self.is_live(0, found, key)",
     ),
     "merge_splits": Fault(
-        "paged_attention", "attention/merge_splits.py", "step * in_flight + i", "step * 0 + i"
+        "paged_attention", "flash/ranges/merge_splits.py", "step * in_flight + i", "step * 0 + i"
     ),
     "paged_cache_load": Fault(
         "paged_cache", "cache/paged_cache_load.py", "find_page(self.first + start)", "find_page(self.first)"
@@ -109,8 +112,8 @@ GPU = {
     "index_scores": Fault(
         "lightning_indexer",
         "indexer/score_block.py",
-        "(self.first_tile + step) * (BLOCK_KV // tiling.piece)",
-        "(self.first_tile + rem(step, tiling.stages)) * (BLOCK_KV // tiling.piece)",
+        "self.first_tile + step, table",
+        "self.first_tile + step % self.tiling.stages, table",
     ),
     "lightning_indexer_grad": Fault(
         "lightning_indexer_grad",
@@ -123,12 +126,12 @@ GPU = {
     ),
     "sparse_attention": Fault(
         "sparse_attention",
-        "sparse/gatherer.py",
-        "self.load_slots(tile + ahead + 1)",
-        "self.load_slots(ahead + 1)",
+        "lib/copy_pipeline.py",
+        "look_up(n + 1)",
+        "look_up(n * 0 + 1)",
     ),
     "paged_sparse_attention": Fault(
-        "paged_sparse_attention", "sparse/gatherer.py", "zip(raw_of(tile),", "zip(raw_of(0),"
+        "paged_sparse_attention", "flash/gatherer.py", "zip(raw_of(tile),", "zip(raw_of(0),"
     ),
     "sparse_attention_grad": Fault(
         "sparse_attention", "sparse/gradient_block.py", "work.load_slots(tile + 1)", "work.load_slots(1)"
@@ -136,8 +139,8 @@ GPU = {
     "block_forward": Fault(
         "block_selection",
         "sparse/block_forward.py",
-        "self.work.first_rows(tile)",
-        "self.work.first_rows(tile * 0)",
+        "work.first_rows(tile)",
+        "work.first_rows(tile * 0)",
     ),
     "block_slots": Fault(
         "block_selection", "sparse/piece_work.py", "word = words[div(first, WORD)]", "word = words[0]"
@@ -241,7 +244,7 @@ TPU = {
     "range_attention": Fault(
         "range_attention",
         "range_attention/forward.py",
-        "accumulator_ref[...] * rescale +",
+        "accumulator_ref[...] * update.rescale +",
         "accumulator_ref[...] +",
     ),
     "range_attention_dq": Fault(

@@ -20,15 +20,16 @@ def some_keys(queries, keys, slots):
     return np.argsort(normal(3, (1, queries, keys)))[..., :slots]
 
 
-def check_attention(q_offset, k_offset, v_offset, dtype=BF16, sinks=None, slots=24, **options):
+def check_attention(q_offset, k_offset, v_offset, dtype=BF16, sinks=None, slots=24, soft_cap=None, **options):
     """A `v_offset` of None stands for the latent form."""
     keys = slots + 16
     q, k = with_offset(0, (1, 3, 4), q_offset, dtype), with_offset(1, (1, keys, 1), k_offset, dtype)
     v = 64 if v_offset is None else with_offset(2, (1, keys, 1), v_offset, dtype)
     indices, dout = some_keys(3, keys, slots), with_offset(4, (1, 3, 4), 0, dtype)
     indices[0, 1, :9] = -1
-    expected = sparse_oracle.sparse_attention_grad(q, k, v, indices, dout, sinks=sinks)
-    assert_within_2_percent(sparse_checks.run(q, k, v, indices, dout, sinks=sinks, **options)[2:], expected)
+    expected = sparse_oracle.sparse_attention_grad(q, k, v, indices, dout, sinks=sinks, soft_cap=soft_cap)
+    found = sparse_checks.run(q, k, v, indices, dout, sinks=sinks, soft_cap=soft_cap, **options)
+    assert_within_2_percent(found[2:], expected)
 
 
 def range_operands(k_offset, v_offset, first_weight=None, keys=140, dim=64, dtype=BF16):
@@ -47,10 +48,10 @@ def range_operands(k_offset, v_offset, first_weight=None, keys=140, dim=64, dtyp
     return q, k, v, dout, np.zeros((1, 6, 1), F32)
 
 
-def check_range(*args, sinks=None, **options):
+def check_range(*args, sinks=None, soft_cap=None, **options):
     operands = range_operands(*args, **options)
-    expected = range_oracle.range_attention(*operands, sinks=sinks)
-    assert_within_2_percent(range_checks.run(*operands, sinks)[2:], expected[2:])
+    expected = range_oracle.range_attention(*operands, sinks=sinks, soft_cap=soft_cap)
+    assert_within_2_percent(range_checks.run(*operands, sinks, soft_cap=soft_cap)[2:], expected[2:])
 
 
 def indexer_operands(queries, keys, weights_type):

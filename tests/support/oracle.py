@@ -72,12 +72,18 @@ def paged_cache_store(pages, table, rows, steps):
     return out
 
 
+def capped(logits, soft_cap):
+    """The logits under a cap, and their derivative."""
+    if soft_cap is None:
+        return logits, np.ones_like(logits)
+    return soft_cap * np.tanh(logits / soft_cap), np.cosh(np.clip(logits / soft_cap, -300, 300)) ** -2
+
+
 def attend(q, k, v, *, scale=None, soft_cap=None, sinks=None):
     """One query, `[H, D]`, over `[S, G, D]` keys and values: the output and the log-sum-exp."""
     k, v = (np.repeat(f64(x), len(q) // x.shape[1], axis=1) for x in (k, v))
     logits = np.einsum("hd,shd->sh", f64(q), k) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if soft_cap is not None:
-        logits = soft_cap * np.tanh(logits / soft_cap)
+    logits, _ = capped(logits, soft_cap)
     lse = np.logaddexp.reduce([np.full(len(q), -np.inf) if sinks is None else f64(sinks), *logits])
     return np.einsum("sh,shd->hd", np.exp(logits - lse), v), lse
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.oracle import F32, f64, normal
+from tests.support.oracle import F32, capped, f64, normal
 
 
 def operands(batch, queries, keys, heads=(4, 2), dims=(32, 16), dtype=F32, latent=False):
@@ -43,7 +43,7 @@ def visible_pairs(
     return visible
 
 
-def range_attention(q, k, v, dout, dlse, scale=None, sinks=None, **masks):
+def range_attention(q, k, v, dout, dlse, scale=None, sinks=None, soft_cap=None, **masks):
     """The output and the lse, then `dq`, `dk`, `dv` unless `v` is an int, and `dsinks` if there are sinks."""
     visible, latent = visible_pairs(q, k, **masks), isinstance(v, int)
     q, k, dout, dlse = f64(q), f64(k), f64(dout), f64(dlse)
@@ -54,14 +54,14 @@ def range_attention(q, k, v, dout, dlse, scale=None, sinks=None, **masks):
     for at in np.ndindex(q.shape[:3]):
         b, t, h = at
         rows = (b, np.flatnonzero(visible[b, t]), h // (q.shape[2] // k.shape[2]))
-        logits = scale * (k[rows] @ q[at])
+        logits, slope = capped(scale * (k[rows] @ q[at]), soft_cap)
         lse[at] = np.logaddexp.reduce(np.append(logits, -np.inf if sinks is None else f64(sinks)[h]))
         weights = np.exp(logits - lse[at])
         out[at] = weights @ v[rows]
 
         dweights = v[rows] @ dout[at]
         common = dlse[at] - weights @ dweights
-        dlogits = scale * weights * (dweights + common)
+        dlogits = scale * slope * weights * (dweights + common)
         dq[at] = dlogits @ k[rows]
         dk[rows] += np.outer(dlogits, q[at])
         dv[rows] += np.outer(weights, dout[at])

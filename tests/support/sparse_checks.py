@@ -23,18 +23,28 @@ def run(q, k, v, indices, dout, dlse=0.0, sinks=None, **options):
     return [*results, *jax.tree.leaves(backward((dout, jnp.full_like(results[1], dlse))))]
 
 
-def assert_agrees(q, k, v, indices, sinks=None, deterministic=True, **selection):
+def assert_agrees(q, k, v, indices, sinks=None, deterministic=True, soft_cap=None, **selection):
     """`selection` is `block_size` and `key_range`. Blocks are whole but for that range."""
     dout = normal(4, (*q.shape[:3], v if isinstance(v, int) else v.shape[3]), q.dtype)
     dlse, tolerance = normal(5, q.shape[:3]), max(TOLERANCE[x.dtype.type] for x in (q, k))
     out, lse, *gradients = run(
-        q, k, v, indices, dout, dlse, sinks, deterministic=deterministic, causal=False, **selection
+        q,
+        k,
+        v,
+        indices,
+        dout,
+        dlse,
+        sinks,
+        deterministic=deterministic,
+        causal=False,
+        soft_cap=soft_cap,
+        **selection,
     )
     indices = oracle.listed_singly(indices, **selection)
-    expected = oracle.sparse_attention(q, k, v, indices, sinks=sinks)
+    expected = oracle.sparse_attention(q, k, v, indices, sinks=sinks, soft_cap=soft_cap)
     assert (out.dtype, lse.dtype, gradients[0].dtype, gradients[1].dtype) == (q.dtype, F32, q.dtype, k.dtype)
     np.testing.assert_allclose(lse, expected[1], atol=1e-4)
-    wanted = oracle.sparse_attention_grad(q, k, v, indices, dout, dlse, sinks=sinks)
+    wanted = oracle.sparse_attention_grad(q, k, v, indices, dout, dlse, sinks=sinks, soft_cap=soft_cap)
     assert_near([out, *gradients], [expected[0], *wanted], tolerance)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support import indexer_oracle
-from tests.support.oracle import F32, f64, normal
+from tests.support.oracle import F32, capped, f64, normal
 
 
 def operands(batch, queries, keys, slots, heads=(4, 2), dims=(32, 16), dtype=F32, latent=False):
@@ -27,29 +27,29 @@ def _list_of(indices, at, g):
     return indices[at[:2]] if indices.ndim == 3 else indices[at[:2]][g]
 
 
-def _heads(q, k, indices, scale, sinks, lse=None):
-    """For each head of each query: its place, its key head, its filled slots, their weights, and its lse."""
+def _heads(q, k, indices, scale, sinks, soft_cap, lse=None):
+    """For each head of each query: its place, its key head, its slots, their weights, its lse, the slopes."""
     scale = q.shape[3] ** -0.5 if scale is None else scale
     sinks = np.broadcast_to(-np.inf if sinks is None else f64(sinks), q.shape[2])
     for b, t, h in np.ndindex(q.shape[:3]):
         g = h // (q.shape[2] // k.shape[2])
         keys = _list_of(indices, (b, t), g)
         slots = np.flatnonzero(np.isin(keys, range(k.shape[1])))
-        logits = scale * (k[b, keys[slots], g] @ q[b, t, h])
+        logits, slope = capped(scale * (k[b, keys[slots], g] @ q[b, t, h]), soft_cap)
         total = np.logaddexp.reduce([*logits, sinks[h]]) if lse is None else lse[b, t, h]
-        yield (b, t, h), g, slots, np.exp(logits - total), total
+        yield (b, t, h), g, slots, np.exp(logits - total), total, slope
 
 
-def sparse_attention(q, k, v, indices, scale=None, sinks=None):
+def sparse_attention(q, k, v, indices, scale=None, sinks=None, soft_cap=None):
     q, k, indices = f64(q), f64(k), np.asarray(indices)
     v = k[..., :v] if isinstance(v, int) else f64(v)
     out, lse = np.zeros((*q.shape[:3], v.shape[3])), np.zeros(q.shape[:3])
-    for at, g, slots, weights, lse[at] in _heads(q, k, indices, scale, sinks):
+    for at, g, slots, weights, lse[at], _ in _heads(q, k, indices, scale, sinks, soft_cap):
         out[at] = weights @ v[at[0], _list_of(indices, at, g)[slots], g]
     return out, lse
 
 
-def sparse_attention_grad(q, k, v, indices, dout, dlse=0.0, scale=None, sinks=None):
+def sparse_attention_grad(q, k, v, indices, dout, dlse=0.0, scale=None, sinks=None, soft_cap=None):
     """`dq`, `dk`, `dv` unless `v` is an int, and `dsinks` if there are sinks."""
     q, k, dout, indices, latent = f64(q), f64(k), f64(dout), np.asarray(indices), isinstance(v, int)
     dq, dk, dsinks, dlse = (
@@ -60,22 +60,22 @@ def sparse_attention_grad(q, k, v, indices, dout, dlse=0.0, scale=None, sinks=No
     )
     v, dv = (k[..., :v], dk[..., :v]) if latent else (f64(v), np.zeros(v.shape))
     factor = q.shape[3] ** -0.5 if scale is None else scale
-    for at, g, slots, weights, _ in _heads(q, k, indices, scale, sinks):
+    for at, g, slots, weights, _, slope in _heads(q, k, indices, scale, sinks, soft_cap):
         rows = (at[0], _list_of(indices, at, g)[slots], g)
         dweights = v[rows] @ dout[at]
         common = dlse[at] - weights @ dweights
-        dlogits = factor * weights * (dweights + common)
+        dlogits = factor * slope * weights * (dweights + common)
         dq[at], dsinks[at[2]] = dlogits @ k[rows], dsinks[at[2]] + (1 - weights.sum()) * common
         np.add.at(dk, rows, np.outer(dlogits, q[at]))
         np.add.at(dv, rows, np.outer(weights, dout[at]))
     return [dq, dk] + [dv] * (not latent) + [dsinks] * (sinks is not None)
 
 
-def indexer_kl_loss(scores, indices, q, k, scale=None, sinks=None, lse=None):
+def indexer_kl_loss(scores, indices, q, k, scale=None, sinks=None, lse=None, soft_cap=None):
     """The loss, and its gradient in `scores`."""
     scores, indices = f64(scores), np.asarray(indices)
     mass, loss, dscores = np.zeros_like(scores), np.zeros(scores.shape[:2]), np.zeros_like(scores)
-    for at, _, slots, weights, _ in _heads(f64(q), f64(k), indices, scale, sinks, lse):
+    for at, _, slots, weights, *_ in _heads(f64(q), f64(k), indices, scale, sinks, soft_cap, lse):
         mass[at[:2]][slots] += weights
     for at in np.ndindex(loss.shape):
         if len(slots := np.flatnonzero(np.isin(indices[at], range(k.shape[1])))):
@@ -85,11 +85,13 @@ def indexer_kl_loss(scores, indices, q, k, scale=None, sinks=None, lse=None):
     return loss, dscores
 
 
-def indexer_warmup_loss(index_q, index_k, weights, q, k, dloss, scale=None, sinks=None, lse=None, **masks):
+def indexer_warmup_loss(
+    index_q, index_k, weights, q, k, dloss, scale=None, sinks=None, lse=None, soft_cap=None, **masks
+):
     """The loss, and the gradient of `Σ dloss * loss` in the first three."""
     scores = indexer_oracle.scores(index_q, index_k, weights)
     indices = np.where(indexer_oracle.visible_keys(scores.shape, **masks), np.arange(k.shape[1]), -1)
-    loss, dscores = indexer_kl_loss(scores, indices, q, k, scale, sinks, lse)
+    loss, dscores = indexer_kl_loss(scores, indices, q, k, scale, sinks, lse, soft_cap)
     with np.errstate(invalid="ignore"):
         dscores *= f64(dloss)[..., None]
     return loss, *indexer_oracle.lightning_indexer_grad(index_q, index_k, weights, indices, dscores)

@@ -10,10 +10,11 @@ from jaxops._core.args.record import GATHERED, Record, ResultAxes, axes, static
 from jaxops._core.pool import PageLayout, Pool
 
 
-class Masking(NamedTuple):
+class LengthRule(NamedTuple):
+    """Masks that follow from the lengths alone: the queries are their sequence's last tokens."""
+
     causal: bool
     window: int | None
-    soft_cap: float | None
 
 
 class PagedAttentionSpec(NamedTuple):
@@ -31,6 +32,7 @@ class PagedAttentionSpec(NamedTuple):
     """The `[rows, lanes]` arrays in the pool: one for each layer, page and head."""
     tree_size: int
     """The `T` of `tree_mask`, or 0 if there is none."""
+    rule: LengthRule | None
 
     @property
     def has_tree(self) -> bool:
@@ -73,18 +75,19 @@ class PagedAttentionArgs(Record):
     """`[G]`."""
     sinks: Array = axes("H")
     """`[H]`, -inf where there is none."""
+    start: Array = axes(lambda self: "B*" if self.starts is None else GATHERED, name="key_range")
+    """`[B, T]`: a query sees the positions `[start, end)`, within its length. With none, both are 0."""
+    end: Array = axes(lambda self: "B*" if self.starts is None else GATHERED, name="key_range's end")
     starts: Array | None = axes(_by_sequence, name="q_offsets")
-    """Each sequence's first row if `q` is packed. It is unpacked before an implementation sees it."""
+    """Each sequence's first row if the queries are packed. They are unpacked for the implementation."""
     tree_mask: Array | None = axes(lambda self: f"{_by_sequence(self)}**")
-    """bool `[B, T, T]`, in place of the causal mask. The step's rows are the last `q_lengths[b]` positions.
+    """bool `[B, T, T]`. The step's rows are the last `q_lengths[b]` positions.
 
-    Query `i` sees row `j`, which may come after it, exactly if `tree_mask[b, i, j]`: the padding and the
-    window have been applied already. It also sees the positions before the step, as far as the window goes.
+    Of those that are in its range, query `i` sees row `j`, which may come after it, if `tree_mask[b, i, j]`.
     """
-    tree_depths: Array | None = axes(lambda self: f"{_by_sequence(self)}*", name="tree_mask's depths")
-    """`[B, T]`, if there is both a tree and a window. Of the positions before the step, query `i` then sees
-    those from `lengths[b] - q_lengths[b] + tree_depths[b, i] + 1 - window`. See `visible_range`."""
-    masking: Masking = static()
+    rule: LengthRule | None = static()
+    """What gave the ranges, if the lengths were enough. An implementation need not look at it."""
+    soft_cap: float | None = static()
     value_dim: int = static()
 
     @property
@@ -99,21 +102,10 @@ class PagedAttentionArgs(Record):
         """The values' own pool, or a view of the keys' that shows only the values."""
         return first_channels(self.k, self.value_dim) if self.v is None else self.v
 
-    def visible_range(self) -> tuple[Array, Array]:
-        """The positions `[start, end)` that each query sees, as `[B, T]`. Padding has an `end` of 0.
-
-        With a tree the range holds all the step's rows, of which `tree_mask` hides some.
-        """
-        query = jnp.arange(self.q.shape[1], dtype=jnp.int32)[None]
-        step_start = (self.lengths - self.q_lengths)[:, None]
-        is_causal = self.masking.causal and self.tree_mask is None
-        end = step_start + query + 1 if is_causal else self.lengths[:, None]
-        end = jnp.where(query < self.q_lengths[:, None], end, 0)
-        if self.masking.window is None:
-            return jnp.zeros_like(end), end
-        if self.tree_depths is None:
-            return jnp.maximum(end - self.masking.window, 0), end
-        return jnp.maximum(step_start + jnp.minimum(self.tree_depths + 1 - self.masking.window, 0), 0), end
+    @property
+    def step_starts(self) -> Array:
+        """`[B]`: the position of each sequence's first row in `tree_mask`."""
+        return self.lengths - self.q_lengths
 
 
 def first_channels(pool: Pool, channels: int) -> Pool:

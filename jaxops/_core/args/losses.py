@@ -1,6 +1,7 @@
 """The arguments of the indexer's two losses. No array is empty."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable
+from typing import NamedTuple, Self
 
 import jax
 from jax import Array
@@ -29,13 +30,18 @@ class WarmupSpec(NamedTuple):
     index_k: jax.ShapeDtypeStruct
     q: jax.ShapeDtypeStruct
     k: jax.ShapeDtypeStruct
+    soft_cap: float | None
+
+    @property
+    def arrays(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return self.index_q, self.index_k, self.q, self.k
 
 
 class HeadShards(NamedTuple):
     """The mesh axes over which an implementation must add up the attention's heads, and the indexer's."""
 
-    attention: tuple[Any, ...] = ()
-    indexer: tuple[Any, ...] = ()
+    attention: tuple[Hashable, ...] = ()
+    indexer: tuple[Hashable, ...] = ()
 
 
 class WarmupArgs(Record):
@@ -54,6 +60,7 @@ class WarmupArgs(Record):
     scale: Array = axes("")
     sinks: Array = axes("A")
     lse: Array | None = axes("BTA")
+    soft_cap: float | None = static()
     head_shards: HeadShards = static()
     """Empty for the reference, which gets every head."""
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.args.record import Record, ResultAxes, axes, nested, static
-from jaxops._core.args.sparse import Cotangents
+from jaxops._core.args.attention_grad import AttentionGradArgs
+from jaxops._core.args.record import Record, ResultAxes, axes, static
 
 
 class RangeSpec(NamedTuple):
@@ -22,6 +22,7 @@ class RangeSpec(NamedTuple):
     value_dim: int
     queries: int
     keys: int
+    soft_cap: float | None
 
 
 class RangeAttentionArgs(Record):
@@ -38,6 +39,7 @@ class RangeAttentionArgs(Record):
     sinks: Array = axes("H")
     """`[H]`, -inf where there is none."""
     value_dim: int = static()
+    soft_cap: float | None = static()
 
     @property
     def result_axes(self) -> ResultAxes:
@@ -49,15 +51,7 @@ class RangeAttentionArgs(Record):
         _, queries, heads, dim = self.q.shape
         _, keys, groups, _ = self.k.shape
         dtypes = (self.q.dtype, self.k.dtype, None if self.v is None else self.v.dtype)
-        return RangeSpec(*dtypes, groups, heads // groups, dim, self.value_dim, queries, keys)
+        return RangeSpec(*dtypes, groups, heads // groups, dim, self.value_dim, queries, keys, self.soft_cap)
 
 
-class RangeAttentionGradArgs(Record):
-    cotangents: Cotangents = nested()
-    forward: RangeAttentionArgs = nested()
-    deterministic: bool = static()
-
-    @property
-    def result_axes(self) -> ResultAxes:
-        """`dq`, `dk` and `dv`. The last two may be float32, so that devices add them up before rounding."""
-        return "=q", "=k", None if self.forward.v is None else "=v"
+RangeAttentionGradArgs = AttentionGradArgs[RangeAttentionArgs]

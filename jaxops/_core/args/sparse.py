@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.args.record import Record, ResultAxes, axes, nested, static
+from jaxops._core.args.attention_grad import AttentionGradArgs
+from jaxops._core.args.record import Record, ResultAxes, axes, static
 from jaxops._core.chunks import Chunk
 from jaxops._core.key_lists import KeyLists
 from jaxops._core.pool import PageLayout, Pages, Pool
@@ -33,12 +34,23 @@ class SparseSpec(NamedTuple):
     per_group: bool = False
     """Whether each key head has a list of its own."""
     has_range: bool = False
+    soft_cap: float | None = None
 
     @classmethod
-    def of(cls, q: Array, k: Pages, v: Pages | None, value_dim: int, slots: int, groups: int) -> Self:
+    def of(
+        cls,
+        q: Array,
+        k: Pages,
+        v: Pages | None,
+        value_dim: int,
+        slots: int,
+        groups: int,
+        soft_cap: float | None,
+    ) -> Self:
         heads, dim = q.shape[-2:]
         dtypes = (q.dtype, k.dtype, None if v is None else v.dtype)
-        return cls(*dtypes, groups, heads // groups, dim, value_dim, slots, math.prod(k.shape[:-1]))
+        sizes = (groups, heads // groups, dim, value_dim, slots, math.prod(k.shape[:-1]))
+        return cls(*dtypes, *sizes, soft_cap=soft_cap)
 
     def with_lists(self, block_size: int, per_group: bool, has_range: bool) -> Self:
         """The same call, if its `slots` are entries of this kind."""
@@ -71,6 +83,7 @@ class SparseAttentionArgs(Record):
     key_range: Array | None = axes("BT", default=None)
     """As in `KeyLists`."""
     block_size: int = static(default=1)
+    soft_cap: float | None = static(default=None)
 
     @property
     def result_axes(self) -> ResultAxes:
@@ -83,7 +96,9 @@ class SparseAttentionArgs(Record):
 
     @property
     def spec(self) -> SparseSpec:
-        spec = SparseSpec.of(self.q, self.k, self.v, self.value_dim, self.indices.shape[-1], self.k.shape[2])
+        spec = SparseSpec.of(
+            self.q, self.k, self.v, self.value_dim, self.indices.shape[-1], self.k.shape[2], self.soft_cap
+        )
         return spec.with_lists(self.block_size, self.indices.ndim == 4, self.key_range is not None)
 
     def lists(self, chunk: Chunk | None = None) -> KeyLists:
@@ -103,48 +118,7 @@ class SparseAttentionArgs(Record):
         return self.replace(k=k, v=v, key_range=whole if self.key_range is None else self.key_range)
 
 
-class Cotangents(Record):
-    """With `dweights = dout · v`, a slot's logit has the gradient `weight * (dweights - delta)`."""
-
-    dout: Array = axes("BTH")
-    dlse: Array = axes("BTH")
-    out: Array = axes("BTH")
-    lse: Array = axes("BTH")
-    delta: Array = axes("BTH")
-    """float32 `[B, T, H]`: `dout · out - dlse`. A 16-bit `out` makes this only an estimate."""
-
-    def part(self, chunk: Chunk) -> Self:
-        return jax.tree.map(chunk.queries_of, self)
-
-    def logits_total(self, sinks: Array) -> Array:
-        """What the gradients of a head's logits add up to. With no sink and no `dlse`, it is 0."""
-        return self.dlse + sink_weights(sinks, self.lse) * self.delta
-
-    def shortfall(self, excess: Array, sinks: Array) -> Array:
-        """What `delta` lacks for them to add up to that. `excess` is their sum under this `delta`.
-
-        Where one key has nearly all the weight, or all share an offset, `dweights - delta` is a small
-        difference of large numbers, which the rounding of `out` would swamp. Subtract the shortfall from
-        that difference: added to a large `delta`, its own last bits would be lost.
-        """
-        return excess - self.logits_total(sinks)
-
-
-def sink_weights(sinks: Array, lse: Array) -> Array:
-    """Each head's share for its sink, like `lse`. It is 0 where there is none."""
-    sinks = jnp.broadcast_to(sinks, lse.shape)
-    exponent = jnp.where(sinks == -jnp.inf, -jnp.inf, sinks - lse)
-    return jnp.exp(jnp.where(exponent > 0, 0, exponent))  # Rounding can put `lse` below a huge sink.
-
-
-class SparseAttentionGradArgs(Record):
-    cotangents: Cotangents = nested()
-    forward: SparseAttentionArgs = nested()
-    deterministic: bool = static()
-
-    @property
-    def result_axes(self) -> ResultAxes:
-        return "=q", "=k", None if self.forward.v is None else "=v"
+SparseAttentionGradArgs = AttentionGradArgs[SparseAttentionArgs]
 
 
 class PagedSparseSpec(NamedTuple):
@@ -174,6 +148,7 @@ class PagedSparseAttentionArgs(Record):
     key_range: Array | None = axes("BT", default=None)
     """As in `KeyLists`, and within the lengths. Blocks always have one."""
     block_size: int = static(default=1)
+    soft_cap: float | None = static(default=None)
 
     @property
     def result_axes(self) -> ResultAxes:
@@ -184,7 +159,9 @@ class PagedSparseAttentionArgs(Record):
 
     @property
     def spec(self) -> SparseSpec:
-        spec = SparseSpec.of(self.q, self.k, self.v, self.value_dim, self.indices.shape[-1], self.k.heads)
+        spec = SparseSpec.of(
+            self.q, self.k, self.v, self.value_dim, self.indices.shape[-1], self.k.heads, self.soft_cap
+        )
         return spec.with_lists(self.block_size, self.indices.ndim == 4, self.key_range is not None)
 
     def lists(self) -> KeyLists:

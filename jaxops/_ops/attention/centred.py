@@ -6,37 +6,45 @@ With `k = k' + a` and `v = v' + b`, the weights are those of `k'`, so
     lse = lse' + scale * q · a
 
 The kernels see only `k'` and `v'`, and the offsets are added, and differentiated, in float32.
+
+Under a soft cap the weights do depend on `a`. Such a call runs with float32 queries instead, which is slower.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._ops.attention.origins import Call, Pair
+from jaxops._dispatch.choice import resumed
+from jaxops._ops.attention.derivative import Pair
+from jaxops._ops.attention.origins import Call
 from jaxops._parallel.per_shard import per_shard
 
 _EXPONENT_BITS = 0x7F800000
 
 
 def centred_parts(call: Call, q: Array) -> list[Pair]:
-    """Two float32 parts whose merge is the call's result: its keys', and its sink's.
+    """float32 parts whose merge is the call's result: its keys', and its sink's.
 
     `q` is the call's queries in float32, in which the calls that share them add up their gradients.
     """
-    start, end = call.attention.ranges(call.q, call.k)
+    if wide := call.passes.in_float32:
+        with resumed(wide.forward):
+            return [call.replace(passes=wide).on(q=q).run()]
+    given = call.operands
+    start, end = call.keys.ranges(given.q, given.k)
     lists = tuple(range(1, start.ndim))
-    key = jnp.arange(call.k.shape[1], dtype=jnp.int32)[None]
+    key = jnp.arange(given.k.shape[1], dtype=jnp.int32)[None]
     first = jnp.where(end > start, start, key.size).min(lists, initial=key.size)
     is_seen = (key >= first[:, None]) & (key < end.max(lists, initial=0)[:, None])
 
-    k, key_offset = _centred(call.k, is_seen)
-    v, value_offset = (None, key_offset) if call.v is None else _centred(call.v, is_seen)
-    no_sinks = jnp.full_like(call.sinks, -jnp.inf)
-    out, lse = call.attention(q.astype(call.q.dtype), k, v, call.scale, no_sinks)
+    k, key_offset = _centred(given.k, is_seen)
+    v, value_offset = (None, key_offset) if given.v is None else _centred(given.v, is_seen)
+    no_sinks = jnp.full_like(given.sinks, -jnp.inf)
+    out, lse = call.on(q=q.astype(given.q.dtype), k=k, v=v, sinks=no_sinks).run()
 
     labels = {"out": "BTH", "lse": "BTH", "q": "BTH", "k": "BH", "v": "BH", "scale": ""}
     restore = per_shard("merge_attention", _with_offsets, labels, ("BTH", "BTH"), is_reference=True)
-    out, lse = restore(out, lse, q, key_offset, value_offset[..., : out.shape[3]], call.scale)
-    return [(out, lse), (jnp.zeros_like(out), jnp.zeros_like(lse) + call.sinks[None, None])]
+    out, lse = restore(out, lse, q, key_offset, value_offset[..., : out.shape[3]], given.scale)
+    return [(out, lse), (jnp.zeros_like(out), jnp.zeros_like(lse) + given.sinks[None, None])]
 
 
 def _centred(x: Array, is_seen: Array) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ PAGED_ATTENTION = Operator(
     reference=reference.paged_attention,
     xla=xla.paged_attention,
     xla_config=xla.Config,
-    gpu=LazyKernel("attention.paged_attention:paged_attention", config="attention.plan:Config"),
+    gpu=LazyKernel("attention.paged_attention:paged_attention", config="flash.ranges.grid:Config"),
     tpu=LazyKernel("attention.paged_attention:paged_attention", config="Config"),
     cpu=LazyKernel("attention:paged_attention"),
     multiplies=True,

@@ -11,31 +11,28 @@ such as the boundary of a `jit`, has none.
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-Pair = tuple[Array, Array]
+from jaxops._core.args.record import Record, static
+from jaxops._ops.attention.derivative import KeyChoice, Operands, Pair, Passes, attend
 
 
-class Attention(Protocol):
-    """A pytree that holds one call's plan and masks."""
+class Call(Record):
+    """One call of an attention, which can be made again on other operands."""
 
-    def __call__(self, q: Array, k: Array, v: Array | None, scale: Array, sinks: Array) -> Pair: ...
+    keys: KeyChoice
+    operands: Operands
+    passes: Passes = static()
 
-    def ranges(self, q: Array, k: Array) -> tuple[Array, Array]:
-        """The start and the end, `[B, ...]`, of ranges that hold all the keys that are seen, or 0 and 0."""
+    def run(self) -> Pair:
+        return attend(self.passes, self.keys, self.operands)
 
-
-class Call(NamedTuple):
-    attention: Attention
-    q: Array
-    k: Array
-    v: Array | None
-    scale: Array
-    sinks: Array
+    def on(self, **operands: Array | None) -> Self:
+        return self.replace(operands=self.operands.replace(**operands))
 
 
 Origin = Sequence[Call | Pair]
@@ -46,10 +43,10 @@ _origins: dict[int, tuple[Array, Origin]] = {}  # By the `id` of `out`, since tr
 
 def attend_and_remember(call: Call, return_lse: bool) -> Array | Pair:
     """What an attention returns. Only a pair can be merged, and an empty call has no offsets."""
-    out, lse = call.attention(call.q, call.k, call.v, call.scale, call.sinks)
+    out, lse = call.run()
     if not return_lse:
         return out
-    if call.q.size and call.k.size:
+    if call.operands.q.size and call.operands.k.size:
         remember(out, lse, [call])
     return out, lse
 

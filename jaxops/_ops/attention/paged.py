@@ -2,14 +2,14 @@
 
 import functools
 import math
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Literal, Unpack, overload
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.attention import Masking, PagedAttentionArgs, PagedAttentionSpec
+from jaxops._core.args.attention import LengthRule, PagedAttentionArgs, PagedAttentionSpec
 from jaxops._core.pool import Pages, as_pool, layout_of
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._dispatch import checks
@@ -18,18 +18,20 @@ from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.operators import PAGED_ATTENTION
 from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._ops.attention.tree import as_tree_mask, check_fits, within_window
-from jaxops._ops.masks import as_window
+from jaxops._ops.masks import MaskKeywords
 from jaxops._ops.packed import PackedChunks, most_chunks
+from jaxops._ops.paged_step import Step, as_step
 
+_Plan = Plan[PagedAttentionArgs, tuple[Array, Array]]
 # A packed batch is cut into chunks of about its mean sequence's queries, within these many rows per key
 # head. Fewer would reread a long prompt's keys too often; more would be mostly padding beside decodes.
 _PACKED_ROWS = (64, 512)
 
 
-class _Keywords(TypedDict, total=False):
+class _Keywords(MaskKeywords, total=False):
     """The keywords of `paged_attention` that do not change the type of its result."""
 
     q_lengths: ArrayLike | None
@@ -37,7 +39,6 @@ class _Keywords(TypedDict, total=False):
     causal: bool
     tree_mask: ArrayLike | None
     scale: ArrayLike | None
-    window: int | None
     soft_cap: float | None
     sinks: ArrayLike | None
     k_scale: ArrayLike | None
@@ -93,6 +94,9 @@ def paged_attention(
     tree_mask: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     window: int | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    q_positions: ArrayLike | None = None,
+    compression: int = 1,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     k_scale: ArrayLike | None = None,
@@ -103,9 +107,10 @@ def paged_attention(
 ) -> Array | tuple[Array, Array]:
     """`softmax(scale * q @ k.T) @ v` over each sequence's pages, for decode, prefill or a mix of both.
 
-    Query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. Tokens on a missing page
-    are not attended, and a row with nothing to attend gives 0. The cost is proportional to the tokens
-    stored, not to the table's width. This is for inference: it has no derivative.
+    By default query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. Tokens on a
+    missing page are not attended, and a row with nothing to attend gives 0. The cost is proportional to the
+    tokens seen, not to the table's width. This is for inference: it has no derivative. Train with
+    `range_attention`.
 
     Args:
         q: `[B, T, H, D]`, or `[tokens, H, D]` with `q_offsets`.
@@ -113,7 +118,7 @@ def paged_attention(
         v_pages: `[P, G, page_size, Dv]`, likewise; or the int `Dv`, if the values are the keys' first `Dv`
             channels, which are then read once. An int is static.
         page_table: `[B, max_pages]`. An id outside `[0, P)` is a missing page.
-        lengths: `[B]`, the stored tokens, the queries' own included.
+        lengths: `[B]`, the stored keys, the queries' own included.
         q_lengths: `[B]`, how many of its `T` queries each sequence has; by default all.
         q_offsets: `[B + 1]`, in place of `q_lengths`, for packed queries: sequence `b` owns those from
             `q_offsets[b]` up to `q_offsets[b + 1]`. The results are packed the same way.
@@ -124,6 +129,10 @@ def paged_attention(
             queries that a sequence may have.
         scale: The logits' factor, by default `D ** -0.5`.
         window: A query sees only the last `window` positions, its own included. Static; needs `causal`.
+        key_range: `(start, end)`, each `[B, T]` or `[tokens]`: a query sees only `start <= s < end`, besides
+            the other masks.
+        q_positions: `[T]`, `[B, T]` or `[tokens]`, where each query stands. A negative one sees nothing.
+        compression: How many tokens a key stands for, as in `range_attention`. Static; needs `q_positions`.
         soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
         sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
         k_scale: A scalar or `[G]`; real keys are `stored * k_scale`.
@@ -149,9 +158,21 @@ def paged_attention(
         value_dim = values.shape[-1]
     elif v_scale is None:
         v_scale = k_scale
-    table, source = checks.as_page_table(page_table)
-    lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
-    rows = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, q_offsets, len(table), source)
+    step = as_step(
+        queries,
+        k_pages,
+        index,
+        page_table,
+        lengths,
+        q_lengths=q_lengths,
+        q_offsets=q_offsets,
+        tree_mask=tree_mask,
+        causal=causal,
+        window=window,
+        key_range=key_range,
+        q_positions=q_positions,
+        compression=compression,
+    )
     _check_heads(queries, k_pages, values)
     heads, head_dim = queries.shape[-2:]
     groups = k_pages.shape[-3]
@@ -161,25 +182,26 @@ def paged_attention(
         checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
         checks.as_per_head("sinks", sinks, heads, "q"),
     )
-    masking = _check_masking(causal, window, soft_cap, table.shape[1] * k_pages.shape[-2])
-    tree = as_tree_mask(tree_mask, queries, len(table), masking.causal)
+    soft_cap = attention_checks.as_soft_cap(soft_cap)
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    each = queries.shape[1] if queries.ndim == 4 else ceil_div(len(queries), max(len(table), 1))
-    tree_size = 0 if tree is None else tree.shape[1]
+    sequences, max_pages = step.page_table.shape
+    each = queries.shape[1] if queries.ndim == 4 else ceil_div(len(queries), max(sequences, 1))
+    tree_size = 0 if step.tree_mask is None else step.tree_mask.shape[1]
     spec = PagedAttentionSpec(
         queries.dtype,
         layout_of(k_pages),
         None if values is None else layout_of(values),
         value_dim,
-        max_pages=table.shape[1],
+        max_pages=max_pages,
         rows=(tree_size or each) * heads // groups,
         pool_heads=math.prod(k_pages.shape[:-2]),
         tree_size=tree_size,
+        rule=_rule(step),
     )
     plan = choose(PAGED_ATTENTION, implementation, (queries, k_pages), spec)
-    arrays = (queries, k_pages, values, table, lengths, *rows, tree, index, factors)
-    out, lse = call(_attend, plan, (masking, value_dim), *arrays, differentiable=False)
+    arrays = (queries, k_pages, values, step, factors)
+    out, lse = call(_attend, plan, (soft_cap, value_dim), *arrays, differentiable=False)
     return (out, lse) if return_lse else out
 
 
@@ -202,107 +224,79 @@ def _check_heads(q: Array, k_pages: Pages, v_pages: Pages | None) -> None:
         )
 
 
-def _check_masking(causal: Any, window: Any, soft_cap: Any, capacity: int) -> Masking:
-    causal = checks.as_flag("causal", causal)
-    window = as_window(window, causal)
-    if window is not None and window >= capacity:
-        window = None
-    if soft_cap is not None:
-        checks.check_static("soft_cap", soft_cap)
-        soft_cap = checks.as_per_head("soft_cap", soft_cap).item()
-        if not 0 < soft_cap < math.inf:
-            raise ValueError(f"soft_cap is {soft_cap}; expected a finite number above 0, or None for no cap")
-    return Masking(causal, window, soft_cap)
+def _rule(step: Step) -> LengthRule | None:
+    is_plain = step.masks.follows_from_lengths and step.tree_mask is None
+    return LengthRule(step.masks.causal, step.masks.window) if is_plain else None
 
 
 def _attend(
-    plan: Plan[PagedAttentionArgs, tuple[Array, Array]],
-    options: tuple[Masking, int],
+    plan: _Plan,
+    options: tuple[float | None, int],
     q: Array,
     k_pages: Pages,
     v_pages: Pages | None,
-    page_table: Array,
-    lengths: Array,
-    q_lengths: Array | None,
-    q_offsets: Array | None,
-    tree_mask: Array | None,
-    layer: Array | None,
+    step: Step,
     factors: tuple[Array, Array, Array, Array | None],
 ) -> tuple[Array, Array]:
-    masking, value_dim = options
+    soft_cap, value_dim = options
     k = as_pool(k_pages)
-    v = None if v_pages is None else as_pool(v_pages)
     scale, k_scale, v_scale, given_sinks = factors
     sinks = jnp.broadcast_to(np.float32(-np.inf) if given_sinks is None else given_sinks, q.shape[-2:-1])
-    out_shape = (*q.shape[:-1], value_dim)
-    if 0 in (q.size, page_table.size, k.data.size, value_dim):
-        return jnp.zeros(out_shape, q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
+    if 0 in (q.size, step.page_table.size, k.data.size, value_dim):
+        return jnp.zeros((*q.shape[:-1], value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
 
-    sequences = len(page_table)
-    page_size = k.layout.page_size
-    layer, exists = checks.clamp_layer(layer, k.shape[0])
-    lengths = checks.clamp_counts("lengths", lengths, sequences, page_table.shape[1] * page_size)
-    lengths = jnp.where(exists, lengths, 0)
-    if q_offsets is None:
-        starts = None
-        q_lengths = jnp.int32(q.shape[1]) if q_lengths is None else q_lengths
-        q_lengths = checks.clamp_counts("q_lengths", q_lengths, sequences, q.shape[1])
-    else:
-        starts, q_lengths = checks.clamp_offsets("q_offsets", q_offsets, len(q))
-        if tree_mask is not None:
-            q_lengths = check_fits(q_lengths, tree_mask)
-    page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
-    logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    visible = step.visible(q, k)
     args = PagedAttentionArgs(
-        *(q, k, v, page_table, lengths, q_lengths, layer, logit_scale, v_scale, sinks, starts),
-        tree_mask=tree_mask,
-        tree_depths=None,
-        masking=masking,
+        q=q,
+        k=k,
+        v=None if v_pages is None else as_pool(v_pages),
+        page_table=visible.page_table,
+        lengths=visible.lengths,
+        q_lengths=visible.q_lengths,
+        layer=visible.layer,
+        logit_scale=jnp.broadcast_to(scale * k_scale, (k.heads,)),
+        v_scale=jnp.broadcast_to(v_scale, (k.heads,)),
+        sinks=sinks,
+        start=visible.start,
+        end=visible.end,
+        starts=visible.starts,
+        tree_mask=visible.tree_mask,
+        rule=_rule(step),
+        soft_cap=soft_cap,
         value_dim=value_dim,
     )
-    on_shard = functools.partial(_attend_padded if starts is None else _attend_packed, plan)
+    on_shard = None if visible.starts is None else functools.partial(_attend_packed, plan)
     if given_sinks is None:
         return plan.run(args, on_shard)
     return with_finite_sinks(lambda sinks: plan.run(args.replace(sinks=sinks), on_shard), sinks)
 
 
-def _attend_padded(
-    plan: Plan[PagedAttentionArgs, tuple[Array, Array]], args: PagedAttentionArgs
-) -> tuple[Array, Array]:
-    if args.tree_mask is not None:
-        tree_mask, depths = within_window(args.tree_mask, args.q_lengths, args.masking.window)
-        args = args.replace(tree_mask=tree_mask, tree_depths=depths)
-    return plan.run_on_one_device(args)
-
-
-def _attend_packed(
-    plan: Plan[PagedAttentionArgs, tuple[Array, Array]], args: PagedAttentionArgs
-) -> tuple[Array, Array]:
+def _attend_packed(plan: _Plan, args: PagedAttentionArgs) -> tuple[Array, Array]:
     """Cuts each sequence's queries into chunks of one size, and attends each as a sequence of its own."""
-    starts = args.starts
-    assert starts is not None
+    assert args.starts is not None
     tokens, heads, _ = args.q.shape
-    sequences = len(starts)
+    sequences = len(args.starts)
     if args.tree_mask is None:
         ratio = heads // args.k.heads
         rows = np.clip(floor_pow2(tokens * ratio // sequences), *_PACKED_ROWS)
         size = min(max(int(rows) // ratio, 1), tokens)
-        chunks = PackedChunks.cut(starts, args.q_lengths, size, most_chunks(tokens, sequences, size))
-    else:  # A tree is one chunk. Queries that its mask has no room for count as padding.
-        size = args.tree_mask.shape[1]
-        counts = jnp.minimum(args.q_lengths, size)
-        args = args.replace(lengths=args.lengths - (args.q_lengths - counts))
-        chunks = PackedChunks.cut(starts, counts, size, min(sequences, tokens))
+        num_chunks = most_chunks(tokens, sequences, size)
+    else:  # A tree is one chunk.
+        size, num_chunks = args.tree_mask.shape[1], min(sequences, tokens)
+    chunks = PackedChunks.cut(args.starts, args.q_lengths, size, num_chunks)
 
+    is_causal = args.rule is not None and args.rule.causal
     chunked = args.replace(
         q=chunks.padded(args.q),
         page_table=args.page_table[chunks.sequence],
-        lengths=jnp.maximum(args.lengths[chunks.sequence] - (chunks.later if args.masking.causal else 0), 0),
+        lengths=jnp.maximum(args.lengths[chunks.sequence] - (chunks.later if is_causal else 0), 0),
         q_lengths=chunks.q_lengths,
+        start=chunks.padded_with_zeros(args.start),
+        end=chunks.padded_with_zeros(args.end),
         starts=None,
         tree_mask=None if args.tree_mask is None else args.tree_mask[chunks.sequence],
     )
-    out, lse = _attend_padded(plan, chunked)
+    out, lse = plan.run_on_one_device(chunked)
 
     place, live = chunks.places(tokens)
     out = jnp.where(live[:, None, None], out.at[place].get(mode="clip"), 0)

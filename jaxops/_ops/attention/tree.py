@@ -4,20 +4,19 @@ A step's rows are stored one after another, whatever the tree. For a window, a r
 only its own branch had been stored: at the step's start plus its depth.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.jax_internals import checked
-from jaxops._core.ragged import find_runs
 from jaxops._dispatch import checks
+from jaxops._dispatch.operator import Args, Result
 from jaxops._dispatch.plan import Plan
-from jaxops._ops.masks import clamp_lengths
-from jaxops._parallel.sharding import gathered
+from jaxops._ops.masks import Masks, Rows
 
 
-def as_tree_mask(tree_mask: Any, q: Array, sequences: int, causal: bool) -> Any:
+def as_tree_mask(tree_mask: object, q: Array, sequences: int, masks: Masks) -> Array | None:
     """None, or bool `[B, T, T]`. Beside packed queries, `T` is the most that a sequence may have."""
     if tree_mask is None:
         return None
@@ -32,9 +31,14 @@ def as_tree_mask(tree_mask: Any, q: Array, sequences: int, causal: bool) -> Any:
         expected = f"here [{sequences}, T, T], where no sequence has more than T queries"
     if not fits:
         raise ValueError(f"tree_mask has shape {mask.shape}; expected [B, T, T], {expected}")
-    if not causal:
+    if not masks.causal:
         raise ValueError(
             "tree_mask was given with causal=False; the tree says what a query sees, so drop one"
+        )
+    if masks.q_positions is not None or masks.compression > 1:
+        raise ValueError(
+            "tree_mask was given with q_positions or compression; a tree's queries are the last keys, one "
+            "token each, and stand at their depths. Limit compressed keys with q_positions alone"
         )
     return mask
 
@@ -58,35 +62,17 @@ class Branches(NamedTuple):
     """bool `[..., T]`, for each row of the step."""
 
     @classmethod
-    def of(
-        cls,
-        tree_mask: Array,
-        lengths: Array,
-        q: Array,
-        q_lengths: Array | None,
-        runs: tuple[Array, Array] | None,
-    ) -> Self:
-        """`runs` is each sequence's first row and count, if `q` is packed."""
-        if runs is None:
-            return cls._of_padded(tree_mask, lengths, clamp_lengths("q_lengths", q_lengths, q))
-        starts, counts = runs
-        padded = cls._of_padded(gathered(tree_mask), gathered(lengths), check_fits(counts, tree_mask))
-        sequence, row, is_live = find_runs(starts, jnp.minimum(counts, tree_mask.shape[1]), len(q))
-        step_start, sees = (x.at[sequence, row].get(mode="clip") for x in padded)
-        return cls(jnp.where(is_live, step_start, 0), sees & is_live[:, None])
-
-    @classmethod
-    def _of_padded(cls, tree_mask: Array, lengths: Array, q_lengths: Array) -> Self:
-        is_live = jnp.arange(tree_mask.shape[1], dtype=jnp.int32)[None] < q_lengths[:, None]
-        step_start = jnp.where(is_live, (lengths - q_lengths)[:, None], 0)
-        return cls(step_start, within_window(tree_mask, q_lengths, None)[0])
+    def of(cls, tree_mask: Array, rows: Rows) -> Self:
+        """`tree_mask` is from `within_window`."""
+        step_start = jnp.where(rows.is_live, rows.step_start, 0)
+        return cls(step_start, rows.own(tree_mask) & rows.is_live[..., None])
 
     @property
     def labels(self) -> str:
         """Those of the queries' axes."""
         return "BT" if self.step_start.ndim == 2 else "t"
 
-    def keep(self, plan: Plan[Any, Any], positions: Array) -> Array:
+    def keep(self, plan: Plan[Args, Result], positions: Array) -> Array:
         """The queries' lists, `[..., K]` or `[..., G, K]`, with -1 for each position that is hidden."""
         queries = self.labels
         lists = queries + "H" * (positions.ndim - len(queries) - 1)

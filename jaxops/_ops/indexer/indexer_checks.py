@@ -1,16 +1,14 @@
 """Argument checks that the indexer's functions share."""
 
-from typing import Any
-
 from jax import Array
 
 from jaxops._core.args.top_k import Selection
 from jaxops._dispatch import checks
 
 
-def as_queries(q: Any, weights: Any, *, fp8: bool, packed: bool = False) -> tuple[Any, Any]:
-    q = checks.as_floats("q", checks.as_array("q", q), fp8=fp8)
-    weights = checks.as_floats("weights", weights)
+def as_queries(queries: object, factors: object, *, fp8: bool, packed: bool = False) -> tuple[Array, Array]:
+    q = checks.as_floats("q", checks.as_array("q", queries), fp8=fp8)
+    weights = checks.as_floats("weights", factors)
     rows = "tokens" if packed else "B, T"
     checks.check_rank("q, with q_offsets," if packed else "q", q, f"{rows}, H, D")
     if weights.shape != q.shape[:-1]:
@@ -21,13 +19,13 @@ def as_queries(q: Any, weights: Any, *, fp8: bool, packed: bool = False) -> tupl
     return q, weights
 
 
-def as_keys(k: Any, q: Array, *, fp8: bool) -> Any:
-    k = checks.as_floats("k", checks.as_array("k", k), fp8=fp8)
+def as_keys(keys: object, q: Array, *, fp8: bool) -> Array:
+    k = checks.as_floats("k", checks.as_array("k", keys), fp8=fp8)
     if k.ndim != 3 or (len(k), k.shape[2]) != (len(q), q.shape[3]):
         expected = f"[B, S, D], here [{len(q)}, S, {q.shape[3]}]: all heads share one key"
         raise ValueError(f"k has shape {k.shape} but q has {q.shape}; expected {expected}")
     return k
 
 
-def as_selection(top_k: Any, sorted: Any) -> Selection:
+def as_selection(top_k: object, sorted: object) -> Selection:
     return Selection(checks.as_static_int("top_k", top_k, 0), checks.as_flag("sorted", sorted))

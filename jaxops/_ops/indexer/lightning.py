@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +29,13 @@ from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.checkpoint_names import SELECTION
 from jaxops._ops.indexer import indexer_checks
 from jaxops._ops.indexer.operators import LIGHTNING_INDEXER, LIGHTNING_INDEXER_GRAD
-from jaxops._ops.masks import Masks, as_lengths, as_masks, clamp_lengths
+from jaxops._ops.masks import Masks, as_array_masks, as_lengths, clamp_lengths
 from jaxops._parallel.per_shard import run_per_shard
 from jaxops._parallel.sharding import as_cotangent, mesh_of, shard_of
 
 ForwardPlan = Plan[IndexerArgs, tuple[Array, Array]]
 _Operands = tuple[Array, Array, Array, Array | None]  # `q`, `k`, `weights` and `k_scale`.
+_Saved = tuple[Array, _Operands]  # With the indices.
 _BackwardPlan = Plan[IndexerGradArgs, tuple[Array, Array, Array]]
 
 
@@ -47,6 +47,7 @@ def lightning_indexer(
     *,
     top_k: int = 2048,
     causal: bool = True,
+    window: int | None = None,
     q_lengths: ArrayLike | None = None,
     k_lengths: ArrayLike | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
@@ -69,6 +70,7 @@ def lightning_indexer(
         weights: `[B, T, H]`, of either sign.
         top_k: How many keys each query selects. Static.
         causal: Whether a query sees only the keys up to its position.
+        window: A causal query sees only the last `window` tokens, its own included. Static.
         q_lengths: `[B]`; the queries past a length select nothing. By default `T`.
         k_lengths: `[B]`; the keys past a length are not seen. By default `S`. A padded causal batch needs
             both lengths, or `q_positions`.
@@ -96,12 +98,13 @@ def lightning_indexer(
     """
     queries, weights = indexer_checks.as_queries(q, weights, fp8=True)
     keys = indexer_checks.as_keys(k, queries, fp8=True)
-    masks = as_masks(
+    masks = as_array_masks(
         queries,
         keys,
         causal=causal,
         q_lengths=q_lengths,
         k_lengths=k_lengths,
+        window=window,
         key_range=key_range,
         q_positions=q_positions,
         compression=compression,
@@ -177,15 +180,8 @@ def lightning_indexer_grad(
     return dq, dk.astype(keys.dtype), dweights
 
 
-def select_keys(plan: ForwardPlan, args: IndexerArgs) -> tuple[Array, Array]:
-    """The forward pass for keys in pages."""
-    if 0 in (args.start.size, args.selection.k, args.page_table.size, args.k.data.size):
-        return _nothing_selected(args.start, args.selection)
-    return plan.run(args)
-
-
-def _nothing_selected(start: Array, selection: Selection) -> tuple[Array, Array]:
-    shape = (*start.shape, selection.k)
+def nothing_selected(queries: tuple[int, ...], selection: Selection) -> tuple[Array, Array]:
+    shape = (*queries, selection.k)
     return jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
 
 
@@ -248,7 +244,7 @@ def _select(
 ) -> tuple[Array, Array]:
     start, end = masks.ranges(q, k)
     if 0 in (start.size, selection.k, k.size):
-        return _nothing_selected(start, selection)
+        return nothing_selected(start.shape, selection)
     k_scale = None if k_scale is None else jnp.broadcast_to(k_scale, k.shape[:2])
     args = UnpagedIndexerArgs(q, weights, start, end, k, k_scale, selection)
     is_reference = plan.implementation == "reference"
@@ -263,11 +259,11 @@ def _with_gradient(options: _Options, scores: Array, indices: Array, operands: _
     return scores
 
 
-def _forward(options: _Options, scores: Array, indices: Array, operands: _Operands) -> Any:
+def _forward(options: _Options, scores: Array, indices: Array, operands: _Operands) -> tuple[Array, _Saved]:
     return scores, (indices, operands)
 
 
-def _backward(options: _Options, saved: tuple[Array, _Operands], dy: Array) -> tuple[Any, ...]:
+def _backward(options: _Options, saved: _Saved, dy: Array) -> tuple[None, None, tuple[Array | None, ...]]:
     indices, operands = saved
     q, k, weights, k_scale = operands
     for name, x in (("q", q), ("k", k)):

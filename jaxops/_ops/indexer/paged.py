@@ -1,7 +1,6 @@
 """`paged_lightning_indexer`: the lightning indexer over a paged cache of its keys."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,10 @@ from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.tuning import Implementation
-from jaxops._ops.attention.tree import Branches, as_tree_mask
 from jaxops._ops.indexer import indexer_checks, packed, tree
-from jaxops._ops.indexer.lightning import ForwardPlan, select_keys
+from jaxops._ops.indexer.lightning import ForwardPlan, nothing_selected
 from jaxops._ops.indexer.operators import PAGED_LIGHTNING_INDEXER
-from jaxops._ops.masks import as_key_range, clamp_lengths, visible_keys
+from jaxops._ops.paged_step import Step, as_step
 
 
 @refuses_symbolic_sizes
@@ -36,7 +34,10 @@ def paged_lightning_indexer(
     tree_mask: ArrayLike | None = None,
     q_lengths: ArrayLike | None = None,
     q_offsets: ArrayLike | None = None,
+    window: int | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    q_positions: ArrayLike | None = None,
+    compression: int = 1,
     k_scale: ArrayLike | Pool | None = None,
     sorted: bool = True,
     layer: ArrayLike | None = None,
@@ -44,8 +45,8 @@ def paged_lightning_indexer(
 ) -> tuple[Array, Array]:
     """`lightning_indexer` with its keys in pages, for decode and chunked prefill.
 
-    Query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. A key on a missing page is
-    never selected.
+    By default query `i` of sequence `b` stands at position `lengths[b] - q_lengths[b] + i`. A key on a
+    missing page is never selected.
 
     Args:
         q: `[B, T, H, D]`, or `[tokens, H, D]` with `q_offsets`. It may be fp8, with its scale folded into
@@ -60,9 +61,12 @@ def paged_lightning_indexer(
             query selects only from the keys before the step, and from the step's rows that it sees.
         q_lengths: `[B]`, how many of its `T` queries each sequence has; by default all.
         q_offsets: `[B + 1]`, in place of `q_lengths`, for packed queries: sequence `b` owns those from
-            `q_offsets[b]` up to `q_offsets[b + 1]`. `weights`, `key_range` and the results then have
+            `q_offsets[b]` up to `q_offsets[b + 1]`. `weights`, the masks and the results then have
             `tokens` in place of `B, T` too.
+        window: A causal query sees only the last `window` tokens, its own included. Static.
         key_range: `(start, end)`, each `[B, T]`: a query sees only the positions `start <= s < end`.
+        q_positions: `[T]` or `[B, T]`, where each query stands. A negative one sees nothing.
+        compression: How many tokens a key stands for, as in `lightning_indexer`. Static; needs `q_positions`.
         k_scale: A factor on each key's score: `[P, page_size]`, with the pages' layer axis if they have
             one; a pool with one head of size 1; or a scalar.
         sorted: Best first. If False, the same keys in ascending order, which is faster.
@@ -77,31 +81,43 @@ def paged_lightning_indexer(
     if (k_pages.shape[-3], k_pages.shape[-1]) != (1, queries.shape[-1]):
         expected = f"[P, 1, page_size, {queries.shape[-1]}]: all heads share one key"
         raise ValueError(f"k_pages has shape {k_pages.shape} but q has {queries.shape}; expected {expected}")
-    table, source = checks.as_page_table(page_table)
-    lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
-    rows = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, q_offsets, len(table), source)
-    masks = (lengths, *rows, as_key_range(key_range, queries.shape[:-2]))
+    step = as_step(
+        queries,
+        k_pages,
+        index,
+        page_table,
+        lengths,
+        q_lengths=q_lengths,
+        q_offsets=q_offsets,
+        tree_mask=tree_mask,
+        causal=causal,
+        window=window,
+        key_range=key_range,
+        q_positions=q_positions,
+        compression=compression,
+    )
     scale = _as_key_scale(k_scale, k_pages)
-    selection, causal = indexer_checks.as_selection(top_k, sorted), checks.as_flag("causal", causal)
-    tree_mask = as_tree_mask(tree_mask, queries, len(table), causal)
+    selection = indexer_checks.as_selection(top_k, sorted)
 
-    batch = queries.shape[:2] if q_offsets is None else packed.batch_shape(len(queries), len(table))
+    sequences, max_pages = step.page_table.shape
+    batch = queries.shape[:2] if q_offsets is None else packed.batch_shape(len(queries), sequences)
     q_type = jax.ShapeDtypeStruct((*batch, *queries.shape[-2:]), queries.dtype)
-    asked = tree.with_spares(selection, tree_mask)
-    spec = IndexerSpec(q_type, layout_of(k_pages), table.shape[1], asked, math.prod(k_pages.shape[:-3]))
+    asked = tree.with_spares(selection, step.tree_mask)
+    spec = IndexerSpec(q_type, layout_of(k_pages), max_pages, asked, math.prod(k_pages.shape[:-3]))
     plan = choose(PAGED_LIGHTNING_INDEXER, implementation, (queries, k_pages), spec)
-    arrays = (queries, k_pages, weights, table, index, scale, *masks)
-    if tree_mask is None:
-        return call(_index, plan, (selection, causal), *arrays)
-    return call(_index_in_tree, plan, selection, tree_mask, *arrays)
+    return call(_index, plan, selection, queries, k_pages, weights, scale, step)
 
 
-def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
+def _as_key_scale(k_scale: ArrayLike | Pool | None, k_pages: Pages) -> Pages | None:
     if k_scale is None:
         return None
     per_key = (*k_pages.shape[:-3], k_pages.shape[-2])
     is_pool = isinstance(k_scale, Pool)
-    scale = checks.as_written("k_scale", k_scale) if is_pool else checks.as_array("k_scale", k_scale)
+    scale = (
+        checks.as_written("k_scale", k_scale)
+        if isinstance(k_scale, Pool)
+        else checks.as_array("k_scale", k_scale)
+    )
     shapes = [(*k_pages.shape[:-1], 1)] if is_pool else [(), per_key]
     if jnp.issubdtype(scale.dtype, jnp.complexfloating) or scale.shape not in shapes:
         raise ValueError(
@@ -111,51 +127,38 @@ def _as_key_scale(k_scale: Any, k_pages: Pages) -> Any:
     return scale
 
 
-def _index_in_tree(
-    plan: ForwardPlan, selection: Selection, tree_mask: Array, *arrays: Any
-) -> tuple[Array, Array]:
-    """`arrays` are those of `_index`."""
-    q, k_pages, _, page_table, _, _, lengths, q_lengths, q_offsets, _ = arrays
-    scores, indices = _index(plan, (tree.with_spares(selection, tree_mask), False), *arrays)
-    if 0 in (scores.size, tree_mask.size):
-        return scores[..., : selection.k], indices[..., : selection.k]
-    capacity = page_table.shape[1] * layout_of(k_pages).page_size
-    lengths = checks.clamp_counts("lengths", lengths, len(page_table), capacity)
-    runs = None if q_offsets is None else checks.clamp_offsets("q_offsets", q_offsets, len(q))
-    branches = Branches.of(tree_mask, lengths, q, q_lengths, runs)
-    return tree.best_on_branches(plan, selection, branches, scores, indices)
-
-
 def _index(
     plan: ForwardPlan,
-    options: tuple[Selection, bool],
+    selection: Selection,
     q: Array,
     k_pages: Pages,
     weights: Array,
-    page_table: Array,
-    layer: Array | None,
     k_scale: Pages | None,
-    lengths: Array,
-    q_lengths: Array | None,
-    q_offsets: Array | None,
-    key_range: tuple[Array, Array] | None,
+    step: Step,
 ) -> tuple[Array, Array]:
-    selection, causal = options
     k = as_pool(k_pages)
-    page_size = k.layout.page_size
-    layer, exists = checks.clamp_layer(layer, k.shape[0])
-    lengths = checks.clamp_counts("lengths", lengths, len(page_table), page_table.shape[1] * page_size)
-    lengths = jnp.where(exists, lengths, 0)
+    if 0 in (q.size, selection.k, step.page_table.size, k.data.size):
+        return nothing_selected(q.shape[:-2], selection)
+    visible = step.visible(q, k)
     weights, scale = _place_scale(weights, k_scale)
-    if q_offsets is not None:
-        rows = checks.clamp_offsets("q_offsets", q_offsets, len(q))
-        page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
-        keys = (k, page_table, layer, scale)
-        return packed.select_keys(plan, selection, causal, q, weights, keys, lengths, rows, key_range)
-    q_lengths = clamp_lengths("q_lengths", q_lengths, q)
-    page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
-    start, end = visible_keys(q.shape[1], q_lengths, lengths, causal, key_range)
-    return select_keys(plan, IndexerArgs(q, weights, start, end, k, page_table, layer, scale, selection))
+    args = IndexerArgs(
+        q=q,
+        weights=weights,
+        start=visible.start,
+        end=visible.end,
+        k=k,
+        page_table=visible.page_table,
+        layer=visible.layer,
+        k_scale=scale,
+        selection=tree.with_spares(selection, step.tree_mask),
+    )
+    if visible.starts is None:
+        found = plan.run(args)
+    else:
+        found = packed.select_keys(plan, args, visible.starts, visible.q_lengths)
+    return (
+        found if step.tree_mask is None else tree.best_on_branches(plan, selection, visible.branches, *found)
+    )
 
 
 def _place_scale(weights: Array, k_scale: Pages | None) -> tuple[Array, Pages | None]:

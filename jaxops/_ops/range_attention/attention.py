@@ -1,44 +1,31 @@
 """`range_attention`: each query attends to one range of keys, with a hand-written backward pass."""
 
-import dataclasses
-import functools
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Literal, Unpack, overload
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.range_attention import RangeAttentionArgs, RangeAttentionGradArgs, RangeSpec
-from jaxops._core.args.record import Record, static
+from jaxops._core.args.range_attention import RangeAttentionArgs, RangeSpec
+from jaxops._core.args.record import Record
 from jaxops._dispatch import checks
-from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
-from jaxops._ops.attention.backward import all_gradients, gather_cotangents, is_traced, named_results
+from jaxops._ops.attention import attention_checks
+from jaxops._ops.attention.derivative import Operands, Passes
 from jaxops._ops.attention.origins import Call, attend_and_remember
-from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._ops.masks import Masks, as_masks
+from jaxops._ops.masks import MaskKeywords, Masks, as_array_masks
 from jaxops._ops.range_attention.operators import RANGE_ATTENTION, RANGE_ATTENTION_GRAD
-from jaxops._ops.sparse import sparse_checks
-from jaxops._parallel.sharding import mesh_of, shard_of
-
-_BackwardPlan = Plan[RangeAttentionGradArgs, tuple[Array, Array, Array | None]]
+from jaxops._parallel.sharding import shard_of
 
 
-class _Keywords(TypedDict, total=False):
+class _Keywords(MaskKeywords, total=False):
     """The keywords of `range_attention` that do not change the type of its result."""
 
     causal: bool
-    window: int | None
     q_lengths: ArrayLike | None
     k_lengths: ArrayLike | None
-    key_range: tuple[ArrayLike, ArrayLike] | None
-    q_positions: ArrayLike | None
-    compression: int
     scale: ArrayLike | None
+    soft_cap: float | None
     sinks: ArrayLike | None
     deterministic: bool
     implementation: Implementation | None
@@ -75,6 +62,7 @@ def range_attention(
     q_positions: ArrayLike | None = None,
     compression: int = 1,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
     deterministic: bool = True,
@@ -103,6 +91,7 @@ def range_attention(
         compression: How many tokens a key stands for. A causal query at `p` sees the keys
             `s < (p + 1) // compression`, and a window drops those whose last token is outside it.
         scale: The logits' factor, by default `D ** -0.5`.
+        soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
         sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         deterministic: Whether the gradients have the same bits on every run. If False, a GPU may add them
@@ -117,114 +106,63 @@ def range_attention(
         >>> jaxops.range_attention(q, k, k, window=2).ravel().tolist()
         [1.0, 2.0, 6.0]
     """
-    queries, keys = sparse_checks.as_queries_and_keys(q, k)
-    values = None
-    value_dim = checks.as_channels("v", v, keys.shape[3])
-    if value_dim is None:
-        values = checks.as_floats("v", v)
-        sparse_checks.check_values("v", values, "k", keys)
-        value_dim = values.shape[3]
-    masks = as_masks(
+    queries, keys = attention_checks.as_queries_and_keys(q, k)
+    values, value_dim = attention_checks.as_values(v, keys)
+    masks = as_array_masks(
         queries,
         keys,
         causal=causal,
         q_lengths=q_lengths,
         k_lengths=k_lengths,
+        window=window,
         key_range=key_range,
         q_positions=q_positions,
         compression=compression,
-        window=window,
     )
-    softmax = sparse_checks.as_softmax(scale, sinks, queries)
+    softmax = attention_checks.as_softmax(scale, sinks, queries)
+    operands = Operands(queries, keys, values, *softmax, value_dim, attention_checks.as_soft_cap(soft_cap))
     return_lse = checks.as_flag("return_lse", return_lse)
-    deterministic = checks.as_flag("deterministic", deterministic)
 
-    spec = _spec_on_one_device(queries, keys, values, value_dim)
-    plan = choose(RANGE_ATTENTION, implementation, (queries, keys), spec)
-    backward = choose_for_later(RANGE_ATTENTION_GRAD, implementation, (queries, keys), spec)
-    options = _Options(plan, backward, value_dim, deterministic, sinks is not None, is_traced(scale))
-    return attend_and_remember(Call(_Attention(masks, options), queries, keys, values, *softmax), return_lse)
+    passes = Passes.choose(
+        (RANGE_ATTENTION, RANGE_ATTENTION_GRAD),
+        implementation,
+        operands,
+        _spec_on_one_device(operands),
+        deterministic=checks.as_flag("deterministic", deterministic),
+        sinks=sinks,
+        scale=scale,
+    )
+    return attend_and_remember(Call(_Ranges(masks), operands, passes), return_lse)
 
 
-def _spec_on_one_device(q: Array, k: Array, v: Array | None, value_dim: int) -> RangeSpec:
+def _spec_on_one_device(operands: Operands) -> RangeSpec:
     """What a kernel gets when the heads or the positions of `q` are sharded."""
+    q, k, v = operands.q, operands.k, operands.v
     _, queries, heads, dim = shard_of(q).shape
     groups = max(k.shape[2] * heads // q.shape[2], 1)
-    dtypes = (q.dtype, k.dtype, None if v is None else v.dtype)
-    return RangeSpec(*dtypes, groups, heads // groups, dim, value_dim, queries, k.shape[1])
+    return RangeSpec(
+        q_dtype=q.dtype,
+        k_dtype=k.dtype,
+        v_dtype=None if v is None else v.dtype,
+        groups=groups,
+        ratio=heads // groups,
+        dim=dim,
+        value_dim=operands.value_dim,
+        queries=queries,
+        keys=k.shape[1],
+        soft_cap=operands.soft_cap,
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    plan: Plan[RangeAttentionArgs, tuple[Array, Array]]
-    backward: _BackwardPlan
-    value_dim: int
-    deterministic: bool
-    has_sinks: bool
-    scale_is_traced: bool
+class _Ranges(Record):
+    """This operator's `KeyChoice`."""
 
-
-class _Attention(Record):
     masks: Masks
-    options: _Options = static()
+    is_empty = False
 
-    def __call__(
-        self, q: Array, k: Array, v: Array | None, scale: Array, sinks: Array
-    ) -> tuple[Array, Array]:
-        return _masked(self.options, q, k, v, self.masks, scale, sinks)
+    def arguments(self, operands: Operands) -> RangeAttentionArgs:
+        start, end = self.ranges(operands.q, operands.k)
+        return RangeAttentionArgs(start=start, end=end, **vars(operands))
 
     def ranges(self, q: Array, k: Array) -> tuple[Array, Array]:
         return self.masks.ranges(q, k)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _masked(
-    options: _Options, q: Array, k: Array, v: Array | None, masks: Masks, scale: Array, sinks: Array
-) -> tuple[Array, Array]:
-    if 0 in (q.size, k.size):
-        rows = q.shape[:3]
-        return jnp.zeros((*rows, options.value_dim), q.dtype), jnp.broadcast_to(sinks, rows)
-    with mesh_of((q, k, v, masks, sinks)):
-        start, end = masks.ranges(q, k)
-
-        def attend(sinks: Array) -> tuple[Array, Array]:
-            return _attend(options, RangeAttentionArgs(q, k, v, start, end, scale, sinks, options.value_dim))
-
-        return with_finite_sinks(attend, sinks) if options.has_sinks else attend(sinks)
-
-
-_Saved = tuple[RangeAttentionArgs, Array, Array]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, args: RangeAttentionArgs) -> tuple[Array, Array]:
-    with jax.named_scope(options.plan.operator.name):
-        return options.plan.run(args)
-
-
-def _forward(options: _Options, args: RangeAttentionArgs) -> tuple[tuple[Array, Array], _Saved]:
-    out, lse = named_results(*_attend(options, args))
-    return (out, lse), (args, out, lse)
-
-
-def _backward(options: _Options, saved: _Saved, cotangents: tuple[Array, Array]) -> tuple[RangeAttentionArgs]:
-    args, out, lse = saved
-    with resumed(options.backward) as plan, mesh_of(saved):
-        known = gather_cotangents(plan, out, lse, *cotangents)
-
-        def differentiate(args: RangeAttentionArgs) -> tuple[Array, Array, Array | None]:
-            return call(_gradient, plan, None, RangeAttentionGradArgs(known, args, options.deterministic))
-
-        gradients = all_gradients(plan, args, known, differentiate, options.scale_is_traced)
-        return (args.replace(start=None, end=None, **gradients),)
-
-
-def _gradient(
-    plan: _BackwardPlan, _: None, args: RangeAttentionGradArgs
-) -> tuple[Array, Array, Array | None]:
-    """`dk` and `dv` keep the implementation's type, so that devices add them up before they are rounded."""
-    dq, dk, dv = plan.run(args)
-    return dq.astype(args.forward.q.dtype), dk, dv
-
-
-_attend.defvjp(_forward, _backward)

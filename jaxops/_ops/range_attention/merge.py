@@ -2,17 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._core.merge import merge
 from jaxops._dispatch import checks
 from jaxops._ops.attention.centred import centred_parts
-from jaxops._ops.attention.origins import Call, Origin, Pair, origin_of, remember
+from jaxops._ops.attention.derivative import Pair
+from jaxops._ops.attention.origins import Call, Origin, origin_of, remember
 from jaxops._parallel.sharding import mesh_of
+
+_PullBack = Callable[[Pair], tuple[Origin]]
 
 
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
@@ -48,13 +51,13 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
     if not any(isinstance(source, Call) for source in origin):
         return _merge(outs, lses)
     # Each call's queries, by the first call that has the same.
-    queries = [id(source.q) if isinstance(source, Call) else None for source in origin]
+    queries = [id(source.operands.q) if isinstance(source, Call) else None for source in origin]
     out, lse = _merge_calls(tuple(map(queries.index, queries)), origin, *lax.stop_gradient((outs, lses)))
     remember(out, lse, origin)
     return out, lse
 
 
-def _as_part(name: str, part: Any) -> tuple[Any, Any]:
+def _as_part(name: str, part: object) -> Pair:
     if not isinstance(part, tuple | list) or len(part) != 2:
         raise TypeError(
             f"{name} is a {type(part).__name__}; expected a pair (out, lse), from return_lse=True"
@@ -74,42 +77,8 @@ def _merged_type(outs: tuple[Array, ...]) -> DTypeLike:
 @jax.jit
 def _merge(outs: tuple[Array, ...], lses: tuple[Array, ...]) -> Pair:
     with mesh_of((outs, lses)):
-        lses = tuple(lse.astype(jnp.float32) for lse in lses)
-        largest = lax.stop_gradient(functools.reduce(jnp.maximum, lses))
-        is_empty = largest == -jnp.inf
-        # An infinite sink outweighs everything, and `inf - inf` would be NaN.
-        weights = [jnp.exp(jnp.where(jnp.isinf(largest) & (x == largest), 0, x - largest)) for x in lses]
-        denominator = functools.reduce(jnp.add, weights)
-        wide = [
-            jnp.where((lse == -jnp.inf)[..., None], 0, out.astype(jnp.float32))
-            for out, lse in zip(outs, lses, strict=True)
-        ]
-        merged = _mean(wide, [(weight / denominator)[..., None] for weight in weights])
-        return merged.astype(_merged_type(outs)), jnp.where(
-            is_empty, -jnp.inf, largest + jnp.log(denominator)
-        )
-
-
-@jax.custom_jvp
-def _mean(outs: list[Array], shares: list[Array]) -> Array:
-    """`shares` add up to 1."""
-    return functools.reduce(jnp.add, map(jnp.multiply, shares, outs))
-
-
-@_mean.defjvp
-def _derivative_of_mean(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The shares' tangents add up to 0, so an offset can be taken out of the outputs before they meet.
-
-    It is the output of the heaviest part. The mean would serve too, but XLA would store it whole in float32.
-    """
-    outs, shares = primals
-    heaviest = functools.reduce(jnp.maximum, shares)
-    offset = outs[0]
-    for out, share in zip(outs[1:], shares[1:], strict=True):
-        offset = jnp.where(share == heaviest, out, offset)
-    terms = zip(outs, shares, *tangents, strict=True)
-    tangent = functools.reduce(jnp.add, (w * dout + dw * (out - offset) for out, w, dout, dw in terms))
-    return _mean(outs, shares), tangent
+        out, lse = merge(outs, lses)
+        return out.astype(_merged_type(outs)), lse
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -122,12 +91,12 @@ def _merge_calls(
 
 def _forward(
     same_queries: tuple[int, ...], origin: Origin, outs: tuple[Array, ...], lses: tuple[Array, ...]
-) -> tuple[Pair, Callable[[Pair], Any]]:
+) -> tuple[Pair, _PullBack]:
     """The calls' own results go unused, so under `jit` each attention still runs once."""
     return jax.vjp(functools.partial(_merge_centred, same_queries, _merged_type(outs)), origin)
 
 
-def _backward(_: tuple[int, ...], pull_back: Callable[[Pair], Any], cotangents: Pair) -> tuple[Any, ...]:
+def _backward(_: tuple[int, ...], pull_back: _PullBack, cotangents: Pair) -> tuple[Origin, None, None]:
     return *pull_back(cotangents), None, None
 
 
@@ -137,7 +106,7 @@ _merge_calls.defvjp(_forward, _backward)
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _merge_centred(same_queries: tuple[int, ...], dtype: DTypeLike, origin: Origin) -> Pair:
     with mesh_of(origin):
-        queries = {i: x.q.astype(jnp.float32) for i, x in enumerate(origin) if isinstance(x, Call)}
+        queries = {i: x.operands.q.astype(jnp.float32) for i, x in enumerate(origin) if isinstance(x, Call)}
         parts = []
         for source, first in zip(origin, same_queries, strict=True):
             parts += centred_parts(source, queries[first]) if isinstance(source, Call) else [source]

@@ -11,7 +11,7 @@ RANGE_ATTENTION = Operator(
     reference=reference.range_attention,
     xla=xla.range_attention,
     xla_config=xla.Config,
-    gpu=LazyKernel("range_attention.forward:range_attention", config="attention.plan:Config"),
+    gpu=LazyKernel("range_attention.forward:range_attention", config="flash.ranges.grid:Config"),
     tpu=LazyKernel("range_attention.forward:range_attention", support="range_attention.tiling:support"),
     multiplies=True,
 )

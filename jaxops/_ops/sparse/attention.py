@@ -1,41 +1,31 @@
 """`sparse_attention`: each query attends to its own list of keys, with a hand-written backward pass."""
 
-import dataclasses
-import functools
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Literal, Unpack, overload
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.args.record import Record, static
-from jaxops._core.args.sparse import SparseAttentionArgs, SparseAttentionGradArgs
-from jaxops._core.key_lists import KeyLists, as_range
+from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec
+from jaxops._core.key_lists import KeyLists
 from jaxops._dispatch import checks
-from jaxops._dispatch.call import call
-from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
-from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
-from jaxops._ops.attention.backward import all_gradients, gather_cotangents, is_traced, named_results
+from jaxops._ops.attention import attention_checks
+from jaxops._ops.attention.derivative import Operands, Passes
 from jaxops._ops.attention.origins import Call, attend_and_remember
-from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._ops.masks import as_list_masks, visible_keys
-from jaxops._ops.sparse import sparse_checks
+from jaxops._ops.masks import MaskKeywords, Masks, as_array_masks, cuts_lists
 from jaxops._ops.sparse.operators import SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD
-from jaxops._parallel.sharding import mesh_of
-
-_BackwardPlan = Plan[SparseAttentionGradArgs, tuple[Array, Array, Array | None]]
 
 
-class _Keywords(TypedDict, total=False):
+class _Keywords(MaskKeywords, total=False):
     """The keywords of `sparse_attention` that do not change the type of its result."""
 
     block_size: int
     causal: bool | None
-    key_range: tuple[ArrayLike, ArrayLike] | None
     scale: ArrayLike | None
+    soft_cap: float | None
     sinks: ArrayLike | None
     deterministic: bool
     implementation: Implementation | None
@@ -80,8 +70,12 @@ def sparse_attention(
     *,
     block_size: int = 1,
     causal: bool | None = None,
+    window: int | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    q_positions: ArrayLike | None = None,
+    compression: int = 1,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
     deterministic: bool = True,
@@ -102,11 +96,15 @@ def sparse_attention(
             gives 0.
         block_size: With `n`, index `j` stands for the keys `j * n` to `j * n + n - 1`. Static. Blocks need
             `causal` or `key_range`, to say whether a query sees the rest of its own.
-        causal: If True, query `t` stands at `t + S - T`, and the keys after it are empty slots. Otherwise a
-            listed key is attended as listed. Static.
+        causal: Whether the keys after a query are empty slots. By default a listed key is attended as listed,
+            unless `window`, `q_positions` or `compression` is given. Static.
+        window: Keys before a causal query's last `window` tokens are empty slots. Static.
         key_range: `(start, end)`, which broadcast to `[B, T]`. Keys outside a query's range are empty slots.
-            `(0, positions + 1)` is the causal mask of queries that stand anywhere.
+        q_positions: `[T]` or `[B, T]`, where each query stands. A negative one sees nothing. By default
+            query `t` stands at `t + S - T`, or at `t` if `compression` is above 1.
+        compression: How many tokens a key stands for, as in `range_attention`. Static.
         scale: The logits' factor, by default `D ** -0.5`.
+        soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
         sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         deterministic: Whether the gradients of `k` and `v` have the same bits on every run. If False, a GPU
@@ -121,113 +119,52 @@ def sparse_attention(
         >>> jaxops.sparse_attention(q, k, k, indices=[[[2, -1, 0]]]).item()
         3.0
     """
-    queries, keys = sparse_checks.as_queries_and_keys(q, k)
-    values = None
-    value_dim = checks.as_channels("v", v, keys.shape[3])
-    if value_dim is None:
-        values = checks.as_floats("v", v)
-        sparse_checks.check_values("v", values, "k", keys)
-        value_dim = values.shape[3]
-    slots, block_size = sparse_checks.as_lists(indices, block_size, queries, keys.shape[2])
-    causal, bounds = as_list_masks(queries, causal=causal, key_range=key_range, block_size=block_size)
-    ranges = _ranges(bounds, causal, queries.shape[:2], keys.shape[1]) if causal or bounds else None
-    softmax = sparse_checks.as_softmax(scale, sinks, queries)
-    args = SparseAttentionArgs(queries, keys, values, slots, *softmax, value_dim, ranges, block_size)
+    queries, keys = attention_checks.as_queries_and_keys(q, k)
+    values, value_dim = attention_checks.as_values(v, keys)
+    slots, block_size = attention_checks.as_lists(indices, block_size, queries, keys.shape[2])
+    given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
+    masks = as_array_masks(queries, keys, cuts_lists(causal, block_size, on_pages=False, **given), **given)
+    has_range = masks.causal or not masks.follows_from_lengths
+    softmax = attention_checks.as_softmax(scale, sinks, queries)
+    operands = Operands(queries, keys, values, *softmax, value_dim, attention_checks.as_soft_cap(soft_cap))
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    spec = sparse_checks.on_one_device(args.spec, queries)
-    plan = choose(SPARSE_ATTENTION, implementation, (queries, keys), spec)
-    backward = choose_for_later(SPARSE_ATTENTION_GRAD, implementation, (queries, keys), spec)
-    options = _Options(plan, backward, checks.as_flag("deterministic", deterministic), is_traced(scale))
-    attention = _Attention(slots, ranges, options, value_dim, block_size, has_sinks=sinks is not None)
-    return attend_and_remember(Call(attention, queries, keys, values, *softmax), return_lse)
+    spec = SparseSpec.of(queries, keys, values, value_dim, slots.shape[-1], keys.shape[2], operands.soft_cap)
+    passes = Passes.choose(
+        (SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD),
+        implementation,
+        operands,
+        attention_checks.on_one_device(spec.with_lists(block_size, slots.ndim == 4, has_range), queries),
+        deterministic=checks.as_flag("deterministic", deterministic),
+        sinks=sinks,
+        scale=scale,
+    )
+    lists = _Lists(slots, masks if has_range else None, block_size)
+    return attend_and_remember(Call(lists, operands, passes), return_lse)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _ranges(
-    bounds: tuple[Array, Array] | None, causal: bool, queries: tuple[int, ...], num_keys: int
-) -> Array:
-    with mesh_of(bounds):
-        q_lengths, k_lengths = (jnp.full(1, n, jnp.int32) for n in (queries[1], num_keys))
-        return as_range(*visible_keys(queries[1], q_lengths, k_lengths, causal, bounds), queries, num_keys)
+class _Lists(Record):
+    """This operator's `KeyChoice`."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    plan: Plan[SparseAttentionArgs, tuple[Array, Array]]
-    backward: _BackwardPlan
-    deterministic: bool
-    scale_is_traced: bool
-
-
-class _Attention(Record):
     indices: Array
-    key_range: Array | None
-    options: _Options = static()
-    value_dim: int = static()
+    masks: Masks | None
+    """None if they hide nothing."""
     block_size: int = static()
-    has_sinks: bool = static()
 
-    def __call__(
-        self, q: Array, k: Array, v: Array | None, scale: Array, sinks: Array
-    ) -> tuple[Array, Array]:
-        args = SparseAttentionArgs(
-            q, k, v, self.indices, scale, sinks, self.value_dim, self.key_range, self.block_size
+    @property
+    def is_empty(self) -> bool:
+        return self.indices.size == 0
+
+    def arguments(self, operands: Operands) -> SparseAttentionArgs:
+        return SparseAttentionArgs(
+            indices=attention_checks.check_indices(self.indices, operands.k.shape[1], self.block_size),
+            key_range=self._key_range(operands.q, operands.k),
+            block_size=self.block_size,
+            **vars(operands),
         )
-        return (_jitted_with_sinks if self.has_sinks else _jitted)(self.options, args)
 
     def ranges(self, q: Array, k: Array) -> tuple[Array, Array]:
-        return KeyLists(self.indices, self.block_size, self.key_range, k.shape[1]).spans()[1:]
+        return KeyLists(self.indices, self.block_size, self._key_range(q, k), k.shape[1]).spans()[1:]
 
-
-_Saved = tuple[SparseAttentionArgs, Array, Array]
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, args: SparseAttentionArgs) -> tuple[Array, Array]:
-    if 0 in (args.indices.size, args.k.size):
-        rows = args.q.shape[:3]
-        return jnp.zeros((*rows, args.value_dim), args.q.dtype), jnp.broadcast_to(args.sinks, rows)
-    args = args.replace(indices=sparse_checks.check_indices(args.indices, args.k.shape[1], args.block_size))
-    with jax.named_scope(options.plan.operator.name):
-        return options.plan.run(args)
-
-
-def _forward(options: _Options, args: SparseAttentionArgs) -> tuple[tuple[Array, Array], _Saved]:
-    out, lse = named_results(*_attend(options, args))
-    return (out, lse), (args, out, lse)
-
-
-def _backward(
-    options: _Options, saved: _Saved, cotangents: tuple[Array, Array]
-) -> tuple[SparseAttentionArgs]:
-    args, out, lse = saved
-    with resumed(options.backward) as plan, mesh_of(saved):
-        known = gather_cotangents(plan, out, lse, *cotangents)
-
-        def differentiate(args: SparseAttentionArgs) -> tuple[Array, Array, Array | None]:
-            return call(_gradient, plan, None, SparseAttentionGradArgs(known, args, options.deterministic))
-
-        gradients = all_gradients(plan, args, known, differentiate, options.scale_is_traced)
-        return (args.replace(indices=None, key_range=None, **gradients),)
-
-
-def _gradient(
-    plan: _BackwardPlan, _: None, args: SparseAttentionGradArgs
-) -> tuple[Array, Array, Array | None]:
-    """`dk` and `dv` keep the implementation's type, so that devices add them up before they are rounded."""
-    forward = args.forward
-    if 0 in (forward.indices.size, forward.k.size):
-        return jax.tree.map(jnp.zeros_like, (forward.q, forward.k, forward.v))
-    dq, dk, dv = plan.run(args)
-    return dq.astype(forward.q.dtype), dk, dv
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _jitted_with_sinks(options: _Options, args: SparseAttentionArgs) -> tuple[Array, Array]:
-    with mesh_of(args):
-        return with_finite_sinks(lambda sinks: _attend(options, args.replace(sinks=sinks)), args.sinks)
-
-
-_attend.defvjp(_forward, _backward)
-_jitted = jax.jit(_attend, static_argnums=0)
+    def _key_range(self, q: Array, k: Array) -> Array | None:
+        return None if self.masks is None else jnp.stack(self.masks.ranges(q, k), -1)

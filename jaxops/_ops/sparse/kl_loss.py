@@ -19,9 +19,9 @@ from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.sinks import finite_sinks
 from jaxops._ops.checkpoint_names import LOSS
-from jaxops._ops.sparse import sparse_checks
 from jaxops._ops.sparse.operators import INDEXER_KL_LOSS
 from jaxops._parallel.per_shard import run_per_shard
 from jaxops._parallel.sharding import mesh_of
@@ -39,6 +39,7 @@ def indexer_kl_loss(
     k: ArrayLike,
     *,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     lse: ArrayLike | None = None,
     implementation: Implementation | None = None,
@@ -54,6 +55,7 @@ def indexer_kl_loss(
         q: The attention's queries, `[B, T, H, D]`.
         k: The attention's keys, `[B, S, G, D]`.
         scale: The attention's, by default `D ** -0.5`.
+        soft_cap: The attention's. Static.
         sinks: The attention's, `[H]`. Each head's softmax includes its sink.
         lse: `[B, T, H]`, the attention's own log-sum-exp, sinks included, to use as each head's denominator.
             It saves a pass, and it is the right one if the attention also saw other keys.
@@ -68,16 +70,17 @@ def indexer_kl_loss(
         >>> round(jaxops.indexer_kl_loss(scores, [[[0, 1]]], q, k).item(), 3)
         0.223
     """
-    queries, keys = sparse_checks.as_queries_and_keys(q, k)
+    queries, keys = attention_checks.as_queries_and_keys(q, k)
     slots = checks.as_slots("indices", indices, queries)
     predicted = checks.as_floats("scores", scores)
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")
-    softmax = sparse_checks.as_softmax(scale, sinks, queries)
-    attention = SparseAttentionArgs(queries, keys, None, slots, *softmax, value_dim=0)
-    spec = sparse_checks.on_one_device(attention.spec, queries)
+    softmax = attention_checks.as_softmax(scale, sinks, queries)
+    soft_cap = attention_checks.as_soft_cap(soft_cap)
+    attention = SparseAttentionArgs(queries, keys, None, slots, *softmax, value_dim=0, soft_cap=soft_cap)
+    spec = attention_checks.on_one_device(attention.spec, queries)
     plan = choose(INDEXER_KL_LOSS, implementation, (queries, keys), spec)
-    args = AttentionMassArgs(sparse_checks.as_lse(lse, queries), attention)
+    args = AttentionMassArgs(attention_checks.as_lse(lse, queries), attention)
     return _loss(plan, sinks is not None, predicted, args)
 
 
@@ -93,7 +96,7 @@ def _loss(plan: _Plan, has_sinks: bool, scores: Array, args: AttentionMassArgs) 
 def _mass(plan: _Plan, has_sinks: bool, args: AttentionMassArgs) -> Array:
     attention = args.attention
     attention = attention.replace(
-        indices=sparse_checks.check_indices(attention.indices, attention.k.shape[1])
+        indices=attention_checks.check_indices(attention.indices, attention.k.shape[1])
     )
     if has_sinks:
         attention = attention.replace(sinks=finite_sinks(attention.sinks))

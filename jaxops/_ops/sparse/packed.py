@@ -15,7 +15,6 @@ from jaxops._core.pool import Pool
 from jaxops._core.ragged import find_runs
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._dispatch.plan import Plan
-from jaxops._parallel.sharding import gathered
 
 _Plan = Plan[PagedSparseAttentionArgs, tuple[Array, Array]]
 
@@ -35,21 +34,6 @@ def check_room(table: tuple[int, ...], page_size: int, block_size: int) -> None:
         )
 
 
-def visible_to_packed(
-    tokens: int,
-    starts: Array,
-    counts: Array,
-    lengths: Array,
-    causal: bool,
-    key_range: tuple[Array, Array] | None,
-) -> tuple[Array, Array]:
-    """The start and the end of the positions that each of `[tokens]` queries sees in its own sequence."""
-    sequence, index, live = find_runs(starts, counts, tokens)
-    later = counts[sequence] - 1 - index
-    end = jnp.where(live, gathered(lengths)[sequence] - later * int(causal), 0)
-    return (jnp.int32(0), end) if key_range is None else (key_range[0], jnp.minimum(end, key_range[1]))
-
-
 def attend_packed(
     plan: _Plan, args: PagedSparseAttentionArgs, starts: Array, counts: Array
 ) -> tuple[Array, Array]:
@@ -57,7 +41,7 @@ def attend_packed(
     # Packed queries cannot be divided by sequence, so nothing else is.
     pages = args.k.labels.replace("B", "b")
     attend = plan.per_shard(
-        functools.partial(_attend_as_one_sequence, plan, args.value_dim, args.block_size),
+        functools.partial(_attend_as_one_sequence, plan, args.value_dim, args.block_size, args.soft_cap),
         ("tH", "tH"),
         q="tH",
         k_pages=pages,
@@ -84,6 +68,7 @@ def _attend_as_one_sequence(
     plan: _Plan,
     value_dim: int,
     block_size: int,
+    soft_cap: float | None,
     q: Array,
     k: Pool,
     v: Pool | None,
@@ -111,7 +96,18 @@ def _attend_as_one_sequence(
     table = page_table.reshape(1, -1)
     length = jnp.full(1, len(page_table) * capacity, jnp.int32)
     args = PagedSparseAttentionArgs(
-        q[None], k, v, layer, table, length, indices[None], logit_scale, v_scale, sinks, value_dim
+        q[None],
+        k,
+        v,
+        layer,
+        table,
+        length,
+        indices[None],
+        logit_scale,
+        v_scale,
+        sinks,
+        value_dim,
+        soft_cap=soft_cap,
     )
     if key_range is not None:
         args = args.replace(key_range=(key_range + sequence[:, None] * capacity)[None], block_size=block_size)

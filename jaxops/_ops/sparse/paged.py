@@ -1,14 +1,13 @@
 """`paged_sparse_attention`: sparse attention over a paged KV cache."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Literal, NamedTuple, Unpack, overload
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.record import Record, static
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec, SparseSpec
-from jaxops._core.key_lists import KeyLists, as_range
+from jaxops._core.key_lists import KeyLists
 from jaxops._core.pool import Pages, as_pool, layout_of
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
@@ -16,15 +15,15 @@ from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.sinks import with_finite_sinks
-from jaxops._ops.attention.tree import Branches, as_tree_mask
-from jaxops._ops.masks import as_list_masks, clamp_lengths, visible_keys
-from jaxops._ops.sparse import sparse_checks
+from jaxops._ops.masks import MaskKeywords, cuts_lists
+from jaxops._ops.paged_step import Step, as_step
 from jaxops._ops.sparse.operators import PAGED_SPARSE_ATTENTION
-from jaxops._ops.sparse.packed import attend_packed, check_room, visible_to_packed
+from jaxops._ops.sparse.packed import attend_packed, check_room
 
 
-class _Keywords(TypedDict, total=False):
+class _Keywords(MaskKeywords, total=False):
     """The keywords of `paged_sparse_attention` that do not change the type of its result."""
 
     block_size: int
@@ -32,8 +31,8 @@ class _Keywords(TypedDict, total=False):
     tree_mask: ArrayLike | None
     q_lengths: ArrayLike | None
     q_offsets: ArrayLike | None
-    key_range: tuple[ArrayLike, ArrayLike] | None
     scale: ArrayLike | None
+    soft_cap: float | None
     sinks: ArrayLike | None
     k_scale: ArrayLike | None
     v_scale: ArrayLike | None
@@ -91,8 +90,12 @@ def paged_sparse_attention(
     tree_mask: ArrayLike | None = None,
     q_lengths: ArrayLike | None = None,
     q_offsets: ArrayLike | None = None,
+    window: int | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    q_positions: ArrayLike | None = None,
+    compression: int = 1,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
@@ -110,20 +113,26 @@ def paged_sparse_attention(
         v_pages: `[P, G, page_size, Dv]`, likewise; or the int `Dv`, if the values are the keys' first `Dv`
             channels. An int is static.
         page_table: `[B, max_pages]`. An id outside `[0, P)` is a missing page.
-        lengths: `[B]`, the stored tokens.
+        lengths: `[B]`, the stored keys.
         indices: `[B, T, K]`, positions in the sequence, as `paged_lightning_indexer` gives them. One outside
             `[0, length)` or on a missing page is an empty slot. A row with no key gives 0.
             `[B, T, G, K]` gives each key head a list of its own.
         block_size: With `n`, index `j` stands for the positions `j * n` to `j * n + n - 1`. Static.
-        causal: Whether the positions after a query are empty slots. The queries are their sequence's last
-            tokens. By default blocks are cut so, and single positions are attended as listed. Static.
+        causal: Whether the positions after a query are empty slots. By default blocks are cut so, and single
+            positions are attended as listed, unless `window`, `q_positions` or `compression` is given.
+            Static.
         tree_mask: bool `[B, T, T]`, as in `paged_attention`, in place of the causal mask. The step's rows
             that a query does not see are empty slots.
         q_lengths: `[B]`, how many of the `T` queries are real. The others give 0.
         q_offsets: `[B + 1]`, for packed queries: sequence `b` owns those from `q_offsets[b]` up to
             `q_offsets[b + 1]`. `indices` and the results then have `tokens` in place of `B, T` too.
+        window: Positions before a causal query's last `window` tokens are empty slots. Static.
         key_range: `(start, end)`, each `[B, T]` or `[tokens]`. Positions outside it are empty slots.
+        q_positions: `[T]`, `[B, T]` or `[tokens]`, where each query stands. A negative one sees nothing. By
+            default the queries are their sequence's last tokens.
+        compression: How many tokens a key stands for, as in `range_attention`. Static; needs `q_positions`.
         scale: The logits' factor, by default `D ** -0.5`.
+        soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
         sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
         k_scale: A scalar or `[G]`; real keys are `stored * k_scale`.
         v_scale: The same for values. If they are a part of the keys, it is `k_scale` by default.
@@ -140,112 +149,117 @@ def paged_sparse_attention(
         4.0
     """
     queries = checks.as_floats("q", q)
-    table, source = checks.as_page_table(page_table)
-    counts, offsets = checks.as_rows("q", queries, "H", "q_lengths", q_lengths, q_offsets, len(table), source)
     keys, index = checks.as_pages("k_pages", k_pages, layer)
+    block_size = checks.as_static_int("block_size", block_size, 1)
+    given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
+    is_tree = tree_mask is not None
+    step = as_step(
+        queries,
+        keys,
+        index,
+        page_table,
+        lengths,
+        q_lengths=q_lengths,
+        q_offsets=q_offsets,
+        tree_mask=tree_mask,
+        causal=cuts_lists(causal, block_size, on_pages=True, **given) or (is_tree and causal is None),
+        **given,
+    )
     groups, _, dim = keys.shape[-3:]
     if dim != queries.shape[-1]:
         raise ValueError(
             f"q has heads of size {queries.shape[-1]} and k_pages of size {dim}; expected one size"
         )
-    sparse_checks.check_heads(queries, groups, "k_pages ([P, G, page_size, D])")
+    attention_checks.check_heads(queries, groups, "k_pages ([P, G, page_size, D])")
     values = None
     value_dim = checks.as_channels("v_pages", v_pages, dim)
     if value_dim is None:
         values, _ = checks.as_pages("v_pages", v_pages, layer)
-        sparse_checks.check_values("v_pages", values, "k_pages", keys)
+        attention_checks.check_values("v_pages", values, "k_pages", keys)
         value_dim = values.shape[-1]
     elif v_scale is None:
         v_scale = k_scale
-    slots, block_size = sparse_checks.as_lists(indices, block_size, queries, groups)
-    if offsets is not None:
-        check_room(table.shape, keys.shape[-2], block_size)
-    lengths = checks.as_per_sequence("lengths", lengths, len(table), source)
-    cuts, bounds = as_list_masks(
-        queries, causal=causal, key_range=key_range, block_size=block_size, on_pages=True
-    )
-    tree = as_tree_mask(tree_mask, queries, len(table), causal is None or cuts)
-    rows = _Rows(counts, offsets, bounds, tree, causal=cuts and tree is None)
+    slots, block_size = attention_checks.as_lists(indices, block_size, queries, groups)
+    if step.q_offsets is not None:
+        check_room(step.page_table.shape, keys.shape[-2], block_size)
     factors = (
-        *sparse_checks.as_softmax(scale, sinks, queries),
+        *attention_checks.as_softmax(scale, sinks, queries),
         checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
         checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
     )
+    soft_cap = attention_checks.as_soft_cap(soft_cap)
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    entry_size = block_size if tree is None else 1  # A tree can hide any key of a block.
+    entry_size = 1 if is_tree else block_size  # A tree can hide any key of a block.
     entries = slots.shape[-1] * block_size // entry_size
-    sizes = SparseSpec.of(queries, keys, values, value_dim, entries, groups)
-    sizes = sizes.with_lists(entry_size, slots.ndim == queries.ndim, rows.need_ranges(block_size))
+    sizes = SparseSpec.of(queries, keys, values, value_dim, entries, groups, soft_cap)
+    sizes = sizes.with_lists(entry_size, slots.ndim == queries.ndim, _needs_ranges(step, block_size))
     layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
-    spec = PagedSparseSpec(sparse_checks.on_one_device(sizes, queries), layouts)
+    spec = PagedSparseSpec(attention_checks.on_one_device(sizes, queries), layouts)
     plan = choose(PAGED_SPARSE_ATTENTION, implementation, (queries, keys), spec)
-    options = (value_dim, block_size, sinks is not None)
-    arrays = (queries, keys, values, table, lengths, slots, rows, index, factors)
-    out, lse = call(_attend, plan, options, *arrays)
+    options = _Options(value_dim, block_size, soft_cap, has_sinks=sinks is not None)
+    out, lse = call(_attend, plan, options, queries, keys, values, step, slots, factors)
     return (out, lse) if return_lse else out
 
 
-class _Rows(Record):
-    """The arguments that say where the queries stand, and what they may see."""
+class _Options(NamedTuple):
+    value_dim: int
+    block_size: int
+    soft_cap: float | None
+    has_sinks: bool
 
-    q_lengths: Array | None
-    q_offsets: Array | None
-    key_range: tuple[Array, Array] | None
-    tree_mask: Array | None
-    causal: bool = static()
 
-    def need_ranges(self, block_size: int) -> bool:
-        """A tree's lists hold only keys that are seen, so they need no other mask than the caller's range."""
-        is_cut = self.causal or block_size > 1 or self.q_lengths is not None
-        return self.key_range is not None or (is_cut and self.tree_mask is None)
+def _needs_ranges(step: Step, block_size: int) -> bool:
+    """Whether the lists alone do not say what a query sees. A tree's hold no later key and no padding."""
+    masks = step.masks
+    if not masks.follows_from_lengths or masks.window is not None:
+        return True
+    return step.tree_mask is None and (masks.causal or block_size > 1 or step.q_lengths is not None)
 
 
 def _attend(
     plan: Plan[PagedSparseAttentionArgs, tuple[Array, Array]],
-    options: tuple[int, int, bool],
+    options: _Options,
     q: Array,
     k_pages: Pages,
     v_pages: Pages | None,
-    page_table: Array,
-    lengths: Array,
+    step: Step,
     indices: Array,
-    rows: _Rows,
-    layer: Array | None,
     factors: tuple[Array, Array, Array, Array],
 ) -> tuple[Array, Array]:
-    value_dim, block_size, has_sinks = options
     k = as_pool(k_pages)
-    v = None if v_pages is None else as_pool(v_pages)
     scale, sinks, k_scale, v_scale = factors
-    if 0 in (indices.size, page_table.size, k.data.size):
-        return jnp.zeros((*q.shape[:-1], value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
+    if 0 in (indices.size, step.page_table.size, k.data.size):
+        return jnp.zeros((*q.shape[:-1], options.value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
 
-    page_size = k.layout.page_size
-    capacity = page_table.shape[1] * page_size
-    layer, exists = checks.clamp_layer(layer, k.shape[0])
-    lengths = jnp.where(exists, checks.clamp_counts("lengths", lengths, len(page_table), capacity), 0)
-    page_table = checks.check_page_ids(page_table, k.pages, page_size, 0, lengths)
-    indices = sparse_checks.check_indices(indices, capacity, block_size)
-    logit_scale, v_scale = (jnp.broadcast_to(x, (k.heads,)) for x in (scale * k_scale, v_scale))
+    visible = step.visible(q, k)
+    block_size = options.block_size
+    capacity = step.page_table.shape[1] * k.layout.page_size
+    indices = attention_checks.check_indices(indices, capacity, block_size)
+    key_range = jnp.stack([visible.start, visible.end], -1) if _needs_ranges(step, block_size) else None
+    if visible.tree_mask is not None:
+        indices = visible.branches.keep(plan, KeyLists(indices, block_size, None, capacity).keys())
+        block_size = 1
     args = PagedSparseAttentionArgs(
-        q, k, v, layer, page_table, lengths, indices, logit_scale, v_scale, sinks, value_dim
+        q=q,
+        k=k,
+        v=None if v_pages is None else as_pool(v_pages),
+        layer=visible.layer,
+        page_table=visible.page_table,
+        lengths=visible.lengths,
+        indices=indices,
+        logit_scale=jnp.broadcast_to(scale * k_scale, (k.heads,)),
+        v_scale=jnp.broadcast_to(v_scale, (k.heads,)),
+        sinks=sinks,
+        value_dim=options.value_dim,
+        key_range=key_range,
+        block_size=block_size,
+        soft_cap=options.soft_cap,
     )
-    runs = None if rows.q_offsets is None else checks.clamp_offsets("q_offsets", rows.q_offsets, len(q))
-    if rows.need_ranges(block_size):
-        if runs is None:
-            q_lengths = clamp_lengths("q_lengths", rows.q_lengths, q)
-            bounds = visible_keys(q.shape[1], q_lengths, lengths, rows.causal, rows.key_range)
-        else:
-            bounds = visible_to_packed(len(q), *runs, lengths, rows.causal, rows.key_range)
-        args = args.replace(key_range=as_range(*bounds, q.shape[:-2], capacity), block_size=block_size)
-    if rows.tree_mask is not None:
-        branches = Branches.of(rows.tree_mask, lengths, q, rows.q_lengths, runs)
-        keys = KeyLists(indices, block_size, None, capacity).keys()
-        args = args.replace(indices=branches.keep(plan, keys), block_size=1)
 
     def attend(sinks: Array) -> tuple[Array, Array]:
-        with_sinks = args.replace(sinks=sinks)
-        return plan.run(with_sinks) if runs is None else attend_packed(plan, with_sinks, *runs)
+        if visible.starts is None:
+            return plan.run(args.replace(sinks=sinks))
+        return attend_packed(plan, args.replace(sinks=sinks), visible.starts, visible.q_lengths)
 
-    return with_finite_sinks(attend, sinks) if has_sinks else attend(sinks)
+    return with_finite_sinks(attend, sinks) if options.has_sinks else attend(sinks)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,15 @@ from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.operator import Result
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.sinks import finite_sinks
 from jaxops._ops.checkpoint_names import LOSS
-from jaxops._ops.masks import Masks, as_masks
-from jaxops._ops.sparse import sparse_checks
+from jaxops._ops.masks import Masks, as_array_masks
 from jaxops._ops.sparse.operators import INDEXER_WARMUP_LOSS, INDEXER_WARMUP_LOSS_GRAD
 from jaxops._parallel.joint import joint_axes
 from jaxops._parallel.sharding import as_cotangent, mesh_of
 
+_Attention = tuple[Array, Array, Array, Array, Array | None]  # `q`, `k`, the scale, the sinks and `lse`.
 _Args = TypeVar("_Args", WarmupArgs, WarmupGradArgs)
 
 
@@ -38,9 +39,11 @@ def indexer_warmup_loss(
     k: ArrayLike,
     *,
     scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     lse: ArrayLike | None = None,
     causal: bool = True,
+    window: int | None = None,
     q_lengths: ArrayLike | None = None,
     k_lengths: ArrayLike | None = None,
     key_range: tuple[ArrayLike, ArrayLike] | None = None,
@@ -60,9 +63,11 @@ def indexer_warmup_loss(
         q: The attention's queries, `[B, T, H, D]`.
         k: The attention's keys, `[B, S, G, D]`.
         scale: The attention's, by default `D ** -0.5`.
+        soft_cap: The attention's. Static.
         sinks: The attention's, `[H]`. Each head's softmax includes its sink.
         lse: `[B, T, H]`, the attention's own log-sum-exp, as in `indexer_kl_loss`.
         causal: Whether a query sees only the keys up to its position.
+        window: A causal query sees only the last `window` tokens, its own included. Static.
         q_lengths: `[B]`; the queries past a length see nothing. By default `T`.
         k_lengths: `[B]`; the keys past a length are not seen. By default `S`. A padded causal batch needs
             both lengths, or `q_positions`.
@@ -74,34 +79,35 @@ def indexer_warmup_loss(
     Returns:
         float32 `[B, T]`, 0 for a query that sees no key.
     """
-    queries, keys = sparse_checks.as_queries_and_keys(q, k)
-    indexer = _as_indexer(index_q, index_k, weights, queries, keys)
+    queries, keys = attention_checks.as_queries_and_keys(q, k)
+    indexer = _as_indexer((index_q, index_k, weights), queries, keys)
     attention = (
         queries,
         keys,
-        *sparse_checks.as_softmax(scale, sinks, queries),
-        sparse_checks.as_lse(lse, queries),
+        *attention_checks.as_softmax(scale, sinks, queries),
+        attention_checks.as_lse(lse, queries),
     )
-    masks = as_masks(
+    masks = as_array_masks(
         queries,
         keys,
         causal=causal,
         q_lengths=q_lengths,
         k_lengths=k_lengths,
+        window=window,
         key_range=key_range,
         q_positions=q_positions,
         compression=compression,
     )
-    spec = WarmupSpec._make(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*indexer[:2], queries, keys))
+    soft_cap = attention_checks.as_soft_cap(soft_cap)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*indexer[:2], queries, keys)]
+    spec = WarmupSpec._make([*shapes, soft_cap])
     plan = choose(INDEXER_WARMUP_LOSS, implementation, (queries, keys), spec)
     backward = choose_for_later(INDEXER_WARMUP_LOSS_GRAD, implementation, (queries, keys), spec)
-    return _dense_loss(_Options(plan, backward), indexer, attention, masks)
+    return _dense_loss(_Options(plan, backward, soft_cap), indexer, attention, masks)
 
 
-def _as_indexer(index_q: Any, index_k: Any, weights: Any, q: Array, k: Array) -> tuple[Any, Any, Any]:
-    index_q = checks.as_floats("index_q", index_q)
-    index_k = checks.as_floats("index_k", index_k)
-    weights = checks.as_floats("weights", weights)
+def _as_indexer(given: tuple[ArrayLike, ...], q: Array, k: Array) -> tuple[Array, Array, Array]:
+    index_q, index_k, weights = map(checks.as_floats, ("index_q", "index_k", "weights"), given)
     if index_q.ndim != 4 or index_q.shape[:2] != q.shape[:2] or 0 in index_q.shape[2:]:
         expected = f"[B, T, heads, size], here [{len(q)}, {q.shape[1]}, above 0, above 0]"
         raise ValueError(f"index_q has shape {index_q.shape} but q has {q.shape}; expected {expected}")
@@ -120,18 +126,21 @@ def _as_indexer(index_q: Any, index_k: Any, weights: Any, q: Array, k: Array) ->
 class _Options:
     plan: Plan[WarmupArgs, tuple[Array, Array]]
     backward: Plan[WarmupGradArgs, tuple[Array, Array, Array]]
+    soft_cap: float | None
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _dense_loss(
-    options: _Options, indexer: tuple[Array, Array, Array], attention: Any, masks: Masks
+    options: _Options, indexer: tuple[Array, Array, Array], attention: _Attention, masks: Masks
 ) -> Array:
     q, k, scale, sinks, lse = lax.stop_gradient(attention)
     if 0 in (q.size, k.size):
         return jnp.zeros(q.shape[:2], jnp.float32)
     with mesh_of((q, masks)):
         start, end = masks.ranges(q, k)
-    args = WarmupArgs(*indexer, q, k, start, end, scale, finite_sinks(sinks), lse, HeadShards())
+    args = WarmupArgs(
+        *indexer, q, k, start, end, scale, finite_sinks(sinks), lse, options.soft_cap, HeadShards()
+    )
     loss, lse = checkpoint_name(call(_run, options.plan, None, lax.stop_gradient(args)), LOSS)
     return _with_gradient(options, loss, args.replace(lse=lse))
 

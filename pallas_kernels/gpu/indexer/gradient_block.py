@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,6 +17,7 @@ from jaxops._core import fixed_point
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.types import Shaped
+from jaxops.pallas_kernels.gpu.lib.copy_pipeline import CopyRing
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import (
@@ -28,9 +29,12 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     broadcast_along,
     keep,
     rem,
+    shared,
     swizzled,
 )
 
+State = TypeVar("State")
+_Column = TypeVar("_Column", int, Array)
 SLOTS = HEADS = 64  # Each is the rows of one of the products.
 BAND = 64  # The columns of `dk` that are in registers at once. Each limb of each band has its own sums.
 _STAGED_COLUMNS = 128
@@ -92,7 +96,7 @@ class IndexerGradScratch(NamedTuple):
             swizzled((operands.q_terms, HEADS, tiling.lanes), operands.dtype),
             swizzled((tiling.stages, operands.kv_terms, SLOTS, tiling.lanes), operands.dtype),
             swizzled((tiling.dy_terms, SLOTS, HEADS), operands.dtype) if sums_dtype is not None else None,
-            plgpu.SMEM(_STAGING, sums_dtype) if sums_dtype is not None and tiling.adds_in_bulk else None,
+            shared(_STAGING, sums_dtype) if sums_dtype is not None and tiling.adds_in_bulk else None,
         )
 
 
@@ -153,27 +157,23 @@ class GradBlock:
         self.tiling.operands.wait_for_fetches()
 
     def fold(
-        self, step: Callable[[Array, _Slots, list[Array], Ref, Any], Any], start: Callable[[], Any]
-    ) -> Any:
+        self, step: Callable[[Array, _Slots, list[Array], Ref, State], State], start: Callable[[], State]
+    ) -> State:
         """Folds `step(tile, its slots, the weights' terms, its keys, state)`, fetching ahead."""
         tiling = self.tiling
         operands = self.tiling.operands
         first = self.load_slots(0)
-        self.fetch(first, 0)
+        copies = CopyRing(operands, tiling.stages, operands.commit)
+        copies.start(lambda tile: self.fetch(first, tile))
         for term, part in enumerate(operands.split(self.load_q(), operands.q_terms)):
             self.shared.q[term] = part
         weights = operands.split(self.load_weights(PER_COLUMN), tiling.factor_terms)
 
-        def body(tile: Array, carry: tuple[Any, _Slots, _Slots]) -> tuple[Any, _Slots, _Slots]:
+        def body(tile: Array, carry: tuple[State, _Slots, _Slots]) -> tuple[State, _Slots, _Slots]:
             state, slots, following = carry
             later = self.load_slots(tile + 2)
-            self.tiling.operands.wait_for_fetches()  # Every warp is also done with the tile before.
-            if tiling.stages == 2:
-                self.fetch(following, tile + 1)
+            copies.advance(lambda: self.fetch(following if copies.ahead else slots, tile + copies.ahead))
             state = step(tile, slots, weights, self.shared.k.at[rem(tile, tiling.stages)], state)
-            if tiling.stages == 1:
-                self.threads.sync()
-                self.fetch(following, tile + 1)
             return state, following, later
 
         num_tiles = pl.cdiv(self.indices.shape[0], SLOTS)
@@ -252,7 +252,7 @@ class GradBlock:
         limbs = self.sums.shape[1] // tiling.lanes
         weighted = self.weighted(active, weights)
 
-        def add(send: Callable[[Array, Array, Any], None], index: Index) -> None:
+        def add(send: Callable[[Array, Array, _Column], None], index: _Column) -> None:
             rows = self.band(weighted, index)
             parts = [rows * broadcast_along(slots.dy, rows.shape, 0)]
             if per_unit is not None:  # Multiplied in this order, since `dy * per_unit` can overflow.

@@ -16,36 +16,37 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops.pallas_kernels.gpu.indexer.score_block import ScoreBlock
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, ScoreTiling
 from jaxops.pallas_kernels.gpu.lib.launch import load
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, Ref, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, Ref, barriers, swizzled
+from jaxops.pallas_kernels.gpu.lib.tma_pipeline import TmaRing
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     q: Ref
     q_landed: Ref
-    k: Ref
-    k_landed: Ref
+    k: TmaRing
     turn: Ref
 
 
-def scratch(tiling: ScoreTiling) -> _Scratch:
+def scratch(tiling: ScoreTiling) -> Scratch:
     operands = tiling.operands
-    return _Scratch(
+    return Scratch(
         swizzled((tiling.warpgroups, operands.q_terms, tiling.columns, tiling.k.lanes), operands.dtype),
-        plgpu.Barrier(num_arrivals=operands.q_terms, num_barriers=tiling.warpgroups),
-        swizzled((tiling.stages, BLOCK_KV, tiling.k.lanes), tiling.k.dtype),
-        plgpu.Barrier(num_arrivals=BLOCK_KV // tiling.piece, num_barriers=tiling.stages),
-        plgpu.Barrier(num_arrivals=tiling.warpgroups),
+        barriers(tiling.warpgroups, arrivals=operands.q_terms),
+        TmaRing.scratch(
+            swizzled((tiling.stages, 1, BLOCK_KV, tiling.k.lanes), tiling.k.dtype), BLOCK_KV // tiling.piece
+        ),
+        barriers(arrivals=tiling.warpgroups),
     )
 
 
-def run(block: ScoreBlock, shared: _Scratch) -> None:
+def run(block: ScoreBlock, shared: Scratch) -> None:
     _Warpgroup(block, shared).run()
 
 
 @dataclasses.dataclass(frozen=True)
 class _Warpgroup:
     block: ScoreBlock
-    shared: _Scratch
+    shared: Scratch
 
     def run(self) -> None:
         block = self.block
@@ -73,24 +74,20 @@ class _Warpgroup:
 
         @pl.when((step < block.num_tiles) & (lax.axis_index("warpgroup") == 0))
         def _() -> None:
-            size = block.tiling.piece
-            slot = rem(step, block.tiling.stages)
-            for i, (page, row, _) in enumerate(block.look_up(step)):
-                source = block.refs.k.at[block.refs.layer[0], page, 0, pl.ds(row, size)]
-                plgpu.copy_gmem_to_smem(
-                    source, self.shared.k.at[slot, pl.ds(i * size, size)], self.shared.k_landed.at[slot]
-                )
+            self.shared.k.fetch(
+                step, block.paging.boxes(block.look_up(step), block.refs.k, block.refs.layer[0], 0)
+            )
 
     def score_tile(self, q: Ref, weights: Array, step: Array) -> None:
         tiling = self.block.tiling
         operands = tiling.operands
-        slot = rem(step, tiling.stages)
-        places = self.block.look_up(step)
+        present = self.block.look_up(step).present
         scale = self.block.load_scale(step)
-        plgpu.barrier_wait(self.shared.k_landed.at[slot])
-        k = [self.shared.k.at[slot]]
+        self.shared.k.wait(step)
+        tile = self.shared.k.at(step).at[0]
+        k: list[Ref] | list[Array] = [tile]
         if operands.staged:
-            k = operands.split(load(k[0], MATRIX), operands.kv_terms)
+            k = operands.split(load(tile, MATRIX), operands.kv_terms)
             plgpu.commit_smem()  # Orders these reads before the TMA that fills the slot again.
 
         def multiply(products: Ref) -> Array:
@@ -101,6 +98,6 @@ class _Warpgroup:
             return products[...]
 
         products = pl.run_scoped(multiply, plgpu.ACC((BLOCK_KV, tiling.columns), jnp.float32))
-        self.block.write(step, products, weights, scale, places)
+        self.block.write(step, products, weights, scale, present)
         if tiling.warpgroups == 2:
             self.take_turns()

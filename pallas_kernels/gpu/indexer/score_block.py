@@ -12,10 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxops._core.ranks import HIDDEN, rank
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, ScoreTiling
 from jaxops.pallas_kernels.gpu.lib.launch import load, store
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, broadcast_along, div, rem
-
-Places = list[tuple[Array, Array, Array]]
-"""For each piece of a tile: a page that is safe to read, the first row in it, and whether it exists."""
+from jaxops.pallas_kernels.gpu.lib.pages import Paging, TilePages
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, broadcast_along
 
 
 class Inputs(NamedTuple):
@@ -24,7 +22,7 @@ class Inputs(NamedTuple):
     weights: Ref
     k: Ref
     """The pool. The portable kernel gets it as a table of rows, `[1, rows, lanes]`."""
-    k_scale: Ref
+    k_scale: Ref | None
     page_table: Ref
     layer: Ref
     tile_ranges: Ref
@@ -37,7 +35,7 @@ class ScoreBlock:
 
     tiling: ScoreTiling
     heads: int
-    num_pages: int
+    paging: Paging
     refs: Inputs
     out: Ref
     sequence: Array
@@ -53,10 +51,6 @@ class ScoreBlock:
     def keys(self, step: Array) -> pl.Slice:
         return pl.ds((self.first_tile + step) * BLOCK_KV, BLOCK_KV)
 
-    def pieces_of_keys(self) -> Array:
-        """Returns which piece of a tile each key lies in."""
-        return div(plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV,), 0, layout=PER_ROW), self.tiling.piece)
-
     def load_weights(self) -> Array:
         return load(self.refs.weights.at[self.sequence, self.columns], PER_COLUMN)
 
@@ -65,26 +59,17 @@ class ScoreBlock:
             return None
         return load(self.refs.k_scale.at[self.sequence, self.keys(step)], PER_ROW)
 
-    def look_up(self, step: Array) -> Places:
-        tiling = self.tiling
+    def look_up(self, step: Array) -> TilePages:
         table = self.refs.page_table
-        places = []
-        for i in range(BLOCK_KV // tiling.piece):
-            piece = (self.first_tile + step) * (BLOCK_KV // tiling.piece) + i
-            per_page = tiling.k.rows // tiling.piece
-            page = table[self.sequence, jnp.minimum(div(piece, per_page), table.shape[1] - 1)]
-            exists = (page >= 0) & (page < self.num_pages)
-            places.append((jnp.where(exists, page, 0), rem(piece, per_page) * tiling.piece, exists))
-        return places
+        return self.paging.look_up(table.at[self.sequence], self.first_tile + step, table.shape[1] - 1)
 
     def write(
-        self, step: Array, products: Array, weights: Array, scale: Array | None, places: Places
+        self, step: Array, products: Array, weights: Array, scale: Array | None, present: Array
     ) -> None:
-        """Turns a tile's `[keys, columns]` products into ranks."""
-        present = functools.reduce(
-            jnp.add, (jnp.where(x, jnp.int32(1 << i), 0) for i, (*_, x) in enumerate(places))
+        """Turns a tile's `[keys, columns]` products into ranks. `present` is that of its `TilePages`."""
+        exists = self.paging.is_present(
+            present, plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV,), 0, layout=PER_ROW)
         )
-        exists = (jnp.broadcast_to(present, (BLOCK_KV,)) >> self.pieces_of_keys()) & 1 == 1
         for query, scores in enumerate(self.sum_heads(products, weights)):
             ranks = rank(scores if scale is None else scores * scale)
             store(self.out.at[query, self.keys(step)], jnp.where(exists, ranks, HIDDEN))

@@ -6,7 +6,7 @@ within a thread but for two shuffles. Prefill is bound by the tensor cores, and 
 `hopper_scores` and `portable_scores` are the kernels.
 """
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,10 @@ from jaxops.pallas_kernels.gpu.indexer import hopper_scores, portable_scores
 from jaxops.pallas_kernels.gpu.indexer.score_block import Inputs, ScoreBlock
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, Config, ScoreTiling
 from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.lib.pages import Paging
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, block_index, div
+
+_Scratch = portable_scores.Scratch | hopper_scores.Scratch
 
 
 def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Array:
@@ -31,7 +34,7 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
     The pool must have the layout `tiling.k`.
     """
     batch, num_queries, num_heads, _ = args.q.shape
-    num_pages = args.k.data.shape[1]
+    paging = Paging(BLOCK_KV, tiling.k.rows, args.k.pages)
     operands = tiling.operands
     padded_queries = round_up(num_queries, tiling.block_q)
     width = round_up(args.page_table.shape[1] * tiling.k.rows, BLOCK_KV)
@@ -53,9 +56,8 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
     splits = max(
         min(pl.cdiv(config.waves * operands.card.multiprocessors, units), width // BLOCK_KV // shortest), 1
     )
-    form: Any = portable_scores if tiling.ring else hopper_scores
 
-    def kernel(refs: Inputs, ranks_ref: Ref, shared: Any) -> None:
+    def kernel(refs: Inputs, ranks_ref: Ref, shared: _Scratch) -> None:
         sequence, later, split = block_index(units // batch, splits)
         query_tile = units // batch - 1 - later  # The last queries see the most keys, so they start first.
         first, stop = (refs.tile_ranges[i, sequence, query_tile] for i in range(2))
@@ -64,8 +66,14 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
         num_tiles = jnp.minimum(stop - first - split * span, span)
         query = query_tile * tiling.block_q + lax.axis_index("warpgroup") * tiling.warpgroup_queries
         out = ranks_ref.at[sequence, pl.ds(query, tiling.warpgroup_queries)]
-        block = ScoreBlock(tiling, num_heads, num_pages, refs, out, sequence, query, first_tile, num_tiles)
-        pl.when(num_tiles > 0)(lambda: form.run(block, shared))
+        block = ScoreBlock(tiling, num_heads, paging, refs, out, sequence, query, first_tile, num_tiles)
+
+        @pl.when(num_tiles > 0)
+        def _() -> None:
+            if tiling.ring:
+                portable_scores.run(block, cast(portable_scores.Scratch, shared))
+            else:
+                hopper_scores.run(block, cast(hopper_scores.Scratch, shared))
 
     ranks = launch(
         kernel,
@@ -73,7 +81,7 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
         target=target,
         blocks=units * splits,
         out_type=jax.ShapeDtypeStruct((batch, padded_queries, width), jnp.int32),
-        scratch_types=(form.scratch(tiling),),
+        scratch_types=(portable_scores.scratch(tiling) if tiling.ring else hopper_scores.scratch(tiling),),
         pools=() if args.k.own_pages else (inputs.k,),  # Unpaged keys can be cut anywhere.
         resident_blocks=tiling.resident_blocks,
         num_threads=tiling.warpgroups,

@@ -12,6 +12,10 @@ _COARSE = 2.0**26
 _EXPONENT = 0x7F800000
 
 
+def in_base_2(soft_cap: float | None) -> float | None:
+    return None if soft_cap is None else soft_cap * LOG2_E
+
+
 class Softmax(NamedTuple):
     """Each row's state, in `PER_ROW`. Logits are in base 2, which is what the hardware exponentiates."""
 

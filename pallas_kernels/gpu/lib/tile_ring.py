@@ -1,4 +1,4 @@
-"""A ring of key and value tiles that a portable kernel fills for itself, with `cp.async`.
+"""A ring of key and value tiles that a portable kernel fills for itself, on a `CopyRing`.
 
 There is no producer warpgroup: before Hopper it could not lend its registers. As in FlashAttention-2, the
 keys and the values of a tile are steps of their own, so even one stage has one land while the other is used.
@@ -6,17 +6,16 @@ keys and the values of a tile are steps of their own, so even one stage has one 
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.sizes import round_up
+from jaxops.pallas_kernels.gpu.lib.copy_pipeline import CopyRing
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
-from jaxops.pallas_kernels.gpu.lib.tiles import Ref, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib.tiles import Ref, rem, shared, swizzled
 
 
 class RingBuffers(NamedTuple):
@@ -31,7 +30,7 @@ class RingBuffers(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class RingShape:
     operands: Operands
-    stored: tuple[tuple[int, np.dtype[Any]], ...]
+    stored: tuple[tuple[int, jnp.dtype], ...]
     """The width and the type of each array. A width is padded to whole swizzles of 64."""
     rows: int
     stages: int
@@ -40,7 +39,7 @@ class RingShape:
     def choose(
         cls,
         operands: Operands,
-        stored: Iterable[tuple[int, np.dtype[Any]]],
+        stored: Iterable[tuple[int, jnp.dtype]],
         other_bytes: int,
         max_stages: int,
         heights: Sequence[int] = (64, 32, 16),
@@ -83,7 +82,7 @@ class RingShape:
         if not operands.staged:
             return RingBuffers([swizzled((self.stages, *tile), operands.dtype) for tile in tiles], [])
         return RingBuffers(
-            [plgpu.SMEM((self.stages, 1, self.rows, lanes), dtype) for lanes, dtype in self.stored],
+            [shared((self.stages, 1, self.rows, lanes), dtype) for lanes, dtype in self.stored],
             [swizzled(tile, operands.dtype) for tile in tiles],
         )
 
@@ -99,57 +98,38 @@ class TileRing:
     rows_of: Callable[[Array], Array]
     """Gives a tile's rows of the tables in `PER_ROW`, with -1 for a row of zeros."""
     num_tiles: Array
-    meet: Callable[[], None]
-    """Waits for every warp of the block."""
-    fetches: bool = True
-    """False for a second warpgroup, which only reads."""
+    copies: CopyRing
+    """Its depth is `shape.steps`."""
 
     def start(self) -> None:
-        """Starts the first fetches. What was started before this lands with the first tile."""
-        for step in range(self.shape.steps - 1):
-            self._fetch(jnp.int32(0), step)
+        self.copies.start(lambda step: self._fetch(jnp.int32(0), step))
 
     def take(self, tile: Array, index: int) -> Ref:
         """Returns array `index` of a tile, `[terms, rows, lanes]`. The one taken before is given up."""
         operands = self.shape.operands
-        ahead = self.shape.steps - 1
-        if not ahead:
-            self.meet()
-            self._fetch(tile, index)
-        if self.fetches:
-            operands.threads.wait_for_own_fetches(but_groups=max(ahead - 1, 0))
-        self.meet()
-        if ahead:
-            self._fetch(tile, index + ahead)
+        self.copies.advance(lambda: self._fetch(tile, index + self.copies.ahead))
         landed = self.buffers.landing[index].at[rem(tile, self.shape.stages)]
         if not operands.staged:
             return landed
-        if self.fetches:
+        if self.copies.fetches:
             operands.convert(landed.at[0], self.buffers.converted[index])
-        self.meet()
+        self.copies.meet()
         return self.buffers.converted[index]
 
     def end(self) -> None:
-        if self.fetches:
-            self.shape.operands.threads.wait_for_own_fetches()
+        self.copies.end()
 
     def _fetch(self, tile: Array, step: int) -> None:
-        """Starts the fetch that comes `step` after this tile's first. Past the end its group is empty."""
-        if not self.fetches:
-            return
-        operands = self.shape.operands
-        threads = operands.threads
+        """Starts the fetch that comes `step` after this tile's first, if there is one."""
+        threads = self.shape.operands.threads
         later, index = divmod(step, len(self.sources))
         tile += later
         source = self.sources[index]
-        fetch = threads.fetch_plain_rows if operands.staged else threads.fetch_rows
+        fetch = threads.fetch_plain_rows if self.shape.operands.staged else threads.fetch_rows
 
         @pl.when(tile < self.num_tiles)
         def _() -> None:
             rows = self.rows_of(tile)
+            stage = self.buffers.landing[index].at[rem(tile, self.shape.stages)]
             for term in range(source.shape[0]):
-                fetch(
-                    source.at[term], rows, self.buffers.landing[index].at[rem(tile, self.shape.stages), term]
-                )
-
-        threads.end_group_of_fetches()
+                fetch(source.at[term], rows, stage.at[term])

@@ -5,7 +5,7 @@ Mosaic GPU has no masked load, so an extent is cut into whole tiles and a remain
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -119,11 +119,21 @@ def swizzle_bytes(columns: int, dtype: DTypeLike) -> int:
     return math.gcd(128, columns * jnp.dtype(dtype).itemsize)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> pl.MemoryRef:
+def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Ref:
+    """Describes plain shared memory. Like the next two, it is typed as what the kernel gets in its place."""
+    return cast(Ref, plgpu.SMEM(shape, dtype))
+
+
+def barriers(count: int = 1, arrivals: int = 1) -> Ref:
+    """Describes barriers in shared memory, each of which opens after so many `arrivals`."""
+    return cast(Ref, plgpu.Barrier(num_arrivals=arrivals, num_barriers=count))
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> Ref:
     """Describes shared memory in the tiling that the tensor cores read, which is free of bank conflicts."""
     swizzle = swizzle or swizzle_bytes(shape[-1], dtype)
     tiling = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    return cast(Ref, plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle))))
 
 
 def keep(mask: Array, x: Array) -> Array:

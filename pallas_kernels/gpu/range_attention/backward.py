@@ -11,6 +11,9 @@ kernel takes the error back out before it rounds `dq`.
 
 The registers do not hold that mean beside a very wide `dq`. There a first walk of two products corrects
 `delta`, and `key_offsets` restores what the rounded factors then lose.
+
+Under a soft cap the factor that multiplies the keys has the cap's slope in it. The sums that find the error
+are still those of the capped logits' gradients, and the mean key is weighted by the slope too.
 """
 
 from collections.abc import Callable
@@ -20,19 +23,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core import key_offsets
+from jaxops._core.args.attention_grad import sink_weights
 from jaxops._core.args.indexer import seen_keys, tile_range
 from jaxops._core.args.range_attention import RangeAttentionArgs, RangeAttentionGradArgs, RangeSpec
-from jaxops._core.args.sparse import sink_weights
 from jaxops._core.config import config_for
 from jaxops._core.sizes import ceil_div, pad_to, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
-from jaxops.pallas_kernels.gpu.attention.plan import Config
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config
 from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.launch import launch
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 from jaxops.pallas_kernels.gpu.range_attention import coverage, forward, pipeline
-from jaxops.pallas_kernels.gpu.range_attention.passes import KeyPass, Pass, QueryPass
+from jaxops.pallas_kernels.gpu.range_attention.passes import Found, KeyPass, Pass, QueryPass
 from jaxops.pallas_kernels.gpu.range_attention.plan import PassPlan, Side, choose_plans
 from jaxops.pallas_kernels.gpu.range_attention.sides import Statistics, Tables, Totals
 
@@ -130,7 +133,7 @@ def _key_pass(plan: PassPlan, tables: Tables, call: RangeAttentionArgs, target: 
 
 def _run(
     name: str,
-    find: Callable[[PassPlan, Tables, list[Ref]], Pass],
+    find: Callable[[PassPlan, Tables, list[Ref]], Pass[Found]],
     plan: PassPlan,
     tables: Tables,
     results: list[jax.ShapeDtypeStruct],

@@ -7,7 +7,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, Ref, swizzled
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, Ref, barriers, swizzled
 from jaxops.pallas_kernels.gpu.range_attention.plan import ROWS, PassPlan
 
 
@@ -20,7 +20,7 @@ class Exchange(NamedTuple):
     @classmethod
     def scratch(cls, plan: PassPlan) -> "Exchange":
         buffers = [swizzled((ROWS, plan.height), dtype) for dtype in plan.exchanged]
-        return cls(buffers, plgpu.Barrier(num_arrivals=2), plgpu.Barrier(num_arrivals=2))
+        return cls(buffers, barriers(arrivals=2), barriers(arrivals=2))
 
     def swap(self, index: int, own: Array, step: Array, num_steps: Array) -> list[Array]:
         """Returns both warpgroups' values as float32. Each gets the same, rounded as they were stored."""

@@ -2,8 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,12 +23,31 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
 from jaxops.pallas_kernels.gpu.range_attention.plan import ROWS, PassPlan, Piece
 from jaxops.pallas_kernels.gpu.range_attention.sides import Sequence, Stage, Statistics, Tables, tokens_from
 
-Spread = Callable[[str], Array]
-"""Gives a field of `Statistics`, or `"key"`, for each pair of a resident row and a streamed one."""
+Found = TypeVar("Found")
+"""What a pass must load before it can fetch a streamed tile."""
+
+
+class PairValues(NamedTuple):
+    """Gives what is known of a step's queries and keys for each pair of a resident row and a streamed one."""
+
+    statistics: Statistics
+    """In registers if the queries are resident, and in shared memory if they stream."""
+    query_axis: int
+    first_key: Array
+    height: int
+
+    def keys(self) -> Array:
+        key = plgpu.broadcasted_iota(jnp.int32, (ROWS, self.height), 1 - self.query_axis, layout=MATRIX)
+        return self.first_key + key
+
+    def of_queries(self, field: Ref) -> Array:
+        """`field` is one of `statistics`."""
+        values = load(field.at[pl.ds(0, self.height)], PER_COLUMN) if self.query_axis else field[...]
+        return broadcast_along(values, (ROWS, self.height), self.query_axis)
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass(abc.ABC):
+class Pass(abc.ABC, Generic[Found]):
     """A `tile` counts the block's resident tiles, and a `step` its streamed ones."""
 
     sequence: Sequence
@@ -48,33 +66,35 @@ class Pass(abc.ABC):
         tokens = tokens_from(self.first_row + tile * ROWS)
         return jnp.where(tokens < length, tokens, -1)
 
-    def keys_along(self, axis: int, first: Array) -> Array:
-        return first + plgpu.broadcasted_iota(jnp.int32, (ROWS, self.plan.height), axis, layout=MATRIX)
-
     @abc.abstractmethod
     def fetch_resident(self, tile: Array, buffers: list[Ref]) -> None: ...
 
     @abc.abstractmethod
-    def look_up(self, step: Array) -> Any:
+    def look_up(self, step: Array) -> Found:
         """Loads what `fetch` needs. It may be asked for steps after the last."""
 
     @abc.abstractmethod
-    def fetch(self, step: Array, found: Any, stage: Stage) -> None: ...
+    def fetch(self, step: Array, found: Found, stage: Stage) -> None: ...
 
     @abc.abstractmethod
     def is_whole(self, step: Array) -> Array:
         """Returns whether every query of this step sees every key of it, as most do."""
 
+    def look_up_resident(self, tile: Array) -> Statistics | None:
+        """Loads the statistics that all steps share, if the queries are resident."""
+        return None
+
     @abc.abstractmethod
-    def spreader(self, tile: Array) -> Callable[[Array, Stage], Spread]:
-        """Loads what all steps share, and returns the function that gives each its `Spread`."""
+    def pair_values(
+        self, tile: Array, resident: Statistics | None, step: Array, stage: Stage
+    ) -> PairValues: ...
 
     @abc.abstractmethod
     def write(self, tile: Array, piece: Piece, values: Array) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class QueryPass(Pass):
+class QueryPass(Pass[list[Array]]):
     """The queries of one head stay, and the keys stream.
 
     The results are `dq`, `[B, T, H, lanes]`, if the plan has pieces of it, and the sum of each head's logits'
@@ -120,15 +140,12 @@ class QueryPass(Pass):
     def is_whole(self, step: Array) -> Array:
         return (self.first_key(step) >= self.common[0]) & (self.first_key(step + 1) <= self.common[1])
 
-    def spreader(self, tile: Array) -> Callable[[Array, Stage], Spread]:
-        own = self.sequence.look_up_queries(self.first_row + tile * ROWS, self.head)
+    def look_up_resident(self, tile: Array) -> Statistics:
+        return self.sequence.look_up_queries(self.first_row + tile * ROWS, self.head)
 
-        def spread(step: Array, name: str) -> Array:
-            if name == "key":
-                return self.keys_along(1, self.first_key(step))
-            return broadcast_along(getattr(own, name), (ROWS, self.plan.height), 0)
-
-        return lambda step, _: lambda name: spread(step, name)
+    def pair_values(self, tile: Array, resident: Statistics | None, step: Array, stage: Stage) -> PairValues:
+        assert resident is not None
+        return PairValues(resident, 0, self.first_key(step), self.plan.height)
 
     def write(self, tile: Array, piece: Piece, values: Array) -> None:
         dq = self.results[0].at[self.sequence.index, :, self.head, piece.columns]
@@ -140,7 +157,7 @@ class QueryPass(Pass):
 
 
 @dataclasses.dataclass(frozen=True)
-class KeyPass(Pass):
+class KeyPass(Pass[Statistics]):
     """The keys of one head stay, and its group's queries stream: all heads of a tile, then the tile before.
 
     So all blocks start at the last queries, and find each other's tiles in L2. The results are `dk` and
@@ -186,16 +203,8 @@ class KeyPass(Pass):
         start, end = (self.sequence.tables.common[i, self.sequence.index, tile] for i in range(2))
         return (self.first_row >= start) & (self.first_row + self.plan.block_rows <= end)
 
-    def spreader(self, tile: Array) -> Callable[[Array, Stage], Spread]:
-        height = self.plan.height
-
-        def spread(stage: Stage, name: str) -> Array:
-            if name == "key":
-                return self.keys_along(0, self.first_row + tile * ROWS)
-            per_query = load(getattr(stage.statistics, name).at[pl.ds(0, height)], PER_COLUMN)
-            return broadcast_along(per_query, (ROWS, height), 1)
-
-        return lambda _, stage: lambda name: spread(stage, name)
+    def pair_values(self, tile: Array, resident: Statistics | None, step: Array, stage: Stage) -> PairValues:
+        return PairValues(stage.statistics, 1, self.first_row + tile * ROWS, self.plan.height)
 
     def write(self, tile: Array, piece: Piece, values: Array) -> None:
         sums = self.results[piece.result].at[self.split, self.sequence.index, :, self.group, piece.columns]

@@ -8,21 +8,23 @@ and not TMA, since that can put zeros in the place of any row.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.lib.tiles import Ref, div, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib import copy_pipeline
+from jaxops.pallas_kernels.gpu.lib.copy_pipeline import CopyRing
+from jaxops.pallas_kernels.gpu.lib.stages import Handoff, run_roles
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, div, rem, shared, swizzled
 from jaxops.pallas_kernels.gpu.range_attention.exchange import Exchange
-from jaxops.pallas_kernels.gpu.range_attention.passes import Pass
+from jaxops.pallas_kernels.gpu.range_attention.passes import Found, Pass
 from jaxops.pallas_kernels.gpu.range_attention.plan import ROWS, PassPlan
-from jaxops.pallas_kernels.gpu.range_attention.products import Sums
+from jaxops.pallas_kernels.gpu.range_attention.products import State, Sums
 from jaxops.pallas_kernels.gpu.range_attention.sides import Stage, Statistics
 
-_LENT = 128  # Three warpgroups start with 168 registers each. The producer lends these.
+_LENT = 128  # The producer keeps 40 registers.
 
 
 class Scratch(NamedTuple):
@@ -32,8 +34,7 @@ class Scratch(NamedTuple):
     """Each array's `[stages, terms, height, lanes]`."""
     statistics: Statistics
     """Each `[stages, 64]`, for streamed queries."""
-    full: Ref
-    free: Ref
+    handoff: Handoff
     exchange: Exchange | None
 
     @classmethod
@@ -46,16 +47,15 @@ class Scratch(NamedTuple):
             )
         )
         types = (jnp.int32, jnp.int32, jnp.float32, jnp.float32)
-        statistics = Statistics._make(plgpu.SMEM((plan.stages, ROWS), dtype) for dtype in types)
-        full, free = (plgpu.Barrier(num_arrivals=n, num_barriers=plan.stages) for n in (1, plan.consumers))
-        return cls(
-            resident, streamed, statistics, full, free, Exchange.scratch(plan) if plan.exchanged else None
-        )
+        statistics = Statistics._make(shared((plan.stages, ROWS), dtype) for dtype in types)
+        exchange = Exchange.scratch(plan) if plan.exchanged else None
+        return cls(resident, streamed, statistics, Handoff.scratch(plan.stages, plan.consumers), exchange)
 
-    def tile(self, index: Array | int) -> list[Ref]:
+    def tile(self, index: Index) -> list[Ref]:
         return [x.at[index] for x in self.resident]
 
-    def stage(self, slot: Array) -> Stage:
+    def stage(self, step: Index) -> Stage:
+        slot = rem(step, self.handoff.stages)
         return Stage(
             [x.at[slot] for x in self.streamed], Statistics._make(x.at[slot] for x in self.statistics)
         )
@@ -65,108 +65,88 @@ def warpgroups(plan: PassPlan) -> int:
     return 1 if plan.operands.card.portable else plan.consumers + 1
 
 
-def run_block(plan: PassPlan, find_work: Callable[[], Pass], shared: Scratch) -> None:
-    """Each warpgroup finds the block's work for itself, to save registers."""
+def run_block(plan: PassPlan, find_work: Callable[[], Pass[Found]], scratch: Scratch) -> None:
+    def consume(warpgroup: Array) -> None:
+        block = _Block(find_work(), scratch)
+        block.for_own_part(
+            warpgroup, block.fetch_and_consume if plan.operands.card.portable else block.consume
+        )
+
     if plan.operands.card.portable:
-        block = _Block(find_work(), shared)
-        block.for_own_part(jnp.int32(0), block.fetch_and_consume)
-        return
-    warpgroup = lax.axis_index("warpgroup")
-
-    def produce() -> None:
-        if plan.consumers == 2:
-            plgpu.set_max_registers(168 - _LENT, action="decrease")
-        _Block(find_work(), shared).produce()
-
-    def consume() -> None:
-        if plan.consumers == 2:
-            plgpu.set_max_registers(168 + _LENT // 2, action="increase")
-        block = _Block(find_work(), shared)
-        block.for_own_part(warpgroup, block.consume)
-
-    lax.cond(warpgroup == plan.consumers, produce, consume)
+        consume(jnp.int32(0))
+    else:
+        run_roles(plan.consumers, _LENT, lambda: _Block(find_work(), scratch).produce(), consume)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
-    work: Pass
-    shared: Scratch
+class _Block(Generic[Found]):
+    work: Pass[Found]
+    scratch: Scratch
 
     @property
     def plan(self) -> PassPlan:
         return self.work.plan
 
-    def slot(self, step: Array) -> Array:
-        return rem(step, self.plan.stages)
-
-    def for_own_part(self, consumer: Array, run: Callable[[Sums], None]) -> None:
-        plan = self.plan
+    def for_own_part(self, consumer: Array, run: Callable[[Sums[Found]], None]) -> None:
+        plan, work = self.plan, self.work
         tile = div(consumer, plan.parts_together)
-        own = self.work.part_block * plan.parts_together + rem(consumer, plan.parts_together)
-        resident = self.shared.tile(tile)
-        sums = [Sums(self.work, tile, resident, i, self.shared.exchange) for i in range(len(plan.parts))]
-        if len(sums) == 1:
-            run(sums[0])
+        own = work.part_block * plan.parts_together + rem(consumer, plan.parts_together)
+
+        def run_part(part: int) -> None:
+            statistics, scale = work.look_up_resident(tile), work.sequence.tables.scale[0]
+            run(Sums(work, tile, self.scratch.tile(tile), part, self.scratch.exchange, statistics, scale))
+
+        if len(plan.parts) == 1:
+            run_part(0)
             return
-        for part, of_part in enumerate(sums):
-            pl.when(own == part)(functools.partial(run, of_part))
+        for part in range(len(plan.parts)):
+            pl.when(own == part)(functools.partial(run_part, part))
 
     def fetch_resident(self) -> None:
         @pl.when(self.work.num_steps > 0)
         def _() -> None:
-            pl.loop(0, self.plan.row_tiles)(lambda i: self.work.fetch_resident(i, self.shared.tile(i)))
+            pl.loop(0, self.plan.row_tiles)(lambda i: self.work.fetch_resident(i, self.scratch.tile(i)))
 
     def produce(self) -> None:
         """A tile lands in less time than the consumers take for one, so one fetch in flight is enough."""
-        work, shared = self.work, self.shared
+        work, scratch = self.work, self.scratch
+
+        def fetch(step: Array, _: int, found: Found) -> None:
+            work.fetch(step, found, scratch.stage(step))
+
         self.fetch_resident()
+        copy_pipeline.produce(
+            self.plan.operands, [scratch.handoff], work.num_steps, work.look_up, fetch, looks_ahead=False
+        )
 
-        @pl.loop(0, work.num_steps)
-        def _(step: Array) -> None:
-            slot = self.slot(step)
-            found = work.look_up(step)
-            pl.when(step >= self.plan.stages)(lambda: plgpu.barrier_wait(shared.free.at[slot]))
-            work.fetch(step, found, shared.stage(slot))
-            self.plan.operands.wait_for_fetches()
-            plgpu.barrier_arrive(shared.full.at[slot])
+    def consume(self, sums: Sums[Found]) -> None:
+        work, scratch = self.work, self.scratch
 
-    def consume(self, sums: Sums) -> None:
-        work, shared = self.work, self.shared
-        add = sums.adder()
-
-        def take(step: Array, state: Any) -> Any:
-            slot = self.slot(step)
+        def take(step: Array, state: State) -> State:
             is_whole = work.is_whole(step)
-            plgpu.barrier_wait(shared.full.at[slot])
-            state = add(state, step, is_whole, shared.stage(slot))
-            is_needed = step + self.plan.stages < work.num_steps
-            pl.when(is_needed)(lambda: plgpu.barrier_arrive(shared.free.at[slot]))
+            scratch.handoff.wait(step)
+            state = sums.add(state, step, is_whole, scratch.stage(step))
+            scratch.handoff.release(step, work.num_steps)
             return state
 
         sums.write(lax.fori_loop(jnp.int32(0), work.num_steps, take, sums.start()))
 
-    def fetch_and_consume(self, sums: Sums) -> None:
+    def fetch_and_consume(self, sums: Sums[Found]) -> None:
         """What a fetch needs is looked up a step ahead, so that nothing waits for it."""
-        work, shared = self.work, self.shared
-        operands = self.plan.operands
-        add = sums.adder()
+        work, scratch = self.work, self.scratch
+        copies = CopyRing(self.plan.operands, self.plan.stages, self.plan.operands.commit)
 
-        def fetch(step: Array, found: Any) -> Any:
-            pl.when(step < work.num_steps)(lambda: work.fetch(step, found, shared.stage(self.slot(step))))
-            return work.look_up(step + 1)
+        def fetch(step: Array, found: Found) -> None:
+            pl.when(step < work.num_steps)(lambda: work.fetch(step, found, scratch.stage(step)))
 
-        def take(step: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        def take(step: Array, carry: tuple[State, Found]) -> tuple[State, Found]:
             state, found = carry
             is_whole = work.is_whole(step)
-            operands.wait_for_fetches()
-            if self.plan.stages == 2:
-                found = fetch(step + 1, found)
-            state = add(state, step, is_whole, shared.stage(self.slot(step)))
-            if self.plan.stages == 1:
-                operands.threads.sync()
-                found = fetch(step + 1, found)
-            return state, found
+            copies.advance(lambda: fetch(step + copies.ahead, found))
+            following = work.look_up(step + copies.depth)
+            return sums.add(state, step, is_whole, scratch.stage(step)), following
 
         self.fetch_resident()
-        found = fetch(jnp.int32(0), work.look_up(jnp.int32(0)))
-        sums.write(lax.fori_loop(jnp.int32(0), work.num_steps, take, (sums.start(), found))[0])
+        copies.start(lambda step: fetch(jnp.int32(step), work.look_up(jnp.int32(step))))
+        start = (sums.start(), work.look_up(jnp.int32(copies.ahead)))
+        sums.write(lax.fori_loop(jnp.int32(0), work.num_steps, take, start)[0])

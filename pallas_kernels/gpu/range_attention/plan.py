@@ -1,8 +1,4 @@
-"""The static sizes of range attention's two backward kernels, which mirror each other.
-
-A block keeps 64 rows of one side resident in shared memory, and streams tiles of the other side past them.
-One side is the queries with the output's cotangent. The other is the keys with their values.
-"""
+"""The static sizes of range attention's two backward kernels."""
 
 import dataclasses
 import functools
@@ -15,7 +11,7 @@ from jaxops._core.args.range_attention import RangeSpec
 from jaxops._core.config import config_for
 from jaxops._core.sizes import ceil_div, round_up
 from jaxops._core.target import Target
-from jaxops.pallas_kernels.gpu.attention.plan import Config
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config
 from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
 
@@ -63,6 +59,7 @@ class PassPlan:
     """The resident tiles in a block."""
     parts_together: int
     """The parts that one block does."""
+    soft_cap: float | None
     finds_mean_key: bool = False
     """Whether each piece of `dq` has a second accumulator, for the same channels of the weights' mean key."""
 
@@ -126,7 +123,7 @@ def choose_plans(spec: RangeSpec, target: Target) -> tuple[PassPlan, PassPlan] |
         dk = _bands(0, (DLOGITS, WEIGHTS), 0, value_lanes) + _bands(0, (DLOGITS,), value_lanes, lanes)
     else:
         dk = dq + _bands(1, (WEIGHTS,), 0, value_lanes)
-    choose_for_queries = functools.partial(_choose, operands, queries, keys, value_lanes, dq, spec.queries)
+    choose_for_queries = functools.partial(_choose, spec, operands, queries, keys, dq, spec.queries)
     of_queries = choose_for_queries(config.keys, config.stages)
     if of_queries and spec.q_dtype != jnp.float32:
         # It holds the weights beside their gradient, as the kernel for `dk` does, so a taller tile spills.
@@ -134,7 +131,7 @@ def choose_plans(spec: RangeSpec, target: Target) -> tuple[PassPlan, PassPlan] |
         # One more block would repeat two products, which is all that a walk to correct `delta` costs.
         if with_mean and with_mean.blocks_for_parts <= of_queries.blocks_for_parts:
             of_queries = with_mean
-    of_keys = _choose(operands, keys, queries, value_lanes, dk, spec.keys, ROWS, config.stages)
+    of_keys = _choose(spec, operands, keys, queries, dk, spec.keys, ROWS, config.stages)
     return (of_queries, of_keys) if of_queries and of_keys else None
 
 
@@ -156,17 +153,17 @@ def _batches(bands: list[Piece], size: int) -> list[list[Piece]]:
     return [bands[i : i + size] for i in range(0, len(bands), size)]
 
 
-def _most_bands(height: int, factor_terms: int, portable: bool) -> int:
-    """A band takes 32 registers of each thread. So does each 64 columns of the two products."""
-    for_products = height * (1 + factor_terms) // 2
+def _most_bands(height: int, factor_terms: int, portable: bool, is_capped: bool) -> int:
+    """A band takes 32 registers of each thread. So do 64 columns of the two products, or of a slope."""
+    for_products = height * (1 + factor_terms + is_capped) // 2
     return ((176 if portable else 192) - for_products) // 32
 
 
 def _choose(
+    spec: RangeSpec,
     operands: Operands,
     resident: Side,
     streamed: Side,
-    value_lanes: int,
     bands: list[Piece],
     resident_rows: int,
     tallest: int,
@@ -174,19 +171,21 @@ def _choose(
     finds_mean_key: bool = False,
 ) -> PassPlan | None:
     card = operands.card
+    value_lanes, is_capped = round_up(spec.value_dim, ROWS), spec.soft_cap is not None
     plans = []
     for height in (64, 32, 16) if card.portable else (128, 64, 32):
-        most = _most_bands(height, max(resident.terms, streamed.terms), card.portable)
+        most = _most_bands(height, max(resident.terms, streamed.terms), card.portable, is_capped)
         most //= 2 if finds_mean_key else 1
         if height > tallest or most < 1:
             continue
         parts = _cut(bands, most)
         # On Hopper two warpgroups share each streamed tile, or L2 would bound the kernel.
-        pair = (1, 2) if len(parts) % 2 == 0 else (2 if resident_rows > ROWS else 1, 1)
+        # They exchange products only without a cap, whose slope would be a third.
+        pair = (1, 2) if len(parts) % 2 == 0 and not is_capped else (2 if resident_rows > ROWS else 1, 1)
         for shape in [(1, 1)] if card.portable else [pair, (1, 1)]:
             for stages in range(1, (2 if card.portable else most_stages) + 1):
                 sizes = (value_lanes, height, stages, parts, *shape)
-                plans.append(PassPlan(operands, resident, streamed, *sizes, finds_mean_key))
+                plans.append(PassPlan(operands, resident, streamed, *sizes, spec.soft_cap, finds_mean_key))
 
     def merit(plan: PassPlan) -> tuple[int, ...]:
         """Each block does both products again, so few parts count for more than tall tiles."""

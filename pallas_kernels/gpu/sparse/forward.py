@@ -1,7 +1,7 @@
 """Launches sparse attention's forward pass, for arrays and for pages. `sparse_attention` gives its plan."""
 
 import dataclasses
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,21 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops._core.config import config_for, setting
+from jaxops._core.merge import merge
 from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.flash import hopper_gather, portable
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST
+from jaxops.pallas_kernels.gpu.flash.hopper_gather import GatherForward
+from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
 from jaxops.pallas_kernels.gpu.lib.launch import launch
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 from jaxops.pallas_kernels.gpu.sparse.block_forward import BlockForward, with_boxes
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
-from jaxops.pallas_kernels.gpu.sparse.hopper_forward import HopperForward
-from jaxops.pallas_kernels.gpu.sparse.piece_work import SharedWork, unit_work
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.list_rows import ListRows
+from jaxops.pallas_kernels.gpu.sparse.piece_work import unit_work
 from jaxops.pallas_kernels.gpu.sparse.plan import Lists, Tables
-from jaxops.pallas_kernels.gpu.sparse.portable_forward import PortableForward
-from jaxops.pallas_kernels.gpu.sparse.unit_softmax import SharedSoftmax, UnitSoftmax
-from jaxops.pallas_kernels.gpu.sparse.walk import WIDEST
+
+_Scratch = portable.Scratch | hopper_gather.Scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +34,14 @@ class Config:
     """Whether Hopper fetches and frees a tile of latent keys half at a time."""
 
 
-def choose_kernel(
-    geometry: SparseGeometry, target: Target, other_bytes: int = 0
-) -> HopperForward | PortableForward | None:
-    """Returns the card's kernel, or None if it does not fit beside `other_bytes` of shared memory."""
+def choose_kernel(geometry: SparseGeometry, target: Target) -> GatherForward | PortableForward | None:
+    """Returns the card's loop, or None if it does not fit."""
     if geometry.value_lanes > 2 * WIDEST:
         return None
     if geometry.operands.card.portable:
-        return PortableForward.choose(geometry, other_bytes)
+        return PortableForward.choose(geometry)
     halves = bool(config_for(Config, target).halves)
-    return BlockForward.choose(geometry, other_bytes) or HopperForward.choose(geometry, halves)
+    return BlockForward.for_pieces(geometry) or GatherForward.choose(geometry, halves)
 
 
 def choose_parts(geometry: SparseGeometry, queries: tuple[int, ...], target: Target) -> int:
@@ -84,12 +86,14 @@ def attend(
     ]
 
     def body(
-        tables: Tables, lists: Lists, v_scale: Ref, sinks: Ref, lse: Ref, out: Ref, scratch: Any
+        tables: Tables, lists: Lists, v_scale: Ref, sinks: Ref, lse: Ref, out: Ref, scratch: _Scratch
     ) -> None:
         work = unit_work(geometry, tables, lists, lax.axis_index("block"))
-        refs = (v_scale, sinks, lse, out)
-        unit = SharedSoftmax(work, *refs) if isinstance(work, SharedWork) else UnitSoftmax(work, *refs)
-        kernel.run(unit, scratch)
+        rows = ListRows(work, v_scale, sinks, lse, out)
+        if isinstance(kernel, GatherForward):
+            kernel.run(rows, cast(hopper_gather.Scratch, scratch))
+        else:
+            kernel.run(rows, cast(portable.Scratch, scratch))
 
     lse, out = launch(
         body,
@@ -107,6 +111,5 @@ def attend(
     )(tables, lists, v_scale, sinks)
     if parts == 1:
         return out[:, 0], lse[:, 0]
-    merged_lse = jax.nn.logsumexp(lse, 1)
-    share = jnp.where(lse == -jnp.inf, 0, jnp.exp(lse - merged_lse[:, None]))
-    return (out * share[..., None]).sum(1).astype(dtype), merged_lse
+    out, lse = merge(jnp.unstack(out, axis=1), jnp.unstack(lse, axis=1))
+    return out.astype(dtype), lse

@@ -1,8 +1,4 @@
-"""The static sizes of the sparse attention kernels.
-
-A unit of work is one query's heads that share a key head, or 64 of them. With blocks of whole tiles, it
-is those heads of as many neighbouring queries as fit in 64.
-"""
+"""The static sizes of the sparse attention kernels."""
 
 import dataclasses
 import math
@@ -12,28 +8,22 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from jaxops._core.args.sparse import SparseSpec
-from jaxops._core.scaling import is_fp8
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE, Stored, TileGeometry, paged_operands
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
-from jaxops.pallas_kernels.gpu.lib.tiles import (
-    swizzled,
-)
+from jaxops.pallas_kernels.gpu.lib.softmax import in_base_2
 
-# A tile has this many slots and heads, each the rows of some product. A swizzle spans as many channels.
-TILE = 64
 _MOST_SHARERS = 16
 # Sharers keep a tile's sums apart from the running ones, and wider heads leave no registers for that.
 _SHARED_LANES, _SHARED_VALUE_LANES = 192, 128
 
 
 @dataclasses.dataclass(frozen=True)
-class SparseGeometry:
+class SparseGeometry(TileGeometry):
     """The padded sizes of a call, and the conversions between its arrays and the kernels' tables."""
 
     spec: SparseSpec
-    operands: Operands
-    """These are `staged` only for pages, since other keys are converted beforehand."""
     group_stride: int = 1
     """The number of rows from a token's key in one head to its key in the next."""
     token_stride: int = 1
@@ -47,14 +37,22 @@ class SparseGeometry:
     def of(
         cls, target: Target, spec: SparseSpec, page_rows: int | None = None, allow_float16: bool = True
     ) -> "SparseGeometry":
-        operands = Operands.of(
-            target, spec.q_dtype, spec.k_dtype, spec.v_dtype or spec.k_dtype, allow_float16
+        arrays = ((spec.dim, spec.k_dtype), (spec.value_dim, spec.v_dtype))
+        stored = tuple(Stored(round_up(dim, TILE), dtype) for dim, dtype in arrays if dtype is not None)
+        if page_rows:
+            operands = paged_operands(target, spec.q_dtype, stored, may_share_queries=True)
+        else:  # Keys that are not paged are converted beforehand.
+            operands = Operands.of(target, spec.q_dtype, stored[0].dtype, stored[-1].dtype, allow_float16)
+            operands = dataclasses.replace(operands, staged=False)
+        return cls(
+            operands=operands,
+            stored=stored,
+            value_lanes=round_up(spec.value_dim, TILE),
+            spec=spec,
+            group_stride=page_rows or 1,
+            token_stride=1 if page_rows else spec.groups,
+            piece=math.gcd(spec.block_size, TILE, page_rows or 0),
         )
-        operands = dataclasses.replace(operands, staged=operands.staged and bool(page_rows))
-        if operands.staged and not operands.card.portable:  # There two warpgroups can share the queries.
-            operands = operands.fitting(spec.q_dtype, spec.k_dtype, spec.v_dtype or spec.k_dtype)
-        piece = math.gcd(spec.block_size, TILE, page_rows or 0)
-        return cls(spec, operands, page_rows or 1, 1 if page_rows else spec.groups, piece)
 
     def shared_among(self, queries: int) -> "SparseGeometry":
         """Returns the geometry for sequences of so many queries, in which neighbours may share a unit."""
@@ -63,24 +61,9 @@ class SparseGeometry:
         return dataclasses.replace(self, sharers=max(min(TILE // self.spec.ratio, queries, _MOST_SHARERS), 1))
 
     @property
-    def widens_in_place(self) -> bool:
-        """Whether fp8 pages land in the tile that they become, and so need no ring of their own."""
-        stored = (self.spec.k_dtype, self.spec.v_dtype or self.spec.k_dtype)
-        in_float16 = self.operands.staged and self.operands.dtype == jnp.float16
-        return in_float16 and all(map(is_fp8, stored)) and not self.operands.card.portable
-
-    @property
-    def lanes(self) -> int:
-        return round_up(self.spec.dim, TILE)
-
-    @property
-    def value_lanes(self) -> int:
-        return round_up(self.spec.value_dim, TILE)
-
-    @property
-    def stored_lanes(self) -> list[int]:
-        """The padded widths of the keys, and of the values if they are stored apart."""
-        return [self.lanes] if self.spec.v_dtype is None else [self.lanes, self.value_lanes]
+    def soft_cap(self) -> float | None:
+        """In base 2."""
+        return in_base_2(self.spec.soft_cap)
 
     @property
     def head_tiles(self) -> int:
@@ -99,10 +82,6 @@ class SparseGeometry:
     def heads_shape(self) -> tuple[int, int]:
         """The axes that `by_unit` gives the heads. Those of sharers stay in order, so that none is copied."""
         return (self.units, self.unit_heads) if self.sharers == 1 else (1, self.units * self.unit_heads)
-
-    def buffer(self, *shape: int) -> pl.MemoryRef:
-        """Describes shared memory for `[..., 64, lanes]` operands, given all sizes but the 64."""
-        return swizzled((*shape[:-1], TILE, shape[-1]), self.operands.dtype)
 
     def by_unit(self, x: Array) -> Array:
         """Reshapes `[B, T, H, ...]` to `[n, *heads_shape, ...]`, with padding."""

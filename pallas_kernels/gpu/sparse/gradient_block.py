@@ -10,17 +10,20 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core import fixed_point
+from jaxops._core.soft_cap import scaled_logits, slope
 from jaxops.pallas_kernels.common.softmax import LOG2_E
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
     PER_COLUMN,
     PER_ROW,
     Ref,
+    barriers,
     broadcast_along,
     unhoistable,
 )
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.plan import UnitWork
 
 _ALONE = 192
@@ -64,7 +67,7 @@ class SparseGradScratch(NamedTuple):
             [geometry.buffer(kv_terms, lanes) for lanes in geometry.stored_lanes],
             geometry.buffer(factor_terms(geometry), TILE),
             geometry.buffer(factor_terms(geometry), TILE),
-            plgpu.Barrier(num_arrivals=warpgroups(geometry)),
+            barriers(arrivals=warpgroups(geometry)),
         )
 
     def unhoistable(self, tile: Array) -> "SparseGradScratch":
@@ -174,12 +177,17 @@ class GradWarpgroup:
         multiply = self.work.operands.multiply
         shape = (TILE, TILE)
         alone = self.index == 0 and self.is_last
-        if self.index == 0:
-            logits = multiply(terms_of(shared.q), terms_of(shared.tiles[0], transposed=True))
+        cap = self.work.geometry.soft_cap
+        # A cap's slope cannot be told from rounded weights, so the second warpgroup finds the logits again.
+        finds_weights = self.index == 0 or cap is not None
+        if finds_weights:
+            products = multiply(terms_of(shared.q), terms_of(shared.tiles[0], transposed=True))
             slots = self.work.load_slots(tile, layout=PER_COLUMN)
-            weights = jnp.exp2(logits * (scale * LOG2_E) - broadcast_along(lse, shape, 0))
+            logits = scaled_logits(products, scale * LOG2_E, cap)
+            weights = jnp.exp2(logits - broadcast_along(lse, shape, 0))
             weights = jnp.where(broadcast_along(slots, shape, 1) >= 0, weights, 0.0)
             weights = self.work.for_owners(tile, weights, 0.0)
+        if self.index == 0:
             self.publish(shared.weights, weights)
         if self.is_last:
             values = terms_of(shared.tiles[-1], slice(0, self.work.geometry.value_lanes), transposed=True)
@@ -187,12 +195,15 @@ class GradWarpgroup:
         if not alone:
             self.meet()
         if self.is_last:
-            if not alone:
+            if not finds_weights:
                 first, *rest = (
                     plgpu.load(x.ref, layout=MATRIX).astype(jnp.float32) for x in terms_of(shared.weights)
                 )
                 weights = sum(rest, first)
             dlogits = weights * scale * (dweights - broadcast_along(delta, shape, 0))
+            if cap is not None:  # The known total is that of the gradients before the slope.
+                whole, dlogits = dlogits, dlogits * slope(logits, cap)
+                dlogits_sum += self.work.for_owners(tile, whole - dlogits, 0.0).sum(axis=1)
             dlogits = self.work.for_owners(tile, dlogits, 0.0)
             dlogits_sum += self.publish(shared.dlogits, dlogits).astype(jnp.float32).sum(axis=1)
         if not alone:

@@ -10,23 +10,26 @@ The loss is that of the sparse training stage of DeepSeek-V3.2 (arXiv:2512.02556
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.args.losses import AttentionMassArgs
 from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.config import config_for
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
+from jaxops.pallas_kernels.gpu.flash.gatherer import Gatherer, GatherRing
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.lib.launch import launch, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
+from jaxops.pallas_kernels.gpu.lib.stages import Handoff
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     PER_COLUMN,
     PER_ROW,
@@ -35,9 +38,9 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     broadcast_along,
     div,
     rem,
+    shared,
 )
-from jaxops.pallas_kernels.gpu.sparse.gatherer import Gatherer, GatherRing
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.plan import (
     Lists,
     Tables,
@@ -146,8 +149,7 @@ def _unit_mass(
         geometry.buffer(tiling.units, operands.q_terms, geometry.lanes),
         [geometry.buffer(tiling.stages, operands.kv_terms, tiling.width)],
         [],
-        [plgpu.Barrier(num_barriers=tiling.stages)],
-        [plgpu.Barrier(num_arrivals=tiling.units, num_barriers=tiling.stages)],
+        [Handoff.scratch(tiling.stages, tiling.units)],
     )
     return launch(
         kernel,
@@ -155,7 +157,7 @@ def _unit_mass(
         target=target,
         blocks=num_queries * geometry.units // tiling.units,
         out_type=jax.ShapeDtypeStruct((num_queries, geometry.units, num_slots), jnp.float32),
-        scratch_types=(ring, plgpu.SMEM((tiling.units, TILE), jnp.float32)),
+        scratch_types=(ring, shared((tiling.units, TILE), jnp.float32)),
         num_threads=tiling.units + 1,
         thread_name="warpgroup",
         approx_math=operands.q_terms == 1,
@@ -189,16 +191,19 @@ class _Warpgroup(Gatherer):
     def logits(self, q: Ref, tile: Array, steps: Array, heads_first: bool) -> Array:
         """Returns a tile's logits in base 2. `tile` keeps counting from one sweep to the next."""
         multiply = self.work.operands.multiply
-        products: Any = None
+        (handoff,) = self.ring.handoffs
+        products = None
         for piece in range(self.tiling.pieces):
             step = tile * self.tiling.pieces + piece
             first = piece * self.tiling.width
-            self.ring.wait(step)
+            handoff.wait(step)
             heads = terms_of(q, slice(first, first + self.tiling.width), transposed=not heads_first)
             keys = terms_of(self.ring.at(step)[0], transposed=heads_first)
             products = multiply(heads, keys, products) if heads_first else multiply(keys, heads, products)
-            self.ring.release(step, steps)
-        return products * (self.work.tables.logit_scale[self.work.group] * LOG2_E)
+            handoff.release(step, steps)
+        assert products is not None
+        scale = self.work.tables.logit_scale[self.work.group] * LOG2_E
+        return scaled_logits(products, scale, self.work.geometry.soft_cap)
 
     def find_lse(self, q: Ref, sinks_ref: Ref, transposed_lse: Ref) -> Array:
         """Returns the log-sum-exp in base 2, with heads as columns. It is inf for a head of padding."""

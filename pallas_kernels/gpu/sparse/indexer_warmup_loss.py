@@ -13,7 +13,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,13 +24,14 @@ from jaxops._core import warmup
 from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs, WarmupSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.sizes import pad_to, round_up
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
 from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR, LOG2_E
 from jaxops.pallas_kernels.gpu.lib.card import card_for, card_refusal
 from jaxops.pallas_kernels.gpu.lib.launch import load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
-from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
+from jaxops.pallas_kernels.gpu.lib.softmax import Softmax, in_base_2
 from jaxops.pallas_kernels.gpu.lib.tiles import (
     MATRIX,
     PER_COLUMN,
@@ -87,6 +87,11 @@ def _tile(index: Array) -> pl.Slice:
     return pl.ds(index * TILE, TILE)
 
 
+def _logits(pairs: Pairs, z: Array, scale: Array) -> Array:
+    """In base 2, like `scale`."""
+    return scaled_logits(z, scale, in_base_2(pairs.soft_cap))
+
+
 def _whole_tiles(x: Array, *axes: int) -> Array:
     return pad_to(x, {axis: round_up(x.shape[axis], TILE) for axis in axes})
 
@@ -116,10 +121,10 @@ class Steps:
                 def masked() -> Array:
                     key = plgpu.broadcasted_iota(jnp.int32, z.shape, 1, layout=MATRIX)
                     own_start, own_end = (broadcast_along(x - first, z.shape, 0) for x in (start, end))
-                    return jnp.where((key >= own_start) & (key < own_end), z * scale, -jnp.inf)
+                    return jnp.where((key >= own_start) & (key < own_end), _logits(pairs, z, scale), -jnp.inf)
 
                 sees_all = (first >= latest_start) & (first + width <= earliest_end)
-                return softmax.add(lax.cond(sees_all, lambda: z * scale, masked))[0]
+                return softmax.add(lax.cond(sees_all, lambda: _logits(pairs, z, scale), masked))[0]
 
             nothing = Softmax(zeros(TILE) + FLOOR, zeros(TILE))
             found = stream.over_keys(sequence, heads, tile, add, nothing, lambda i: i * width)
@@ -147,7 +152,9 @@ class Steps:
 
             def add(factor: Array, z: Array, _: Ref, sums: Array) -> Array:
                 if term == "mass":
-                    return sums + jnp.exp2(z * scale - broadcast_along(factor * LOG2_E, z.shape, 0))
+                    return sums + jnp.exp2(
+                        _logits(pairs, z, scale) - broadcast_along(factor * LOG2_E, z.shape, 0)
+                    )
                 return sums + broadcast_along(factor, z.shape, 0) * jnp.maximum(z, 0.0)
 
             @pl.when(stream.sees(sequence, tile, keys))
@@ -203,8 +210,8 @@ class Steps:
                 def fetch(head: Array) -> Array:
                     return load(weights_ref.at[sequence, head, _tile(tile)], PER_COLUMN)
 
-                def add(weights: Array, *rest: Any) -> Array:
-                    return add_active(stream, dy * broadcast_along(weights, _SQUARE, 1), *rest)
+                def add(weights: Array, z: Array, streamed: Ref, total: Array) -> Array:
+                    return add_active(stream, dy * broadcast_along(weights, _SQUARE, 1), z, streamed, total)
 
                 return stream.over_heads(sequence, tile, keys, fetch, add, dk, keys_first=True)
 

@@ -13,8 +13,9 @@ from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
 from jaxops._core.pool import PageLayout, copy_drawback
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.sparse import forward
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.piece_lists import lists_of_pages
 from jaxops.pallas_kernels.gpu.sparse.plan import Tables, refusal, too_large
 

@@ -16,8 +16,9 @@ from jaxops._core.chunks import Chunk
 from jaxops._core.key_lists import KeyLists
 from jaxops._core.sizes import pad_to, round_up
 from jaxops.pallas_kernels.common.bits import WORD
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.lib.tiles import Index
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.plan import Lists, in_parts
 
 _LAST = 2**31 - 1

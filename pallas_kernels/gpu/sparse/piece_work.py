@@ -7,9 +7,10 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.common.bits import WORD
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
-from jaxops.pallas_kernels.gpu.lib.tiles import PER_COLUMN, PER_ROW, Index, broadcast_along, div, rem
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.lib.tiles import PER_COLUMN, PER_ROW, Index, Ref, broadcast_along, div, rem
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.plan import Lists, Tables, UnitWork
 
 
@@ -35,11 +36,16 @@ class PieceWork(UnitWork):
         unit = div(self.item, per_group) * head_tiles + rem(self.item, head_tiles)
         return div(in_group, parts), rem(in_group, parts), unit
 
+    @property
+    def filled(self) -> Ref:
+        assert self.lists.filled is not None
+        return self.lists.filled.at[self.list_place]
+
     def load_slots(self, tile: Index, size: int = TILE, layout: RegisterLayout = PER_ROW) -> Array:
         """In `PER_COLUMN`, which only masks, a filled slot has 0 in place of its row."""
         piece = self.geometry.piece
         rows = self.lists.rows.at[self.list_place]
-        words = self.lists.filled.at[self.list_place]
+        words = self.filled
         first = jnp.minimum(tile, words.shape[0] * WORD // size - 1) * size
         slot = plgpu.broadcasted_iota(jnp.int32, (TILE if layout is PER_ROW else size,), 0, layout=layout)
         slot &= size - 1
@@ -57,7 +63,7 @@ class PieceWork(UnitWork):
         return (start + (slot & (piece - 1)) * self.geometry.token_stride) | if_empty
 
     def is_full(self, tile: Array) -> Array:
-        words = self.lists.filled.at[self.list_place]
+        words = self.filled
         return (words[2 * tile] & words[2 * tile + 1]) == -1
 
     def first_rows(self, tile: Array) -> list[Array]:
@@ -88,6 +94,7 @@ class SharedWork(PieceWork):
 
     def owns(self, tile: Index, layout: RegisterLayout) -> Array:
         """Returns 1 for each head whose query chose this tile, and 0 for the others."""
+        assert self.lists.owners is not None
         return (self.lists.owners[(*self.list_place, tile)] >> self._sharers(layout)[1]) & 1
 
     def for_owners(self, tile: Index, x: Array, others: float, heads_axis: int = 0) -> Array:

@@ -12,6 +12,8 @@ from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec, filled_til
 from jaxops._core.chunks import Chunk
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
+from jaxops.pallas_kernels.gpu.flash.interfaces import KeySource
 from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load
 from jaxops.pallas_kernels.gpu.lib.tiles import (
@@ -23,8 +25,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     move_support,
     rem,
 )
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
-from jaxops.pallas_kernels.gpu.sparse.walk import Walk
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 
 
 def refusal(target: Target, spec: SparseSpec) -> str | None:
@@ -85,9 +86,9 @@ class Lists(NamedTuple):
     """The number of tiles that reach the last filled slot, `[n, parts]`."""
     origin: Ref
     """The first query, and the first row of the keys."""
-    filled: Ref = None
+    filled: Ref | None = None
     """If an entry is a piece of several slots, this has a bit for each slot, `[n, parts, words]`."""
-    owners: Ref = None
+    owners: Ref | None = None
     """If queries share a unit, this has a bit for each that chose the entry, like `rows`."""
 
     @classmethod
@@ -112,9 +113,10 @@ class Lists(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class UnitWork(Walk):
+class UnitWork(KeySource):
     """One part of one unit's slots, as a kernel sees it."""
 
+    geometry: SparseGeometry
     tables: Tables
     lists: Lists
     item: Array

@@ -3,7 +3,7 @@
 One block owns up to 64 heads of one query, which stay in shared memory, and walks its slots a tile at a time.
 Their keys are gathered into a ring with asynchronous copies, under the online softmax of the tile before.
 Latent values are read from the keys' own tile. Few queries are cut into parts by slot, which XLA merges.
-`hopper_forward` and `portable_forward` are the kernels, and `block_forward` is Hopper's for blocks of keys.
+`flash` has the loops, and `block_forward` is Hopper's for blocks of keys.
 
 Each gathered byte meets at most 64 heads, so gathering from L2 bounds it, except in the latent form, where
 the tensor cores are about as busy.

@@ -18,14 +18,16 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops._core import fixed_point, key_offsets
-from jaxops._core.args.sparse import Cotangents, SparseAttentionArgs, SparseAttentionGradArgs, SparseSpec
+from jaxops._core.args.attention_grad import Cotangents
+from jaxops._core.args.sparse import SparseAttentionArgs, SparseAttentionGradArgs, SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._core.config import config_for, setting
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.lib.launch import launch_in_place, threads_for
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.gradient_block import (
     GradWarpgroup,
     Inputs,

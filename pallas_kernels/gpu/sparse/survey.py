@@ -15,12 +15,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.sizes import pad_to
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.softmax import LOG2_E
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.lib.launch import launch, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, Ref, broadcast_along, unhoistable
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
+from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.piece_work import unit_work
 from jaxops.pallas_kernels.gpu.sparse.plan import Lists, Tables
 
@@ -90,15 +92,17 @@ def survey(
             following = work.load_slots(tile + 1)
             operands.wait_for_fetches()
             queries, cotangents, rows = unhoistable((q, dout, stored), tile)
-            logits = operands.multiply(terms_of(rows[0]), terms_of(queries, transposed=True))
+            products = operands.multiply(terms_of(rows[0]), terms_of(queries, transposed=True))
             values = terms_of(rows[-1], slice(0, geometry.value_lanes))
             dweights = operands.multiply(values, terms_of(cotangents, transposed=True))
             work.threads.sync()  # Every warp is done with the keys, so the next can land meanwhile.
             pl.when(tile + 1 < num_tiles)(lambda: work.fetch_slots(following, stored))
 
-            weights = jnp.exp2(logits * scale - across_slots(per_head.lse) * LOG2_E)
+            logits = scaled_logits(products, scale, geometry.soft_cap)
+            weights = jnp.exp2(logits - across_slots(per_head.lse) * LOG2_E)
             weights = jnp.where(broadcast_along(filled, _SQUARE, 0) >= 0, weights, 0.0)
             difference = dweights - across_slots(per_head.delta)
+            # A cap's slope is at most 1, so this bound holds under it too.
             largest_dlogits = weights * (jnp.abs(difference) + across_slots(per_head.slack))
             weights, difference, largest_dlogits = (
                 work.for_owners(tile, x, 0.0, heads_axis=1) for x in (weights, difference, largest_dlogits)

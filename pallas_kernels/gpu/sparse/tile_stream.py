@@ -7,7 +7,7 @@ set, or a tile of keys, of its own, and they share the streamed tiles, which the
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,24 @@ from jaxops._core.target import Target
 from jaxops._core.warmup import Pairs
 from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.gpu.lib.card import card_for
+from jaxops.pallas_kernels.gpu.lib.copy_pipeline import CopyRing
 from jaxops.pallas_kernels.gpu.lib.launch import launch
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, terms_of
-from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div, rem, swizzled
+from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, barriers, div, rem, swizzled
 
 TILE = 64
-Step = Callable[[Any, Array, Ref, Any], Any]
+State = TypeVar("State")
+Step = Callable[[Array, Array, Ref, State], State]
 """A step maps what `load` gave, the products, the streamed tile and the state to the next state."""
+
+
+class _Place(NamedTuple):
+    """One tile of one head of the queries or of the keys."""
+
+    source: Ref
+    sequence: Array
+    head: Array
+    tile: Array
 
 
 def _operands(target: Target, q: Shaped, k: Shaped) -> tuple[Operands, int]:
@@ -124,60 +135,74 @@ class TileStream:
         return (key_block >= first) & (key_block < stop)
 
     def over_keys(
-        self, sequence: Array, heads: Array, tile: Array, step: Step, state: Any, load: Callable[[Array], Any]
-    ) -> list[Any]:
+        self,
+        sequence: Array,
+        heads: Array,
+        tile: Array,
+        step: Step[State],
+        state: State,
+        load: Callable[[Array], Array],
+    ) -> list[State]:
         """Folds `step` over the keys that a tile of queries sees, for each of `members(heads)`.
 
         Queries are the rows.
         """
         bounds = [self.tile_ranges[i, sequence, tile] for i in range(2)]
         members = self.members(heads)
-        resident = [(self.q, sequence, head, tile) for head in members]
+        resident = [_Place(self.q, sequence, head, tile) for head in members]
         group = div(members[0], self.ratio)
         states = [state] * len(members)
-        return self._fold(resident, lambda i: (self.k, sequence, group, i), bounds, load, step, states, True)
+        return self._fold(
+            resident, lambda i: _Place(self.k, sequence, group, i), bounds, load, step, states, True
+        )
 
     def over_heads(
         self,
         sequence: Array,
         tile: Array,
         key_block: Array,
-        load: Callable[[Array], Any],
-        step: Step,
-        state: Any,
+        load: Callable[[Array], Array],
+        step: Step[State],
+        state: State,
         keys_first: bool = False,
-    ) -> Any:
+    ) -> State:
         """Folds `step` over the heads, if the queries see this block. `keys_first` makes keys the rows."""
         count = self.sees(sequence, tile, key_block).astype(jnp.int32) * self.ratio
 
-        def of_group(group: Array, state: Any) -> Any:
-            resident = [(self.k, sequence, group, self.own(key_block))]
+        def of_group(group: Array, state: State) -> State:
+            resident = [_Place(self.k, sequence, group, self.own(key_block))]
             bounds = [group * self.ratio, group * self.ratio + count]
             return self._fold(
-                resident, lambda i: (self.q, sequence, i, tile), bounds, load, step, [state], keys_first
+                resident, lambda i: _Place(self.q, sequence, i, tile), bounds, load, step, [state], keys_first
             )[0]
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(self.k.shape[3]), of_group, state)
 
     def _fold(
         self,
-        resident: list[tuple[Any, ...]],
-        streamed: Callable[[Array], tuple[Any, ...]],
+        resident: list[_Place],
+        streamed: Callable[[Array], _Place],
         bounds: list[Array],
-        load: Callable[[Array], Any],
-        step: Step,
-        states: list[Any],
+        load: Callable[[Array], Array],
+        step: Step[State],
+        states: list[State],
         resident_first: bool,
-    ) -> list[Any]:
+    ) -> list[State]:
         first, stop = bounds
         stages = self.ring.shape[0]
 
         def fetch(i: Array) -> None:
             pl.when(i < stop)(lambda: self._fetch(streamed(i), self.ring.at[rem(i, stages)]))
 
-        def land() -> None:
-            self.operands.wait_for_fetches()
+        def show_to_both() -> None:
+            self.operands.commit()
             self._meet()
+
+        def land_resident() -> None:
+            copies.end()
+            show_to_both()
+
+        copies = CopyRing(self.operands, stages, show_to_both)
 
         @pl.when(first < stop)
         def _() -> None:
@@ -185,15 +210,13 @@ class TileStream:
             self._meet()
             for place, buffer in zip(resident, self.resident, strict=True):
                 self._fetch(place, buffer)
-            self._only_in(0, lambda: fetch(first))
-            self._only_in(1, land)
+            self._only_in(0, lambda: copies.start(lambda step: fetch(first + step)))
+            self._only_in(1, land_resident)
 
-        def body(i: Array, states: list[Any]) -> list[Any]:
+        def body(i: Array, states: list[State]) -> list[State]:
             loaded = load(i)
             tile = self.ring.at[rem(i, stages)]
-            self._only_in(0, land)
-            if stages == 2:
-                self._only_in(0, lambda: fetch(i + 1))
+            self._only_in(0, lambda: copies.advance(lambda: fetch(i + copies.ahead)))
 
             def release() -> None:
                 """The second warpgroup meets the first as soon as it is done with the tile.
@@ -202,7 +225,7 @@ class TileStream:
                 """
                 self._only_in(1, lambda: pl.when(i + 1 < stop)(self._meet))
 
-            def advance(buffer: Ref, state: Any) -> Any:
+            def advance(buffer: Ref, state: State) -> State:
                 rows, columns = (buffer, tile) if resident_first else (tile, buffer)
                 z = self.operands.multiply(terms_of(rows), terms_of(columns, transposed=True))
                 if buffer is self.resident[-1] and not self.shape.rereads:
@@ -212,14 +235,11 @@ class TileStream:
             states = list(map(advance, self.resident, states))
             if self.shape.rereads:
                 release()
-            if stages == 1:
-                self.operands.threads.sync()
-                fetch(i + 1)
             return states
 
         return lax.fori_loop(first, stop, body, states)
 
-    def _only_in(self, warpgroup: int, run: Callable[[], Any]) -> None:
+    def _only_in(self, warpgroup: int, run: Callable[[], None]) -> None:
         if warpgroup < self.shape.warpgroups:
             pl.when(self.warpgroup == warpgroup)(run)
 
@@ -228,7 +248,7 @@ class TileStream:
             plgpu.barrier_arrive(self.meeting)
             plgpu.barrier_wait(self.meeting)
 
-    def _fetch(self, place: tuple[Any, ...], buffer: Ref) -> None:
+    def _fetch(self, place: _Place, buffer: Ref) -> None:
         source, sequence, head, tile = place
         height = buffer.shape[1]
         for first in range(0, height, TILE):
@@ -277,7 +297,7 @@ def run_streams(
         target=target,
         blocks=blocks,
         out_type=result,
-        scratch_types=(buffers, ring, plgpu.Barrier(num_arrivals=2) if shape.warpgroups == 2 else None),
+        scratch_types=(buffers, ring, barriers(arrivals=2) if shape.warpgroups == 2 else None),
         num_threads=shape.warpgroups,
         thread_name="warpgroup",
         approx_math=terms == 1,

@@ -26,7 +26,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.args.attention import (
-    Masking,
     PagedAttentionArgs,
     PagedAttentionSpec,
     group_queries,
@@ -35,11 +34,13 @@ from jaxops._core.args.attention import (
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
 from jaxops._core.sizes import largest_divisor, pad_to, round_up
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.softmax import FLOOR
-from jaxops.pallas_kernels.tpu.attention import tree
+from jaxops.pallas_kernels.tpu.attention.masks import MOST_TREE_ROWS, LengthMask, RangeMask, range_operands
 from jaxops.pallas_kernels.tpu.attention.pages import Fetcher, PageBlocking, StepWork, select_work
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, refusal
+from jaxops.pallas_kernels.tpu.lib.softmax import Softmax, across
 from jaxops.pallas_kernels.tpu.lib.tiles import div, rem, rows_within_a_page
 
 _MOST_PAGES = 1 << 15  # Four rows of the page table are in scalar memory at once.
@@ -66,16 +67,17 @@ def _readable(k: PageLayout, v: PageLayout | None, value_dim: int) -> tuple[Page
 
 
 def _drawback(spec: PagedAttentionSpec) -> str | None:
-    if spec.v is None or spec.has_tree:
-        form = "a tree_mask" if spec.has_tree else "an int for v_pages"
+    if spec.v is None or spec.rule is None:
+        form = "an int for v_pages" if spec.v is None else "key_range or q_positions"
+        form = "a tree_mask" if spec.has_tree else form
         return f"with {form} the kernel has not been through the TPU compiler; name it to run it"
     k_need, v_need = _readable(spec.k, spec.v, spec.value_dim)
     return copy_drawback(spec.k, k_need) or copy_drawback(spec.v, v_need)
 
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
-    if spec.tree_size > tree.MOST_ROWS:
-        return Support(f"tree_mask has {spec.tree_size} rows; at most {tree.MOST_ROWS} fit in vector memory")
+    if spec.tree_size > MOST_TREE_ROWS:
+        return Support(f"tree_mask has {spec.tree_size} rows; at most {MOST_TREE_ROWS} fit in vector memory")
     if spec.max_pages > _MOST_PAGES:
         return Support(f"page_table has {spec.max_pages} columns; at most {_MOST_PAGES} fit in scalar memory")
     if max(spec.k.head_dim, spec.value_dim) > 1024:
@@ -102,8 +104,10 @@ def _choose_blocking(args: PagedAttentionArgs, config: Config) -> PageBlocking:
 
 
 class _Refs(NamedTuple):
-    lengths: Ref
-    q_lengths: Ref
+    first_bounds: Ref
+    """The lengths for a `LengthMask`, or the tiles' starts for a `RangeMask`."""
+    second_bounds: Ref
+    """The queries' lengths, or the tiles' ends."""
     layer: Ref
     logit_scale: Ref
     v_scale: Ref
@@ -115,8 +119,8 @@ class _Refs(NamedTuple):
     """Each stored row's piece, and its first token's position in its block, as `[2, stored rows]`."""
     sinks: Ref
     q: Ref
-    tree: Ref | None
-    """What `tree.planes` gives for this tile."""
+    planes: Ref | None
+    """What a `RangeMask` knows of this tile's rows."""
     k: Ref
     v: Ref | None
     """None, like its buffer, if the values are latent."""
@@ -173,13 +177,26 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
     def double_buffer(x: PageLayout) -> pl.MemoryRef:
         return pltpu.VMEM((2, blocking.pieces, blocking.heads, blocking.piece, x.lanes), x.dtype)
 
-    planes = tree_spec = None
-    if args.tree_mask is not None:
-        planes = tree.planes(args, blocking.block_q, num_rows)
-        tree_spec = pl.BlockSpec((None, *planes.shape[1:]), lambda s, *_: (div(s, head_groups), 0, 0, 0))
+    bounds, planes, planes_spec = [args.lengths, args.q_lengths], None, None
+    if args.rule is None:
+        *bounds, planes = range_operands(args, blocking.block_q, num_rows)
+        planes_spec = pl.BlockSpec((None, *planes.shape[1:]), lambda s, *_: (div(s, head_groups), 0, 0, 0))
+
+    def kernel(*given: Ref) -> None:
+        refs = _Refs(*given)
+        mask: LengthMask | RangeMask
+        if args.rule is None:
+            assert refs.planes is not None
+            mask = RangeMask(
+                refs.first_bounds, refs.second_bounds, refs.planes, blocking.block_q, head_groups
+            )
+        else:
+            lengths = (refs.first_bounds, refs.second_bounds)
+            mask = LengthMask(args.rule, *lengths, refs.row_query, blocking.block_q, num_q_tiles, head_groups)
+        _kernel(refs, blocking, mask, args.soft_cap, head_groups)
 
     out, lse = launch(
-        lambda *refs: _kernel(_Refs(*refs), blocking, args.masking, num_q_tiles, head_groups),
+        kernel,
         name="paged_attention",
         target=target,
         out_shape=(
@@ -197,7 +214,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
             pl.BlockSpec((2, len(piece)), lambda *_: (0, 0)),
             pl.BlockSpec((blocking.heads, num_rows, 1), lambda step, *_: (rem(step, head_groups), 0, 0)),
             tile(k.fold * num_rows, k.lanes),
-            tree_spec,
+            planes_spec,
             HBM,
             None if args.v is None else HBM,
         ],
@@ -210,7 +227,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
             *map(per_head, (TPU_LANES, TPU_LANES, v.lanes)),
         ],
     )(
-        *(args.lengths, args.q_lengths, args.layer[None], args.logit_scale, args.v_scale),
+        *(*bounds, args.layer[None], args.logit_scale, args.v_scale),
         *[args.page_table[:, None]] * 2,
         *(np.array(row_query[:, None], np.int32), np.array(columns, np.int32), sinks[..., None], q),
         *(planes, args.k.converted(k).data, None if args.v is None else args.v.converted(v).data),
@@ -223,32 +240,19 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
 
 
 def _kernel(
-    refs: _Refs, blocking: PageBlocking, masking: Masking, num_q_tiles: int, head_groups: int
+    refs: _Refs,
+    blocking: PageBlocking,
+    mask: LengthMask | RangeMask,
+    soft_cap: float | None,
+    head_groups: int,
 ) -> None:
     step, steps = pl.program_id(0), pl.num_programs(0)
     pools, buffers = jax.tree.leaves((refs.k, refs.v)), jax.tree.leaves((refs.k_buffer, refs.v_buffer))
     fetcher = Fetcher(blocking, refs.layer[0], refs.table, refs.next_table, pools, buffers, refs.dma)
 
-    def visible(step: Array, query: Array | int) -> tuple[Array, Array, Array]:
-        """Returns the positions `[start, end)` that `query` sees, and how many of its tile are live.
-
-        In a tree, they hold what any query sees.
-        """
-        sequence, tile = div(step, num_q_tiles * head_groups), rem(div(step, head_groups), num_q_tiles)
-        length = refs.lengths[sequence]
-        live = refs.q_lengths[sequence] - tile * blocking.block_q
-        end = jnp.minimum(length - live + query + 1, length) if masking.causal else length
-        start = jnp.int32(0) if masking.window is None else jnp.maximum(end - masking.window, 0)
-        if refs.tree is not None:
-            end = length
-            if masking.window is not None:
-                start = jnp.maximum(length - refs.q_lengths[sequence] + 1 - masking.window, 0)
-        return start, end, live
-
     def work_of(step: Array) -> StepWork:
         safe = jnp.minimum(step, steps - 1)
-        start, _, live = visible(safe, 0)
-        _, end, _ = visible(safe, blocking.block_q - 1)
+        start, end, live = mask.of_tile(safe)
         end = jnp.where((step < steps) & (live > 0) & (end > start), end, 0)
         return StepWork(rem(safe, head_groups) * blocking.heads, jnp.minimum(start, end), end)
 
@@ -271,7 +275,7 @@ def _kernel(
     refs.running_max[...] = jnp.maximum(sinks, FLOOR)
     refs.denominator[...] = jnp.exp(sinks - refs.running_max[...])
     refs.accumulator[...] = jnp.zeros_like(refs.accumulator)
-    start, end, live = visible(step, refs.row_query[...])
+    rows = mask.of_rows(step)
 
     @pl.loop(first, stop)
     def _(block: Array) -> None:
@@ -282,22 +286,22 @@ def _kernel(
         fetched = fetcher.finish(work, block, slot)
         has_landed = (fetched >> refs.columns[:1]) & 1 == 1
         position = jnp.where(has_landed, block * blocking.tokens + refs.columns[1:], _NEVER)
-        masks = [position + phase < end for phase in range(blocking.k.fold)]
-        if refs.tree is not None:
-            sequence = div(step, num_q_tiles * head_groups)
-            step_start = refs.lengths[sequence] - refs.q_lengths[sequence]
-            masks = [tree.sees(refs.tree, position + i, step_start, end) for i in range(blocking.k.fold)]
-        elif masking.window is not None:
-            masks = [mask & (position + phase >= start) for phase, mask in enumerate(masks)]
-        _attend_block(refs, blocking, masking, work.first_head, slot, masks)
+        _attend_block(
+            refs, blocking, soft_cap, work.first_head, slot, mask.visible(rows, position, blocking.k.fold)
+        )
 
-    is_live = refs.row_query[...] < live
+    is_live = refs.row_query[...] < rows.live
     for head in range(blocking.heads):
         _write_head(refs, blocking.v, head, refs.v_scale[work.first_head + head], is_live)
 
 
 def _attend_block(
-    refs: _Refs, blocking: PageBlocking, masking: Masking, first_head: Array, slot: Array, masks: list[Array]
+    refs: _Refs,
+    blocking: PageBlocking,
+    soft_cap: float | None,
+    first_head: Array,
+    slot: Array,
+    masks: list[Array],
 ) -> None:
     """Does one step of the online softmax for each head. There is a mask for each token of a stored row."""
     num_rows = refs.running_max.shape[1]
@@ -312,37 +316,26 @@ def _attend_block(
     for head in range(blocking.heads):
         q = refs.q[head].astype(dtype)
         keys = read(refs.k_buffer, head)
-        logits = multiply(q, keys, (((1,), (1,)), ((), ())))
-        scale = refs.logit_scale[first_head + head]
-        cap = masking.soft_cap
-        logits = logits * scale if cap is None else cap * jnp.tanh(logits * (scale * (1 / cap)))
+        products = multiply(q, keys, (((1,), (1,)), ((), ())))
+        logits = scaled_logits(products, refs.logit_scale[first_head + head], soft_cap)
         phases = [
             jnp.where(mask, logits[i * num_rows : (i + 1) * num_rows], -jnp.inf)
             for i, mask in enumerate(masks)
         ]
 
-        running_max = jnp.maximum(
-            refs.running_max[head], functools.reduce(jnp.maximum, phases).max(1, keepdims=True)
-        )
-        rescale = jnp.exp(refs.running_max[head] - running_max)
-        weights = [jnp.exp(phase - _broadcast_rows(running_max, phase.shape[1])) for phase in phases]
-        refs.running_max[head] = running_max
-        refs.denominator[head] = refs.denominator[head] * rescale + functools.reduce(jnp.add, weights).sum(
-            1, keepdims=True
-        )
+        softmax = Softmax(refs.running_max, refs.denominator, at=head)
+        update = softmax.add(*phases)
+        refs.running_max[head] = update.running_max
+        refs.denominator[head] = softmax.denominator_after(update)
 
-        all_weights = jnp.concatenate(weights).astype(dtype)
+        all_weights = jnp.concatenate(update.weights).astype(dtype)
         values = keys[:, : blocking.v.lanes] if refs.v_buffer is None else read(refs.v_buffer, head)
         products = multiply(all_weights, values, (((1,), (0,)), ((), ())))
-        update = products[:num_rows]
+        added = products[:num_rows]
         for phase in range(1, fold):  # Each repeat of the rows keeps its own token's lanes.
-            lane = lax.broadcasted_iota(jnp.int32, update.shape, 1)
-            update = jnp.where(
-                lane >= phase * blocking.v.head_dim,
-                products[phase * num_rows : (phase + 1) * num_rows],
-                update,
-            )
-        refs.accumulator[head] = refs.accumulator[head] * _broadcast_rows(rescale, update.shape[1]) + update
+            is_own = lax.broadcasted_iota(jnp.int32, added.shape, 1) >= phase * blocking.v.head_dim
+            added = jnp.where(is_own, products[phase * num_rows : (phase + 1) * num_rows], added)
+        refs.accumulator[head] = refs.accumulator[head] * across(update.rescale, added.shape[1]) + added
 
 
 def _write_head(refs: _Refs, v: PageLayout, head: int, v_scale: Array, is_live: Array) -> None:
@@ -351,14 +344,9 @@ def _write_head(refs: _Refs, v: PageLayout, head: int, v_scale: Array, is_live: 
     accumulator = sum(
         (pltpu.roll(accumulator, phase * v.head_dim, 1) for phase in range(1, v.fold)), accumulator
     )
-    out = accumulator * _broadcast_rows(jnp.where(denominator == 0, 0.0, v_scale / denominator), v.lanes)
+    out = accumulator * across(jnp.where(denominator == 0, 0.0, v_scale / denominator), v.lanes)
     refs.out[head] = jnp.where(is_live, out, 0.0).astype(refs.out.dtype)
     lse = jnp.where(is_live, refs.running_max[head] + jnp.log(denominator), refs.sinks[head])
     if spare := refs.lse.shape[-1] - len(lse):
         lse = jnp.concatenate([lse, jnp.zeros((spare, TPU_LANES), jnp.float32)])
     refs.lse[head] = lse.T[:1]
-
-
-def _broadcast_rows(per_row: Array, columns: int) -> Array:
-    """Repeats row statistics across `columns`. They fill all 128 lanes, so no data moves between lanes."""
-    return jnp.concatenate([per_row] * pl.cdiv(columns, TPU_LANES), 1)[:, :columns]

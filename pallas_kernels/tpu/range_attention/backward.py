@@ -22,6 +22,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.args.range_attention import RangeAttentionGradArgs
 from jaxops._core.chunks import Chunk, scan_chunks
+from jaxops._core.soft_cap import through_cap
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, laid_out_as_whole, launch
 from jaxops.pallas_kernels.tpu.lib.tiles import multiply, widen
@@ -52,7 +53,7 @@ def range_attention_grad(args: RangeAttentionGradArgs, target: Target) -> tuple[
         inputs = (blocks, chunk.corner[0][None], forward.scale[None], *by_row, stored, sums)
         first_sum = len(jax.tree.leaves(inputs)) - len(sums)
         dq, *sums = launch(
-            functools.partial(_kernel, corrects_delta=spec.q_dtype != jnp.float32),
+            functools.partial(_kernel, corrects_delta=spec.q_dtype != jnp.float32, soft_cap=spec.soft_cap),
             name="range_attention_grad",
             target=target,
             out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (q, *sums)],
@@ -92,6 +93,7 @@ def _kernel(
     dq_ref: Ref,
     *refs: Any,
     corrects_delta: bool,
+    soft_cap: float | None,
 ) -> None:
     """The sums are aliased to the results that follow `dq_ref`, and are read and written through those."""
     *sum_refs, key_scratch, sum_scratch, excess_ref, accumulator_ref = refs
@@ -102,14 +104,17 @@ def _kernel(
     # A query that an earlier chunk had too must not add to the sums again.
     fresh_q, fresh_dout = ((widen(x[...]) * fresh).astype(x.dtype) for x in (q_ref, dout_ref))
 
-    def recompute(block: Array, k: Array, v: Array, shortfall: Array | None = None) -> tuple[Array, Array]:
-        """The weights, and the gradients of the scaled logits."""
-        weights = jnp.exp(masked_logits(q_ref[...], k, block, ranges_ref, scale_ref[0]) - lse)
+    def recompute(
+        block: Array, k: Array, v: Array, shortfall: Array | None = None
+    ) -> tuple[Array, Array, Array]:
+        """The logits, the weights, and the logits' gradients."""
+        logits = masked_logits(q_ref[...], k, block, ranges_ref, scale_ref[0], soft_cap)
+        weights = jnp.exp(logits - lse)
         difference = multiply(dout_ref[...], v, (1, 1)) - delta
-        return weights, weights * (difference if shortfall is None else difference - shortfall)
+        return logits, weights, weights * (difference if shortfall is None else difference - shortfall)
 
     def add_excess(block: Array, k: Array, v: Array) -> None:
-        excess_ref[...] += recompute(block, k, v)[1].sum(1, keepdims=True)
+        excess_ref[...] += recompute(block, k, v)[2].sum(1, keepdims=True)
 
     if corrects_delta:  # The excess is `Cotangents.shortfall`.
         excess_ref[...] = -logits_total
@@ -123,8 +128,8 @@ def _kernel(
         finish_writing(block - 2)  # That block had this slot.
         sums.start(block)
 
-        weights, dlogits = recompute(block, k, v, shortfall)
-        dlogits *= scale_ref[0]
+        logits, weights, dlogits = recompute(block, k, v, shortfall)
+        dlogits = through_cap(dlogits, logits, soft_cap) * scale_ref[0]
         dq = multiply(dlogits, k, (1, 0))
         if k.dtype == jnp.bfloat16:  # An offset that the keys share multiplies what rounding dropped.
             dq += multiply(dlogits - widen(dlogits.astype(jnp.bfloat16)), k, (1, 0))

@@ -6,7 +6,7 @@ matrix unit bounds wide heads, and the exponentials narrow ones.
 It follows FlashAttention-2 (arXiv:2307.08691).
 """
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,11 @@ from jaxops._core.sizes import round_up
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, laid_out_as_whole, launch
+from jaxops.pallas_kernels.tpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.tpu.lib.tiles import multiply
 from jaxops.pallas_kernels.tpu.range_attention.tiling import (
     BlockCopies,
+    CopyScratch,
     Tiling,
     for_each_block,
     masked_logits,
@@ -44,7 +46,7 @@ def range_attention(args: RangeAttentionArgs, target: Target) -> tuple[Array, Ar
         blocks, ranges = tiling.masks(args, chunk)
         by_row = (ranges, sinks, tiling.as_operand(chunk.queries_of(args.q)))
         out, lse = launch(
-            _kernel,
+            functools.partial(_kernel, soft_cap=args.soft_cap),
             name="range_attention",
             target=target,
             out_shape=results,
@@ -74,10 +76,12 @@ def _kernel(
     stored_refs: list[Ref],
     out_ref: Ref,
     lse_ref: Ref,
-    key_scratch: list[Any],
+    key_scratch: CopyScratch,
     max_ref: Ref,
     denominator_ref: Ref,
     accumulator_ref: Ref,
+    *,
+    soft_cap: float | None,
 ) -> None:
     # A sink is a logit with no value, so it is the softmax's initial state.
     max_ref[...] = jnp.maximum(sinks_ref[...], FLOOR)
@@ -85,13 +89,11 @@ def _kernel(
     accumulator_ref[...] = jnp.zeros(accumulator_ref.shape, jnp.float32)
 
     def step(block: Array, k: Array, v: Array) -> None:
-        logits = masked_logits(q_ref[...], k, block, ranges_ref, scale_ref[0])
-        running_max = jnp.maximum(max_ref[...], logits.max(1, keepdims=True))
-        rescale = jnp.exp(max_ref[...] - running_max)
-        weights = jnp.exp(logits - running_max)
-        max_ref[...] = running_max
-        denominator_ref[...] = denominator_ref[...] * rescale + weights.sum(1, keepdims=True)
-        accumulator_ref[...] = accumulator_ref[...] * rescale + multiply(weights, v, (1, 0))
+        softmax = Softmax(max_ref, denominator_ref)
+        update = softmax.add(masked_logits(q_ref[...], k, block, ranges_ref, scale_ref[0], soft_cap))
+        max_ref[...] = update.running_max
+        denominator_ref[...] = softmax.denominator_after(update)
+        accumulator_ref[...] = accumulator_ref[...] * update.rescale + multiply(update.weights[0], v, (1, 0))
 
     keys = BlockCopies.of(stored_refs, key_scratch, first_sequence_ref)
     for_each_block(step, *seen_blocks(blocks_ref), keys, out_ref.shape[1])

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from jaxops._core.args.attention import group_queries, ungroup_queries
 from jaxops._core.args.indexer import seen_keys, tile_range
@@ -21,10 +22,14 @@ from jaxops._core.chunks import Chunk, chunk_shape
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import pad_to, round_up
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, laid_out_as_whole, refusal
 from jaxops.pallas_kernels.tpu.lib.tiles import multiply
 
+CopyScratch = tuple[list[Ref], Ref]
+"""The double buffers and the semaphores that `Tiling.key_buffers` describes."""
 _WIDEST = 1024
 _WIDEST_IN_FULL_TILES = 640  # Past this, the backward pass's float32 tiles would not fit in vector memory.
 
@@ -67,7 +72,7 @@ class Tiling:
         return cls(spec, target, chunk, block_rows, block(spec.keys, config.block_kv))
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DTypeLike:
         """What the products' operands are held in."""
         dtypes = (self.spec.q_dtype, self.spec.k_dtype, self.spec.v_dtype or self.spec.k_dtype)
         return jnp.bfloat16 if all(dtype == jnp.bfloat16 for dtype in dtypes) else jnp.float32
@@ -93,10 +98,10 @@ class Tiling:
 
         return [store(x) for x in (args.k, args.v) if x is not None]
 
-    def key_buffers(self, stored: Sequence[Array]) -> list[Any]:
+    def key_buffers(self, stored: Sequence[Array]) -> tuple[list[pl.MemoryRef], pl.MemoryRef]:
         """Room for two blocks of each array, and a semaphore for each of the two slots."""
         buffers = [pltpu.VMEM((2, self.block_kv, x.shape[3]), x.dtype) for x in stored]
-        return [buffers, pltpu.SemaphoreType.DMA((2,))]
+        return buffers, pltpu.SemaphoreType.DMA((2,))
 
     def as_rows(self, x: Array) -> Array:
         """A chunk's `[b, t, H, n]` as `[b, G, rows, n]`, in whole tiles."""
@@ -120,7 +125,7 @@ class Tiling:
         blocks = tile_range(start.reshape(by_tile), end.reshape(by_tile), self.block_kv)
         return jnp.stack(blocks, 1).ravel(), jnp.stack([start, end], 2)[:, None]
 
-    def tile_of(self, x: Any) -> pl.BlockSpec:
+    def tile_of(self, x: Shaped) -> pl.BlockSpec:
         """A step's rows of `[b, G, rows, n]`. All key heads share an array that has only one."""
         has_heads = x.shape[1] > 1
         return pl.BlockSpec(
@@ -140,7 +145,7 @@ class BlockCopies:
     group: Array
 
     @classmethod
-    def of(cls, arrays: Sequence[Ref], scratch: Sequence[Any], first_sequence_ref: Ref) -> Self:
+    def of(cls, arrays: Sequence[Ref], scratch: CopyScratch, first_sequence_ref: Ref) -> Self:
         buffers, dma = scratch
         return cls(arrays, buffers, dma, first_sequence_ref[0] + pl.program_id(0), pl.program_id(1))
 
@@ -187,8 +192,11 @@ def for_each_block(
         step(block, k, v[0] if v else k[:, :value_lanes])
 
 
-def masked_logits(q: Array, k: Array, block: Array, ranges_ref: Ref, scale: Array) -> Array:
+def masked_logits(
+    q: Array, k: Array, block: Array, ranges_ref: Ref, scale: Array, soft_cap: float | None
+) -> Array:
     """`[rows, keys]`, with -inf outside each row's range."""
-    logits = multiply(q, k, (1, 1))
-    key = block * len(k) + lax.broadcasted_iota(jnp.int32, logits.shape, 1)
-    return jnp.where((key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:]), logits * scale, -jnp.inf)
+    products = multiply(q, k, (1, 1))
+    key = block * len(k) + lax.broadcasted_iota(jnp.int32, products.shape, 1)
+    in_range = (key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:])
+    return jnp.where(in_range, scaled_logits(products, scale, soft_cap), -jnp.inf)

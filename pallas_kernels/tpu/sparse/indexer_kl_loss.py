@@ -18,10 +18,10 @@ from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.chunks import Chunk, map_chunks
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
-from jaxops.pallas_kernels.tpu.sparse.plan import SlotLists, one_pool, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.plan import SlotLists, one_pool, soft_cap_drawback, sparse_refusal
 from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
 
 _MOST_LOGITS = 1 << 22
@@ -30,7 +30,7 @@ _MOST_LOGITS = 1 << 22
 def support(spec: SparseSpec, target: Target) -> Support:
     if spec.groups * round_up(spec.ratio, 16) * spec.slots > _MOST_LOGITS:
         return Support(f"one query's logits for {spec.slots} slots do not fit in vector memory")
-    return Support(sparse_refusal(target, spec))
+    return Support(sparse_refusal(target, spec), soft_cap_drawback(spec.soft_cap))
 
 
 def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
@@ -54,9 +54,9 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             denominator *= jnp.exp(previous_max - running_max)
             return running_max, denominator + jnp.exp(logits - running_max).sum(2, keepdims=True)
 
-        running_max = jnp.maximum(sinks, FLOOR)
-        running_max, denominator = gather.fold(keep, (running_max, jnp.exp(sinks - running_max)))
-        lse = given_lse[0][...] if given_lse else running_max + jnp.log(denominator)
+        start = Softmax.start(sinks)
+        running_max, denominator = gather.fold(keep, (start.running_max, start.denominator))
+        lse = given_lse[0][...] if given_lse else Softmax(running_max, denominator).lse
         lse = jnp.where(lax.broadcasted_iota(jnp.int32, lse.shape, 1) < geometry.spec.ratio, lse, jnp.inf)
 
         @pl.loop(0, gather.lists.tiles[0, 0])

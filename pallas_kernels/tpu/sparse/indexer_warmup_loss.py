@@ -22,11 +22,13 @@ from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs, WarmupSpec
 from jaxops._core.config import config_for
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import pad_to, round_up
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
 from jaxops._core.warmup import Pairs, Term
 from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, laid_out_as_whole, launch, refusal
 from jaxops.pallas_kernels.tpu.lib.tiles import div, multiply
+from jaxops.pallas_kernels.tpu.sparse.plan import soft_cap_drawback
 
 _WIDEST = 1024
 
@@ -39,9 +41,9 @@ class Config:
 
 
 def support(spec: WarmupSpec, target: Target) -> Support:
-    if (dim := max(x.shape[-1] for x in spec)) > _WIDEST:
+    if (dim := max(x.shape[-1] for x in spec.arrays)) > _WIDEST:
         return Support(f"heads of size {dim} do not fit in vector memory; the limit is {_WIDEST}")
-    return Support(refusal(target, *(x.dtype for x in spec)))
+    return Support(refusal(target, *(x.dtype for x in spec.arrays)), soft_cap_drawback(spec.soft_cap))
 
 
 def indexer_warmup_loss(args: WarmupArgs, target: Target) -> tuple[Array, Array]:
@@ -68,9 +70,8 @@ class Steps:
     def log_sum_exp(self, pairs: Pairs) -> Array:
         def add(z: Array, tiles: _Tiles, ranges_ref: Ref, lse_ref: Ref) -> None:
             key = tiles.first_key + lax.broadcasted_iota(jnp.int32, z.shape, 1)
-            logits = jnp.where(
-                (key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:]), z * tiles.scale, -jnp.inf
-            )
+            in_range = (key >= ranges_ref[:, :1]) & (key < ranges_ref[:, 1:])
+            logits = jnp.where(in_range, scaled_logits(z, tiles.scale, pairs.soft_cap), -jnp.inf)
             running_max = jnp.maximum(jnp.maximum(lse_ref[...], logits.max(1, keepdims=True)), FLOOR)
             denominator = jnp.exp(lse_ref[...] - running_max) + jnp.exp(logits - running_max).sum(
                 1, keepdims=True
@@ -85,7 +86,9 @@ class Steps:
         def add(z: Array, tiles: _Tiles, per_head_ref: Ref, sums_ref: Ref) -> None:
             factor = per_head_ref[...]
             sums_ref[...] += (
-                jnp.exp(z * tiles.scale - factor) if term == "mass" else factor * jnp.maximum(z, 0.0)
+                jnp.exp(scaled_logits(z, tiles.scale, pairs.soft_cap) - factor)
+                if term == "mass"
+                else factor * jnp.maximum(z, 0.0)
             )
 
         return _Grid(pairs, "btsh", self.target).run(

@@ -54,11 +54,16 @@ def sparse_refusal(target: Target, spec: SparseSpec) -> str | None:
 
 def selection_drawback(spec: SparseSpec) -> str | None:
     if spec.is_plain:
-        return None
+        return soft_cap_drawback(spec.soft_cap)
     return (
         "with blocks, a key range or a list for each key head the kernel has not been through the TPU "
         "compiler; name implementation='tpu' to run it"
     )
+
+
+def soft_cap_drawback(soft_cap: float | None) -> str | None:
+    untried = "with soft_cap the kernel has not been through the TPU compiler; name it to run it"
+    return None if soft_cap is None else untried
 
 
 def tokens_in_row(layout: PageLayout) -> int:

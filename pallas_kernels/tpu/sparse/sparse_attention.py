@@ -19,9 +19,10 @@ from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import round_up
+from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.tpu.sparse.fetched_rows import unpack
 from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
 from jaxops.pallas_kernels.tpu.sparse.groups import map_groups, one_group
@@ -72,8 +73,8 @@ def per_head(geometry: GatherGeometry, *columns: Array) -> Array:
 
 def logits_of(geometry: GatherGeometry, q: Array, k: Array, scale: Array, marks: Array) -> Array:
     """Returns the scaled logits, `[G, rows, tile]`, with -inf in empty slots."""
-    logits = geometry.multiply("grd,gsd->grs", q, k[..., : q.shape[2]])
-    return jnp.where(marks[None] >= 0, logits * scale, -jnp.inf)
+    products = geometry.multiply("grd,gsd->grs", q, k[..., : q.shape[2]])
+    return jnp.where(marks[None] >= 0, scaled_logits(products, scale, geometry.spec.soft_cap), -jnp.inf)
 
 
 def attend(
@@ -101,21 +102,18 @@ def attend(
         def step(tile: Array, marks: Array, rows: list[Array], state: tuple[Array, ...]) -> tuple[Array, ...]:
             if paged and geometry.piece == 1:
                 rows = [unpack(*pair, marks) for pair in zip(rows, geometry.layouts, strict=True)]
-            previous_max, denominator, out = state
+            running_max, denominator, out = state
+            softmax = Softmax(running_max, denominator)
             rows = [x.astype(geometry.dtype) for x in rows]
-            logits = logits_of(geometry, q_ref[...], rows[0], scale, marks)
-            running_max = jnp.maximum(previous_max, logits.max(2, keepdims=True))
-            rescale = jnp.exp(previous_max - running_max)
-            weights = jnp.exp(logits - running_max)
-            values = geometry.multiply("grs,gsd->grd", weights, rows[-1][..., geometry.value_lanes])
-            return running_max, denominator * rescale + weights.sum(2, keepdims=True), out * rescale + values
+            update = softmax.add(logits_of(geometry, q_ref[...], rows[0], scale, marks))
+            values = geometry.multiply("grs,gsd->grd", update.weights[0], rows[-1][..., geometry.value_lanes])
+            return update.running_max, softmax.denominator_after(update), out * update.rescale + values
 
-        running_max = jnp.maximum(sinks, FLOOR)
-        running_max, denominator, out = gather.fold(
-            step, (running_max, jnp.exp(sinks - running_max), jnp.zeros(out_ref.shape, jnp.float32))
-        )
+        start = Softmax.start(sinks)
+        state = (start.running_max, start.denominator, jnp.zeros(out_ref.shape, jnp.float32))
+        running_max, denominator, out = gather.fold(step, state)
         out_ref[...] = (out * jnp.where(denominator == 0, 0.0, v_scale / denominator)).astype(out_ref.dtype)
-        lse_ref[...] = running_max + jnp.log(denominator)
+        lse_ref[...] = Softmax(running_max, denominator).lse
 
     shape = queries.shape[:3]
     lanes = geometry.value_lanes.stop - geometry.value_lanes.start

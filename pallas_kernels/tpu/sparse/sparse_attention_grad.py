@@ -23,6 +23,7 @@ from jaxops._core.args.sparse import SparseAttentionGradArgs, SparseSpec
 from jaxops._core.chunks import Chunk, scan_chunks
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.sizes import round_up
+from jaxops._core.soft_cap import through_cap
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib.launch import Ref, laid_out_as_whole
 from jaxops.pallas_kernels.tpu.lib.tiles import merge_repeats
@@ -167,10 +168,12 @@ def _kernel(
         q = q_ref[...]
         dout = dout_ref[...]
         stored = rows[0].astype(geometry.dtype)
-        weights = jnp.exp(logits_of(geometry, q, stored, scale, marks) - lse)
+        logits = logits_of(geometry, q, stored, scale, marks)
+        weights = jnp.exp(logits - lse)
         weights *= counts_ref[pl.ds(tile, 1)][None]
         dweights = geometry.multiply("grd,gsd->grs", dout, stored[..., geometry.value_lanes])
-        dlogits = weights * (dweights - delta - shortfall[0] if shortfall else dweights - delta) * scale
+        dlogits = weights * (dweights - delta - shortfall[0] if shortfall else dweights - delta)
+        dlogits = through_cap(dlogits, logits, geometry.spec.soft_cap) * scale
         dq += geometry.multiply("grs,gsd->grd", dlogits, stored[..., :key_lanes])
         if geometry.dtype == jnp.bfloat16:  # An offset that the keys share multiplies what rounding dropped.
             dropped = dlogits - dlogits.astype(jnp.bfloat16).astype(jnp.float32)

@@ -1,31 +1,30 @@
-"""What the kernels that gather their keys need to know of a block's job.
-
-Sparse attention's keys come from lists, and dense latent attention's from a page table.
-"""
+"""What a family gives a forward loop: where the keys come from, and what to do with 64 rows' products."""
 
 import abc
 import dataclasses
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.lib.operands import Operands, Tile, terms_of
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE, TileGeometry
+from jaxops.pallas_kernels.gpu.lib.operands import Operands, Tile
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, broadcast_along
-from jaxops.pallas_kernels.gpu.sparse.geometry import TILE, SparseGeometry
 
-WIDEST = 256  # The channels of the output that one warpgroup's registers hold.
+Mask = TypeVar("Mask")
+"""What a tile's mask needs from global memory."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Walk(abc.ABC):
-    """The tiles of slots that a block goes through, each of `size` slots."""
+class KeySource(abc.ABC):
+    """The tiles that a block goes through, each of `size` slots: from a list, or from a page table."""
 
-    geometry: SparseGeometry
+    geometry: TileGeometry
 
     @property
     @abc.abstractmethod
@@ -73,28 +72,39 @@ class Walk(abc.ABC):
                 )
 
 
-class Attender(abc.ABC):
-    """The steps of a forward pass over 64 query rows, apart from the products and the waits."""
+class Scored(NamedTuple):
+    """A tile's step of the softmax. The first three are what `Softmax.add` returns."""
+
+    softmax: Softmax
+    rescale: Array
+    weights: Array
+    takes_part: Array | None = None
+    """In `PER_ROW`, 0 for a row that the tile must not touch, even with a NaN. None if there is none."""
+
+
+class QueryRows(abc.ABC, Generic[Mask]):
+    """The steps of a forward pass over 64 rows, apart from the products and the waits."""
 
     @property
     @abc.abstractmethod
-    def walk(self) -> Walk: ...
+    def source(self) -> KeySource: ...
 
     @abc.abstractmethod
-    def fetch_queries(self, q: Ref) -> None: ...
+    def fetch_queries(self, q: Ref) -> None:
+        """Starts to copy them into `q`, `[terms, 64, lanes]`."""
 
     @abc.abstractmethod
     def start(self) -> Softmax: ...
 
     @abc.abstractmethod
-    def look_up(self, tile: Array, size: int) -> Any:
+    def look_up(self, tile: Array, size: int) -> Mask:
         """Loads what `add_products` needs to mask a tile, while that is on its way."""
 
     @abc.abstractmethod
     def add_products(
-        self, softmax: Softmax, products: Array, tile: Array, found: Any, unit: Array | float
-    ) -> tuple[Softmax, Array, Array]:
-        """Returns what `Softmax.add` does for a tile's `q · k`. `unit` is from `Operands.fit_queries`."""
+        self, softmax: Softmax, products: Array, tile: Array, mask: Mask, q_scale: Array | float
+    ) -> Scored:
+        """Takes a tile's `q · k`. `q_scale` is from `Operands.fit_queries`."""
 
     @abc.abstractmethod
     def normalizer(self, softmax: Softmax) -> Array: ...
@@ -105,8 +115,17 @@ class Attender(abc.ABC):
     @abc.abstractmethod
     def write_lse(self, softmax: Softmax) -> None: ...
 
-    def add_values(
-        self, out: Array, rescale: Array, weights: Sequence[Tile | Array], values: Ref, columns: slice
-    ) -> Array:
-        out *= broadcast_along(rescale, out.shape, 0)
-        return self.walk.operands.multiply(weights, terms_of(values, columns), out)
+
+def rescaled(out: Array, factor: Array) -> Array:
+    return out * broadcast_along(factor, out.shape, 0)
+
+
+def add_values(
+    operands: Operands, out: Array, scored: Scored, weights: Sequence[Array], values: Sequence[Tile]
+) -> Array:
+    """Returns the output after one more tile. `weights` are the terms of `scored.weights`."""
+    if scored.takes_part is None:
+        return operands.multiply(weights, values, rescaled(out, scored.rescale))
+    added = operands.multiply(weights, values)
+    takes_part = broadcast_along(scored.takes_part, out.shape, 0) > 0
+    return jnp.where(takes_part, rescaled(out, scored.rescale) + added, out)

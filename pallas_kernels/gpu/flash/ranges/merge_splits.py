@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 
 from jaxops._core.sizes import ceil_pow2
 from jaxops._core.target import Target
-from jaxops.pallas_kernels.gpu.attention.block import Results
-from jaxops.pallas_kernels.gpu.attention.plan import Grid
+from jaxops.pallas_kernels.gpu.flash.ranges.block import Results
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Grid
 from jaxops.pallas_kernels.gpu.lib import tiles
 from jaxops.pallas_kernels.gpu.lib.launch import launch, load
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
@@ -27,7 +27,7 @@ _MOST_IN_FLIGHT = 16
 
 def merge_splits(grid: Grid, partials: Results, dtype: DTypeLike, target: Target) -> tuple[Array, Array]:
     """Returns the output and the log-sum-exp, in the order of the queries' table."""
-    threads = grid.geometry.tiling.operands.threads
+    threads = grid.geometry.operands.threads
     width = partials.out.shape[1]
     shape = (_ROWS, math.gcd(width, 128))
     layout = tiles.tile_layout(shape, 4)
@@ -41,6 +41,7 @@ def merge_splits(grid: Grid, partials: Results, dtype: DTypeLike, target: Target
 
     def body(partials: Results, out_ref: Ref, lse_ref: Ref) -> None:
         unit, head, band, column_tile = tiles.block_index(*inner)
+        assert partials.items is not None
         first, count = partials.items[unit, 0], partials.items[unit, 1]
 
         def add_parts(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

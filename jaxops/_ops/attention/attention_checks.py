@@ -1,20 +1,20 @@
-"""Argument checks that sparse attention and the indexer's losses share."""
+"""Argument checks that the attentions and the indexer's losses share."""
 
 import math
-from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jaxops._core.args.sparse import SparseSpec
 from jaxops._core.jax_internals import checked
+from jaxops._core.pool import Pages
 from jaxops._core.sizes import ceil_div
 from jaxops._dispatch import checks
 from jaxops._parallel.sharding import shard_of
 
 
-def as_queries_and_keys(q: Any, k: Any) -> tuple[Any, Any]:
-    q, k = checks.as_floats("q", q), checks.as_floats("k", k)
+def as_queries_and_keys(queries: object, keys: object) -> tuple[Array, Array]:
+    q, k = checks.as_floats("q", queries), checks.as_floats("k", keys)
     checks.check_rank("q", q, "B, T, H, D")
     if k.ndim != 4 or (len(k), k.shape[3]) != (len(q), q.shape[3]):
         expected = f"[B, S, G, D], here [{len(q)}, S, G, {q.shape[3]}]"
@@ -41,7 +41,16 @@ def on_one_device(spec: SparseSpec, q: Array) -> SparseSpec:
     return spec._replace(groups=groups, rows=spec.rows // spec.groups * groups)
 
 
-def check_values(name: str, v: Any, k_name: str, k: Any) -> None:
+def as_values(v: object, k: Array) -> tuple[Array | None, int]:
+    """The values, or None if they are the keys' first channels, and their size."""
+    if (channels := checks.as_channels("v", v, k.shape[3])) is not None:
+        return None, channels
+    values = checks.as_floats("v", v)
+    check_values("v", values, "k", k)
+    return values, values.shape[3]
+
+
+def check_values(name: str, v: Pages, k_name: str, k: Pages) -> None:
     if k.shape[:-1] == v.shape[:-1] and v.shape[-1] == 0:
         raise ValueError(f"{name} has shape {v.shape}; expected heads of a size above 0")
     if k.shape[:-1] != v.shape[:-1]:
@@ -50,9 +59,9 @@ def check_values(name: str, v: Any, k_name: str, k: Any) -> None:
         )
 
 
-def as_lists(indices: Any, block_size: Any, q: Array, groups: int) -> tuple[Any, int]:
+def as_lists(given: object, block_size: object, q: Array, groups: int) -> tuple[Array, int]:
     """The indices and the block size. The indices have an axis of key heads only if there are several."""
-    indices = checks.as_indices("indices", indices)
+    indices = checks.as_indices("indices", given)
     rows = q.shape[:-2]
     if indices.shape[:-1] not in (rows, (*rows, groups)):
         names, sizes = "B, T" if len(rows) == 2 else "tokens", ", ".join(map(str, rows))
@@ -64,18 +73,28 @@ def as_lists(indices: Any, block_size: Any, q: Array, groups: int) -> tuple[Any,
     return indices.squeeze(-2) if indices.shape[:-1] == (*rows, 1) else indices, block_size
 
 
-def as_softmax(scale: Any, sinks: Any, q: Array) -> tuple[Any, Any]:
+def as_softmax(scale: object, sinks: object, q: Array) -> tuple[Array, Array]:
     """The scale, a float32 scalar, and the sinks, `[H]` with -inf for none."""
     heads, dim = q.shape[-2:]
-    scale = checks.as_per_head("scale", dim**-0.5 if scale is None else scale).reshape(())
-    sinks = checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads, "q")
-    return scale, sinks if sinks.shape == (heads,) else sinks.reshape(1).repeat(heads)
+    factor = checks.as_per_head("scale", dim**-0.5 if scale is None else scale).reshape(())
+    logits = checks.as_per_head("sinks", -np.inf if sinks is None else sinks, heads, "q")
+    return factor, logits if logits.shape == (heads,) else logits.reshape(1).repeat(heads)
 
 
-def as_lse(lse: Any, q: Array) -> Any:
-    if lse is None:
+def as_soft_cap(soft_cap: object) -> float | None:
+    if soft_cap is None:
         return None
-    lse = checks.as_floats("lse", lse)
+    checks.check_static("soft_cap", soft_cap)
+    cap = checks.as_per_head("soft_cap", soft_cap).item()
+    if not 0 < cap < math.inf:
+        raise ValueError(f"soft_cap is {cap}; expected a finite number above 0, or None for no cap")
+    return cap
+
+
+def as_lse(given: object, q: Array) -> Array | None:
+    if given is None:
+        return None
+    lse = checks.as_floats("lse", given)
     if lse.shape != q.shape[:3]:
         raise ValueError(f"lse has shape {lse.shape}; expected [B, T, H], here {list(q.shape[:3])}")
     return lse.astype(np.float32)

@@ -1,7 +1,7 @@
 """Cuts the keys of few sequences into items of about equal length, so that their blocks fill the GPU.
 
-A unit is a sequence's tile of query rows. The cut follows the live lengths, so one long sequence beside short
-ones gets most of the blocks. Each block works it out for itself, since XLA would take ten launches for it.
+The cut follows the keys that are seen, so one long sequence beside short ones gets most of the blocks. Each
+block works it out for itself, since XLA would take ten launches for it.
 """
 
 from typing import NamedTuple
@@ -11,11 +11,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxops.pallas_kernels.gpu.attention.plan import Config, Grid
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config, Grid
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, Ref, div, rem
 
 _SHORTEST = 2  # Tiles. Below this a block is all prologue.
+_HULL = ("hull_start", "hull_end")
 _MOST_UNITS = 2048  # A block holds every unit's length in its registers.
 
 
@@ -39,7 +40,7 @@ def find_share(grid: Grid, small: SmallArrays, item: Array, scratch: Ref) -> Sha
     """Every thread of a warpgroup must call this. `scratch` is `prefix_sum`'s."""
     if not grid.split:
         return Share(item, jnp.int32(0), jnp.int32(1))
-    threads = grid.geometry.tiling.operands.threads
+    threads = grid.geometry.operands.threads
 
     def items_of(tiles: Array, total: Array) -> Array:
         longest = jnp.broadcast_to(
@@ -48,11 +49,8 @@ def find_share(grid: Grid, small: SmallArrays, item: Array, scratch: Ref) -> Sha
         # A part may be a little long, or rounding alone would add an item to every unit, and a wave.
         return jnp.maximum(lax.div(tiles + longest - 1 - (longest >> 3), longest), 1)
 
-    def tiles_of(unit: Array, length: Array, q_length: Array) -> Array:
-        return grid.geometry.tile_range(grid.first_row(unit), length, q_length)[1]
-
     def tiles_of_one(unit: Array) -> Array:
-        return tiles_of(unit, *(small.read(x, div(unit, grid.row_tiles)) for x in ("lengths", "q_lengths")))
+        return grid.tiles_of(*(small.read(name, unit) for name in _HULL))[1]
 
     if grid.units == 1:
         tiles = tiles_of_one(jnp.int32(0))
@@ -63,9 +61,8 @@ def find_share(grid: Grid, small: SmallArrays, item: Array, scratch: Ref) -> Sha
     row, column = (plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=BLOCKED) for axis in range(2))
     units = row * shape[1] + column
     exists = units < grid.units
-    sequences = div(jnp.minimum(units, grid.units - 1), grid.row_tiles)
-    lengths = (small.gather(x, sequences, BLOCKED, threads) for x in ("lengths", "q_lengths"))
-    tiles = jnp.where(exists, tiles_of(units, *lengths), 0)
+    hull = (small.gather(name, jnp.minimum(units, grid.units - 1), BLOCKED, threads) for name in _HULL)
+    tiles = jnp.where(exists, grid.tiles_of(*hull)[1], 0)
     _, total = threads.prefix_sum(tiles, scratch)
     counts = jnp.where(exists, items_of(tiles, total), 0)
     index = item - threads.prefix_sum(counts, scratch)[0]

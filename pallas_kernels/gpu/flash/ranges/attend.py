@@ -1,0 +1,231 @@
+"""Chooses a forward loop and a grid for queries that each see a range of pages, and launches them.
+
+A block owns up to 128 rows of one key head, so a page is read once for all the heads that share it. Decode is
+bound by memory bandwidth: its keys are split over blocks, and a second kernel merges the parts. Prefill is
+bound by the tensor cores, and takes no split once it fills the GPU. So is latent decode with 128 heads.
+"""
+
+import dataclasses
+from typing import NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jaxops._core.config import config_for
+from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.sizes import pad_to, round_up
+from jaxops._core.target import Target
+from jaxops.pallas_kernels.gpu.flash import hopper_gather, hopper_tma, portable
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST, Stored, TileGeometry, paged_operands
+from jaxops.pallas_kernels.gpu.flash.hopper_gather import GatherForward
+from jaxops.pallas_kernels.gpu.flash.hopper_tma import TmaForward
+from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
+from jaxops.pallas_kernels.gpu.flash.ranges import block, tree
+from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Inputs, Results
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config, Grid, readable
+from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import merge_splits
+from jaxops.pallas_kernels.gpu.flash.ranges.rows import RangeRows
+from jaxops.pallas_kernels.gpu.flash.ranges.splits import Share, choose_parts, find_share
+from jaxops.pallas_kernels.gpu.flash.tma_plan import WIDEST_COPY
+from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN, card_for
+from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, launch
+from jaxops.pallas_kernels.gpu.lib.pages import Paging
+from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, block_index, move_support, shared
+
+_Forward = PortableForward | GatherForward | TmaForward
+_Scratch = portable.Scratch | hopper_gather.Scratch | hopper_tma.Scratch
+
+
+class Shapes(NamedTuple):
+    """What decides a call's loop."""
+
+    q_dtype: jnp.dtype
+    layouts: tuple[PageLayout, ...]
+    """Those of the keys, and of the values unless they are latent."""
+    value_dim: int
+    has_tree: bool = False
+
+
+class PagedKeys(NamedTuple):
+    pools: list[Pool]
+    """The keys, and the values unless they are latent."""
+    page_table: Array
+    layer: Array
+    logit_scale: Array
+    """`[G]`, like `v_scale`."""
+    v_scale: Array
+
+
+def refusal(shapes: Shapes, pool_heads: int, target: Target) -> str | None:
+    """`pool_heads` counts the pool's heads in all its pages and layers."""
+    for layout in shapes.layouts:
+        if refused := move_support(target, layout.dtype).refusal:
+            return refused
+    card, k, is_latent = card_for(target), shapes.layouts[0], len(shapes.layouts) == 1
+    widest = 2 * WIDEST if is_latent else WIDEST
+    if shapes.value_dim > widest:
+        return f"values of size {shapes.value_dim} do not fit in registers; the limit is {widest}"
+    gathers_rows = card.portable or is_latent
+    # Mosaic cannot convert them once TMA has swizzled them.
+    if k.dtype == jnp.float32 and k.head_dim > WIDEST_COPY and not gathers_rows:
+        return f"float32 keys of size {k.head_dim} are too wide; the limit is {WIDEST_COPY}"
+    if _choose_forward(shapes, TILE, target) is None:
+        return card.no_room(f"tiles of {k.dtype} keys of size {k.head_dim}")
+    if gathers_rows and pool_heads * readable(k).rows >= 1 << 31:
+        return "the pool has too many tokens, counting each head and layer, for 32-bit row numbers"
+    return None
+
+
+def _choose_forward(shapes: Shapes, num_rows: int, target: Target) -> _Forward | None:
+    """`num_rows` read each key head."""
+    config = config_for(Config, target)
+    is_portable, is_latent = card_for(target).portable, len(shapes.layouts) == 1
+    multiple = TILE if is_portable or is_latent else 32
+    stored = tuple(Stored(round_up(x.head_dim, multiple), x.dtype) for x in shapes.layouts)
+    operands = paged_operands(target, shapes.q_dtype, stored, may_share_queries=is_latent)
+    geometry = TileGeometry(operands, stored, round_up(shapes.value_dim, multiple))
+    if is_latent and is_portable:  # The other buffer is that of `find_share`'s sums.
+        return PortableForward.choose(geometry, other_bytes=BUFFER_GRAIN)
+    if is_latent:
+        return GatherForward.choose(geometry, most_blocks=1)
+    tallest = (
+        config.keys if geometry.value_lanes <= 128 else 64
+    )  # A wider output takes the logits' registers.
+    if is_portable:  # Its tiles are half as tall as Hopper's, since the keys pass through registers too.
+        return PortableForward.choose(geometry, tallest=tallest // 2, stages=config.stages)
+    tallest = min(tallest, 64) if shapes.has_tree else tallest  # A tree's mask takes registers too.
+    return TmaForward.choose(geometry, num_rows, tallest, config.stages, bool(config.overlap))
+
+
+def attend(
+    q: Array,
+    keys: PagedKeys,
+    start: Array,
+    end: Array,
+    target: Target,
+    *,
+    sinks: Array,
+    value_dim: int,
+    soft_cap: float | None,
+    drafts: tree.Tree | None = None,
+    may_split: bool = True,
+) -> tuple[Array, Array]:
+    """Returns the output and the log-sum-exp of `[B, T, H, D]` queries, which see the keys `[start, end)`."""
+    batch, num_queries, num_heads, _ = q.shape
+    pools = [pool.converted(readable(pool.layout)) for pool in keys.pools]
+    k = pools[0]
+    ratio = num_heads // k.heads
+    shapes = Shapes(q.dtype, tuple(pool.layout for pool in pools), value_dim, drafts is not None)
+    forward = _choose_forward(shapes, num_queries * ratio, target)
+    assert forward is not None
+    consumers = forward.consumers if isinstance(forward, TmaForward) else 1
+    grid = Grid(
+        geometry=forward.geometry,
+        paging=Paging(forward.block_kv, k.layout.rows, k.pages),
+        page_size=k.layout.page_size,
+        sequences=batch,
+        queries=num_queries,
+        heads=k.heads,
+        ratio=ratio,
+        tile_rows=consumers * min(round_up(num_queries * ratio, 8), TILE),
+        soft_cap=soft_cap,
+        has_tree=drafts is not None,
+    )
+    if may_split:
+        grid = _split(grid, forward.resident_blocks, keys.page_table.shape[1], target)
+
+    masks = block.bounds(grid, start, end, None if drafts is None else drafts.step_starts)
+    if drafts is not None:
+        masks |= tree.small_arrays(grid, drafts)
+    rows = pad_to(q, {-1: k.layout.lanes}).reshape(grid.table_rows, -1)
+    inputs = Inputs(
+        q=jnp.stack(grid.geometry.operands.split_outside_kernel(rows)),
+        pools=[
+            x.data if isinstance(forward, TmaForward) else x.data.reshape(1, -1, x.layout.lanes)
+            for x in pools
+        ],
+        page_table=keys.page_table,
+        small=SmallArrays.of(logit_scale=keys.logit_scale, v_scale=keys.v_scale, sinks=sinks, **masks),
+        layer=keys.layer[None],
+    )
+    results = _launch(forward, grid, inputs, round_up(value_dim, 32), q.dtype, target)
+    out, lse = merge_splits(grid, results, q.dtype, target) if grid.split else results[:2]
+    return out.reshape(*q.shape[:3], -1)[..., :value_dim], lse.reshape(q.shape[:3])
+
+
+def _split(grid: Grid, resident_blocks: int, max_pages: int, target: Target) -> Grid:
+    blocks_at_once = card_for(target).multiprocessors * resident_blocks
+    # A prefill that leaves only a few SMs idle would lose more to its partial results.
+    is_prefill = grid.queries > 1 and grid.queries * grid.ratio > TILE
+    if is_prefill and 8 * grid.blocks >= 7 * blocks_at_once:
+        return grid
+    most_tiles = pl.cdiv(max_pages * grid.paging.page_rows, grid.paging.block_kv)
+    parts = choose_parts(grid.units, grid.heads, most_tiles, blocks_at_once, config_for(Config, target))
+    return dataclasses.replace(grid, parts=parts)
+
+
+def _launch(
+    forward: _Forward, grid: Grid, inputs: Inputs, value_lanes: int, dtype: jnp.dtype, target: Target
+) -> Results:
+    is_latent = len(inputs.pools) == 1
+    scratch = forward.scratch(grid.paging.pieces) if isinstance(forward, TmaForward) else forward.scratch()
+    sums: Ref | None = shared((forward.warpgroups, 4), jnp.int32)
+    if isinstance(scratch, portable.Scratch) and not is_latent:
+        # In a buffer of their own, the 16 bytes of sums would cost heads of 128 their second block.
+        scratch, sums = scratch._replace(q=cast(Ref, RefUnion(scratch.q, sums))), None
+
+    def kernel(refs: Inputs, results: Results, scratch: _Scratch, sums: Ref | None) -> None:
+        share, scratch = _find_share(grid, refs, scratch, sums)
+
+        def find_rows(consumer: Index) -> RangeRows:
+            return RangeRows.of(BlockWork.find(grid, refs, share), results, consumer)
+
+        @pl.when(share.unit >= 0)
+        def _() -> None:
+            if isinstance(forward, TmaForward):
+                forward.run(find_rows, cast(hopper_tma.Scratch, scratch))
+            elif isinstance(forward, GatherForward):
+                forward.run(find_rows(0), cast(hopper_gather.Scratch, scratch))
+            else:
+                forward.run(find_rows(0), cast(portable.Scratch, scratch))
+
+    rows = grid.blocks * grid.tile_rows if grid.split else grid.table_rows
+    shapes = Results._make(
+        [
+            jax.ShapeDtypeStruct((rows, value_lanes), jnp.float32 if grid.split else dtype),
+            jax.ShapeDtypeStruct((rows,), jnp.float32),
+            jax.ShapeDtypeStruct((grid.units, 2), jnp.int32) if grid.split else None,
+        ]
+    )
+    (results,) = launch(
+        kernel,
+        name="latent_attention" if is_latent else "paged_attention",
+        target=target,
+        blocks=grid.blocks,
+        out_type=(shapes,),
+        scratch_types=(scratch, sums),
+        pools=inputs.pools,
+        resident_blocks=forward.resident_blocks,
+        num_threads=forward.warpgroups,
+        thread_name="warpgroup",
+        approx_math=grid.geometry.operands.q_terms == 1,
+        # The TMA producer writes shared memory with plain stores, around which Mosaic has its warps meet.
+        auto_barriers=isinstance(forward, TmaForward),
+    )(inputs)
+    return results
+
+
+def _find_share(grid: Grid, refs: Inputs, scratch: _Scratch, sums: Ref | None) -> tuple[Share, _Scratch]:
+    """Without `sums`, those lie over the portable loop's queries. Returns that loop's own scratch too."""
+    item = block_index(grid.heads)[0]
+    if sums is not None:
+        return find_share(grid, refs.small, item, sums.at[lax.axis_index("warpgroup")]), scratch
+    assert isinstance(scratch, portable.Scratch)
+    q, over_queries = cast(tuple[Ref, Ref], scratch.q)
+    share = find_share(grid, refs.small, item, over_queries.at[0])
+    if grid.split and grid.units > 1:
+        grid.geometry.operands.threads.sync()  # Every warp has read the sums, over which the queries land.
+    return share, scratch._replace(q=q)

@@ -1,0 +1,140 @@
+"""The mask and the results of one warpgroup's 64 rows, each of which sees a range of keys."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxops.pallas_kernels.common.softmax import LOG2_E
+from jaxops.pallas_kernels.gpu.flash.geometry import TILE
+from jaxops.pallas_kernels.gpu.flash.interfaces import KeySource, QueryRows, Scored, rescaled
+from jaxops.pallas_kernels.gpu.flash.ranges import tree
+from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Results
+from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_ROW, Index, Ref, block_index, broadcast_along, rem
+
+_TINY = float(jnp.finfo(jnp.float32).tiny)
+
+
+def _across(per_row: Array, columns: int) -> Array:
+    """Repeats each row's value across `columns`. A scalar is left as it is."""
+    return broadcast_along(per_row, (TILE, columns), 0) if per_row.ndim else per_row
+
+
+@dataclasses.dataclass(frozen=True)
+class RangeRows(QueryRows[Array]):
+    """What its mask needs of a tile is `TilePages.present`."""
+
+    work: BlockWork
+    results: Results
+    first_row: Array
+    logit_scale: Array
+
+    @classmethod
+    def of(cls, work: BlockWork, results: Results, warpgroup: Index) -> "RangeRows":
+        logit_scale = work.refs.small.read("logit_scale", work.kv_head)
+        return cls(work, results, work.first_row + warpgroup * TILE, logit_scale)
+
+    @property
+    def source(self) -> KeySource:
+        return self.work
+
+    def fetch_queries(self, q: Ref) -> None:
+        for term in range(q.shape[0]):
+            self.work.threads.fetch_rows(self.work.refs.q.at[term], self._places(), q.at[term])
+
+    def start(self) -> Softmax:
+        return Softmax.start(self._sinks())
+
+    def look_up(self, tile: Array, size: int) -> Array:
+        return self.work.look_up(tile).present
+
+    def add_products(
+        self, softmax: Softmax, products: Array, tile: Array, mask: Array, q_scale: Array | float
+    ) -> Scored:
+        # The scale goes into the exponent's FMA. That needs it above 0, so its sign is applied with the mask.
+        cap = self.work.grid.soft_cap
+        if cap is None:
+            size = jnp.maximum(jnp.abs(self.logit_scale) * LOG2_E * q_scale, _TINY)
+            sign = (self.logit_scale > 0).astype(jnp.float32) - (self.logit_scale < 0).astype(jnp.float32)
+        else:
+            scale = _across(self.logit_scale * (1 / cap) * q_scale, products.shape[1])
+            products, size, sign = jnp.tanh(products * scale), jnp.float32(cap * LOG2_E), jnp.float32(1)
+
+        def masked() -> tuple[Softmax, Array, Array]:
+            return softmax.add(jnp.where(self._visible(tile, mask), products * sign, -jnp.inf), size)
+
+        if self.work.grid.has_padded_pages:
+            return Scored(*masked())
+        # With the whole softmax in the branches, ptxas cannot move a later wait for wgmma ahead of it.
+        needs_no_mask = self._sees_all(tile, mask) & (sign > 0)
+        return Scored(*lax.cond(needs_no_mask, lambda: softmax.add(products, size), masked))
+
+    def normalizer(self, softmax: Softmax) -> Array:
+        """What only the results need is loaded after the loop, which has no register to spare."""
+        return softmax.normalizer(self.work.refs.small.read("v_scale", self.work.kv_head))
+
+    def write(self, out: Array, normalizer: Array, columns: slice) -> None:
+        """A tile's lanes may be padded further than the results' are."""
+        ref = self.results.out.at[:, columns.start : min(columns.stop, self.results.out.shape[1])]
+        out = out[:, : ref.shape[1]]
+        out = jnp.where(_across(self._bound("end"), out.shape[1]) > 0, rescaled(out, normalizer), 0.0)
+        self.work.threads.store_rows(ref, self._result_rows(), out.astype(ref.dtype))
+
+    def write_lse(self, softmax: Softmax) -> None:
+        """Stores the natural log-sum-exp, and tells the merge which items a unit has."""
+        work = self.work
+        lse = jnp.where(self._bound("end") > 0, softmax.lse, self._sinks())
+        work.threads.store_rows(self.results.lse, self._result_rows(), lse, PER_ROW)
+        if (items := self.results.items) is not None:
+
+            @pl.when((work.share.part == 0) & (work.kv_head == 0) & (self.first_row == work.first_row))
+            def _() -> None:
+                items[work.share.unit, 0] = block_index(work.grid.heads)[0]
+                items[work.share.unit, 1] = work.share.parts
+
+    def _numbers(self) -> Array:
+        return self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
+
+    def _places(self) -> Array:
+        """Returns each row's place in the queries' table, or -1 for padding."""
+        return self.work.grid.places(self.work.sequence, self.work.kv_head, self._numbers())
+
+    def _result_rows(self) -> Array:
+        grid = self.work.grid
+        if not grid.split:
+            return self._places()
+        own = self._numbers() - self.work.first_row
+        return jnp.where(own < grid.tile_rows, lax.axis_index("block") * grid.tile_rows + own, -1)
+
+    def _sinks(self) -> Array:
+        work = self.work
+        heads = work.kv_head * work.grid.ratio + rem(self._numbers(), work.grid.ratio)
+        sinks = work.refs.small.gather("sinks", heads, PER_ROW, work.threads)
+        return jnp.where(work.share.part == 0, sinks, -jnp.inf)  # A sink counts once, in the first split.
+
+    def _bound(self, name: str) -> Array:
+        """Loads each row's `"start"` or `"end"`. Few tiles need them, so they are not kept in registers."""
+        queries = self.work.grid.query_of(self.work.sequence, self._numbers())
+        return self.work.refs.small.gather(name, queries, PER_ROW, self.work.threads)
+
+    def _sees_all(self, step: Array, present: Array) -> Array:
+        """Returns whether every row sees the whole tile, as they do most."""
+        work = self.work
+        in_range = (work.first_slot(step) >= work.common[0]) & (work.first_slot(step + 1) <= work.common[1])
+        return in_range & work.grid.paging.is_whole(present)
+
+    def _visible(self, step: Array, present: Array) -> Array:
+        grid = self.work.grid
+        size = grid.paging.block_kv
+        first = self.work.first_slot(step)
+        key = plgpu.broadcasted_iota(jnp.int32, (TILE, size), 1, layout=MATRIX)
+        start, end = (_across(self._bound(name) - first, size) for name in ("start", "end"))
+        visible = (key >= start) & (key < end) & grid.paging.is_present(present, key)
+        if grid.has_tree:
+            visible &= tree.look_up(self.work, self._numbers(), step)
+        if grid.has_padded_pages:
+            visible &= rem(first + key, grid.paging.page_rows) < grid.page_size
+        return visible
