@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxops._core.alignment import aligned
 from jaxops._core.jax_internals import checked
@@ -19,7 +20,7 @@ _WIDE_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 ENABLE_64_BITS = "turn on JAX's 64-bit mode, with jax.enable_x64() or jax_enable_x64"
 
 
-def as_array(name: str, x: Any) -> Any:
+def as_array(name: str, x: object) -> Any:
     """A jax or NumPy array of a type that jax computes in."""
     if isinstance(x, jax.Array):
         return x
@@ -53,7 +54,7 @@ def as_floats(name: str, x: Any, *, fp8: bool = False) -> Any:
     return x
 
 
-def as_float_dtype(name: str, dtype: Any) -> np.dtype[Any]:
+def as_float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
     try:
         return as_floats(name, np.zeros(0, dtype), fp8=True).dtype
     except TypeError:
@@ -89,7 +90,14 @@ def as_offsets(name: str, x: Any) -> Any:
 
 
 def as_rows(
-    name: str, x: Any, heads: str, counts_name: str, counts: Any, q_offsets: Any, sequences: int, source: str
+    name: str,
+    x: Array,
+    heads: str,
+    counts_name: str,
+    counts: object,
+    q_offsets: object,
+    sequences: int,
+    source: str,
 ) -> tuple[Any, Any]:
     """The counts of a padded `x`, `[B, T, heads, D]`, and the offsets of a packed one; at most one is set."""
     if q_offsets is None:
@@ -108,7 +116,7 @@ def as_rows(
     return None, q_offsets
 
 
-def as_slots(name: str, x: Any, q: Any) -> Any:
+def as_slots(name: str, x: Any, q: Array) -> Any:
     """A list of keys for each query of `q`, which is `[B, T, H, D]` or `[tokens, H, D]`."""
     x = as_indices(name, x)
     rows = q.shape[:-2]
@@ -146,18 +154,18 @@ def as_flag(name: str, x: Any) -> bool:
     return bool(x)
 
 
-def check_static(name: str, x: Any) -> None:
+def check_static(name: str, x: object) -> None:
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} is traced, but must be static; close over it or use jit's static_argnames")
 
 
-def check_rank(name: str, x: Any, axes: str) -> None:
+def check_rank(name: str, x: Pages, axes: str) -> None:
     """`axes` names them, such as `"B, T, G, D"`."""
     if x.ndim != axes.count(",") + 1:
         raise ValueError(f"{name} has shape {x.shape}; expected [{axes}]")
 
 
-def as_layer(layer: Any, name: str, buffer: Pages) -> Any:
+def as_layer(layer: object, name: str, buffer: Pages) -> Any:
     """None, or an int32 scalar that indexes the leading axis of `buffer`."""
     if layer is None:
         if isinstance(buffer, Pool):
@@ -185,7 +193,7 @@ def as_written(name: str, pool: Pool) -> Pool:
     return pool.with_marker(None)
 
 
-def as_pages(name: str, pages: Any, layer: Any) -> tuple[Pages, Any]:
+def as_pages(name: str, pages: Any, layer: object) -> tuple[Pages, Array | None]:
     """The pages and the layer to read."""
     pages = as_floats(name, pages, fp8=True)
     if isinstance(pages, Pool):
@@ -202,7 +210,7 @@ def as_pages(name: str, pages: Any, layer: Any) -> tuple[Pages, Any]:
     return pages if isinstance(pages, Pool) else aligned(pages), as_layer(layer, name, pages)
 
 
-def as_channels(name: str, v: Any, dim: int) -> int | None:
+def as_channels(name: str, v: object, dim: int) -> int | None:
     """`v` if it is a number of the keys' channels, and None if it is an array."""
     if not isinstance(v, int | np.integer) and not (isinstance(v, jax.Array | np.ndarray) and v.ndim == 0):
         return None

@@ -135,12 +135,12 @@ def add_dynamic_quant_rms_norm(
 
 
 def _run(
-    terms: tuple[Any, ...],
-    gamma: Any,
-    beta: Any,
-    scale_and_offset: tuple[Any, Any] | None,
-    eps: Any,
-    dtype: Any,
+    terms: tuple[ArrayLike, ...],
+    gamma: ArrayLike,
+    beta: ArrayLike | None,
+    scale_and_offset: tuple[ArrayLike, ArrayLike | None] | None,
+    eps: ArrayLike,
+    dtype: DTypeLike,
     implementation: Implementation | None,
 ) -> tuple[Any, Any, Any]:
     """The values, the rows' scales and the sum of `terms`, with None for what this form does not have."""
@@ -168,7 +168,7 @@ def _as_real(name: str, x: Any) -> Any:
     return x
 
 
-def _as_per_channel(name: str, parameter: Any, x: Any, *, or_one: bool = False) -> Any:
+def _as_per_channel(name: str, parameter: object, x: Array, *, or_one: bool = False) -> Any:
     parameter = _as_real(name, parameter)
     width = x.shape[-1]
     if parameter.shape not in ((width,), (1, width)) and not (or_one and parameter.size == 1):
@@ -177,7 +177,7 @@ def _as_per_channel(name: str, parameter: Any, x: Any, *, or_one: bool = False) 
     return parameter
 
 
-def _as_eps(eps: Any) -> Any:
+def _as_eps(eps: ArrayLike) -> Any:
     eps = _as_real("eps", eps)
     if eps.ndim:
         raise ValueError(f"eps has shape {eps.shape}; expected a scalar")
@@ -186,7 +186,7 @@ def _as_eps(eps: Any) -> Any:
     return eps
 
 
-def _as_quantized_type(dtype: Any) -> np.dtype[Any]:
+def _as_quantized_type(dtype: DTypeLike) -> np.dtype:
     for allowed in (np.dtype(jnp.int8), np.dtype(jnp.float8_e4m3fn)):
         try:
             if allowed == np.dtype(dtype):
@@ -196,7 +196,7 @@ def _as_quantized_type(dtype: Any) -> np.dtype[Any]:
     raise TypeError(f"dtype is {dtype!r}; expected jnp.int8 or jnp.float8_e4m3fn")
 
 
-def _with_moderate_scale(gamma: Array, beta: Array | None, scale: Array) -> tuple[Any, Any, Any]:
+def _with_moderate_scale(gamma: Array, beta: Array | None, scale: Array) -> tuple[Array, Array | None, Array]:
     """The same `y / scale`. The inverse of a huge scale would vanish, and `y` beside it would overflow."""
     shrink = jnp.where(jnp.abs(scale.astype(jnp.float32)) > 2.0**40, jnp.float32(2.0**-80), 1)
     return jax.tree.map(lambda parameter: parameter.astype(jnp.float32) * shrink, (gamma, beta, scale))
@@ -204,7 +204,7 @@ def _with_moderate_scale(gamma: Array, beta: Array | None, scale: Array) -> tupl
 
 def _normalize(
     plan: Plan[NormArgs, NormResults],
-    dtype: np.dtype[Any],
+    dtype: np.dtype,
     x: Array,
     residual: Array | None,
     gamma: Array,

@@ -36,7 +36,7 @@ SUM = Operator(
 class _Options(NamedTuple):
     axes: tuple[int, ...]
     keepdims: bool
-    dtype: np.dtype[Any]
+    dtype: np.dtype
 
 
 @refuses_symbolic_sizes
@@ -90,7 +90,7 @@ def as_axes(name: str, axis: Any, array_name: str, shape: tuple[int, ...]) -> tu
     return tuple(sorted(axes))
 
 
-def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
+def _result_type(stored: np.dtype, dtype: DTypeLike | None) -> np.dtype:
     if dtype is None:
         if jnp.issubdtype(stored, jnp.inexact):
             return stored
@@ -102,7 +102,7 @@ def _result_type(stored: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
         raise TypeError(f"dtype is {dtype!r}; expected a type of numbers, such as jnp.float32") from None
 
 
-def _check_narrowed(x: Array, axes: tuple[int, ...], asked: np.dtype[Any], got: np.dtype[Any]) -> None:
+def _check_narrowed(x: Array, axes: tuple[int, ...], asked: np.dtype, got: np.dtype) -> None:
     """Outside 64-bit mode, 32 bits stand in for 64 only where they are known to hold the sum."""
     if is_concrete(x):
         sums = np.asarray(x).astype(asked).sum(axes)

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import jax
 from jax import Array, lax
@@ -13,6 +13,8 @@ from jaxops._core.target import automatic_devices, find_mesh
 from jaxops._parallel.automatic import on_automatic_shards
 from jaxops._parallel.axes import Axes, FlatFunction
 from jaxops._parallel.partition import partition
+
+Tree = TypeVar("Tree")
 
 
 def on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:
@@ -38,7 +40,7 @@ def reference_on_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Ar
 
 
 def _on_explicit_shards(
-    axes: Axes, fn: FlatFunction, arrays: Sequence[Array], unchecked: set[Any] | None
+    axes: Axes, fn: FlatFunction, arrays: Sequence[Array], unchecked: set[Hashable] | None
 ) -> list[Array]:
     """Goes manual over the `unchecked` axes, or with JAX's checks on over only those that divide the call."""
     mesh = find_mesh(arrays)
@@ -69,7 +71,7 @@ def _on_automatic_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[A
     return on_automatic_shards(axes, fn, arrays, find_mesh(arrays))
 
 
-def mesh_of(operands: Any) -> contextlib.AbstractContextManager[Any]:
+def mesh_of(operands: object) -> contextlib.AbstractContextManager[object]:
     """Sets the operands' explicit mesh, for a caller who has placed arrays on one but set none."""
     mesh = find_mesh(operands)
     unset = mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
@@ -98,23 +100,23 @@ def sharded_like(x: Array, model: Array) -> Array:
         return _resharded(x, jax.P(*jax.typeof(model).sharding.spec.partitions))
 
 
-def gathered(tree: Any) -> Any:
+def gathered(tree: Tree) -> Tree:
     """Small arrays with no explicit sharding."""
     return jax.tree.map(lambda x: _resharded(x, jax.P()), tree)
 
 
-def shard_of(x: Any) -> jax.ShapeDtypeStruct:
+def shard_of(x: Array) -> jax.ShapeDtypeStruct:
     """One device's part of `x`, as far as its type tells."""
     aval = jax.typeof(x)
     return jax.ShapeDtypeStruct(aval.sharding.shard_shape(x.shape) if _is_sharded(x) else x.shape, x.dtype)
 
 
-def variance(tree: Any) -> frozenset[Any]:
+def variance(tree: object) -> frozenset[Hashable]:
     """The axes of a checked `shard_map` along which any of these arrays differs between devices."""
     return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
 
 
-def vary(tree: Any, names: frozenset[Any]) -> Any:
+def vary(tree: Tree, names: frozenset[Hashable]) -> Tree:
     def cast(x: Array) -> Array:
         missing = names - variance(x)
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
@@ -122,9 +124,9 @@ def vary(tree: Any, names: frozenset[Any]) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def as_cotangent(gradient: Any, primal: Any) -> Any:
+def as_cotangent(gradient: Array | None, primal: Array | None) -> Array | None:
     """What a backward rule must return for `primal`: summed over the devices that share it, in its type."""
-    if gradient is None:
+    if gradient is None or primal is None:
         return None
     if shared := variance(gradient) - variance(primal):
         gradient = lax.psum(gradient, tuple(sorted(shared, key=str)))

@@ -148,14 +148,14 @@ def npu_lightning_indexer_grad(
     return dq.reshape(q.shape), dk.reshape(k.shape), dw.reshape(w.shape)
 
 
-def _check_choice(name: str, value: Any, *allowed: Any) -> None:
+def _check_choice(name: str, value: object, *allowed: object) -> None:
     if not isinstance(value, str | int) or value not in allowed:
         raise ValueError(f"{name} is {value!r}; only {' and '.join(map(repr, allowed))} are supported")
 
 
 def _as_operands(
-    query: Any, key: Any, weights: Any, layout_query: str, layout_key: str, fp8: bool
-) -> tuple[Any, Any, Any]:
+    query: ArrayLike, key: ArrayLike, weights: ArrayLike, layout_query: str, layout_key: str, fp8: bool
+) -> tuple[Array, Array, Array]:
     q, k = (checks.as_floats(n, checks.as_array(n, x), fp8=fp8) for n, x in (("query", query), ("key", key)))
     w = checks.as_floats("weights", weights)
     checks.check_rank(f"query, as {layout_query},", q, _QUERY_AXES[layout_query])
@@ -168,7 +168,7 @@ def _as_operands(
     return q, k, w
 
 
-def _as_block_table(block_table: Any, layout_key: str) -> Any:
+def _as_block_table(block_table: ArrayLike | None, layout_key: str) -> Array | None:
     if (block_table is None) == (layout_key == "PA_BSND"):
         state = "missing" if block_table is None else "given"
         raise ValueError(f"block_table is {state} with layout_key={layout_key!r}; it goes with 'PA_BSND'")
@@ -179,7 +179,7 @@ def _as_block_table(block_table: Any, layout_key: str) -> Any:
     return table
 
 
-def _without_head(name: str, x: Any, q: Any) -> Any:
+def _without_head(name: str, x: Array, q: Array) -> Array:
     queries = q.shape[:-2]
     if x.shape[:-1] not in (queries, (*queries, 1)):
         sizes = ", ".join(map(str, queries))
@@ -198,14 +198,14 @@ class _Visible(NamedTuple):
 
 
 def _find_visible(
-    q: Any,
-    k: Any,
-    table: Any,
-    lengths: tuple[Any, Any],
+    q: Array,
+    k: Array,
+    table: Array | None,
+    lengths: tuple[ArrayLike | None, ArrayLike | None],
     layouts: tuple[str, str],
-    sparse_mode: Any,
-    pre_tokens: Any,
-    next_tokens: Any,
+    sparse_mode: int,
+    pre_tokens: int | None,
+    next_tokens: int | None,
 ) -> _Visible:
     mode = checks.as_static_int("sparse_mode", sparse_mode)
     _check_choice("sparse_mode", mode, 0, 3)
@@ -225,13 +225,13 @@ def _find_visible(
     return _locate(q_lengths, k_lengths, layouts, sizes, before, min(after, 0) if mode == 3 else after)
 
 
-def _as_bound(name: str, tokens: Any) -> int:
+def _as_bound(name: str, tokens: int | None) -> int:
     if tokens is None:
         return _UNBOUNDED
     return min(max(checks.as_static_int(name, tokens), -_UNBOUNDED), _UNBOUNDED)
 
 
-def _as_lengths(name: str, lengths: Any, layout: str, x: Any) -> Any:
+def _as_lengths(name: str, lengths: ArrayLike | None, layout: str, x: Array) -> Array:
     if lengths is None:
         if layout != "BSND":
             raise ValueError(f"{name} is required with the layout {layout!r}")

@@ -105,7 +105,7 @@ class _Refs(NamedTuple):
     row_scale: Ref
     total: Ref
     """The sum of `x` and the residual."""
-    waiting: Ref = None
+    waiting: Ref | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +124,7 @@ class _Rows:
 
         def waiting_chunk(i: Array) -> tuple[pl.Slice, Array]:
             columns = pl.ds(i * _CHUNK, _CHUNK)
+            assert self.refs.waiting is not None
             tile = self.load(self.refs.waiting, slice(None), columns).astype(jnp.float32)
             return columns, self.normalize(columns, tile, inverse_rms)
 
@@ -145,6 +146,7 @@ class _Rows:
 
         def read_chunk(i: Array, squares: Array) -> Array:
             (tile,) = self.fetch([pl.ds(i * _CHUNK, _CHUNK)])
+            assert self.refs.waiting is not None
             store(self.refs.waiting.at[:, pl.ds(i * _CHUNK, _CHUNK)], tile)
             return squares + jnp.square(tile.astype(jnp.float32)).sum(1)
 

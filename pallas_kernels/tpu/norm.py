@@ -10,7 +10,7 @@ vector unit keeps up.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ from jaxops.pallas_kernels.tpu.lib.stored_order import stored_order
 
 _WIDEST = 32768
 _STRIDE_ELEMENTS = 8 * TPU_SUBLANES * TPU_LANES
+
+State = TypeVar("State")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,12 +146,12 @@ class _Rows:
         found = across(self.sweep(lambda columns, so_far: combine(so_far, read(columns)), zeros), 1)[:, None]
         return combine(found, across(read(self.rest), 1)[:, None]) if self.rest.size else found
 
-    def sweep(self, step: Callable[[pl.Slice, Any], Any], state: Any) -> Any:
+    def sweep(self, step: Callable[[pl.Slice, State], State], state: State) -> State:
         """Folds `step` over all columns but the `rest`, a stride at a time."""
         if self.stride == self.rest.start:
             return step(pl.ds(0, self.stride), state)
 
-        def body(i: Array, state: Any) -> Any:
+        def body(i: Array, state: State) -> State:
             return step(pl.ds(pl.multiple_of(i * self.stride, self.stride), self.stride), state)
 
         return lax.fori_loop(0, self.rest.start // self.stride, body, state, unroll=True)

@@ -84,9 +84,9 @@ class IndexerGradScratch(NamedTuple):
 
     q: Ref
     k: Ref
-    active: Ref
+    active: Ref | None
     """This holds `dy` where `z > 0` and 0 elsewhere, as `[terms, slots, heads]`."""
-    staging: Ref
+    staging: Ref | None
 
     @classmethod
     def scratch(cls, tiling: GradTiling, sums_dtype: DTypeLike | None = None) -> "IndexerGradScratch":
@@ -121,14 +121,19 @@ class GradBlock:
     k: Ref
     limit: Array
     first_head: Array
-    sums: Ref = None
-    per_unit: Ref = None
+    target_sums: Ref | None = None
+    per_unit: Ref | None = None
     terms: int = 0
     """The most terms that are added to one integer sum."""
 
     @property
     def threads(self) -> ModuleType:
         return self.tiling.operands.threads
+
+    @property
+    def sums(self) -> Ref:
+        assert self.target_sums is not None, "`measure` has no sums"
+        return self.target_sums
 
     def run(self, dq_ref: Ref, dweights_ref: Ref) -> None:
         shape = (HEADS, self.tiling.lanes)
@@ -239,6 +244,7 @@ class GradBlock:
 
     def add_tile(self, _: Array, slots: _Slots, weights: list[Array], k: Ref, u: Array) -> Array:
         tiling = self.tiling
+        assert self.shared.active is not None
         filled = slots.keys >= 0
         per_unit = (
             None if self.per_unit is None else self.threads.gather(self.per_unit, slots.keys, PER_ROW, filled)
@@ -278,6 +284,7 @@ class GradBlock:
 
     def stage_band(self, band: Array, keys: Array, column: int) -> None:
         """Does `add_band` in bulk. Bands are sent when the buffer is full or the row ends."""
+        assert self.shared.staging is not None
         staged = column % _STAGED_COLUMNS
         if staged == 0:
             self.threads.wait_for_staging()

@@ -11,7 +11,7 @@ The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,7 @@ def _group_size(q: Shaped, k: Shaped, target: Target) -> int:
     return pl.cdiv(q.shape[1], max(min(pl.cdiv(q.shape[1], config.group_queries), affordable), 1))
 
 
-def _terms(q: Shaped, slots: int, group_size: int) -> int:
+def _terms(q: Shaped | Ref, slots: int, group_size: int) -> int:
     return group_size * slots * pl.cdiv(q.shape[2], HEADS)
 
 
@@ -86,7 +86,7 @@ class _Inputs(NamedTuple):
     indices: Ref
     dy: Ref
     limits: Ref
-    per_unit: Ref
+    per_unit: Ref | None
     """This is 1 over each key's fixed-point unit, `[groups, B, S]`, or None for float sums."""
 
 
@@ -147,7 +147,6 @@ def _block(
     item: Array,
     tiling: GradTiling,
     shared: IndexerGradScratch,
-    **adding: Any,
 ) -> GradBlock:
     sequence, query, head_tile = _place(refs, item)
     q, weights, indices, dy = (
@@ -155,7 +154,7 @@ def _block(
     )
     keys = refs.k.at[:, sequence]
     limit = refs.limits[sequence, query]
-    return GradBlock(tiling, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS, **adding)
+    return GradBlock(tiling, shared, q, weights, indices, dy, keys, limit, head_tile * HEADS)
 
 
 def _measure(inputs: _Inputs, tiling: GradTiling, target: Target) -> Array:
@@ -196,8 +195,8 @@ def _run(
             sequence, query, _ = _place(refs, item)
             group = (div(query, group_size), sequence)
             per_unit = None if refs.per_unit is None else refs.per_unit.at[group]
-            adding = {"sums": sums_ref.at[group], "per_unit": per_unit, "terms": terms}
-            block = _block(refs, item, tiling, shared, **adding)
+            block = _block(refs, item, tiling, shared)
+            block = dataclasses.replace(block, target_sums=sums_ref.at[group], per_unit=per_unit, terms=terms)
             block.run(dq_ref.at[sequence, query], dweights_ref.at[sequence, query])
 
         threads.for_own_items(items, work_on)

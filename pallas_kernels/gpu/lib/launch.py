@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Target, default_device
+from jaxops.pallas_kernels.common.types import Ref
 from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN, Card, card_for
 from jaxops.pallas_kernels.gpu.lib.pointers import kept_apart, with_aligned_pointers
 
@@ -53,8 +54,8 @@ def launch(
     name: str,
     target: Target,
     blocks: int,
-    scratch_types: Sequence[Any] = (),
-    pools: Sequence[Array] = (),
+    scratch_types: Sequence[object] = (),
+    pools: Sequence[Ref] = (),
     resident_blocks: int | None = None,
     approx_math: bool = False,
     auto_barriers: bool = True,
@@ -102,7 +103,7 @@ def launch_in_place(
     """Like `launch`, for a kernel that updates its last operand. It returns that, then its other results."""
     kernel = launch(body, out_type=list(out_type), **options)
 
-    def run(*operands: Any) -> tuple[Any, list[Array]]:
+    def run(*operands: object) -> tuple[Any, list[Array]]:
         def update(refs: tuple[Any, list[Any]]) -> None:
             # Only refs leave `run_state`. These are assigned whole, so they alias nothing.
             for ref, result in zip(refs[1], kernel(*operands[:-1], refs[0]), strict=True):
@@ -115,7 +116,7 @@ def launch_in_place(
     return run
 
 
-def block_bytes(scratch_types: Any) -> int:
+def block_bytes(scratch_types: object) -> int:
     """Returns the shared memory that Mosaic asks the driver for, to hold these buffers and barriers."""
     total = 0
     for x in jax.tree.leaves(scratch_types):
@@ -150,7 +151,7 @@ def lowered_for(target: Target, kernel: Callable[..., Any]) -> Callable[..., Any
     capability = ".".join(map(str, card_for(target).capability))
     described = _DescribedGpu(target.kind, target.cores, target.platform, capability)
 
-    def run(*operands: Any) -> Any:
+    def run(*operands: object) -> Any:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=described)):
             return kernel(*operands)
 
@@ -183,19 +184,19 @@ def _repeats(times: int) -> tuple[plgpu.Replicated, ...]:
     return (plgpu.Replicated(times),) if times > 1 else ()
 
 
-def _addressable(ref: Any) -> Any:
+def _addressable(ref: Ref) -> Ref:
     """jax 0.11.0 cannot load or store a tile of one row that is part of a longer row, but for this detour."""
     if jax.__version_info__ < (0, 11, 1) and len(ref.shape) == 2 and ref.shape[0] == 1:
         return ref.at[0].reshape(ref.shape)
     return ref
 
 
-def load(ref: Any, layout: RegisterLayout) -> Array:
+def load(ref: Ref, layout: RegisterLayout) -> Array:
     """Loads without asking for a proof that the access is free of bank conflicts."""
     return plgpu.load(_addressable(ref), layout=layout, optimized=False)
 
 
-def store(ref: Any, value: Array) -> None:
+def store(ref: Ref, value: Array) -> None:
     """Stores without asking for that proof."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, value, optimized=False)

@@ -9,10 +9,8 @@ each lane gives it the address of one row of one quarter.
 """
 
 import itertools
-from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 
 from jaxops.pallas_kernels.gpu.lib import ptx
@@ -21,7 +19,7 @@ from jaxops.pallas_kernels.gpu.lib import ptx
 class Blocks:
     """Loads blocks of a stored tile, for one side of a product whose operand may be its transpose."""
 
-    def __init__(self, ref: Any, is_left: bool, transposed: bool, first_column: int = 0) -> None:
+    def __init__(self, ref: ptx.Value, is_left: bool, transposed: bool, first_column: int = 0) -> None:
         self.transposed = transposed
         self.first_column = first_column
         self.stride = ptx.row_stride(ref)  # From 8 rows to the next. Within them, 64 columns take 512.
@@ -35,7 +33,7 @@ class Blocks:
         row = lane & 7
         self.start = ptx.integer(ptx.address(ref, band * self.stride + row * 64 + (chunk ^ row) * 8))
 
-    def load(self, row: int, column: int, quarters: int = 4) -> list[Any]:
+    def load(self, row: int, column: int, quarters: int = 4) -> list[ptx.Value]:
         """Returns the operand's block at this corner, or with two `quarters` its first 8 columns."""
         column += self.first_column
         if self.transposed:
@@ -48,14 +46,16 @@ class Blocks:
         return ptx.asm_with_results(text, quarters, self.start ^ (2 * (column % 64)))
 
 
-def _left_block(term: Any, k: int) -> list[Any]:
+def _left_block(term: Blocks | ptx.Fragment, k: int) -> list[ptx.Value]:
     if isinstance(term, Blocks):
         return term.load(0, k)
     # A result's registers are in the order that `mma` wants of its left operand.
     return [mgpu.utils.bitcast(x, ptx.int_type(32)) for x in term.registers.flat[k // 4 : k // 4 + 4]]
 
 
-def multiply(total: Any, left: list[Any], right: Blocks, depth: int, dtype: np.dtype[Any]) -> Any:
+def multiply(
+    total: ptx.Fragment, left: list[Blocks | ptx.Fragment], right: Blocks, depth: int, dtype: jnp.dtype
+) -> ptx.Fragment:
     """Returns `total + sum(left) @ right`. A term is `Blocks`, or an array with the layout of `total`."""
     kind = "f16" if dtype == jnp.float16 else "bf16"
     instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"

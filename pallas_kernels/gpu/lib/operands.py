@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +68,7 @@ class Operands:
 
     card: Card
     threads: ModuleType
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     q_terms: int
     kv_terms: int
     staged: bool
@@ -78,19 +78,19 @@ class Operands:
 
     @classmethod
     def of(
-        cls, target: Target, q: np.dtype[Any], k: np.dtype[Any], v: np.dtype[Any], allow_float16: bool = True
+        cls, target: Target, q: np.dtype, k: np.dtype, v: np.dtype, allow_float16: bool = True
     ) -> "Operands":
         half = allow_float16 and q == jnp.float16 and all(t == q or is_fp8(t) for t in (k, v))
         dtype = jnp.dtype(jnp.float16 if half else jnp.bfloat16)
         exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
 
-        def terms(t: np.dtype[Any]) -> int:
+        def terms(t: np.dtype) -> int:
             return 1 if t == dtype or is_fp8(t) else 3 if t == jnp.float32 and exact else 2
 
         staged = not k == v == dtype
         return cls(card_for(target), threads_for(target), dtype, terms(q), max(terms(k), terms(v)), staged)
 
-    def fitting(self, q: np.dtype[Any], *pages: np.dtype[Any]) -> "Operands":
+    def fitting(self, q: np.dtype, *pages: np.dtype) -> "Operands":
         """Multiplies fp8 pages in float16: one instruction converts a pair to it, and four to bfloat16."""
         if q != jnp.bfloat16 or not all(map(is_fp8, pages)):
             return self

@@ -10,7 +10,9 @@ from types import ModuleType
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import lax
+
+from jaxops.pallas_kernels.common.types import Ref
 
 
 def kept_apart(arrays: Any) -> Any:
@@ -18,14 +20,14 @@ def kept_apart(arrays: Any) -> Any:
     return jax.tree.map(lambda x: x if _is_ref(x) else lax.optimization_barrier(x), arrays)
 
 
-def _is_ref(x: Any) -> bool:
+def _is_ref(x: object) -> bool:
     return isinstance(jax.typeof(x), jax.ref.AbstractRef)
 
 
 def with_aligned_pointers(
     kernel_of: Callable[[Callable[..., None]], Callable[..., Any]],
     body: Callable[..., None],
-    pools: Sequence[Array],
+    pools: Sequence[Ref],
     threads: ModuleType,
 ) -> Callable[..., Any]:
     """Returns `kernel_of(body)`, with its operands and results kept apart from their neighbours.
@@ -35,12 +37,12 @@ def with_aligned_pointers(
     an enclosing `jit` or loop stops the kernel, which would otherwise read the wrong keys.
     """
 
-    def run(*operands: Any) -> Any:
+    def run(*operands: object) -> Any:
         leaves, tree = jax.tree.flatten(operands)
         unmoved = [i for i, x in enumerate(leaves) if any(x is pool for pool in pools)]
         assert len(unmoved) == len(pools), "each pool must be an operand, once"
 
-        def checked_body(*refs: Any) -> None:
+        def checked_body(*refs: object) -> None:
             given = jax.tree.leaves(refs[: len(operands)])
             for i in unmoved:
                 threads.stop_unless_aligned(given[i])

@@ -1,7 +1,4 @@
-"""Emits PTX for one thread, inside `plgpu.inline_mgpu`.
-
-A value here is an MLIR value, a scalar `FragmentedArray` or a Python int. A ref is an MLIR memref.
-"""
+"""Emits PTX for one thread, inside `plgpu.inline_mgpu`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +10,12 @@ from jax.extend.mlir import ir
 from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith, gpu, llvm
 
+Value = ir.Value[Any]
+"""One of MLIR's: a register, or the memref that a `Ref` has become."""
+Fragment = mgpu.FragmentedArray
+"""This thread's registers of an array, with Python's operators. It may be a scalar."""
+Scalar = Value | Fragment | int
+
 _CONSTRAINTS = {1: "b", 16: "h", 32: "r", 64: "l"}
 
 
@@ -20,18 +23,18 @@ def int_type(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
-def _value(x: Any) -> Any:
+def _value(x: Scalar) -> Value:
     if isinstance(x, mgpu.FragmentedArray):
         return x.registers.item()
     return mgpu.c(x, int_type(32)) if isinstance(x, int) else x
 
 
-def integer(x: Any) -> Any:
+def integer(x: Scalar) -> Fragment:
     """Wraps `x` as an int32 that has Python's operators."""
     return mgpu.FragmentedArray.splat(_value(x), (), is_signed=True)
 
 
-def warp_and_lane(warpgroups: int = 1) -> tuple[Any, Any]:
+def warp_and_lane(warpgroups: int = 1) -> tuple[Fragment, Fragment]:
     """Returns this thread's warp within that many warpgroups, a power of two, and its lane."""
     thread = integer(mgpu.thread_idx()) & (128 * warpgroups - 1)
     return thread >> 5, thread & 31
@@ -45,7 +48,7 @@ def barrier(warpgroups: int = 1) -> None:
         gpu.barrier()
 
 
-def _emit(result: ir.Type, values: list[Any], text: str, constraints: list[str]) -> Any:
+def _emit(result: ir.Type, values: list[Value], text: str, constraints: list[str]) -> Any:
     emitted = llvm.InlineAsmOp(
         result, values, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
     )
@@ -54,7 +57,7 @@ def _emit(result: ir.Type, values: list[Any], text: str, constraints: list[str])
     return emitted.res
 
 
-def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
+def asm(text: str, *operands: Scalar, result_bits: int = 0) -> Any:
     """Emits `text`, in order with memory accesses. `$0` is the result, if any, and the operands follow."""
     values = [_value(x) for x in operands]
     constraints = [f"=&{_CONSTRAINTS[result_bits]}"] if result_bits else []
@@ -64,7 +67,7 @@ def asm(text: str, *operands: Any, result_bits: int = 0) -> Any:
     return emitted if result_bits else None
 
 
-def asm_with_results(text: str, count: int, *operands: Any, floats: bool = False) -> list[Any]:
+def asm_with_results(text: str, count: int, *operands: Scalar, floats: bool = False) -> list[Value]:
     """Like `asm`, for one instruction with several 32-bit results. They may take its operands' registers."""
     values = [_value(x) for x in operands]
     kind = ir.F32Type.get() if floats else int_type(32)
@@ -75,11 +78,11 @@ def asm_with_results(text: str, count: int, *operands: Any, floats: bool = False
     return [llvm.extractvalue(kind, emitted, [i]) for i in range(count)]
 
 
-def shuffle_up(x: Any, distance: int) -> Any:
+def shuffle_up(x: Fragment, distance: int) -> Fragment:
     return integer(asm(f"shfl.sync.up.b32 $0, $1, {distance}, 0, -1;", x, result_bits=32))
 
 
-def swap_with_neighbour(first: Any, second: Any, distance: int) -> tuple[Any, Any]:
+def swap_with_neighbour(first: Fragment, second: Fragment, distance: int) -> tuple[Fragment, Fragment]:
     """Of two lanes `distance` apart, gives the lower both `first`s and the upper both `second`s."""
     is_upper = (warp_and_lane()[1] & distance) != 0
     sent = is_upper.select(first, second)
@@ -87,7 +90,7 @@ def swap_with_neighbour(first: Any, second: Any, distance: int) -> tuple[Any, An
     return is_upper.select(got, first), is_upper.select(second, got)
 
 
-def transpose_in_quad(values: Sequence[Any]) -> list[Any]:
+def transpose_in_quad(values: Sequence[Fragment]) -> list[Fragment]:
     """Among four neighbouring lanes, gives lane `i` each lane's `values[i]`. They are `integer`s."""
     values = list(values)
     for low, high in ((0, 1), (2, 3), (0, 2), (1, 3)):
@@ -95,19 +98,19 @@ def transpose_in_quad(values: Sequence[Any]) -> list[Any]:
     return values
 
 
-def space(ref: Any) -> str:
+def space(ref: Value) -> str:
     return "shared" if mgpu.utils.is_smem_ref(ref) else "global"
 
 
-def element_bytes(ref: Any) -> int:
+def element_bytes(ref: Value) -> int:
     return mgpu.bytewidth(ref.type.element_type)
 
 
-def row_stride(ref: Any) -> int:
+def row_stride(ref: Value) -> int:
     return ref.type.get_strides_and_offset()[0][0]
 
 
-def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
+def address(ref: Value, index: Scalar, row: Scalar = 0, stride: int = 0) -> Value:
     """Returns the address of element `row * stride + index`: 32 bits in shared memory, 64 in global."""
     kind = int_type(32 if space(ref) == "shared" else 64)
     size = element_bytes(ref)
@@ -118,25 +121,30 @@ def address(ref: Any, index: Any, row: Any = 0, stride: int = 0) -> Any:
     return found
 
 
-def as_bits(x: Any) -> Any:
+def as_bits(x: Value) -> Value:
     return arith.bitcast(int_type(mgpu.bitwidth(x.type)), x)
 
 
-def elements(*arrays: Any) -> Iterator[tuple[Any, ...]]:
+def _vector_length(array: Fragment) -> int:
+    assert isinstance(array.layout, mgpu.TiledLayout)
+    return array.layout.vector_length
+
+
+def elements(*arrays: Fragment) -> Iterator[tuple[Value, ...]]:
     """Yields this thread's elements of arrays that share a layout, side by side."""
     for registers in zip(*(x.registers.flat for x in arrays), strict=True):
-        for i in range(arrays[0].layout.vector_length):
+        for i in range(_vector_length(arrays[0])):
             yield tuple(llvm.extractelement(register, mgpu.c(i, int_type(32))) for register in registers)
 
 
-def words(array: Any) -> list[Any]:
+def words(array: Fragment) -> list[Fragment]:
     """Returns this thread's registers, each of 32 bits, as `integer`s."""
     return [integer(llvm.bitcast(int_type(32), register)) for register in array.registers.flat]
 
 
-def assemble(bits: Sequence[Any], like: Any, dtype: DTypeLike) -> Any:
+def assemble(bits: Sequence[Scalar], like: Fragment, dtype: DTypeLike) -> Fragment:
     """Undoes `elements`: builds an array of `dtype`, in the layout of `like`, from this thread's bits."""
-    length = like.layout.vector_length
+    length = _vector_length(like)
     kind = mgpu.utils.dtype_to_ir_type(dtype)
     registers = np.empty(like.registers.size, object)
     for at in range(len(registers)):

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import LaunchContext
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -22,6 +23,7 @@ from jaxops.pallas_kernels.gpu.lib import ptx
 from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.mma import Blocks, multiply
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
+from jaxops.pallas_kernels.gpu.lib.ptx import Fragment, Value
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
 
 _DEEPEST = 256  # A longer product is a loop, or ptxas loads so far ahead that it spills.
@@ -29,7 +31,9 @@ _WRITABLE = plgpu.RefType()
 _SWIZZLED = plgpu.RefType((plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
 
 
-def _inline(arg_types: Sequence[Any], like: Any = None, layout: RegisterLayout = None) -> Callable[..., Any]:
+def _inline(
+    arg_types: Sequence[object], like: Array | np.ndarray | None = None, layout: RegisterLayout = None
+) -> Callable[..., Any]:
     result = None if like is None else plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=result)
 
@@ -67,13 +71,13 @@ def gather(ref: Ref, index: Array, layout: RegisterLayout, mask: Array | None = 
     """Returns `ref[index]`, with 0 where `mask` is False."""
     bits = 8 * ref.dtype.itemsize
 
-    def emit(_: Any, ref: Any, index: Any, mask: Any = None) -> Any:
+    def emit(_: LaunchContext, ref: Value, index: Fragment, mask: Fragment | None = None) -> Fragment:
         load = f"ld.{ptx.space(ref)}.b{bits} $0, [$1];"
         if mask is not None:
             load = f"mov.b{bits} $0, 0; @$2 {load}"
         loaded = [
             ptx.asm(load, ptx.address(ref, i), *on, result_bits=bits)
-            for i, *on in ptx.elements(index, *[mask] * (mask is not None))
+            for i, *on in ptx.elements(index, *([] if mask is None else [mask]))
         ]
         return ptx.assemble(loaded, like=index, dtype=dtype)
 
@@ -87,7 +91,7 @@ def scatter(ref: Ref, index: Array, values: Array, layout: RegisterLayout, mask:
     """Sets `ref[index] = values` where `mask` is True."""
     bits = 8 * ref.dtype.itemsize
 
-    def emit(_: Any, ref: Any, *arrays: Any) -> None:
+    def emit(_: LaunchContext, ref: Value, *arrays: Fragment) -> None:
         for i, value, *on in ptx.elements(*arrays):
             store = f"{'@$2 ' * len(on)}st.{ptx.space(ref)}.b{bits} [$0], $1;"
             ptx.asm(store, ptx.address(ref, i), ptx.as_bits(value), *on)
@@ -100,7 +104,7 @@ def count(ref: Ref, index: Array, layout: RegisterLayout, mask: Array) -> None:
     """Does `ref[index] += 1` atomically, where `mask` is True."""
 
     @_inline((_WRITABLE, layout, layout))
-    def emit(_: Any, ref: Any, index: Any, mask: Any) -> None:
+    def emit(_: LaunchContext, ref: Value, index: Fragment, mask: Fragment) -> None:
         for i, on in ptx.elements(index, mask):
             ptx.asm(f"@$1 red.{ptx.space(ref)}.add.u32 [$0], 1;", ptx.address(ref, i), on)
 
@@ -120,7 +124,7 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
     )
 
     @plgpu.inline_mgpu(arg_types=(BLOCKED, _WRITABLE), return_type=results)
-    def emit(_: Any, x: Any, scratch: Any) -> Any:
+    def emit(_: LaunchContext, x: Fragment, scratch: Value) -> tuple[Fragment, Fragment]:
         warp, lane = ptx.warp_and_lane(warps // 4)
         running = [ptx.integer(0)]
         for (value,) in ptx.elements(x):
@@ -145,7 +149,13 @@ def prefix_sum(x: Array, scratch: Ref) -> tuple[Array, Array]:
 
 
 def _fetch_row(
-    to: Any, source: Any, row: Any, column: Any, pieces: int, steps: tuple[int, int], on: Any
+    to: Value,
+    source: Value,
+    row: Fragment,
+    column: Fragment,
+    pieces: int,
+    steps: tuple[int, int],
+    on: Fragment | None,
 ) -> None:
     """Starts this thread's copies of 16 bytes, from `source[row, column]` on.
 
@@ -169,7 +179,7 @@ def _fetch_row(
             )
         size = exists.select(ptx.integer(16), ptx.integer(0))
         copy = f"cp.async.cg.shared.global [$0+{piece * steps[0]}], [$1+{offset}], 16, $2;"
-        ptx.asm(copy if on is None else f"@$3 {copy}", to, at, size, *[on] * (on is not None))
+        ptx.asm(copy if on is None else f"@$3 {copy}", to, at, size, *([] if on is None else [on]))
 
 
 def fetch_rows(source: Ref, rows: Array, tile: Ref, widest_swizzle: int = 128) -> None:
@@ -183,7 +193,7 @@ def fetch_rows(source: Ref, rows: Array, tile: Ref, widest_swizzle: int = 128) -
     swizzle = plgpu.RefType((plgpu.TilingTransform((8, span)), plgpu.SwizzleTransform(2 * span)))
 
     @_inline((READ_ONLY, PER_ROW, swizzle))
-    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
+    def emit(_: LaunchContext, source: Value, rows: Fragment, tile: Value) -> None:
         # The tile is made of pieces of 8 rows of `span`, in which a 16-byte chunk is XORed with the number of
         # its 128 bytes. The four threads that hold a row copy 64 bytes of it at a time.
         warp, lane = ptx.warp_and_lane()
@@ -208,7 +218,7 @@ def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
     per_chunk = 16 // source.dtype.itemsize
 
     @_inline((READ_ONLY, PER_ROW, _WRITABLE))
-    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
+    def emit(_: LaunchContext, source: Value, rows: Fragment, tile: Value) -> None:
         warp, lane = ptx.warp_and_lane()
         column = lane % 4 * per_chunk
         for band, (row,) in enumerate(ptx.elements(rows)):
@@ -219,7 +229,7 @@ def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
 
 
-def _narrow_places(tile: Any) -> Iterator[tuple[Any, Any]]:
+def _narrow_places(tile: Value) -> Iterator[tuple[Value, Value]]:
     """For each of its two rows, yields the addresses of the two chunks that a thread widens in each piece."""
     warp, lane = ptx.warp_and_lane()
     for band in range(2):
@@ -233,10 +243,10 @@ def fetch_narrow_rows(source: Ref, rows: Array, tile: Ref) -> None:
     columns = tile.shape[1]
 
     @_inline((READ_ONLY, PER_ROW, _SWIZZLED))
-    def emit(_: Any, source: Any, rows: Any, tile: Any) -> None:
-        _, lane = ptx.warp_and_lane()
-        for (row,), (to, _) in zip(ptx.elements(rows), _narrow_places(tile), strict=True):
-            _fetch_row(to, source, ptx.integer(row), lane % 4 * 16, columns // 64, (1024, 64), None)
+    def emit(_: LaunchContext, source: Value, rows: Fragment, tile: Value) -> None:
+        lane = ptx.warp_and_lane()[1]
+        for (row,), places in zip(ptx.elements(rows), _narrow_places(tile), strict=True):
+            _fetch_row(places[0], source, ptx.integer(row), lane % 4 * 16, columns // 64, (1024, 64), None)
 
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
 
@@ -248,7 +258,7 @@ def widen_rows(tile: Ref, stored: DTypeLike) -> None:
     widen = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} $0, low; {convert} $1, high; }}"
 
     @_inline((_SWIZZLED,))
-    def emit(_: Any, tile: Any) -> None:
+    def emit(_: LaunchContext, tile: Value) -> None:
         for offset in range(0, pieces * 1024, 1024):
             places = list(_narrow_places(tile))
             load = f"ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];"
@@ -301,13 +311,13 @@ def _unrolled_mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
     left_types = [_SWIZZLED if isinstance(x, Tile) else MATRIX for x in a]
 
     @_inline((MATRIX, _SWIZZLED, *left_types), total, MATRIX)
-    def emit(_: Any, total: Any, right: Any, *left: Any) -> Any:
+    def emit(_: LaunchContext, total: Fragment, right: Value, *left: Any) -> Fragment:
         terms = [
             Blocks(given, is_left=True, transposed=x.transposed) if isinstance(x, Tile) else given
             for x, given in zip(a, left, strict=True)
         ]
-        right = Blocks(right, is_left=False, transposed=b.transposed, first_column=b.columns.start or 0)
-        return multiply(total, terms, right, b.shape[0], b.ref.dtype)
+        blocks = Blocks(right, is_left=False, transposed=b.transposed, first_column=b.columns.start or 0)
+        return multiply(total, terms, blocks, b.shape[0], b.ref.dtype)
 
     return emit(total, b.ref, *(x.ref if isinstance(x, Tile) else plgpu.layout_cast(x, MATRIX) for x in a))
 
@@ -321,16 +331,16 @@ def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
     size = ref.dtype.itemsize
 
     @_inline((_WRITABLE, PER_ROW, MATRIX))
-    def emit(_: Any, ref: Any, rows: Any, values: Any) -> None:
-        _, lane = ptx.warp_and_lane()
+    def emit(_: LaunchContext, ref: Value, rows: Fragment, values: Fragment) -> None:
+        lane = ptx.warp_and_lane()[1]
         stride = ptx.row_stride(ref)
-        rows = [ptx.integer(row) for (row,) in ptx.elements(rows)]
-        starts = [ptx.address(ref, lane % 4 * 2, row=row, stride=stride) for row in rows]
+        own = [ptx.integer(row) for (row,) in ptx.elements(rows)]
+        starts = [ptx.address(ref, lane % 4 * 2, row=row, stride=stride) for row in own]
         bits = [ptx.as_bits(value) for (value,) in ptx.elements(values)]
         for pair in range(len(bits) // 2):  # Down the thread's two rows, and then 8 columns on.
             offset = pair // 2 * 8 * size
             text = instruction.replace("{at}", f"[$0+{offset}]").replace("{next}", f"[$0+{offset + size}]")
-            ptx.asm(text, starts[pair % 2], *bits[2 * pair : 2 * pair + 2], rows[pair % 2] >= 0)
+            ptx.asm(text, starts[pair % 2], *bits[2 * pair : 2 * pair + 2], own[pair % 2] >= 0)
 
     emit(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
 
@@ -351,9 +361,9 @@ def store_rows(ref: Ref, rows: Array, values: Array, layout: RegisterLayout = MA
         return
 
     @_inline((_WRITABLE, PER_ROW, MATRIX))
-    def emit(_: Any, ref: Any, rows: Any, values: Any) -> None:
+    def emit(_: LaunchContext, ref: Value, rows: Fragment, values: Fragment) -> None:
         # Four threads would fill only half a sector with their pairs, so each first collects 16 bytes.
-        _, lane = ptx.warp_and_lane()
+        lane = ptx.warp_and_lane()[1]
         pairs = ptx.words(values)
         for band, (row,) in enumerate(ptx.elements(rows)):
             start = ptx.address(ref, lane % 4 * 8, row=row, stride=ptx.row_stride(ref))
@@ -385,8 +395,8 @@ def _add_quads(total: Ref, rows: Array, values: Array) -> None:
     """Neighbouring lanes swap a pair of each 16 columns, and then each adds four floats at once."""
 
     @_inline((_WRITABLE, PER_ROW, MATRIX))
-    def emit(_: Any, total: Any, rows: Any, values: Any) -> None:
-        _, lane = ptx.warp_and_lane()
+    def emit(_: LaunchContext, total: Value, rows: Fragment, values: Fragment) -> None:
+        lane = ptx.warp_and_lane()[1]
         bits = [ptx.integer(ptx.as_bits(value)) for (value,) in ptx.elements(values)]
         for band, (row,) in enumerate(ptx.elements(rows)):
             start = ptx.address(
@@ -419,7 +429,7 @@ def add_rows(total: Ref, rows: Array, first_column: int, columns: int, staging: 
     staging_stride = staging.shape[1]
 
     @_inline((_WRITABLE, PER_ROW, READ_ONLY))
-    def emit(_: Any, total: Any, rows: Any, staging: Any) -> None:
+    def emit(_: LaunchContext, total: Value, rows: Fragment, staging: Value) -> None:
         # Four threads hold rows `r` and `r + 8`. The first sends one, and the second the other.
         warp, lane = ptx.warp_and_lane()
         upper, lower = (ptx.integer(row) for (row,) in ptx.elements(rows))

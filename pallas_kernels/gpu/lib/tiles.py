@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from jaxops._core.scaling import is_fp8
 from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.common import types
 from jaxops.pallas_kernels.gpu.lib.card import Card, card_refusal
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load, row_major_layout
 
@@ -29,7 +30,7 @@ BLOCKED = plgpu.Layout.TILED(plgpu.Tiling(((128, 4), (32, 4))), (-4,), (-2,), -1
 """In this layout, thread `i` of the warpgroup holds row `i` of 128."""
 
 Index = Array | int
-Ref = Any
+Ref = types.Ref
 
 
 def div(x: Index, n: int) -> Array:

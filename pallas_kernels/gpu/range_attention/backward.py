@@ -37,7 +37,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 from jaxops.pallas_kernels.gpu.range_attention import coverage, forward, pipeline
 from jaxops.pallas_kernels.gpu.range_attention.passes import Found, KeyPass, Pass, QueryPass
 from jaxops.pallas_kernels.gpu.range_attention.plan import PassPlan, Side, choose_plans
-from jaxops.pallas_kernels.gpu.range_attention.sides import Statistics, Tables, Totals
+from jaxops.pallas_kernels.gpu.range_attention.sides import Schedule, Statistics, Tables, Totals
 
 
 def support(spec: RangeSpec, target: Target) -> Support:
@@ -64,25 +64,23 @@ def range_attention_grad(args: RangeAttentionGradArgs, target: Target) -> tuple[
 
     delta = jnp.where(sees, cotangents.delta * call.scale, 0)
     sink_share = sink_weights(call.sinks, cotangents.lse)
-    totals = Totals(jnp.where(sees, cotangents.logits_total(call.sinks) * call.scale, 0), 1 - sink_share)
+    dlogits_total = jnp.where(sees, cotangents.logits_total(call.sinks) * call.scale, 0)
     tables = Tables(
         queries=as_terms([call.q, cotangents.dout], of_queries.resident),
         keys=as_terms(stored, of_keys.resident),
         statistics=Statistics(call.start, call.end, jnp.where(sees, cotangents.lse * LOG2_E, 0), delta),
-        totals=totals if of_queries.finds_mean_key else None,
+        totals=Totals(dlogits_total, 1 - sink_share) if of_queries.finds_mean_key else None,
         seen=seen_keys(call.start, call.end, call.k.shape[1]).astype(jnp.int32),
         scale=call.scale[None],
-        steps=None,
-        common=None,
     )
     *gradients, dlogits_sum = _query_pass(first_walk, tables, call, target)
-    delta_error = jnp.where(sees, totals.dlogits - dlogits_sum, 0)
+    delta_error = jnp.where(sees, dlogits_total - dlogits_sum, 0)
     tables = tables._replace(statistics=tables.statistics._replace(delta=delta - delta_error))
     if one_walk:
         (dq,) = gradients
     else:
         dq, dlogits_sum = _query_pass(of_queries, tables, call, target)
-        missed = jnp.where(sees, totals.dlogits - sink_share * delta_error - dlogits_sum, 0)
+        missed = jnp.where(sees, dlogits_total - sink_share * delta_error - dlogits_sum, 0)
         typical = key_offsets.typical_of_range(call.k, call.start, call.end)
         dq = key_offsets.restore_in_queries(dq, missed, typical)
     dk, *dv = (
@@ -108,9 +106,10 @@ def _query_pass(plan: PassPlan, tables: Tables, call: RangeAttentionArgs, target
     dq_type = jax.ShapeDtypeStruct((batch, queries, heads, plan.resident.lanes[0]), call.q.dtype)
     sum_type = jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32)
     name, results = ("range_dq", [dq_type, sum_type]) if any(plan.parts) else ("range_delta", [sum_type])
-    tables = tables._replace(steps=jnp.stack(steps), common=common)
     blocks = steps[0].size * heads * plan.blocks_for_parts
-    *gradients, dlogits_sum = _run(name, QueryPass.find, plan, tables, results, blocks, target)
+    *gradients, dlogits_sum = _run(
+        name, QueryPass.find, plan, tables, Schedule(jnp.stack(steps), common), results, blocks, target
+    )
     return [*(dq[..., :dim] for dq in gradients), dlogits_sum.swapaxes(1, 2)]
 
 
@@ -127,21 +126,30 @@ def _key_pass(plan: PassPlan, tables: Tables, call: RangeAttentionArgs, target: 
         jax.ShapeDtypeStruct((splits, batch, keys, groups, lanes), jnp.float32)
         for lanes in plan.resident.lanes
     ]
-    tables = tables._replace(steps=jnp.stack(steps), common=common)
-    return _run("range_dk", KeyPass.find, plan, tables, results, blocks * splits, target)
+    return _run(
+        "range_dk",
+        KeyPass.find,
+        plan,
+        tables,
+        Schedule(jnp.stack(steps), common),
+        results,
+        blocks * splits,
+        target,
+    )
 
 
 def _run(
     name: str,
-    find: Callable[[PassPlan, Tables, list[Ref]], Pass[Found]],
+    find: Callable[[PassPlan, Tables, Schedule, list[Ref]], Pass[Found]],
     plan: PassPlan,
     tables: Tables,
+    schedule: Schedule,
     results: list[jax.ShapeDtypeStruct],
     blocks: int,
     target: Target,
 ) -> list[Array]:
-    def kernel(tables: Tables, results: list[Ref], shared: pipeline.Scratch) -> None:
-        pipeline.run_block(plan, lambda: find(plan, tables, results), shared)
+    def kernel(tables: Tables, schedule: Schedule, results: list[Ref], shared: pipeline.Scratch) -> None:
+        pipeline.run_block(plan, lambda: find(plan, tables, schedule, results), shared)
 
     (found,) = launch(
         kernel,
@@ -155,5 +163,5 @@ def _run(
         approx_math=plan.factor_terms == 1,
         resident_blocks=plan.resident_blocks,
         auto_barriers=False,
-    )(tables)
+    )(tables, schedule)
     return found

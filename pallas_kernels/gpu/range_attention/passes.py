@@ -21,7 +21,14 @@ from jaxops.pallas_kernels.gpu.lib.tiles import (
     rem,
 )
 from jaxops.pallas_kernels.gpu.range_attention.plan import ROWS, PassPlan, Piece
-from jaxops.pallas_kernels.gpu.range_attention.sides import Sequence, Stage, Statistics, Tables, tokens_from
+from jaxops.pallas_kernels.gpu.range_attention.sides import (
+    Schedule,
+    Sequence,
+    Stage,
+    Statistics,
+    Tables,
+    tokens_from,
+)
 
 Found = TypeVar("Found")
 """What a pass must load before it can fetch a streamed tile."""
@@ -51,6 +58,7 @@ class Pass(abc.ABC, Generic[Found]):
     """A `tile` counts the block's resident tiles, and a `step` its streamed ones."""
 
     sequence: Sequence
+    schedule: Schedule
     results: list[Ref]
     part_block: Array
     """Which of the blocks on these rows it is."""
@@ -107,14 +115,21 @@ class QueryPass(Pass[list[Array]]):
     common: tuple[Array, Array]
 
     @classmethod
-    def find(cls, plan: PassPlan, tables: Tables, results: list[Ref]) -> "QueryPass":
-        groups, blocks = tables.keys[0].shape[3], tables.steps.shape[2]
+    def find(cls, plan: PassPlan, tables: Tables, schedule: Schedule, results: list[Ref]) -> "QueryPass":
+        groups, blocks = tables.keys[0].shape[3], schedule.steps.shape[2]
         ratio = tables.queries[0].shape[3] // groups
         index, group, later, head, part_block = block_index(groups, blocks, ratio, plan.blocks_for_parts)
         block = blocks - 1 - later  # The last queries see the most keys, so they start first.
-        first, stop = (tables.steps[i, index, block] for i in range(2))
-        common = (tables.common[0, index, block], tables.common[1, index, block])
-        shared = (Sequence(plan, tables, index), results, part_block, block * plan.block_rows, stop - first)
+        first, stop = (schedule.steps[i, index, block] for i in range(2))
+        common = (schedule.common[0, index, block], schedule.common[1, index, block])
+        shared = (
+            Sequence(plan, tables, index),
+            schedule,
+            results,
+            part_block,
+            block * plan.block_rows,
+            stop - first,
+        )
         return cls(*shared, group * ratio + head, group, first, common)
 
     def first_key(self, step: Array) -> Array:
@@ -169,13 +184,20 @@ class KeyPass(Pass[Statistics]):
     last_tile: Array
 
     @classmethod
-    def find(cls, plan: PassPlan, tables: Tables, results: list[Ref]) -> "KeyPass":
-        groups, blocks, splits = tables.keys[0].shape[3], tables.steps.shape[2], results[0].shape[0]
+    def find(cls, plan: PassPlan, tables: Tables, schedule: Schedule, results: list[Ref]) -> "KeyPass":
+        groups, blocks, splits = tables.keys[0].shape[3], schedule.steps.shape[2], results[0].shape[0]
         ratio = tables.queries[0].shape[3] // groups
         index, block, group, split, part_block = block_index(blocks, groups, splits, plan.blocks_for_parts)
-        first, stop = (tables.steps[i, index, block] for i in range(2))
+        first, stop = (schedule.steps[i, index, block] for i in range(2))
         num_steps = div((stop - first) * ratio + splits - 1 - split, splits)
-        shared = (Sequence(plan, tables, index), results, part_block, block * plan.block_rows, num_steps)
+        shared = (
+            Sequence(plan, tables, index),
+            schedule,
+            results,
+            part_block,
+            block * plan.block_rows,
+            num_steps,
+        )
         return cls(*shared, group, split, stop - 1)
 
     def tile_and_head(self, step: Array) -> tuple[Array, Array]:
@@ -196,11 +218,11 @@ class KeyPass(Pass[Statistics]):
         tile, head = self.tile_and_head(step)
         self.sequence.fetch_queries(tile * self.plan.height, head, found, stage.buffers)
         for ref, values in zip(stage.statistics, found, strict=True):
-            store(ref, values)
+            store(ref, values[...])
 
     def is_whole(self, step: Array) -> Array:
         tile, _ = self.tile_and_head(step)
-        start, end = (self.sequence.tables.common[i, self.sequence.index, tile] for i in range(2))
+        start, end = (self.schedule.common[i, self.sequence.index, tile] for i in range(2))
         return (self.first_row >= start) & (self.first_row + self.plan.block_rows <= end)
 
     def pair_values(self, tile: Array, resident: Statistics | None, step: Array, stage: Stage) -> PairValues:

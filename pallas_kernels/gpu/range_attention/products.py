@@ -154,9 +154,9 @@ class Sums(Generic[Found]):
         work = self.work
         assert isinstance(work, QueryPass)
         totals = work.sequence.look_up_totals(work.first_row + self.tile * ROWS, work.head)
-        missed = totals.dlogits - state.row_sums[DLOGITS]
+        missed = totals.dlogits[...] - state.row_sums[DLOGITS]
         weights_sum = state.row_sums[WEIGHTS]
-        factor = jnp.where(weights_sum > _LEAST_WEIGHT, missed * (totals.weights / weights_sum), 0.0)
+        factor = jnp.where(weights_sum > _LEAST_WEIGHT, missed * (totals.weights[...] / weights_sum), 0.0)
         return [
             dq + broadcast_along(factor, dq.shape, 0) * mean_key
             for dq, mean_key in zip(state.pieces, state.mean_keys, strict=True)

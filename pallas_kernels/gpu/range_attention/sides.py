@@ -1,6 +1,7 @@
 """The two sides of range attention's backward kernels: how a tile of queries, or of keys, is fetched."""
 
 import dataclasses
+from collections import abc
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -32,9 +33,9 @@ class Totals(NamedTuple):
 
 
 class Tables(NamedTuple):
-    queries: list[Ref]
+    queries: abc.Sequence[Ref]
     """`q` and `dout` in 16-bit terms, `[terms, B, T, H, lanes]`."""
-    keys: list[Ref]
+    keys: abc.Sequence[Ref]
     """`k`, and `v` unless it is latent, `[terms, B, S, G, lanes]`."""
     statistics: Statistics
     """The ranges are `[B, T]`, and the others `[B, T, H]`."""
@@ -43,6 +44,11 @@ class Tables(NamedTuple):
     seen: Ref
     """`[B, S]`: 1 for a key that some query sees."""
     scale: Ref
+
+
+class Schedule(NamedTuple):
+    """Which pairs of tiles a pass visits, and which of those need no mask."""
+
     steps: Ref
     """The streamed tiles `[first, stop)` of each block of resident rows, `[2, B, blocks]`."""
     common: Ref
@@ -96,12 +102,14 @@ class Sequence:
         return threads.gather(self.tables.seen, self.index * keys + tokens, PER_ROW, tokens < keys)
 
     def fetch_queries(self, first: Array, head: Array, found: Statistics, buffers: list[Ref]) -> None:
-        self._fetch(self.tables.queries, first, head, found.end > 0, buffers)
+        self._fetch(self.tables.queries, first, head, found.end[...] > 0, buffers)
 
     def fetch_keys(self, first: Array, group: Array, found: Array, buffers: list[Ref]) -> None:
         self._fetch(self.tables.keys, first, group, found > 0, buffers)
 
-    def _fetch(self, tables: list[Ref], first: Array, head: Array, wanted: Array, buffers: list[Ref]) -> None:
+    def _fetch(
+        self, tables: abc.Sequence[Ref], first: Array, head: Array, wanted: Array, buffers: list[Ref]
+    ) -> None:
         rows = jnp.where(wanted, tokens_from(first), -1)
         for table, buffer in zip(tables, buffers, strict=True):
             for term in range(table.shape[0]):

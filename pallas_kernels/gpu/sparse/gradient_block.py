@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -81,7 +82,7 @@ class Inputs(NamedTuple):
     delta: Ref
     skip: Ref
     """This is -1 for a query whose rows of `dk` have been added before, and 0 for the others."""
-    per_unit: list[Ref] | None
+    per_unit: Sequence[Ref] | None
     """For the keys and the values, this is 1 over each row's fixed-point unit. It is None for float sums."""
 
 

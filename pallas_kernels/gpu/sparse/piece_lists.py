@@ -55,15 +55,15 @@ def lists_of_pages(geometry: SparseGeometry, args: PagedSparseAttentionArgs, par
 def slot_rows(geometry: SparseGeometry, lists: Lists) -> Array:
     """Returns what `lists.rows` would be with an entry for each slot."""
     if lists.filled is None:
-        return lists.rows
+        return lists.rows[...]
 
     def spread(x: Array, times: int) -> tuple[Array, Array]:
         x = jnp.broadcast_to(x[..., None], (*x.shape, times))
         within = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
         return lax.collapse(x, x.ndim - 2), lax.collapse(within, x.ndim - 2)
 
-    first, offset = spread(lists.rows, geometry.piece)
-    word, bit = spread(lists.filled, WORD)
+    first, offset = spread(lists.rows[...], geometry.piece)
+    word, bit = spread(lists.filled[...], WORD)
     return jnp.where((word >> bit) & 1 == 1, first + offset * geometry.token_stride, -1)
 
 

@@ -153,11 +153,11 @@ def _per_head(args: SparseAttentionGradArgs) -> Array:
     # Several times what rounding `out` can do to `delta`. The bounds allow for a correction of this size.
     slack = (abs_dout * abs_out).sum(3) * 2.0**-6
     largest = (abs_q.max(3) * abs(forward.scale), abs_dout.max(3))
-    return jnp.stack(PerHead(cotangents.lse, cotangents.delta, slack, *largest), 2)
+    return jnp.stack([cotangents.lse, cotangents.delta, slack, *largest], 2)
 
 
 def _corrected(cotangents: Cotangents, excess: Array, per_head: Array, sinks: Array) -> Cotangents:
-    slack = PerHead(*jnp.unstack(per_head, axis=2)).slack
+    slack = PerHead(*jnp.unstack(per_head, axis=2)).slack[...]
     delta = cotangents.delta + cotangents.shortfall(excess, sinks)
     return cotangents.replace(delta=jnp.clip(delta, cotangents.delta - slack, cotangents.delta + slack))
 

@@ -21,7 +21,7 @@ class Entries:
     """The row as `[N / 16, 16]` floats or int32 ranks. It is at least one tile long."""
     start: Index
     end: Array
-    origins: Ref = None
+    origins: Ref | None = None
     """Each entry's index, laid out like `row`. Without it, an entry's index is its place."""
 
     def for_tiles(

@@ -64,11 +64,11 @@ def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:
 
 class _Inputs(NamedTuple):
     rows: Ref
-    ranges: Ref
+    ranges: Ref | None
     """Each row's start and end, `[2, rows]`, or None for whole rows."""
-    origins: Ref
+    origins: Ref | None
     """Each entry's place in the first launch's row, `[rows, N]`, or None in that launch."""
-    values: Ref
+    values: Ref | None
     """The first launch's rows, if they are floats and this launch is the last."""
 
 
@@ -148,7 +148,9 @@ def _run(
                     ref.at[row, part], slot, jnp.where(filled, results, padding), layout, slot < k
                 )
 
-    tiled = pad_to(inputs.rows, {1: max(round_up(width, PER_THREAD), TILE)}).reshape(num_rows, -1, PER_THREAD)
+    tiled = pad_to(inputs.rows[...], {1: max(round_up(width, PER_THREAD), TILE)}).reshape(
+        num_rows, -1, PER_THREAD
+    )
     results = launch(
         kernel,
         name="top_k",

@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 
 from jaxops._core.pool import TPU_LANES
 from jaxops._core.target import Target
+from jaxops.pallas_kernels.common import types
 
-Ref = Any
+Ref = types.Ref
 HBM = pl.BlockSpec(memory_space=pl.ANY)
 
 # Every TPU from v5e on has at least 64 MiB of vector memory; the compiler's default limit is lower.

@@ -29,16 +29,16 @@ class Update(NamedTuple):
 class Softmax(NamedTuple):
     """Each row's state, with one column or with 128 that are alike."""
 
-    running_max: Ref | Array
-    denominator: Ref | Array
+    running_max: Ref
+    denominator: Ref
     at: int | EllipsisType = ...
     """The place of these rows in both."""
 
-    @classmethod
-    def start(cls, sinks: Array) -> "Softmax":
-        """A sink is a logit with no value, so it is the initial state. -inf stands for none."""
+    @staticmethod
+    def start(sinks: Array) -> tuple[Array, Array]:
+        """Returns the first maximum and denominator. A sink is a logit with no value, and -inf is none."""
         running_max = jnp.maximum(sinks, FLOOR)
-        return cls(running_max, jnp.exp(sinks - running_max))
+        return running_max, jnp.exp(sinks - running_max)
 
     def add(self, *logits: Array) -> Update:
         """Takes a block's logits, in one or more arrays of the same shape."""

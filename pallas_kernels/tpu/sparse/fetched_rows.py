@@ -8,7 +8,7 @@ With blocks, one DMA brings a piece of consecutive tokens, and each row of words
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,6 +19,16 @@ from jaxops._core.pool import TPU_LANES, PageLayout
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
 from jaxops.pallas_kernels.tpu.lib.tiles import div
 from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists, tokens_in_row
+
+State = TypeVar("State")
+
+
+class Sums(NamedTuple):
+    """The gradient's sums, laid out like the pool, a buffer for one tile of them, and its semaphore."""
+
+    whole: Ref
+    tile: Ref
+    moved: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,19 +42,23 @@ class DmaGather:
     buffers: Sequence[Ref]
     """A double buffer for each pool, `[2, G, tile, lanes]`."""
     landed: Ref
-    sums: Ref = None
-    """The gradient's sums in the backward pass, laid out like the pool."""
-    sums_buffer: Ref = None
-    moved: Ref = None
+    backward: Sums | None = None
 
     @staticmethod
-    def scratch(geometry: GatherGeometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
+    def scratch(
+        geometry: GatherGeometry, pools: Sequence[Array], sums: Sequence[Array]
+    ) -> tuple[object, ...]:
         def tiles(pool: Array, *count: int) -> pl.MemoryRef:
             words = pool.dtype if pool.dtype == jnp.float32 else jnp.uint32
             return pltpu.VMEM((*count, pool.shape[1], geometry.tile // geometry.phases, pool.shape[3]), words)
 
         for_sums = (tiles(sums[0]), pltpu.SemaphoreType.DMA(())) if sums else ()
         return [tiles(x, 2) for x in pools], pltpu.SemaphoreType.DMA((2,)), *for_sums
+
+    @property
+    def sums(self) -> Sums:
+        assert self.backward is not None
+        return self.backward
 
     def for_slots(self, tile: Array | int, body: Callable[[pl.Slice, Array, Array], None]) -> None:
         """Calls `body(rows of a buffer, page, token)` for each piece of a tile."""
@@ -70,12 +84,12 @@ class DmaGather:
 
         self.for_slots(tile, start)
 
-    def fold(self, step: Callable[[Array, Array, list[Array], Any], Any], state: Any) -> Any:
+    def fold(self, step: Callable[[Array, Array, list[Array], State], State], state: State) -> State:
         """Folds `step(tile, its marks, its rows of each pool, state)`, fetching the next tile meanwhile."""
         tiles = self.lists.tiles[0, 0]
         pl.when(tiles > 0)(lambda: self.fetch(0))
 
-        def body(tile: Array, state: Any) -> Any:
+        def body(tile: Array, state: State) -> State:
             pl.when(tile + 1 < tiles)(lambda: self.fetch(tile + 1))
             for buffer in self.buffers:
                 wait_for(buffer.at[tile & 1], self.landed.at[tile & 1])
@@ -90,23 +104,23 @@ class DmaGather:
 
     def prepare_sums(self, tile: Array) -> None:
         """Starts to read a tile's rows of the sums, once those of the tile before are written."""
-        pl.when(tile > 0)(lambda: wait_for(self.sums_buffer, self.moved))
+        pl.when(tile > 0)(lambda: wait_for(self.sums.tile, self.sums.moved))
         self._move_sums(tile, write=False)
 
     def add_to_sums(self, tile: Array, rows: Array) -> None:
-        wait_for(self.sums_buffer, self.moved)
+        wait_for(self.sums.tile, self.sums.moved)
         if self.geometry.piece > 1:  # Its empty slots add to other tokens' rows.
             rows = unpack(rows, self.geometry.layouts[0], self.lists.marks[pl.ds(tile, 1)])
-        self.sums_buffer[...] += rows
+        self.sums.tile[...] += rows
         self._move_sums(tile, write=True)
 
     def finish_sums(self) -> None:
-        pl.when(self.lists.tiles[0, 0] > 0)(lambda: wait_for(self.sums_buffer, self.moved))
+        pl.when(self.lists.tiles[0, 0] > 0)(lambda: wait_for(self.sums.tile, self.sums.moved))
 
     def _move_sums(self, tile: Array, write: bool) -> None:
         def move(row: pl.Slice, page: Array, token: Array) -> None:
-            ends = self.sums.at[page, :, pl.ds(token, row.size)], self.sums_buffer.at[:, row]
-            pltpu.async_copy(*(ends[::-1] if write else ends), self.moved)
+            ends = self.sums.whole.at[page, :, pl.ds(token, row.size)], self.sums.tile.at[:, row]
+            pltpu.async_copy(*(ends[::-1] if write else ends), self.sums.moved)
 
         self.for_slots(tile, move)
 

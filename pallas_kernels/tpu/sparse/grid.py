@@ -10,9 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.target import Target
+from jaxops.pallas_kernels.common.types import Shaped
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, words_outside
 from jaxops.pallas_kernels.tpu.lib.tiles import rem
-from jaxops.pallas_kernels.tpu.sparse.fetched_rows import DmaGather
+from jaxops.pallas_kernels.tpu.sparse.fetched_rows import DmaGather, Sums
 from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists
 from jaxops.pallas_kernels.tpu.sparse.resident_rows import ResidentGather
 
@@ -42,17 +43,16 @@ def for_each_query(
     in_place = [] if sums is None else [sums]
     queries_per_sequence = len(lists.tiles) // sequences
 
-    def own(x: Any, **options: Any) -> pl.BlockSpec:
-        return pl.BlockSpec((None, *x.shape[1:]), lambda query: (query, *[0] * (x.ndim - 1)), **options)
+    def own(x: Ref | Shaped, **options: Any) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *x.shape[1:]), lambda query: (query, *[0] * (len(x.shape) - 1)), **options)
 
-    def body(lists: SlotLists, pools: list[Ref], inputs: list[Ref], *refs: Any) -> None:
+    def body(lists: SlotLists, pools: list[Any], inputs: list[Ref], *refs: Any) -> None:
         *rest, buffers = refs[len(in_place) :]
         sums = [rest.pop(len(results)) for _ in in_place]
         if not geometry.resident:
             pools = [x if x.dtype.itemsize == 4 else x.bitcast(jnp.uint32) for x in pools]
-            kernel(
-                DmaGather(geometry, lists, pools, buffers[0], buffers[1], *sums, *buffers[2:]), *inputs, *rest
-            )
+            backward = Sums(sums[0], *buffers[2:]) if sums else None
+            kernel(DmaGather(geometry, lists, pools, buffers[0], buffers[1], backward), *inputs, *rest)
             return
         pages = [x.at[lists.pages[0, 0]] for x in (*pools, *sums)]
         query = rem(pl.program_id(0), queries_per_sequence)
@@ -62,7 +62,7 @@ def for_each_query(
             pl.when(query == queries_per_sequence - 1)(lambda: pltpu.sync_copy(buffers[0][1], pages[1]))
 
     if geometry.resident:
-        lists = lists._replace(tokens=lists.tokens * geometry.token_rows)
+        lists = lists._replace(tokens=lists.tokens[...] * geometry.token_rows)
     buffers = (ResidentGather if geometry.resident else DmaGather).scratch(geometry, pools, in_place)
     inputs = (lists, list(pools), [*per_query, *shared], *in_place)
     return launch(

@@ -54,8 +54,7 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             denominator *= jnp.exp(previous_max - running_max)
             return running_max, denominator + jnp.exp(logits - running_max).sum(2, keepdims=True)
 
-        start = Softmax.start(sinks)
-        running_max, denominator = gather.fold(keep, (start.running_max, start.denominator))
+        running_max, denominator = gather.fold(keep, Softmax.start(sinks))
         lse = given_lse[0][...] if given_lse else Softmax(running_max, denominator).lse
         lse = jnp.where(lax.broadcasted_iota(jnp.int32, lse.shape, 1) < geometry.spec.ratio, lse, jnp.inf)
 

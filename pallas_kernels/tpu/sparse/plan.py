@@ -217,10 +217,11 @@ class SlotLists(NamedTuple):
     def _by_piece(self, geometry: GatherGeometry) -> "SlotLists":
         """Keeps one address for each piece, and orders a tile's marks by their place within a fetched row."""
         pieces = (len(self.marks), 1, -1, geometry.piece)
-        last = self.marks.reshape(pieces).max(3)
-        tokens = jnp.where(last >= 0, last - last % geometry.piece, self.tokens.reshape(pieces)[..., 0])
-        pages = self.pages if self.pages.shape[2] == 1 else self.pages.reshape(pieces).max(3)
-        marks = self.marks.reshape(*self.marks.shape[:2], -1, geometry.phases).swapaxes(2, 3)
+        pages, tokens, marks = self.pages[...], self.tokens[...], self.marks[...]
+        last = marks.reshape(pieces).max(3)
+        tokens = jnp.where(last >= 0, last - last % geometry.piece, tokens.reshape(pieces)[..., 0])
+        pages = pages if pages.shape[2] == 1 else pages.reshape(pieces).max(3)
+        marks = marks.reshape(*marks.shape[:2], -1, geometry.phases).swapaxes(2, 3)
         return self._replace(pages=pages, tokens=tokens, marks=marks.reshape(self.marks.shape))
 
     @classmethod

@@ -6,7 +6,6 @@ store puts them into a buffer in which each 128 channels of a tile of slots are 
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,6 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES
 from jaxops._core.sizes import round_up
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.sparse.fetched_rows import State
 from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists
 
 _Places = list[tuple[pl.Slice, pl.Slice]]
@@ -36,17 +36,19 @@ class ResidentGather:
     buffer: Ref
 
     @staticmethod
-    def scratch(geometry: GatherGeometry, pools: Sequence[Array], sums: Sequence[Array]) -> tuple[Any, ...]:
+    def scratch(
+        geometry: GatherGeometry, pools: Sequence[Array], sums: Sequence[Array]
+    ) -> tuple[object, ...]:
         pages = (*pools, *sums)
         rows = round_up(geometry.token_rows * _stride(geometry), TPU_SUBLANES)
         return [pltpu.VMEM(x.shape[1:], x.dtype) for x in pages], pltpu.VMEM((rows, TPU_LANES), jnp.float32)
 
-    def fold(self, step: Callable[[Array, Array, list[Array], Any], Any], state: Any) -> Any:
+    def fold(self, step: Callable[[Array, Array, list[Array], State], State], state: State) -> State:
         def gather(places: _Places) -> None:
             for slot, token in places:
                 self.buffer[slot] = self.copies[0][token]
 
-        def body(tile: Array, state: Any) -> Any:
+        def body(tile: Array, state: State) -> State:
             self._for_slots(tile, gather)
             rows = [jnp.concatenate([self.buffer[x] for x in group], 1) for group in self._matrices()]
             return step(tile, self.lists.marks[pl.ds(tile, 1)], [jnp.stack(rows)], state)

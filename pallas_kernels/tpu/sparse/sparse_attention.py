@@ -109,8 +109,7 @@ def attend(
             values = geometry.multiply("grs,gsd->grd", update.weights[0], rows[-1][..., geometry.value_lanes])
             return update.running_max, softmax.denominator_after(update), out * update.rescale + values
 
-        start = Softmax.start(sinks)
-        state = (start.running_max, start.denominator, jnp.zeros(out_ref.shape, jnp.float32))
+        state: tuple[Array, ...] = (*Softmax.start(sinks), jnp.zeros(out_ref.shape, jnp.float32))
         running_max, denominator, out = gather.fold(step, state)
         out_ref[...] = (out * jnp.where(denominator == 0, 0.0, v_scale / denominator)).astype(out_ref.dtype)
         lse_ref[...] = Softmax(running_max, denominator).lse

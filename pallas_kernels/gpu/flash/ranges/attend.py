@@ -152,7 +152,9 @@ def attend(
         layer=keys.layer[None],
     )
     results = _launch(forward, grid, inputs, round_up(value_dim, 32), q.dtype, target)
-    out, lse = merge_splits(grid, results, q.dtype, target) if grid.split else results[:2]
+    out, lse = (
+        merge_splits(grid, results, q.dtype, target) if grid.split else (results.out[...], results.lse[...])
+    )
     return out.reshape(*q.shape[:3], -1)[..., :value_dim], lse.reshape(q.shape[:3])
 
 
