@@ -71,7 +71,8 @@ struct Attention {
   TileStream stream(const Unit& unit, Range range) const {
     const int32_t* own = indices ? indices + unit.queries.start * slots : nullptr;
     int64_t length = indices ? end[unit.queries.start] : range.end;
-    return {k, v, table + unit.sequence * table_width, own, unit.head, length, range.start, range.end};
+    return {.keys = k, .values = v, .table = table + unit.sequence * table_width, .indices = own,
+            .head = unit.head, .length = length, .next = range.start, .end = range.end};
   }
 
   Range keys(int64_t index) const {

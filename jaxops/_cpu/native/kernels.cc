@@ -1,4 +1,6 @@
 // The handlers that XLA calls, and the choice of instruction set. The Python beside this folder binds them.
+//
+// The code needs GCC or Clang for its vectors. Both also take named initialisers in C++17.
 
 #include <utility>
 
@@ -92,18 +94,37 @@ Tree tree_of(ffi::RemainingArgs operands) {
   return {operands.get<ffi::Buffer<ffi::PRED>>(0)->typed_data(), operands.get<S32>(1)->typed_data()};
 }
 
+Selection selection_into(ffi::Result<F32> values, ffi::Result<S32> indices, bool sorted) {
+  return {.k = indices->dimensions().back(), .sorted = sorted, .values = values->typed_data(),
+          .indices = indices->typed_data()};
+}
+
 ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer, S32 table,
                       S32 start, S32 end, S32 indices, F32 logit_scale, F32 v_scale, F32 sinks,
                       ffi::RemainingArgs tree, ffi::Result<F32> out, ffi::Result<F32> lse, Layout k_layout,
                       Layout v_layout, float soft_cap, int64_t most_lanes) {
   auto shape = q.dimensions();
   return run(pool, Attention{
-      {k, k_layout, *layer.typed_data()}, {v, v_layout, *layer.typed_data()},
-      q.typed_data(), table.typed_data(), start.typed_data(), end.typed_data(), data_or_null(indices),
-      tree_of(tree), logit_scale.typed_data(), v_scale.typed_data(), sinks.typed_data(),
-      out->typed_data(), lse->typed_data(),
-      shape[0], shape[1], shape[2], table.dimensions()[1], indices.dimensions().back(),
-      soft_cap, widest_loops(most_lanes).attend});
+      .k = Pages(k, k_layout, *layer.typed_data()),
+      .v = Pages(v, v_layout, *layer.typed_data()),
+      .q = q.typed_data(),
+      .table = table.typed_data(),
+      .start = start.typed_data(),
+      .end = end.typed_data(),
+      .indices = data_or_null(indices),
+      .tree = tree_of(tree),
+      .logit_scale = logit_scale.typed_data(),
+      .v_scale = v_scale.typed_data(),
+      .sinks = sinks.typed_data(),
+      .out = out->typed_data(),
+      .lse = lse->typed_data(),
+      .batch = shape[0],
+      .num_queries = shape[1],
+      .heads = shape[2],
+      .table_width = table.dimensions()[1],
+      .slots = indices.dimensions().back(),
+      .soft_cap = soft_cap,
+      .attend = widest_loops(most_lanes).attend});
 }
 
 ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table,
@@ -111,18 +132,27 @@ ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, 
                     ffi::Result<S32> indices, Layout layout, bool sorted, int64_t most_lanes) {
   auto shape = q.dimensions();
   int32_t scale_layer = k_scale.dimensions()[0] > 1 ? *layer.typed_data() : 0;  // It may come alone.
+  Layout scale_layout{.format = kFloat32, .page_size = layout.page_size, .dim = 1, .fold = 1};
   return run(pool, Indexer{
-      {k, layout, *layer.typed_data()}, {k_scale, {kFloat32, layout.page_size, 1, 1}, scale_layer},
-      q.typed_data(), weights.typed_data(), table.typed_data(), start.typed_data(), end.typed_data(),
-      shape[0], shape[1], shape[2], table.dimensions()[1],
-      {indices->dimensions().back(), sorted, scores->typed_data(), indices->typed_data()},
-      widest_loops(most_lanes).score});
+      .k = Pages(k, layout, *layer.typed_data()),
+      .k_scale = Pages(k_scale, scale_layout, scale_layer),
+      .q = q.typed_data(),
+      .weights = weights.typed_data(),
+      .table = table.typed_data(),
+      .start = start.typed_data(),
+      .end = end.typed_data(),
+      .batch = shape[0],
+      .num_queries = shape[1],
+      .heads = shape[2],
+      .table_width = table.dimensions()[1],
+      .selection = selection_into(scores, indices, sorted),
+      .score = widest_loops(most_lanes).score});
 }
 
 ffi::Future top_k(ffi::ThreadPool pool, F32 x, ffi::Result<F32> values, ffi::Result<S32> indices,
                   bool sorted) {
-  Selection selection{indices->dimensions().back(), sorted, values->typed_data(), indices->typed_data()};
-  return run(pool, TopK{x.typed_data(), x.dimensions()[0], x.dimensions()[1], selection});
+  return run(pool, TopK{.x = x.typed_data(), .rows = x.dimensions()[0], .width = x.dimensions()[1],
+                        .selection = selection_into(values, indices, sorted)});
 }
 
 }  // namespace

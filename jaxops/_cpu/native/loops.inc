@@ -5,74 +5,79 @@
 #include "logits.inc"
 #include "latent.inc"
 
-inline void copy_query(const float* query, Layout keys, float* target) {
-  for (int64_t c = 0; c < keys.dim; c++) target[loaded_place(keys.format, c)] = query[c];
-}
-
-// One step of the online softmax. It turns `logits` into weights, and returns the factor on earlier sums.
+// One step of the online softmax for one vector of a block of `rows` rows, whose logits are `width` apart.
+// It turns them into weights, and returns the factor on earlier sums.
+template <int rows, int width>
 INLINE Floats update_softmax(float* logits, Floats& running_max, Floats& denominator) {
-  Floats max = running_max;
-  for (int i = 0; i < kVectors; i++) max = larger(vector_at(logits + i * kLanes), max);
-  if constexpr (kKeys > 1) max = larger(max, rotate<kRows>(max));
-  if constexpr (kKeys > 2) max = larger(max, rotate<2 * kRows>(max));
-  Floats rescale = exp_of(running_max - max), sum = {};
-  for (int i = 0; i < kVectors; i++) {
-    Floats& x = vector_at(logits + i * kLanes);
+  Floats max = running_max, sum = {};
+  for (int i = 0; i < kTile * rows; i += width) max = larger(vector_at(logits + i), max);
+  // A vector with more lanes than rows holds several keys, which must agree on each row's maximum.
+  if constexpr (rows < kLanes) max = larger(max, rotate<rows>(max));
+  if constexpr (2 * rows < kLanes) max = larger(max, rotate<2 * rows>(max));
+  for (int i = 0; i < kTile * rows; i += width) {
+    Floats& x = vector_at(logits + i);
     sum += x = exp_of(x - max);
   }
+  Floats rescale = exp_of(running_max - max);
   running_max = max;
   denominator = denominator * rescale + sum;
   return rescale;
 }
 
-inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range range) {
-  int64_t rows = unit.queries.size() * job.ratio(), blocks = padded_rows(rows) / kRows;
-  bool is_latent = job.is_latent();
-  if (is_latent && fills_wide_blocks(rows)) return attend_wide(job, unit, range);
-  int64_t dim = job.k.layout.dim;
-  Matrix q(blocks * kRows, dim), out(blocks * kRows, job.v.layout.dim);
-  Matrix max(blocks, kLanes), denominator(blocks, kLanes);
+// Attention's one loop. `Blocks` holds the unit's rows, in blocks of `kBlockRows`, and does the two products:
+//
+//     q(row, c), out(row, c)    a channel of a row's query and of its sum, in the order of `loaded_place`
+//     read(tile, next)          takes a tile's keys and values; the first block's products prefetch `next`
+//     multiply(block, logits)   finds `logits[key * kBlockRows + row]`
+//     add(block, weights, count, rescale)    rescales the block's sums, and adds `count` weighted values
+template <class Blocks>
+Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range range) {
+  constexpr int kBlockRows = Blocks::kBlockRows, kWidth = std::max(kBlockRows, kLanes);
+  int64_t rows = unit.queries.size() * job.ratio(), count = (rows + kBlockRows - 1) / kBlockRows;
+  Layout k = job.k.layout, v = job.v.layout;
+  Blocks blocks(job, rows, count);
   for (int64_t row = 0; row < rows; row++) {
-    copy_query(job.q + job.place(unit, row) * dim, job.k.layout, q[row]);
+    const float* query = job.q + job.place(unit, row) * k.dim;
+    for (int64_t c = 0; c < k.dim; c++) blocks.q(row, loaded_place(k.format, c)) = query[c];
   }
+  Matrix max(count, kWidth), denominator(count, kWidth);
   // A finite floor keeps `running_max - max` defined while a row has seen nothing.
-  for (int64_t block = 0; block < blocks; block++) vector_at(max[block]) = splat(-FLT_MAX);
+  for (int64_t block = 0; block < count; block++) std::fill_n(max[block], kWidth, -FLT_MAX);
 
-  Masks masks(job, unit, blocks * kRows);
+  Masks masks(job, unit, count * kBlockRows);
   TileStream stream = job.stream(unit, range);
-  Reader key_reader(job.k.layout, rows), value_reader(job.v.layout, rows);
-  // Each product can prefetch for the other. Then half as much waits in the L1 cache: a fifth faster.
-  bool alternates = !is_latent && !key_reader.copies() && job.v.layout.dim == dim &&
-                    job.v.layout.format == job.k.layout.format;
-  alignas(64) float logits[kTile * kRows];
+  alignas(64) float logits[kTile * kBlockRows];
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
     stream.fill(*next);
-    Operand keys = key_reader.read(tile->keys, next->count ? next->keys : nullptr);
-    Operand values = {keys.format, padded_dim(job.v.layout.dim), keys.tokens, nullptr};
-    if (!is_latent) values = value_reader.read(tile->values, next->count ? next->values : nullptr);
-    if (alternates) values.ahead = std::exchange(keys.ahead, tile->values);
-    for (int64_t block = 0; block < blocks; block++) {
-      multiply_keys(q[block * kRows], q.stride(), keys, logits);
-      scale_logits<kRows>(job, unit.head, logits);
-      masks.hide<kRows>(*tile, block * kRows, logits);
-      Floats rescale = update_softmax(logits, vector_at(max[block]), vector_at(denominator[block]));
-      add_values(logits, tile->count, values, rescale, out[block * kRows], out.stride());
-      keys.ahead = values.ahead = nullptr;
+    blocks.read(*tile, *next);
+    for (int64_t block = 0; block < count; block++) {
+      blocks.multiply(block, logits);
+      scale_logits<kBlockRows>(job, unit.head, logits);
+      masks.hide<kBlockRows>(*tile, block * kBlockRows, logits);
+      Floats rescale[kWidth / kLanes];
+      for (int at = 0; at < kWidth; at += kLanes) {
+        rescale[at / kLanes] = update_softmax<kBlockRows, kWidth>(logits + at, vector_at(max[block] + at),
+                                                                  vector_at(denominator[block] + at));
+      }
+      blocks.add(block, logits, tile->count, rescale);
     }
   }
 
-  Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), Matrix(rows, job.v.layout.dim)};
+  Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), Matrix(rows, v.dim)};
   for (int64_t row = 0; row < rows; row++) {
-    for (int64_t c = 0; c < job.v.layout.dim; c++) {
-      part.out[row][c] = out[row][loaded_place(job.v.layout.format, c)];
-    }
-    part.max[row] = max[row / kRows][row % kRows];
-    for (int key = 0; key < kKeys; key++) {
-      part.denominator[row] += denominator[row / kRows][key * kRows + row % kRows];
+    for (int64_t c = 0; c < v.dim; c++) part.out[row][c] = blocks.out(row, loaded_place(v.format, c));
+    part.max[row] = max[row / kBlockRows][row % kBlockRows];
+    for (int lane = row % kBlockRows; lane < kWidth; lane += kBlockRows) {
+      part.denominator[row] += denominator[row / kBlockRows][lane];
     }
   }
   return part;
+}
+
+inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range range) {
+  bool is_wide = job.is_latent() && fills_wide_blocks(unit.queries.size() * job.ratio());
+  return is_wide ? attend_in<WideBlocks>(job, unit, range) : attend_in<NarrowBlocks>(job, unit, range);
 }
 
 // The ranks of `Σ_h weights[h] * relu(q[h] · k[s]) * k_scale[s]` for the positions `s` in `range`.
@@ -81,7 +86,8 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
   // A row of padding is not added, since its product with an infinite key is NaN.
   Matrix q(blocks * kRows, dim), weights(blocks, kLanes), is_head(blocks, kLanes);
   for (int64_t head = 0; head < job.heads; head++) {
-    copy_query(job.q + (query * job.heads + head) * dim, job.k.layout, q[head]);
+    const float* channels = job.q + (query * job.heads + head) * dim;
+    for (int64_t c = 0; c < dim; c++) q[head][loaded_place(job.k.layout.format, c)] = channels[c];
     for (int lane = head % kRows; lane < kLanes; lane += kRows) {
       weights[head / kRows][lane] = job.weights[query * job.heads + head];
       is_head[head / kRows][lane] = 1;
@@ -92,7 +98,8 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
   const int32_t* table = job.table + sequence * job.table_width;
   bool scaled = job.k_scale.count > 0;  // The stream then finds a key's scale as it would its value.
   const Pages& scales = scaled ? job.k_scale : job.k;
-  TileStream stream{job.k, scales, table, nullptr, 0, range.end, range.start, range.end};
+  TileStream stream{.keys = job.k, .values = scales, .table = table, .indices = nullptr, .head = 0,
+                    .length = range.end, .next = range.start, .end = range.end};
   Reader reader(job.k.layout, job.heads);
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {

@@ -167,3 +167,48 @@ inline void add_values(const float* weights, int count, const Operand& values, F
 }
 
 #undef CALL_FOR_FORMAT
+
+// Attention's blocks of `kRows` rows, each stored row by row. loops.inc says what the methods do.
+class NarrowBlocks {
+ public:
+  static constexpr int kBlockRows = kRows;
+
+  NarrowBlocks(const Attention& job, int64_t rows, int64_t blocks)
+      : key_reader_(job.k.layout, rows),
+        value_reader_(job.v.layout, rows),
+        value_dim_(padded_dim(job.v.layout.dim)),
+        is_latent_(job.is_latent()),
+        alternates_(!is_latent_ && !key_reader_.copies() && job.v.layout.dim == job.k.layout.dim &&
+                    job.v.layout.format == job.k.layout.format),
+        q_(blocks * kRows, job.k.layout.dim),
+        out_(blocks * kRows, job.v.layout.dim) {}
+
+  float& q(int64_t row, int64_t c) { return q_[row][c]; }
+  float out(int64_t row, int64_t c) { return out_[row][c]; }
+
+  INLINE void read(const Tile& tile, const Tile& next) {
+    keys_ = key_reader_.read(tile.keys, next.count ? next.keys : nullptr);
+    values_ = {.format = keys_.format, .dim = value_dim_, .tokens = keys_.tokens, .ahead = nullptr};
+    if (!is_latent_) values_ = value_reader_.read(tile.values, next.count ? next.values : nullptr);
+    if (alternates_) values_.ahead = std::exchange(keys_.ahead, tile.values);
+  }
+
+  INLINE void multiply(int64_t block, float* logits) {
+    multiply_keys(q_[block * kRows], q_.stride(), keys_, logits);
+    keys_.ahead = nullptr;
+  }
+
+  INLINE void add(int64_t block, float* weights, int count, const Floats* rescale) {
+    add_values(weights, count, values_, *rescale, out_[block * kRows], out_.stride());
+    values_.ahead = nullptr;
+  }
+
+ private:
+  Reader key_reader_, value_reader_;
+  int64_t value_dim_;
+  bool is_latent_;
+  // Each product can prefetch for the other. Then half as much waits in the L1 cache: a fifth faster.
+  bool alternates_;
+  Matrix q_, out_;
+  Operand keys_, values_;
+};

@@ -25,8 +25,10 @@ INLINE Floats from_float16(Halves x) {
 }
 #endif
 
+constexpr int item_size(int64_t format) { return format == kFloat32 ? 4 : format <= kFloat16 ? 2 : 1; }
+
 template <Format format>
-constexpr int kItemSize = format == kFloat32 ? 4 : format <= kFloat16 ? 2 : 1;
+constexpr int kItemSize = item_size(format);
 
 template <Format format>
 INLINE Floats convert(const char* at) {
