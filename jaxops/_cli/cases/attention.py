@@ -67,6 +67,12 @@ def trees(batch: int, size: int) -> Input:
     return given(np.broadcast_to(mask, (batch, size, size)), bool)
 
 
+def _scattered(batch: int, queries: int) -> dict[str, Any]:
+    """Masks under which no query's range follows from the lengths."""
+    positions = np.arange(batch * queries).reshape(batch, queries) * 613 % 2900 - 30
+    return dict(q_positions=given(positions), compression=4, window=1500, key_range=(5, 650))
+
+
 def _drawn(d: Draw) -> Call:
     causal = d.flag()
     masks = dict(causal=causal, window=d.of((None, 50)) if causal else None, soft_cap=d.of((None, 9.0)))
@@ -130,6 +136,7 @@ PAGED_ATTENTION = Cases(
         "fp8": _with_lse([2100, 1, 700], 1, (9, 3), 16, 64, stored=FP8, k_scale=0.5, v_scale=2.0),
         "wide": _with_lse([700, 17], 17, (4, 2), 128, 256, soft_cap=30.0),
         "packed": _with_lse([900, 1, 280], 300, (8, 2), q_offsets=(0, 17, 18, 298)),
+        "masks": _with_lse([700, 90], 9, (4, 2), **_scattered(2, 9)),
         "long-decode": _with_lse([40_000, 5, 3000], 1, (8, 2)),
         "long-prefill": _with_lse([2500], 2304, (8, 2)),
         "latent": latent([9000, 1, 700], 1, 16, return_lse=True),
@@ -164,6 +171,7 @@ PAGED_ATTENTION = Cases(
         "attention-odd-page5-d20": _pooled([83] * 2, 3, (6, 2), 5, 20, causal=False),
         "attention-odd-highest-d256": highest(_pooled([512] * 2, 7, (4, 2), 64, 256, F32)),
         "attention-odd-mixed-types": _pooled([1100], 17, (4, 1), 16, 192, F32, FP8),
+        "attention-odd-masks": _pooled([700, 90], 9, (4, 2), **_scattered(2, 9)),
         "attention-odd-latent-tree": _pooled_latent([83] * 2, 7, 3, 16, (40, 32), tree_mask=trees(2, 7)),
     },
     drawn=_drawn,

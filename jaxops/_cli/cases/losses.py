@@ -74,12 +74,14 @@ INDEXER_KL_LOSS = Cases(
         "plain": kl_loss(1, 64, 256, 128, Heads(8, 2, 64)),
         "odd": highest(kl_loss(3, 5, 83, 7, Heads(9, 3, 20), F32)),
         "latent": kl_loss(1, 24, 3000, 600, LATENT),
+        "soft-cap": kl_loss(1, 24, 300, 100, Heads(8, 2, 64)).passing(soft_cap=2.0),
         "long": kl_loss(1, 8300, 50, 7, Heads(64, 64, 8)),
     },
     compiled={
         "loss-latent-32K": with_gradient(kl_loss(1, 32 * K, 32 * K, 2048, LATENT)),
         "loss-9-heads-float32": with_gradient(kl_loss(2, 512, 512, 64, Heads(9, 3, 64), F32)),
     },
+    compiled_odd={"loss-odd-soft-cap": with_gradient(kl_loss(1, K, K, 256, LATENT).passing(soft_cap=50.0))},
     drawn=_drawn_kl_loss,
     timed=lambda platform: {"sparse/loss": (bench.loss, kl_loss(*timed_sizes(platform), LATENT))},
 )
@@ -93,13 +95,19 @@ INDEXER_WARMUP_LOSS = Cases(
         "plain": warm_up(1, 128, 128, (4, 64), Heads(4, 2, 64)),
         "odd": highest(warm_up(2, 70, 83, (3, 20), Heads(6, 3, 7), F32)),
         "many-keys": warm_up(1, 1100, 1300, (4, 128), Heads(4, 1, 576)),
+        "window-soft-cap": warm_up(1, 200, 200, (4, 64), Heads(4, 2, 64)).passing(window=70, soft_cap=2.0),
         "long": warm_up(1, 4300, 70, (64, 128), Heads(2, 1, 64)),
     },
     compiled={
         "warmup-latent-32K": with_gradient(warm_up(1, 32 * K, 32 * K, (64, 128), LATENT)),
         "warmup-grouped-4K": with_gradient(warm_up(1, 4 * K, 4 * K, (64, 128), Heads(32, 8, 128))),
     },
-    compiled_odd={"warmup-odd-83-tokens": with_gradient(warm_up(3, 83, 83, (3, 20), Heads(9, 3, 32), F32))},
+    compiled_odd={
+        "warmup-odd-83-tokens": with_gradient(warm_up(3, 83, 83, (3, 20), Heads(9, 3, 32), F32)),
+        "warmup-odd-soft-cap": with_gradient(
+            warm_up(1, K, K, (4, 64), Heads(8, 2, 128)).passing(soft_cap=50.0)
+        ),
+    },
     drawn=_drawn_warm_up,
     timed=_timed_warm_up,
 )

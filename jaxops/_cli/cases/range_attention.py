@@ -52,7 +52,9 @@ def _documents(*lengths: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _drawn(d: Draw) -> Call:
-    call = Call(jaxops.range_attention, dict(d.attention(), window=d.of((None, 100))))
+    call = Call(
+        jaxops.range_attention, dict(d.attention(), window=d.of((None, 100)), soft_cap=d.of((None, 9.0)))
+    )
     return dataclasses.replace(call, differentiated=len(call.inputs))
 
 
@@ -91,6 +93,7 @@ RANGE_ATTENTION = Cases(
             q_positions=given(np.r_[300:600, :300]),
         ),
         "window-atomic": attention(2, 1100, 1100, Heads(8, 2, 128), window=200, deterministic=False),
+        "soft-cap": attention(1, 300, 300, Heads(4, 2, 256), soft_cap=2.0),
         "long": attention(1, 2500, 2500, Heads(2, 2, 128), key_range=_documents(1300, 1, 99, 1100)),
     },
     compiled={
@@ -99,7 +102,11 @@ RANGE_ATTENTION = Cases(
         "range-compressed-32K": with_backward(attention(1, 32 * K, 256, SHARED, compression=128)),
     },
     compiled_odd={
-        "range-odd-83-tokens": with_backward(attention(3, 83, 83, Heads(9, 3, 20, 7), F32, window=9))
+        "range-odd-83-tokens": with_backward(attention(3, 83, 83, Heads(9, 3, 20, 7), F32, window=9)),
+        "range-odd-soft-cap": with_backward(attention(1, 4 * K, 4 * K, GROUPED, soft_cap=50.0)),
+        "range-odd-soft-cap-d256": with_backward(
+            attention(1, 4 * K, 4 * K, Heads(16, 8, 256), soft_cap=50.0)
+        ),
     },
     drawn=_drawn,
     timed=_timed,

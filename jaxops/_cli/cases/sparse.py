@@ -151,7 +151,9 @@ def decode_step(lengths: Sequence[int], slots: int) -> Call:
 
 def _drawn_attention(d: Draw) -> Call:
     arguments = dict(d.attention(), indices=d.indices, causal=False, deterministic=d.flag())
-    return Call(jaxops.sparse_attention, arguments).passing(block_size=d.of(_BLOCK_SIZES))
+    return Call(jaxops.sparse_attention, arguments).passing(
+        block_size=d.of(_BLOCK_SIZES), soft_cap=d.of((None, 9.0))
+    )
 
 
 def _drawn_gradient(d: Draw) -> Call:
@@ -222,6 +224,7 @@ SPARSE_ATTENTION = Cases(
         "odd": highest(attention(3, 5, 83, 7, Heads(9, 3, 20), F32)),
         "latent": attention(1, 24, 3000, 600, LATENT),
         "atomic": attention(2, 1100, 300, 70, Heads(8, 2, 128), deterministic=False),
+        "soft-cap": attention(1, 24, 300, 100, LATENT).passing(soft_cap=2.0),
         "long": attention(1, 2100, 9000, 40, Heads(8, 8, 64)),
         "blocks-64": in_blocks(attention(2, 301, 1000, 5, Heads(32, 2, 128)), 64),
         "blocks-16-latent": in_blocks(attention(1, 24, 3000, 40, LATENT), 16),
@@ -242,7 +245,10 @@ SPARSE_ATTENTION_GRAD = Cases(
         "training-9-heads-float32": with_backward(attention(2, 512, 512, 64, Heads(9, 3, 64), F32)),
         "training-blocks-64": with_backward(in_blocks(attention(1, 32 * K, 32 * K, 16, NSA), 64)),
     },
-    compiled_odd={"training-odd-83-tokens": with_backward(attention(3, 83, 83, 7, Heads(67, 1, 200, 20)))},
+    compiled_odd={
+        "training-odd-83-tokens": with_backward(attention(3, 83, 83, 7, Heads(67, 1, 200, 20))),
+        "training-odd-soft-cap": with_backward(attention(1, K, K, 256, LATENT).passing(soft_cap=50.0)),
+    },
     drawn=_drawn_gradient,
 )
 

@@ -179,16 +179,18 @@ class GradWarpgroup:
         shape = (TILE, TILE)
         alone = self.index == 0 and self.is_last
         cap = self.work.geometry.soft_cap
-        # A cap's slope cannot be told from rounded weights, so the second warpgroup finds the logits again.
-        finds_weights = self.index == 0 or cap is not None
-        if finds_weights:
+
+        def find_weights() -> tuple[Array, Array]:
+            """Returns the logits too."""
             products = multiply(terms_of(shared.q), terms_of(shared.tiles[0], transposed=True))
             slots = self.work.load_slots(tile, layout=PER_COLUMN)
             logits = scaled_logits(products, scale * LOG2_E, cap)
             weights = jnp.exp2(logits - broadcast_along(lse, shape, 0))
             weights = jnp.where(broadcast_along(slots, shape, 1) >= 0, weights, 0.0)
-            weights = self.work.for_owners(tile, weights, 0.0)
+            return logits, self.work.for_owners(tile, weights, 0.0)
+
         if self.index == 0:
+            logits, weights = find_weights()
             self.publish(shared.weights, weights)
         if self.is_last:
             values = terms_of(shared.tiles[-1], slice(0, self.work.geometry.value_lanes), transposed=True)
@@ -196,7 +198,9 @@ class GradWarpgroup:
         if not alone:
             self.meet()
         if self.is_last:
-            if not finds_weights:
+            if not alone and cap is not None:  # Its slope cannot be told from the rounded weights.
+                logits, weights = find_weights()
+            elif not alone:
                 first, *rest = (
                     plgpu.load(x.ref, layout=MATRIX).astype(jnp.float32) for x in terms_of(shared.weights)
                 )

@@ -1,8 +1,6 @@
 """What both passes of range attention share: their tiles, their operands' layouts, and the walk over keys.
 
-A *row* is one head of one query. The rows that share a key head lie together, in query order, and a grid step
-owns one tile of them. Keys stay in HBM, and the step fetches the blocks from the first key that any of its
-rows sees to the last.
+The rows that share a key head lie together, in query order. Keys stay in HBM until a step fetches them.
 """
 
 import dataclasses
