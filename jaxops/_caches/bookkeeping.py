@@ -1,154 +1,147 @@
-"""The steps of a cache pytree that change its lengths and its table, each as one jitted function."""
+"""The calls that change a cache's lengths and its tables, each as one jitted function."""
 
-import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxops._caches.failures import check_indices, fail
+from jaxops._caches import admission
+from jaxops._caches.clearing import Clearing, clear
+from jaxops._caches.page_table import PageTable, first_needed
 from jaxops._caches.requirements import Requirements, jit_with_requirements
-from jaxops._caches.state import Cache
-from jaxops._core.pool import Pool
-from jaxops._parallel.sharding import gathered, sharded_like, variance, vary
+from jaxops._caches.state import State
+from jaxops._core.pool import is_pool
+from jaxops._parallel.sharding import gathered, is_concrete, sharded_like, variance, vary
+
+Result = TypeVar("Result")
 
 
-def table_step(fn: Callable[..., tuple[Cache, Any]]) -> Callable[..., tuple[Cache, Any]]:
-    """Jits `fn(requirements, cache, *arguments)`, which gets whole lengths and tables.
+def table_step(fn: Callable[..., tuple[State, Result]]) -> Callable[..., tuple[State, Result]]:
+    """Jits `fn(requirements, state, *arguments)`, which gets whole lengths and tables.
 
-    Each field of the cache keeps the sharding that it had. What `fn` leaves alone does not pass through the
+    Each array of the state keeps the sharding that it had. What `fn` leaves alone does not pass through the
     jitted function, which when called eagerly would copy it.
     """
 
     @jit_with_requirements
-    def changes(requirements: Requirements, cache: Cache, *arguments: Array | None) -> tuple[Cache, Any]:
-        before = jax.tree.map(
-            lambda x: x if isinstance(x, Pool) else gathered(x), cache, is_leaf=lambda x: isinstance(x, Pool)
-        )
-        after, others = fn(requirements, before, *gathered(arguments))
-        after = end_step(after, after.failed)
+    def changes(requirements: Requirements, state: State, *arguments: object) -> tuple[State, Result]:
+        before = jax.tree.map(lambda x: x if is_pool(x) else gathered(x), state, is_leaf=is_pool)
+        after, result = fn(requirements, before, *gathered(arguments))
+        step = after.step.end(after.step.failed)
         # In a `shard_map`, a loop over `write` must leave the type of `failed` as it finds it.
-        after = dataclasses.replace(after, failed=vary(after.failed, variance(after._granted)))
-        kept = jax.tree.map(
-            lambda new, old, x: None if new is old else sharded_like(new, x), after, before, cache
+        after = after.replace(step=step.replace(failed=vary(step.failed, variance(step.granted))))
+        changed = jax.tree.map(
+            lambda new, old, x: None if new is old else sharded_like(new, x), after, before, state
         )
-        return kept, others
+        return changed, result
 
-    def run(cache: Cache, *arguments: Array | None) -> tuple[Cache, Any]:
-        if cache.lengths.ndim > 1:
+    def run(state: State, *arguments: object) -> tuple[State, Result]:
+        if state.step.lengths.ndim > 1:
             raise ValueError(
-                f"the cache is a stack of caches, with lengths of shape {cache.lengths.shape}; "
+                f"the cache is a stack of caches, with lengths of shape {state.step.lengths.shape}; "
                 "call its methods under jax.vmap"
             )
-        changed, others = changes(cache, *arguments)
-        return jax.tree.map(lambda old, new: old if new is None else new, cache, changed), others
+        changed, result = changes(state, *arguments)
+        return jax.tree.map(lambda old, new: old if new is None else new, state, changed), result
 
     return run
 
 
-def end_step(cache: Cache, ended: Array) -> Cache:
-    """With no tokens pending, a later `write` cannot reach a page that is now shared or given back.
-
-    The other sequences' steps go on, and their rows keep their places in a packed batch.
-    """
-    return dataclasses.replace(cache, _granted=jnp.where(ended, 0, cache._granted))
-
-
-def shorten(cache: Cache, selected: Array, lengths: Array | int) -> Cache:
-    """Gives the `selected` sequences new `lengths`. The rows past those are cleared before reuse."""
-    return dataclasses.replace(
-        cache,
-        lengths=jnp.where(selected, lengths, cache.lengths),
-        _blank_until=jnp.where(selected, lengths, cache._blank_until),
-    )
-
-
-def start_over(cache: Cache, selected: Array, lengths: Array | int) -> Cache:
-    """Makes the `selected` sequences new ones of these `lengths`, which have no step and have not failed."""
-    cache = shorten(end_step(cache, selected), selected, lengths)
-    return dataclasses.replace(cache, failed=cache.failed & ~selected)
+def extend(state: State, counts: Array, rows: int | None = None) -> tuple[State, Array]:
+    """Also gives who was admitted. `rows` is how many the caller has for each sequence, if that is known."""
+    # Outside `jit`, clearing one row copies the storage, so it is done as seldom as possible.
+    clear_all = np.bool_(is_concrete(state.step.lengths))
+    state, (admitted, work) = _reserve(state, counts, rows, clear_all)
+    groups = (x.replace(stores=clear(x.stores, todo)) for x, todo in zip(state.groups, work, strict=True))
+    return state.replace(groups=tuple(groups)), admitted
 
 
 @table_step
-def extend(
-    requirements: Requirements, cache: Cache, counts: Array, rows: Array | None, clear_all: Array
-) -> tuple[Cache, tuple[Array, Any]]:
-    """Also gives who was admitted, and what `_prepare_rows` still has to do to the storage.
-
-    `rows` is how many the caller has for each sequence, if that is known.
-    """
-    counts = jnp.broadcast_to(counts, cache.lengths.shape)
+def _reserve(
+    requirements: Requirements, state: State, counts: Array, rows: Array | None, clear_all: Array
+) -> tuple[State, tuple[Array, list[Clearing]]]:
+    counts = jnp.broadcast_to(counts, state.step.lengths.shape)
     ok = requirements.require(counts >= 0, "counts has a negative entry", counts=counts)
     if rows is not None:
         ok &= requirements.require(counts <= rows, "counts is above T, the rows of k", counts=counts, T=rows)
-    cache = fail(cache, ~ok)
+    step = state.step.fail(~ok)
+    state = state.trimmed_to(step)
     counts = jnp.maximum(counts, 0)
-    fits = ~cache.failed & (counts <= cache.max_len - cache.lengths)
-    cache, admitted, work = cache._reserve(requirements, counts, fits, clear_all)
-    granted = jnp.where(admitted, counts, 0)
-    cache = dataclasses.replace(
-        cache, lengths=cache.lengths + granted, _first=cache.lengths, _requested=counts, _granted=granted
+    fits = ~step.failed & (counts <= step.max_len - step.lengths)
+    for table in state.tables:
+        if table.window:
+            _require_window_pages(requirements, table, step.lengths, jnp.where(fits, counts, 0))
+
+    tables, fits = admission.admit(state.tables, step.lengths, counts, fits)
+    reserved = [group.reserve(step, counts, fits, clear_all) for group in state.with_tables(tables).groups]
+    admitted = reserved[0].admitted  # If there are several groups, `admit` has made them agree.
+    step = step.begin(counts, admitted, functools.reduce(jnp.minimum, [x.blank_until for x in reserved]))
+    state = state.replace(step=step).with_tables(x.table for x in reserved if x.table is not None)
+    return state, (admitted, [x.clearing for x in reserved])
+
+
+def _require_window_pages(
+    requirements: Requirements, table: PageTable, lengths: Array, counts: Array
+) -> None:
+    """A step that no `free` could make room for raises. Under `jit` it is refused like any other."""
+    needed = jnp.where(
+        counts > 0, table.pages_between(first_needed(lengths, table.window), lengths + counts), 0
     )
-    return cache, (admitted, work)
+    pages = table.allocator.pages
+    message = (
+        f"counts has a step that needs more pages than window_pages, which is {pages}, so it can never "
+        "be admitted. Cut it into shorter steps, or create the cache with more window_pages"
+    )
+    requirements.require(needed <= pages, message, **{"the most that one needs": needed.max()})
 
 
 @table_step
-def rewind(requirements: Requirements, cache: Cache, counts: Array) -> tuple[Cache, None]:
-    limit = cache.rewindable
+def rewind(requirements: Requirements, state: State, counts: Array) -> tuple[State, None]:
+    step, limit = state.step, state.rewindable
     ok = requirements.require(counts >= 0, "counts has a negative entry", counts=counts)
     message = "counts is above rewindable, the most that each sequence can go back"
-    ok &= requirements.require((counts <= limit) | cache.failed, message, counts=counts, rewindable=limit)
-    goes_back = (counts > 0) & ~cache.failed
-    cache = shorten(end_step(cache, goes_back), goes_back, cache.lengths - counts)
-    return fail(cache, ~ok)._release(jnp.zeros(cache.sequences, bool)), None
+    ok &= requirements.require((counts <= limit) | step.failed, message, counts=counts, rewindable=limit)
+    return state.trimmed_to(step.shorten((counts > 0) & ~step.failed, step.lengths - counts).fail(~ok)), None
 
 
 @table_step
-def free(requirements: Requirements, cache: Cache, finished: Array) -> tuple[Cache, None]:
+def free(requirements: Requirements, state: State, finished: Array) -> tuple[State, None]:
+    step = state.step
     if finished.dtype == bool:
-        return start_over(cache, finished, 0)._release(finished), None
-    indices, _ = check_indices(requirements, "finished", finished.ravel(), cache.sequences)
-    times = jnp.zeros(cache.sequences, jnp.int32).at[indices].add(1, mode="drop", wrap_negative_indices=False)
+        return state.trimmed_to(step.start_over(finished, 0)), None
+    indices, _ = requirements.indices("finished", finished.ravel(), step.sequences)
+    times = jnp.zeros(step.sequences, jnp.int32).at[indices].add(1, mode="drop", wrap_negative_indices=False)
     message = "finished repeats an index; if it is a mask, pass it as bool"
     # A mask of integers names the wrong sequences, so none of them may pass for one that was meant.
     is_list = requirements.require((times <= 1).all(), message, finished=finished)
-    return fail(start_over(cache, times > 0, 0), (times > 0) & ~is_list)._release(times > 0), None
+    return state.trimmed_to(step.start_over(times > 0, 0).fail((times > 0) & ~is_list)), None
 
 
 @table_step
-def reorder(requirements: Requirements, cache: Cache, sources: Array) -> tuple[Cache, None]:
-    return _copy(cache, *check_indices(requirements, "sources", sources, cache.sequences)), None
+def reorder(requirements: Requirements, state: State, sources: Array) -> tuple[State, None]:
+    return _copy(state, *requirements.indices("sources", sources, state.step.sequences)), None
 
 
 @table_step
-def fork(requirements: Requirements, cache: Cache, source: Array, target: Array) -> tuple[Cache, None]:
+def fork(requirements: Requirements, state: State, source: Array, target: Array) -> tuple[State, None]:
+    count = state.step.sequences
     is_pair = (source != -1) & (target != -1)
-    source, _ = check_indices(requirements, "source", jnp.where(is_pair, source, -1), cache.sequences)
-    target, _ = check_indices(requirements, "target", jnp.where(is_pair, target, -1), cache.sequences)
-
-    def for_each_target(start: int) -> Any:
-        return jnp.full(cache.sequences, start, jnp.int32).at[target]
-
-    highest = for_each_target(-1).max(source, mode="drop", wrap_negative_indices=False)
-    lowest = for_each_target(cache.sequences).min(source, mode="drop", wrap_negative_indices=False)
+    source, _ = requirements.indices("source", jnp.where(is_pair, source, -1), count)
+    target, _ = requirements.indices("target", jnp.where(is_pair, target, -1), count)
+    highest = jnp.full(count, -1, jnp.int32).at[target].max(source, mode="drop", wrap_negative_indices=False)
+    lowest = jnp.full_like(highest, count).at[target].min(source, mode="drop", wrap_negative_indices=False)
     message = "target repeats an index with different sources"
     has_one_source = requirements.require(lowest >= highest, message, source=source, target=target)
     is_wrong = (lowest < 0) | ~has_one_source
-    return _copy(cache, jnp.where(is_wrong, -1, highest), is_wrong), None
+    return _copy(state, jnp.where(is_wrong, -1, highest), is_wrong), None
 
 
-def _copy(cache: Cache, sources: Array, is_wrong: Array) -> Cache:
+def _copy(state: State, sources: Array, is_wrong: Array) -> State:
     """Makes sequence `b` a copy of `sources[b]`, unless that is -1. Then those that are wrong fail."""
-    own = jnp.arange(cache.sequences, dtype=jnp.int32)
-    sources = jnp.where(sources < 0, own, sources)
-    replaced = sources != own
-    copied = jnp.zeros_like(replaced).at[sources].max(replaced)
-    cache = dataclasses.replace(
-        end_step(cache, replaced | copied),
-        lengths=cache.lengths[sources],
-        failed=cache.failed[sources],
-        _blank_until=cache._blank_until[sources],
-    )
-    return fail(cache, is_wrong)._take(sources)
+    sources = jnp.where(sources < 0, jnp.arange(state.step.sequences, dtype=jnp.int32), sources)
+    groups = tuple(group.copy(sources) for group in state.groups)
+    return state.replace(groups=groups).trimmed_to(state.step.copy(sources).fail(is_wrong))

@@ -1,38 +1,41 @@
 """Which axes of a cache's arrays a mesh divides."""
 
-import dataclasses
 import math
-from typing import Any
 
 import jax
+from jax.sharding import AbstractMesh
 
-from jaxops._caches.state import CacheState
-from jaxops._core.pool import Pool
+from jaxops._caches.state import State
+from jaxops._core.pool import Pool, is_pool
 from jaxops._core.sizes import round_up
 from jaxops._core.target import find_mesh
 from jaxops._parallel.partition import names_of
 
+MeshAxes = str | tuple[str, ...] | None
 
-def partition_specs(cache: CacheState, heads: Any, sequences: Any) -> Any:
-    if sequences is not None and not cache.keys.contiguous:
+
+def partition_specs(state: State, heads: MeshAxes, sequences: MeshAxes) -> State:
+    if sequences is not None and state.tables:
         raise ValueError(
             f"sequences is {sequences!r}, but a PagedKVCache's sequences share their pages. Shard it by "
             "head, or give each device a cache of its own, under jax.vmap or jax.shard_map."
         )
-    _check_division(cache.keys.heads, heads, cache.sequences, sequences, find_mesh(cache))
+    num_heads = state.main_store.keys.heads
+    _check_division(num_heads, heads, state.step.sequences, sequences, find_mesh(state))
 
-    def spec(x: Any) -> Any:
+    def spec(x: object) -> object:
         if isinstance(x, Pool):
             return jax.tree.map(lambda _: jax.P(None, sequences, heads if x.heads > 1 else None), x)
         return jax.P(sequences)
 
-    per_head = jax.P(None, heads if cache.keys.heads > 1 else None)
-    k_scale, v_scale = jax.tree.map(lambda _: per_head, (cache.k_scale, cache.v_scale))
-    specs = jax.tree.map(spec, cache, is_leaf=lambda x: isinstance(x, Pool))
-    return dataclasses.replace(specs, k_scale=k_scale, v_scale=v_scale)
+    per_head = jax.P(None, heads if num_heads > 1 else None)
+    k_scale, v_scale = jax.tree.map(lambda _: per_head, (state.k_scale, state.v_scale))
+    return jax.tree.map(spec, state, is_leaf=is_pool).replace(k_scale=k_scale, v_scale=v_scale)
 
 
-def _check_division(num_heads: int, heads: Any, num_sequences: int, sequences: Any, mesh: Any) -> None:
+def _check_division(
+    num_heads: int, heads: MeshAxes, num_sequences: int, sequences: MeshAxes, mesh: AbstractMesh
+) -> None:
     """JAX would refuse these specs only where they are used, and would name neither the cause nor a fix."""
     by_head, by_sequence = (
         math.prod(mesh.shape.get(x, 1) for x in names_of(axes)) for axes in (heads, sequences)

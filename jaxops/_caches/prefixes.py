@@ -1,86 +1,46 @@
 """Saves, loads and frees prefixes: rows of the page tables that hold pages and take no part in steps."""
 
-import dataclasses
-from typing import Any, TypeVar
-
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._caches import sliding, whole_rows
-from jaxops._caches.allocator import Paging
-from jaxops._caches.bookkeeping import end_step, start_over, table_step
-from jaxops._caches.failures import check_indices, fail
-from jaxops._caches.paged_state import PagedState, Prefixes
-from jaxops._caches.requirements import Requirements, as_scalar
-
-Paged = TypeVar("Paged", bound=PagedState)
+from jaxops._caches.bookkeeping import table_step
+from jaxops._caches.loops import is_index
+from jaxops._caches.page_table import PageTable, replace_row, rewindable
+from jaxops._caches.requirements import Requirements
+from jaxops._caches.state import Prefixes, State
 
 
-def save(cache: Paged, prefix: Any, sequence: Any) -> Paged:
-    return _save(cache, as_scalar("prefix", prefix), as_scalar("sequence", sequence))[0]
-
-
-def free(cache: Paged, prefix: Any) -> Paged:
-    return _free(cache, as_scalar("prefix", prefix))[0]
-
-
-def load(cache: Paged, sequence: Any, prefix: Any, length: Any) -> Paged:
-    length = None if length is None else as_scalar("length", length)
-    return _load(cache, as_scalar("sequence", sequence), as_scalar("prefix", prefix), length)[0]
-
-
-def _saved(cache: PagedState) -> Prefixes:
-    if cache._prefixes is None:
-        raise ValueError("the cache has no rows for prefixes; create it with prefixes=")
-    return cache._prefixes
+def empty(count: int, tables: list[PageTable]) -> Prefixes:
+    return Prefixes(
+        lengths=jnp.zeros(count, jnp.int32),
+        failed=jnp.zeros(count, bool),
+        pages=tuple(jnp.full((count, table.pages.shape[1]), -1, jnp.int32) for table in tables),
+        starts=tuple(jnp.zeros(count, jnp.int32) for _ in tables),
+    )
 
 
 @table_step
-def _save(requirements: Requirements, cache: Paged, prefix: Array, sequence: Array) -> tuple[Paged, None]:
-    prefix, _ = check_indices(requirements, "prefix", prefix, len(_saved(cache).lengths))
+def save(requirements: Requirements, state: State, prefix: Array, sequence: Array) -> tuple[State, None]:
+    prefix, _ = requirements.indices("prefix", prefix, len(_saved(state).lengths))
     prefix = jnp.where(sequence == -1, -1, prefix)
-    sequence, is_wrong = check_indices(requirements, "sequence", sequence, cache.sequences)
-    return _replace(cache, prefix, sequence, is_wrong | cache.failed[sequence]), None
+    sequence, is_wrong = requirements.indices("sequence", sequence, state.step.sequences)
+    return _replace(state, prefix, sequence, is_wrong | state.step.failed[sequence]), None
 
 
 @table_step
-def _free(requirements: Requirements, cache: Paged, prefix: Array) -> tuple[Paged, None]:
-    prefix, _ = check_indices(requirements, "prefix", prefix, len(_saved(cache).lengths))
-    return _replace(cache, prefix, jnp.int32(-1), jnp.bool_(False)), None
-
-
-def _replace(cache: Paged, prefix: Array, sequence: Array, has_failed: Array) -> Paged:
-    """Makes the prefix hold the sequence's pages, or none for a `sequence` of -1."""
-    cache = cache._release(jnp.zeros(cache.sequences, bool))
-    saved = _saved(cache)
-    is_source = (jnp.arange(cache.sequences, dtype=jnp.int32) == sequence) & (prefix >= 0)
-    is_target = jnp.arange(len(saved.lengths), dtype=jnp.int32) == prefix
-
-    def copied(per_sequence: Array, per_prefix: Array) -> Array:
-        return jnp.where(is_target, jnp.where(sequence >= 0, per_sequence[sequence], 0), per_prefix)
-
-    tables = []
-    pagings = []
-    for (table, ledger), saved_table in zip(cache._pagings, saved.tables, strict=True):
-        pages = jnp.where(sequence >= 0, table[sequence], -1)
-        saved_table, ledger = whole_rows.replace(saved_table, ledger, prefix, pages)
-        tables.append(saved_table)
-        pagings.append(Paging(table, ledger))
-    start = pagings[-1].ledger.start
-    start = saved.start if start is None else copied(start, saved.start)
-    failed = jnp.where(is_target, has_failed, saved.failed)
-    saved = Prefixes(copied(cache.lengths, saved.lengths), failed, start, tuple(tables))
-    return end_step(dataclasses.replace(cache._with_pagings(pagings), _prefixes=saved), is_source)
+def free(requirements: Requirements, state: State, prefix: Array) -> tuple[State, None]:
+    prefix, _ = requirements.indices("prefix", prefix, len(_saved(state).lengths))
+    return _replace(state, prefix, jnp.int32(-1), jnp.bool_(False)), None
 
 
 @table_step
-def _load(
-    requirements: Requirements, cache: Paged, sequence: Array, prefix: Array, length: Array | None
-) -> tuple[Paged, None]:
-    saved = _saved(cache)
-    sequence, _ = check_indices(requirements, "sequence", sequence, cache.sequences)
+def load(
+    requirements: Requirements, state: State, sequence: Array, prefix: Array, length: Array | None
+) -> tuple[State, None]:
+    saved = _saved(state)
+    sequence, _ = requirements.indices("sequence", sequence, state.step.sequences)
     sequence = jnp.where(prefix == -1, -1, sequence)
-    prefix, is_wrong = check_indices(requirements, "prefix", prefix, len(saved.lengths))
+    prefix, is_wrong = requirements.indices("prefix", prefix, len(saved.lengths))
     has_tokens = (sequence >= 0) & ~is_wrong & ~saved.failed[prefix]
 
     whole = saved.lengths[prefix]
@@ -89,19 +49,44 @@ def _load(
     is_within = ~has_tokens | ((length >= 0) & (length <= whole))
     is_good = has_tokens & requirements.require(is_within, message, length=length, that=whole)
     length = jnp.where(is_good, length, 0)
-    if cache.windows:
-        least = whole - sliding.rewindable(whole, saved.start[prefix], cache._widest_window)
-        message = "length is below the least for which the prefix's window layers still hold a whole window"
-        has_window = requirements.require(
-            (length == 0) | (length >= least), message, length=length, that=least
-        )
-        # A scheduler cannot know this bound, so it is no failure: the sequence starts from its first token.
-        length = jnp.where(has_window, length, 0)
+    message = "length is below the least for which the prefix's window layers still hold a whole window"
+    for table, starts in zip(state.tables, saved.starts, strict=True):
+        if table.window:
+            least = whole - rewindable(whole, starts[prefix], table.window)
+            ok = requirements.require((length == 0) | (length >= least), message, length=length, that=least)
+            # A scheduler cannot know this bound, so it is no failure: the sequence starts again.
+            length = jnp.where(ok, length, 0)
 
-    start = jnp.where(length > 0, saved.start[prefix], 0)
-    pagings = [
-        whole_rows.assign(paging, sequence, table[prefix], start, length, cache.page_size)
-        for paging, table in zip(cache._pagings, saved.tables, strict=True)
-    ]
-    is_target = jnp.arange(cache.sequences, dtype=jnp.int32) == sequence
-    return fail(start_over(cache._with_pagings(pagings), is_target, length), is_target & ~is_good), None
+    state = state.with_tables(
+        table.assign(sequence, pages[prefix], jnp.where(length > 0, starts[prefix], 0), length)
+        for table, pages, starts in zip(state.tables, saved.pages, saved.starts, strict=True)
+    )
+    is_target = is_index(sequence, state.step.sequences)
+    return state.replace(step=state.step.start_over(is_target, length).fail(is_target & ~is_good)), None
+
+
+def _saved(state: State) -> Prefixes:
+    if state.prefixes is None:
+        raise ValueError("the cache has no rows for prefixes; create it with prefixes=")
+    return state.prefixes
+
+
+def _replace(state: State, prefix: Array, sequence: Array, has_failed: Array) -> State:
+    """Makes the prefix hold the sequence's pages, or none for a `sequence` of -1."""
+    saved, step = _saved(state), state.step
+    state = state.trimmed_to(step.end(is_index(sequence, step.sequences) & (prefix >= 0)))
+    is_target = is_index(prefix, len(saved.lengths))
+
+    def copied(per_sequence: Array, per_prefix: Array) -> Array:
+        return jnp.where(is_target, jnp.where(sequence >= 0, per_sequence[sequence], 0), per_prefix)
+
+    tables, pages, starts = [], [], []
+    for table, old_pages, old_starts in zip(state.tables, saved.pages, saved.starts, strict=True):
+        row = jnp.where(sequence >= 0, table.pages[sequence], -1)
+        new_pages, allocator = replace_row(old_pages, table.allocator, prefix, row)
+        tables.append(table.replace(allocator=allocator))
+        pages.append(new_pages)
+        starts.append(old_starts if table.start is None else copied(table.start, old_starts))
+    failed = jnp.where(is_target, has_failed, saved.failed)
+    saved = Prefixes(copied(step.lengths, saved.lengths), failed, tuple(pages), tuple(starts))
+    return state.with_tables(tables).replace(prefixes=saved)

@@ -4,11 +4,13 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxops._core.jax_internals import checked
 from jaxops._dispatch import checks
@@ -17,7 +19,7 @@ from jaxops._parallel.sharding import is_concrete, mesh_of
 Result = TypeVar("Result")
 
 
-def require(ok: Any, message: str, **known: Any) -> Array:
+def require(ok: Array, message: str, **known: ArrayLike) -> Array:
     """Returns `ok`, for a traced caller to act on. An eager error lists the `known` too."""
     if not is_concrete(ok):
         return checked(ok, ok, message)
@@ -45,6 +47,12 @@ class Requirements:
         self.verdicts.append(_Verdict(ok, collections.OrderedDict(known), message))
         return require(ok, message)
 
+    def indices(self, name: str, indices: Array, count: int) -> tuple[Array, Array]:
+        """`indices` with -1, which stands for none, for each that is out of range; and which those are."""
+        message = f"{name} is outside [0, {count}) and is not -1"
+        ok = self.require((indices >= -1) & (indices < count), message, **{name: indices})
+        return jnp.where(ok, indices, -1), ~ok
+
 
 def jit_with_requirements(fn: Callable[..., Result]) -> Callable[..., Result]:
     """Jits `fn(requirements, *arrays, **static)`. An eager call raises if a requirement was not met.
@@ -53,12 +61,14 @@ def jit_with_requirements(fn: Callable[..., Result]) -> Callable[..., Result]:
     """
 
     @functools.partial(jax.jit, static_argnums=0)
-    def with_verdicts(static: tuple[tuple[str, Any], ...], *arrays: Any) -> tuple[Result, list[_Verdict]]:
+    def with_verdicts(
+        static: tuple[tuple[str, object], ...], *arrays: object
+    ) -> tuple[Result, list[_Verdict]]:
         requirements = Requirements()
         with mesh_of(arrays):
             return fn(requirements, *arrays, **dict(static)), requirements.verdicts
 
-    def run(*arrays: Any, **static: Any) -> Result:
+    def run(*arrays: object, **static: object) -> Result:
         result, verdicts = with_verdicts(tuple(static.items()), *arrays)
         for verdict in verdicts:
             if is_concrete(verdict.ok):
@@ -68,8 +78,8 @@ def jit_with_requirements(fn: Callable[..., Result]) -> Callable[..., Result]:
     return run
 
 
-def as_scalar(name: str, x: Any) -> Any:
-    x = checks.as_indices(name, x)
-    if x.ndim:
-        raise ValueError(f"{name} has shape {x.shape}; expected one integer")
-    return x
+def as_scalar(name: str, x: ArrayLike) -> Array:
+    index = checks.as_indices(name, x)
+    if index.ndim:
+        raise ValueError(f"{name} has shape {index.shape}; expected one integer")
+    return index

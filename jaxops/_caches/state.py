@@ -1,130 +1,98 @@
-"""The fields that both caches have, and the steps in which the two differ."""
+"""All that a cache holds."""
 
-import abc
-import dataclasses
-from typing import Any, NamedTuple, Self, TypeVar
+import functools
+from collections.abc import Iterable
+from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
-from jaxops._caches.requirements import Requirements
-from jaxops._core.pool import Pool
+from jaxops._caches.groups import Group, Store
+from jaxops._caches.node import Node, static
+from jaxops._caches.page_table import PageTable, rewindable
+from jaxops._caches.step import Step
+from jaxops._core.pool import Pool, is_pool
 
 Windows = tuple[int | None, ...]
 
 
-class Part(NamedTuple):
-    """One pool of a cache."""
+class Prefixes(Node):
+    """Sequences that hold pages and take no part in steps."""
 
-    pool: Pool
-    slides: bool = False
-    """Whether its table is the one that gives back the pages behind a window."""
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class CacheState(abc.ABC):
-    """`bookkeeping` works on this, and `BaseCache` builds the public methods on both."""
-
-    keys: Pool
-    values: Pool | int
-    """In a latent cache, how many of the keys' first channels they are."""
-    k_scale: Array | None
-    """`[layers, G]`; real keys are `stored * k_scale`."""
-    v_scale: Array | None
     lengths: Array
-    """`[B]`, the tokens of each sequence, this step's included."""
     failed: Array
-    """`[B]`: whether a call under `jit` had a bad value for a sequence. It is then empty until replaced."""
-    _first: Array
-    """`[B]`, the position of each sequence's first row in this step."""
-    _requested: Array
-    """`[B]`, the rows that each sequence brings to this step. They fix the offsets of a packed batch."""
-    _granted: Array
-    """`[B]`, the same, but 0 for a sequence that was refused, or whose step has ended.
+    pages: tuple[Array, ...]
+    """`[prefixes, max_pages]` for each of the cache's tables, whose allocator counts these entries too."""
+    starts: tuple[Array, ...]
+    """For each table, the position of the oldest token that each prefix holds."""
 
-    A `write` changes none of these three, even if it fails a sequence. So all layers give the operators the
-    same arrays, and XLA prepares those once.
-    """
-    _blank_until: Array
-    """`[B]`: the rows that a sequence has from its length up to this position are known to be zero.
 
-    It means nothing for a failed sequence, which gets no rows.
-    """
-    max_len: int = dataclasses.field(metadata={"static": True})
-    windows: Windows | None = dataclasses.field(metadata={"static": True})
-    """Each layer's window, with None for a full layer; or None, if no layer has one."""
-
-    @abc.abstractmethod
-    def _reserve(
-        self, requirements: Requirements, counts: Array, fits: Array, clear_all: Array
-    ) -> tuple[Self, Array, Any]:
-        """Makes room for the tokens of each sequence that `fits`. Says which got it, and what work is left.
-
-        With `clear_all`, a step that has to clear some rows also clears those that later steps would.
-        """
-
-    @abc.abstractmethod
-    def _prepare_rows(self, work: Any) -> Self:
-        """Does what `_reserve` left: makes the reserved rows zero, and no other sequence's."""
-
-    @abc.abstractmethod
-    def _release(self, cleared: Array) -> Self:
-        """Gives back the room past `lengths`. `cleared` marks the sequences that were freed."""
-
-    @abc.abstractmethod
-    def _take(self, sources: Array) -> Self:
-        """Makes the storage of sequence `b` that of `sources[b]`. `lengths` is reordered already."""
-
-    @abc.abstractmethod
-    def _renew(self, sequence: Array, window_start: Array, length: Array, fits: Array) -> tuple[Self, Array]:
-        """Swaps a sequence's room for unshared room for `length` tokens, if it `fits` and there is enough.
-
-        Says whether it did. Window layers get room from `window_start`. The caller sets the length, and
-        fills the room.
-        """
-
-    @abc.abstractmethod
-    def _as_pages(self, part: Part) -> tuple[Pool, Array]:
-        """The pool as the paged operators take it, and its page table."""
-
-    @abc.abstractmethod
-    def _put(self, part: Part, rows: ArrayLike, step: Array, **options: Any) -> Pool:
-        """The pool after `paged_cache_store`."""
-
-    def _parts(self) -> dict[str, Part]:
-        """Every pool, by the name that it has in a snapshot."""
-        pools = {"keys": self.keys, "values": self.values}
-        return {name: Part(pool) for name, pool in pools.items() if isinstance(pool, Pool)}
-
-    def _with_pools(self, pools: dict[str, Pool]) -> Self:
-        """Replaces some of the pools of `_parts`."""
-        return dataclasses.replace(
-            self, keys=pools.get("keys", self.keys), values=pools.get("values", self.values)
-        )
-
-    @property
-    def sequences(self) -> int:
-        return self.lengths.shape[-1]
+class State(Node):
+    step: Step
+    groups: tuple[Group, ...]
+    """The full layers' comes first, if there are any."""
+    prefixes: Prefixes | None
+    k_scale: Array | None
+    v_scale: Array | None
+    windows: Windows = static()
+    """Each layer's window, or None for a full layer."""
 
     @property
     def layers(self) -> int:
-        return len(self.windows) if self.windows else self.keys.data.shape[-5]
+        return len(self.windows)
+
+    @property
+    def widest_window(self) -> int | None:
+        return max(filter(None, self.windows), default=None)
+
+    @property
+    def main_store(self) -> Store:
+        """The keys and values of the first group."""
+        return self.groups[0].stores[0]
+
+    @property
+    def stores(self) -> list[tuple[Group, Store]]:
+        return [(group, store) for group in self.groups for store in group.stores]
+
+    @property
+    def named_stores(self) -> dict[str, Store]:
+        """Those that `with_pool` added."""
+        return {store.name: store for _, store in self.stores if store.name is not None}
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [pool for _, store in self.stores for pool in store.pools]
+
+    @property
+    def tables(self) -> list[PageTable]:
+        return [group.table for group in self.groups if group.table is not None]
 
     @property
     def rewindable(self) -> Array:
-        """`[B]`: how many tokens each sequence can go back. Only windows make it less than the length."""
-        return self.lengths
+        lengths = self.step.lengths
+        limits = [rewindable(lengths, x.start, x.window) for x in self.tables if x.start is not None]
+        return functools.reduce(jnp.minimum, limits or [lengths])
 
-    @property
-    def _pending(self) -> Array:
-        """`[B]`: how many of each sequence's tokens are this step's."""
-        return jnp.where(self.failed, 0, self._granted)
+    def with_pools(self, pools: Iterable[Pool]) -> Self:
+        """Replaces each of `self.pools`."""
+        given = iter(pools)
+        return jax.tree.map(lambda x: next(given) if is_pool(x) else x, self, is_leaf=is_pool)
 
-    @property
-    def _widest_window(self) -> int:
-        """The window layers share one table, which keeps the pages of this window. It is 0 with none."""
-        return max((window or 0 for window in self.windows or ()), default=0)
+    def with_store(self, new: Store) -> Self:
+        """Replaces the store that has the same name and layers."""
 
+        def swap(old: Store) -> Store:
+            return new if (old.name, old.layers) == (new.name, new.layers) else old
 
-Cache = TypeVar("Cache", bound=CacheState)
+        return self.replace(groups=tuple(x.replace(stores=tuple(map(swap, x.stores))) for x in self.groups))
+
+    def with_tables(self, tables: Iterable[PageTable]) -> Self:
+        """Replaces each of `self.tables`."""
+        given = iter(tables)
+        groups = (x if x.table is None else x.replace(table=next(given)) for x in self.groups)
+        return self.replace(groups=tuple(groups))
+
+    def trimmed_to(self, step: Step) -> Self:
+        """The state with another step, and without the pages past its lengths."""
+        return self.replace(step=step).with_tables(table.trim(step.lengths) for table in self.tables)

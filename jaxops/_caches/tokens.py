@@ -1,7 +1,6 @@
 """Reads single tokens out of a pool and writes whole pages into it, in any layout."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxops._core.pool import PageLayout, Pool
 
 
-def bits_type(dtype: DTypeLike) -> np.dtype[Any]:
+def bits_type(dtype: DTypeLike) -> np.dtype[np.generic]:
     return np.dtype(f"uint{8 * jnp.dtype(dtype).itemsize}")
 
 
@@ -23,8 +22,12 @@ def find_pages(pool: Pool, table: Array, sequence: Array, entry: Array) -> Array
     return table.at[sequence, entry].get(mode="fill", fill_value=-1)
 
 
-def gather(pool: Pool, layer: Array, page: Array, slot: Array, as_bits: bool = False) -> Array:
-    """`[..., G, D]`, for indices of one rank that broadcast to `[...]`."""
+def read(
+    pool: Pool, table: Array, layer: Array, sequence: Array, positions: Array, as_bits: bool = False
+) -> Array:
+    """`[..., G, D]`, for indices that broadcast to `[...]`. `positions` has that rank."""
+    entry, slot = jnp.divmod(positions, pool.layout.page_size)
+    page = find_pages(pool, table, sequence, entry)
     layout = _as_bits(pool.layout) if as_bits else pool.layout
     heads = jax.typeof(pool.data).sharding.spec.partitions[2]
     rows = pool.data.at[layer, page, :, slot // layout.fold].get(

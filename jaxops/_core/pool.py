@@ -1,7 +1,7 @@
 """A stack of pages with the layout it is stored in. Every implementation reads pages through this."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class PageLayout:
     Each row holds `fold` consecutive tokens side by side. Spare rows and lanes are zero.
     """
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     page_size: int
     head_dim: int
     rows: int
@@ -38,7 +38,7 @@ class PageLayout:
         return cls(jnp.dtype(dtype), page_size, head_dim, page_size, head_dim)
 
     @property
-    def stored_dtype(self) -> np.dtype[Any]:
+    def stored_dtype(self) -> np.dtype[np.generic]:
         return jnp.dtype(f"uint{8 * self.dtype.itemsize}") if self.as_bits else self.dtype
 
     @property
@@ -102,13 +102,6 @@ class Pool:
     """Each sequence has one page, and the pool stands for a `[layers, B, max_len, G, D]` array."""
     own_pages: bool = dataclasses.field(default=False, metadata={"static": True})
     """Sequence `b` has only page `b`, so the pages can be divided among devices as the sequences are."""
-    marker: Array | None = None
-    """In a pool from `with_pool`, an empty array. It is weakly typed while the pool `awaits_rows`.
-
-    `jit` traces again for a weak type, so it can refuse such a pool. A static field would do that too, but
-    then a loop that writes the rows would change the type of its carry. A weak type is promoted instead.
-    The array has the rank of `data`, so that one sharding can stand for a whole pool.
-    """
 
     @classmethod
     def zeros(cls, layers: int, pages: int, heads: int, layout: PageLayout, contiguous: bool = False) -> Self:
@@ -116,7 +109,7 @@ class Pool:
         return cls(jnp.zeros(shape, layout.stored_dtype), layout, contiguous)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[np.generic]:
         return self.layout.dtype
 
     @property
@@ -153,20 +146,6 @@ class Pool:
     def with_data(self, data: Array) -> Self:
         return dataclasses.replace(self, data=data)
 
-    def with_marker(self, marker: Array | None) -> Self:
-        return dataclasses.replace(self, marker=marker)
-
-    @property
-    def awaits_rows(self) -> bool:
-        """`append` has added tokens that have no rows in this pool."""
-        return self.marker is not None and jax.typeof(self.marker).weak_type
-
-    def awaiting_rows(self, awaits_rows: bool) -> Self:
-        if self.marker is None or awaits_rows == self.awaits_rows:
-            return self
-        weak = jnp.where(self.marker > 0, 0, 0)
-        return self.with_marker(weak if awaits_rows else weak.astype(weak.dtype))
-
     def converted(self, layout: PageLayout) -> Self:
         """The same pages in another layout. This copies the pool, unless it has that layout already."""
         if layout == self.layout:
@@ -184,6 +163,10 @@ class Pool:
 
 Pages = Array | Pool
 """An array of pages, or the storage of a cache."""
+
+
+def is_pool(x: object) -> bool:
+    return isinstance(x, Pool)
 
 
 def layout_of(pages: Pages) -> PageLayout:

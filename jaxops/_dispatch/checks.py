@@ -183,21 +183,10 @@ def as_layer(layer: object, name: str, buffer: Pages) -> Any:
     return index
 
 
-def as_written(name: str, pool: Pool) -> Pool:
-    """The pool as the operators take it, without its marker."""
-    if pool.awaits_rows:
-        raise ValueError(
-            f"{name} has no rows for the tokens that append added, since append fills only the keys and "
-            "values; call write_pool for each of its layers first"
-        )
-    return pool.with_marker(None)
-
-
 def as_pages(name: str, pages: Any, layer: object) -> tuple[Pages, Array | None]:
     """The pages and the layer to read."""
     pages = as_floats(name, pages, fp8=True)
     if isinstance(pages, Pool):
-        pages = as_written(name, pages)
         if pages.contiguous:
             raise TypeError(f"{name} belongs to a KVCache; expected pages, or the storage of a PagedKVCache")
     elif layer is None and pages.ndim == 5:

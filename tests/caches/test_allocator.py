@@ -333,7 +333,7 @@ class Contiguous(RuleBasedStateMachine):
             for row, position in enumerate(range(lengths[b] - self.pending[b], lengths[b])[:ROWS]):
                 first = max(position + 1 - (window or MAX_LEN), 0)
                 want["mean"][row] = tokens[first : position + 1].mean()
-                want["mean by index"][row] = tokens[first : lengths[b]].mean()
+                want["mean by index"][row] = tokens[first : position + 1 if window else lengths[b]].mean()
             for name, got in found.items():
                 if "mean" in name and (b in self.failed or self.pending[b] > ROWS):
                     assert np.isnan(got[layer, b]).all()
@@ -402,13 +402,12 @@ class Paged(Contiguous):
         cache = self.cache.rewind(np.zeros(SEQUENCES, np.int32))
         assert cache.prefix_failed.tolist() == [SEQUENCES + x in self.failed for x in range(PREFIXES)]
         assert cache.prefix_lengths.tolist() == [len(x) for x in self.tokens[SEQUENCES:]]
-        for model, (table, ledger), saved in zip(
-            self.tables, cache._pagings, cache._prefixes.tables, strict=True
-        ):
-            rows = table.tolist() + saved.tolist()
+        state = cache._state
+        for model, table, saved in zip(self.tables, state.tables, state.prefixes.pages, strict=True):
+            rows = table.pages.tolist() + saved.tolist()
             model.assert_is(rows)
             held = {page for row in rows for page in row if page >= 0}
-            free = ledger.free_pages.tolist()[: ledger.num_free.item()]
+            free = table.allocator.stack.tolist()[: table.allocator.num_free.item()]
             assert sorted([*held, *free]) == list(range(model.pages))
 
 

@@ -120,36 +120,41 @@ def test_eager_steps_copy_the_storage_once_after_a_free(tree):
     assert not np.any(later.read(1))
 
 
-def test_a_pool_that_append_left_out_cannot_be_read_until_it_is_written():
-    def select(cache):
-        pool, ones = cache.pools["index"], np.ones((2, 1, 1, 1), F32)
-        return jaxops.paged_lightning_indexer(
-            ones, pool, ones[..., 0], cache.page_table, cache.lengths, top_k=2, layer=0
-        )[1]
-
-    index_keys, kv = np.broadcast_to(F32([1, 3, 2])[:, None, None], (2, 3, 1, 1)), np.stack([rows(3, 1)] * 2)
-    cache, _ = CREATE["paged"]().with_pool("index", heads=1, head_dim=1).append(kv, kv)
-    for misuse in (select, jax.jit(select), jax.jit(lambda cache: cache.extend(1))):
-        with pytest.raises(ValueError, match=r"no rows for the tokens that append added.*write_pool"):
-            misuse(cache)
-
-    def write(layer, cache):
-        return cache.write_pool("index", layer, index_keys)
-
-    def scanned(cache):
-        return jax.lax.scan(lambda cache, layer: (write(layer, cache), None), cache, np.arange(2))[0]
-
-    def looped(cache):
-        return jax.lax.while_loop(lambda x: x[0] < 2, lambda x: (x[0] + 1, write(*x)), (0, cache))[1]
-
-    for written in (write(0, cache), scanned(cache), jax.jit(scanned)(cache), jax.jit(looped)(cache)):
-        assert jax.jit(select)(written).tolist() == [[[1, 2]]] * 2
+def with_index():
+    return CREATE["paged"]().with_pool("index", heads=1, head_dim=1, scaled=True)
 
 
-def test_append_keeps_the_type_of_a_cache_with_a_pool():
-    def step(cache, kv):
-        return cache.append(kv, kv)[0], None
+KV = np.stack([rows(3, 1)] * 2)
+INDEX = np.broadcast_to(F32([[1, 3, 2], [6, 4, 5]])[:, None, :, None, None], (2, 2, 3, 1, 1))
 
-    cache = CREATE["paged"]().with_pool("index", heads=1, head_dim=1)
-    cache, _ = jax.lax.scan(step, cache, np.stack([[rows(3, 1)] * 2] * 2))
-    assert cache.lengths.tolist() == [6, 6]
+
+def test_append_fills_a_further_pool_in_every_layer_and_keeps_the_caches_type():
+    def step(cache, index):
+        return cache.append(KV, KV, pools={"index": index})[0], None
+
+    @jax.jit
+    def run(cache):
+        cache, _ = jax.lax.scan(step, cache, np.stack([INDEX, -INDEX]))
+        ones = np.ones((2, 3, 1, 1), F32)
+        return cache.lengths, [cache.select("index", x, ones, ones[..., 0], top_k=3) for x in range(2)]
+
+    lengths, selected = run(with_index())
+    assert lengths.tolist() == [6, 6]
+    assert [indices[1, 2].tolist() for _, indices in selected] == [[1, 2, 0], [0, 2, 1]]
+    np.testing.assert_allclose(selected[1][0][1, 2], [6, 5, 4], rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("pools", "message"),
+    [
+        (None, r"pools has rows for \[\], but .* \['index'\]; give append the rows of each"),
+        ({"index": INDEX, "other": INDEX}, r"pools has rows for \['index', 'other'\]"),
+        (INDEX, "pools is a ndarray; expected a dict"),
+        ({"index": INDEX[0]}, r"pools\['index'\] has shape .* all layers"),
+        ({"index": INDEX[:, :, :2]}, "k has 3 rows for each sequence; v and pools must have as many"),
+        ({"index": KV}, r"pools\['index'\] has shape .* 1 heads of 1"),
+    ],
+)
+def test_append_refuses_to_leave_a_pool_without_its_rows(pools, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: with_index().append(KV, KV, pools=pools))

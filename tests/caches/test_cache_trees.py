@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import chex
@@ -104,8 +103,21 @@ def test_the_contiguous_operators_take_a_kv_caches_storage(implementation, name,
     with jaxops.use_implementation("xla"):
         cache, _ = cache.append(rows, rows)
     keys = getattr(jaxops, name)(cache.keys, update, [0, 38, -1], layer=1)
-    got, _ = dataclasses.replace(cache, keys=keys).read(1, implementation="xla")
+    got, _ = cache.with_storage(keys=keys).read(1, implementation="xla")
     assert_same(got, getattr(oracle, name)(rows[1], update, [0, 38, -1]))
+
+
+def test_with_storage_refuses_what_is_not_the_caches_own():
+    cache = jaxops.KVCache.create(**SIZES, v_head_dim=8)
+    latent = jaxops.KVCache.create(**SIZES, latent=True)
+    for target, storage in [
+        (cache, {"keys": cache.values}),
+        (cache, {"keys": cache.keys.data}),
+        (cache, {"keys": jaxops.KVCache.create(**SIZES | {"layers": 1}).keys}),
+        (latent, {"values": latent.keys}),
+    ]:
+        with pytest.raises(ValueError, match="is not what an operator returns for this cache's"):
+            target.with_storage(**storage)
 
 
 @KINDS

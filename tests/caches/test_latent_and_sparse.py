@@ -9,6 +9,7 @@ import pytest
 
 import jaxops
 from tests.support import oracle
+from tests.support.devices import V5E, laid_out_for, on
 from tests.support.marks import unusual_case
 from tests.support.oracle import F32, FP8, f64, normal
 
@@ -83,6 +84,51 @@ def test_select_applies_each_tokens_scale_and_the_layers_window(packed):
         np.testing.assert_allclose(picked, want, rtol=2e-2)
 
 
+@pytest.mark.parametrize("packed", [False, unusual_case(True)], ids=["padded", "packed"])
+def test_listed_keys_take_a_soft_cap_and_the_narrower_of_the_layers_window_and_the_callers(packed):
+    counts, windows, cap = [3, 7], [None, 3], 0.5
+    q, kv = 3 * normal(0, (2, 7, 2, 12)), normal(1, (2, 2, 7, 1, 12))
+    is_real = np.arange(7) < np.c_[counts]
+    rows = q[is_real] if packed else q
+    even_keys = np.broadcast_to(np.arange(0, 8, 2), (*rows.shape[:-2], 4))
+
+    @jax.jit
+    def run(cache):
+        cache, _ = cache.append(kv, kv, np.int32(counts), pools={"index": kv})
+
+        def look(layer):
+            out = cache.attend(layer, rows, indices=even_keys, soft_cap=cap, window=5)
+            options = {"top_k": 7, "sorted": False, "window": 5, "key_range": (1, 16)}
+            return out, cache.select("index", layer, rows, rows[..., 0], **options)[1]
+
+        return jax.lax.map(look, jnp.arange(2))
+
+    out, selected = jax.device_get(run(PAGED(windows=windows).with_pool("index", heads=1, head_dim=12)))
+    if not packed:
+        assert not out[:, ~is_real].any() and (selected[:, ~is_real] == -1).all()
+        out, selected = out[:, is_real], selected[:, is_real]
+    for layer, window in enumerate(windows):
+        for row, (b, p) in enumerate(np.argwhere(is_real)):
+            seen = range(max(p + 1 - (window or 5), 0), p + 1)
+            keys = f64(kv[layer, b, [s for s in seen if s % 2 == 0], 0])
+            weights = np.exp(cap * np.tanh(q[b, p] @ keys.T / np.sqrt(12) / cap))
+            np.testing.assert_allclose(out[layer, row], weights @ keys / weights.sum(1)[:, None], atol=2e-2)
+            assert [s for s in selected[layer, row] if s >= 0] == [s for s in seen if s >= 1]
+
+
+def test_padded_lists_with_no_mask_keep_the_tpus_kernel():
+    def attend(cache, q, indices):
+        return cache.attend(0, q, indices=indices)
+
+    sizes = {"page_size": 64, "head_dim": 128, "dtype": jnp.bfloat16}
+    with laid_out_for("tpu"):
+        cache = jax.eval_shape(lambda: PAGED(**sizes))
+    q, indices = np.zeros((2, 4, 16, 128), jnp.bfloat16), np.zeros((2, 4, 128), np.int32)
+    with on(V5E):
+        (choice,) = jaxops.explain(attend, cache, q, indices)
+    assert choice.implementation == "tpu"
+
+
 @pytest.mark.has_cpu_kernel
 @pytest.mark.parametrize("implementation", [pytest.param("cpu", marks=pytest.mark.cpu), unusual_case("xla")])
 def test_scales_add_no_scratch_that_grows_with_max_len(implementation):
@@ -112,8 +158,9 @@ ROWS = np.zeros((2, 1, 1, 12), F32)
         (lambda: PAGED().write(0, ROWS), "v is missing"),
         (lambda: PAGED().with_pool("index", heads=1, head_dim=8, dtype=F32, scaled=True), "pool is fp8"),
         (lambda: PAGED().select("index", 0, ROWS, ROWS[..., 0]), "name is 'index'"),
+        (lambda: PAGED().write_pool(None, 0, ROWS), "name is None; expected a pool's name"),
     ],
 )
 def test_misuse_is_named(misuse, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         misuse()

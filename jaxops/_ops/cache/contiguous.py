@@ -1,6 +1,6 @@
 """The contiguous KV cache: `kv_cache_update` and `kv_cache_shift`."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -95,13 +95,14 @@ def kv_cache_shift(
     return call(_shift, plan, _Options(axis), buffer, rows, step, layer)
 
 
-def _check(cache: Any, update: Any, step: Any, layer: Any, axis: Any) -> tuple[Pages, Array, Any, Any, int]:
-    if not isinstance(cache, Pool):
-        cache = checks.as_array("cache", cache)
-    elif not cache.contiguous:
+def _check(
+    given: Pages, rows: ArrayLike, position: ArrayLike, index: ArrayLike | None, axis: int
+) -> tuple[Pages, Array, Array, Array | None, int]:
+    cache = given if isinstance(given, Pool) else checks.as_array("cache", given)
+    if isinstance(cache, Pool) and not cache.contiguous:
         raise TypeError("cache belongs to a PagedKVCache; write pages with paged_cache_store")
-    update = checks.as_array("update", update)
-    layer = checks.as_layer(layer, "cache", cache)
+    update = checks.as_array("update", rows)
+    layer = checks.as_layer(index, "cache", cache)
     shape = cache.shape if layer is None else cache.shape[1:]
 
     axis = checks.as_static_int("axis", axis)
@@ -116,7 +117,7 @@ def _check(cache: Any, update: Any, step: Any, layer: Any, axis: Any) -> tuple[P
     if jnp.issubdtype(update.dtype, jnp.inexact) and not jnp.issubdtype(cache.dtype, jnp.inexact):
         raise TypeError(f"update is {update.dtype} but cache is {cache.dtype}; round it first, or use fp8")
 
-    step = checks.as_per_sequence("step", step, shape[0], f"cache has {shape[0]} entries along axis 0")
+    step = checks.as_per_sequence("step", position, shape[0], f"cache has {shape[0]} entries along axis 0")
     if step.ndim and axis == 0:
         raise ValueError(f"step has shape {step.shape}; with axis=0 there is no batch axis, so pass a scalar")
     return cache, update, step, layer, axis

@@ -1,6 +1,6 @@
 """Moving tokens out of pages and into them: `paged_cache_load` and `paged_cache_store`."""
 
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +26,7 @@ Stored = TypeVar("Stored", Array, Pool)
 class _LoadOptions(NamedTuple):
     max_len: int
     layout: Layout
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
 
 
 @refuses_symbolic_sizes
@@ -161,8 +161,7 @@ def paged_cache_store(
         >>> jaxops.paged_cache_store(jnp.zeros((2, 1, 2, 1)), [[1, 0]], rows, step=1).ravel().tolist()
         [8.0, 0.0, 0.0, 7.0]
     """
-    written = pages.awaiting_rows(False) if isinstance(pages, Pool) else pages
-    buffer, layer = checks.as_pages("pages", written, layer)
+    buffer, layer = checks.as_pages("pages", pages, layer)
     table, source = checks.as_page_table(page_table)
     rows = checks.as_floats("update", update, fp8=True)
     counts, q_offsets = checks.as_rows("update", rows, "G", "counts", counts, q_offsets, len(table), source)
@@ -172,8 +171,7 @@ def paged_cache_store(
     step = checks.as_per_sequence("step", step, len(table), source)
     scale = checks.as_per_head("scale", scale, heads, "pages")
     plan = choose(PAGED_CACHE_STORE, implementation, (buffer, rows), PagedStoreSpec(layout_of(buffer)))
-    stored = call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
-    return stored.with_marker(written.marker) if isinstance(written, Pool) else stored
+    return call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
 
 
 def _store(

@@ -113,11 +113,7 @@ def _as_key_scale(k_scale: ArrayLike | Pool | None, k_pages: Pages) -> Pages | N
         return None
     per_key = (*k_pages.shape[:-3], k_pages.shape[-2])
     is_pool = isinstance(k_scale, Pool)
-    scale = (
-        checks.as_written("k_scale", k_scale)
-        if isinstance(k_scale, Pool)
-        else checks.as_array("k_scale", k_scale)
-    )
+    scale = k_scale if isinstance(k_scale, Pool) else checks.as_array("k_scale", k_scale)
     shapes = [(*k_pages.shape[:-1], 1)] if is_pool else [(), per_key]
     if jnp.issubdtype(scale.dtype, jnp.complexfloating) or scale.shape not in shapes:
         raise ValueError(
