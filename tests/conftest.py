@@ -9,6 +9,7 @@ import jax
 import pytest
 from hypothesis.internal.conjecture import providers
 
+from jaxops._dispatch.operator import OPERATORS
 from tests.support.implementations import (
     CPU_OPERATORS,
     KERNELS,
@@ -72,8 +73,12 @@ def pytest_sessionfinish():
 def lacks_its_kernel(item):
     """`cpu` runs the tests marked `has_cpu_kernel`, and the rows of the operator table that have one.
 
-    `portable` runs those marked `has_portable_kernel`.
+    `portable` runs those marked `has_portable_kernel`. A row that is only jnp has no GPU or TPU cases.
     """
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    chip, name = implementation_of(item) or parameters.get("chip"), parameters.get("name")
+    if chip in ("gpu", "tpu") and isinstance(name, str) and name in OPERATORS:
+        return not OPERATORS[name].has_kernel(chip)
     if implementation_of(item) == "portable":
         return not item.get_closest_marker("has_portable_kernel")
     return implementation_of(item) == "cpu" and not (
