@@ -79,17 +79,20 @@ def reserve(
     """
     claim = _Claim.of(table, lengths, jnp.where(fits, counts, 0), window=None)
     before = table.allocator
-    served = _serve([claim], [before.references], before.num_free, queued=claim.most_pages > 0)
-    admitted = fits & served.admitted
-    grown = table.replace(allocator=before.replace(references=served.references[0]))
-    grown = grown.grow(jnp.where(admitted, claim.growth, 0), served.copies[:, 0])
+    references, _, copied, admitted = _serve(
+        [claim], [before.references], before.num_free, fits, queued=claim.most_pages > 0
+    )
+    grown = table.replace(allocator=before.replace(references=references[0]))
+    growth = jnp.where(admitted, claim.growth, 0)
+    grown = grown.grow(growth, copied[:, 0])
 
     # The pages that were taken lie above the stack's new top. Those that are not blank are wiped.
-    after = grown.allocator
-    wiped_start, wiped_end = jnp.maximum(after.num_free, before.num_blank)[0], before.num_free[0]
-    wipes_all = clear_all & (wiped_end > wiped_start)
-    wiped_start = jnp.where(wipes_all, before.num_blank[0], wiped_start)
-    after = after.replace(num_blank=jnp.where(wipes_all, after.num_free, after.num_blank))
+    top, blank = grown.allocator.num_free[0], before.num_blank[0]
+    # The old top is the same number, but reading it costs a GPU two more launches.
+    wiped_end = top + (growth + copied[:, 0]).sum(dtype=jnp.int32)
+    wipes_all = clear_all & (wiped_end > jnp.maximum(top, blank))
+    wiped_start = jnp.where(wipes_all, blank, jnp.maximum(top, blank))
+    after = grown.allocator.replace(num_blank=jnp.where(wipes_all, top, jnp.minimum(top, blank))[None])
 
     # Of those who share a page, only the last in order can keep it, so it is copied before it is cut.
     kept = lengths % table.page_size
@@ -126,19 +129,19 @@ def admit(
     def rehearse(trip: Array, state: _Outcomes) -> _Outcomes:
         givers = (is_active & ~in_doubt) | (is_idle & (trip > 0))
         slid, available = _take_off(claims, state.references, num_free, givers)
-        left, _, copies, admitted = _serve(claims, slid, available, in_doubt)
+        left, _, copies, admitted = _serve(claims, slid, available, fits, in_doubt)
         references = [add_references(left[i], x.last_page, copies[:, i]) for i, x in enumerate(claims)]
         references = _put_back(claims, references, givers | (in_doubt & admitted))
         return _Outcomes(references, jnp.where(trip == 0, admitted, state.without_idle), admitted)
 
     has_stale = sum(claim.num_stale for claim in claims if claim.num_stale is not None) > 0
     rehearsals = jnp.where(in_doubt.any(), 1 + jnp.int32((is_idle & has_stale).any()), 0)
-    unrehearsed = _Outcomes(references, ~in_doubt, ~in_doubt)
+    unrehearsed = _Outcomes(references, fits, fits)
     outcomes = repeat(rehearsals, rehearse, unrehearsed, inputs=(tables, counts, lengths))
     # The barrier orders the reads above before the writes below.
     entries, outcomes = lax.optimization_barrier(([table.pages for table in tables], outcomes))
 
-    admitted = fits & outcomes.with_idle
+    admitted = outcomes.with_idle
     givers = (is_active & admitted) | (is_idle & (outcomes.without_idle != outcomes.with_idle).any())
     slid = []
     for claim, pages, restored in zip(claims, entries, outcomes.references, strict=True):
@@ -152,7 +155,7 @@ def admit(
 class _Outcomes(NamedTuple):
     references: list[Array]
     without_idle: Array
-    """`[B]`: False for a sequence that finds no room, if the idle ones keep their stale pages."""
+    """`[B]`: who is admitted if the idle ones keep their stale pages."""
     with_idle: Array
 
 
@@ -164,11 +167,12 @@ class _Served(NamedTuple):
     copies: Array
     """`[B, tables]`: 1 where a sequence leaves its last page for a copy."""
     admitted: Array
-    """`[B]`: False for a sequence that was queued and found no room."""
 
 
-def _serve(claims: list[_Claim], references: list[Array], available: Array, queued: Array) -> _Served:
-    """Serves the `queued` sequences on the counts alone. In decode, one in `page_size` is queued.
+def _serve(
+    claims: list[_Claim], references: list[Array], available: Array, fits: Array, queued: Array
+) -> _Served:
+    """Admits those that `fit`, if they are not `queued` or find room. In decode, one in `page_size` queues.
 
     Whether a last page is still shared depends on who copied it before, so this is serial. A trip visits
     only one sequence's entries, so the whole is linear in their number.
@@ -191,7 +195,7 @@ def _serve(claims: list[_Claim], references: list[Array], available: Array, queu
         return _Served(references, available, state.copies.at[b].set(copies), state.admitted.at[b].set(ok))
 
     no_copies = jnp.zeros((len(queue), len(claims)), jnp.int32)
-    return repeat(queued.sum(dtype=jnp.int32), serve, _Served(references, available, no_copies, ~queued))
+    return repeat(queued.sum(dtype=jnp.int32), serve, _Served(references, available, no_copies, fits))
 
 
 def _take_off(

@@ -103,11 +103,10 @@ def read(
         )
 
     def load_both(route: Route) -> tuple[Array, Array]:
-        store = route.store
-        keys = load(route, store.keys, k_scale)
-        return keys, keys[..., : store.value_dim] if store.values is None else load(
-            route, store.values, v_scale
-        )
+        keys = load(route, route.store.keys, k_scale)
+        if route.store.values is None:
+            return keys, keys[..., : route.store.value_dim]
+        return keys, load(route, route.store.values, v_scale)
 
     return routes.follow(routes.find(state, None, layer), load_both)
 
