@@ -16,7 +16,6 @@ from jaxops._core.pool import Pool
 from jaxops._core.scaling import quantize
 from jaxops._dispatch import checks
 from jaxops._dispatch.tuning import Implementation
-from jaxops._ops.attention.attention_checks import as_lists
 from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.cache.paged import paged_cache_load
 from jaxops._ops.indexer.paged import paged_lightning_indexer
@@ -122,8 +121,7 @@ def attend(
         pages = (group.as_pages(store.keys), values, group.page_table, lengths)
         if indices is None:
             return paged_attention(q, *pages, k_scale=k_scale, v_scale=v_scale, **options)
-        slots, options = _as_plain_lists(q, indices, store.keys.heads, options)
-        return paged_sparse_attention(q, *pages, slots, k_scale=k_scale, v_scale=v_scale, **options)
+        return paged_sparse_attention(q, *pages, indices, k_scale=k_scale, v_scale=v_scale, **options)
 
     return _query(state, None, layer, q, options, on_route, marks=jnp.nan)
 
@@ -166,23 +164,6 @@ def _query(
         return operator(route, jnp.where(granted > 0, step.first + granted, 0), known)
 
     return step_rows.mark_failed(step, unserved, shape, routes.follow(taken, call), marks)
-
-
-def _as_plain_lists(
-    q: ArrayLike, indices: ArrayLike, heads: int, options: Options
-) -> tuple[ArrayLike, Options]:
-    """Empties the lists of padding in place of passing `q_lengths`, if no mask needs the queries' positions.
-
-    The operator then needs no ranges, and only that form of its TPU kernel is taken unasked.
-    """
-    counts = options["q_lengths"]
-    slots, block_size = as_lists(indices, options.get("block_size", 1), checks.as_array("q", q), heads)
-    is_placed = any(options.get(x) is not None for x in ("causal", "tree_mask", "window", "q_positions"))
-    if counts is None or is_placed or block_size > 1:
-        return indices, options
-    is_live = jnp.arange(slots.shape[1], dtype=jnp.int32)[None] < counts[:, None]
-    slots = jnp.where(lax.expand_dims(is_live, range(2, slots.ndim)), slots, -1)
-    return slots, options | {"q_lengths": None}
 
 
 def _as_rows(name: str, x: ArrayLike, pool: Pool) -> Array:

@@ -146,7 +146,7 @@ class PagedSparseAttentionArgs(Record):
     sinks: Array = axes("H")
     value_dim: int = static()
     key_range: Array | None = axes("BT", default=None)
-    """As in `KeyLists`, and within the lengths. Blocks always have one."""
+    """As in `KeyLists`, and within the lengths. Blocks have one, and single keys none."""
     block_size: int = static(default=1)
     soft_cap: float | None = static(default=None)
 

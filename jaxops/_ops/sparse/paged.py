@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, Unpack, overload
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec, SparseSpec
@@ -193,7 +193,7 @@ def paged_sparse_attention(
     entry_size = 1 if is_tree else block_size  # A tree can hide any key of a block.
     entries = slots.shape[-1] * block_size // entry_size
     sizes = SparseSpec.of(queries, keys, values, value_dim, entries, groups, soft_cap)
-    sizes = sizes.with_lists(entry_size, slots.ndim == queries.ndim, _needs_ranges(step, block_size))
+    sizes = sizes.with_lists(entry_size, slots.ndim == queries.ndim, has_range=entry_size > 1)
     layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
     spec = PagedSparseSpec(attention_checks.on_one_device(sizes, queries), layouts)
     plan = choose(PAGED_SPARSE_ATTENTION, implementation, (queries, keys), spec)
@@ -209,12 +209,16 @@ class _Options(NamedTuple):
     has_sinks: bool
 
 
-def _needs_ranges(step: Step, block_size: int) -> bool:
-    """Whether the lists alone do not say what a query sees. A tree's hold no later key and no padding."""
+def _hides_listed_keys(step: Step) -> bool:
+    """Whether the masks hide more than the keys past the lengths, which no implementation reads."""
     masks = step.masks
-    if not masks.follows_from_lengths or masks.window is not None:
-        return True
-    return step.tree_mask is None and (masks.causal or block_size > 1 or step.q_lengths is not None)
+    return masks.causal or not masks.follows_from_lengths or step.q_lengths is not None
+
+
+def _within(positions: Array, start: Array, end: Array) -> Array:
+    """The queries' lists, with -1 for each position outside its query's range."""
+    start, end = (lax.expand_dims(x, range(x.ndim, positions.ndim)) for x in (start, end))
+    return jnp.where((positions >= start) & (positions < end), positions, -1)
 
 
 def _attend(
@@ -236,10 +240,11 @@ def _attend(
     block_size = options.block_size
     capacity = step.page_table.shape[1] * k.layout.page_size
     indices = attention_checks.check_indices(indices, capacity, block_size)
-    key_range = jnp.stack([visible.start, visible.end], -1) if _needs_ranges(step, block_size) else None
     if visible.tree_mask is not None:
         indices = visible.branches.keep(plan, KeyLists(indices, block_size, None, capacity).keys())
         block_size = 1
+    if block_size == 1 and _hides_listed_keys(step):  # Only a block can be hidden in part, and needs a range.
+        indices = _within(indices, visible.start, visible.end)
     args = PagedSparseAttentionArgs(
         q=q,
         k=k,
@@ -252,7 +257,7 @@ def _attend(
         v_scale=jnp.broadcast_to(v_scale, (k.heads,)),
         sinks=sinks,
         value_dim=options.value_dim,
-        key_range=key_range,
+        key_range=None if block_size == 1 else jnp.stack([visible.start, visible.end], -1),
         block_size=block_size,
         soft_cap=options.soft_cap,
     )

@@ -80,13 +80,15 @@ class RangeRows(QueryRows[Array]):
         """A tile's lanes may be padded further than the results' are."""
         ref = self.results.out.at[:, columns.start : min(columns.stop, self.results.out.shape[1])]
         out = out[:, : ref.shape[1]]
-        out = jnp.where(_across(self._bound("end"), out.shape[1]) > 0, rescaled(out, normalizer), 0.0)
+        out = jnp.where(
+            _across(self._bound("end", self._numbers()), out.shape[1]) > 0, rescaled(out, normalizer), 0.0
+        )
         self.work.threads.store_rows(ref, self._result_rows(), out.astype(ref.dtype))
 
     def write_lse(self, softmax: Softmax) -> None:
         """Stores the natural log-sum-exp, and tells the merge which items a unit has."""
         work = self.work
-        lse = jnp.where(self._bound("end") > 0, softmax.lse, self._sinks())
+        lse = jnp.where(self._bound("end", self._numbers()) > 0, softmax.lse, self._sinks())
         work.threads.store_rows(self.results.lse, self._result_rows(), lse, PER_ROW)
         if (items := self.results.items) is not None:
 
@@ -115,9 +117,9 @@ class RangeRows(QueryRows[Array]):
         sinks = work.refs.small.gather("sinks", heads, PER_ROW, work.threads)
         return jnp.where(work.share.part == 0, sinks, -jnp.inf)  # A sink counts once, in the first split.
 
-    def _bound(self, name: str) -> Array:
+    def _bound(self, name: str, rows: Array) -> Array:
         """Loads each row's `"start"` or `"end"`. Few tiles need them, so they are not kept in registers."""
-        queries = self.work.grid.query_of(self.work.sequence, self._numbers())
+        queries = self.work.grid.query_of(self.work.sequence, rows)
         return self.work.refs.small.gather(name, queries, PER_ROW, self.work.threads)
 
     def _sees_all(self, step: Array, present: Array) -> Array:
@@ -131,10 +133,12 @@ class RangeRows(QueryRows[Array]):
         size = grid.paging.block_kv
         first = self.work.first_slot(step)
         key = plgpu.broadcasted_iota(jnp.int32, (TILE, size), 1, layout=MATRIX)
-        start, end = (_across(self._bound(name) - first, size) for name in ("start", "end"))
+        # The shift gives 0. Without it ptxas finds the rows' addresses before the loop, and spills them.
+        rows = self._numbers() + (step >> 24)
+        start, end = (_across(self._bound(name, rows) - first, size) for name in ("start", "end"))
         visible = (key >= start) & (key < end) & grid.paging.is_present(present, key)
         if grid.has_tree:
-            visible &= tree.look_up(self.work, self._numbers(), step)
+            visible &= tree.look_up(self.work, rows, step)
         if grid.has_padded_pages:
             visible &= rem(first + key, grid.paging.page_rows) < grid.page_size
         return visible
