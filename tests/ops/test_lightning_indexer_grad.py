@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._core.config import using_configs
 from jaxops.reference import lightning_indexer as formulas
 from tests.support import indexer_oracle as oracle
 from tests.support.implementations import PORTABLE, running
 from tests.support.indexer_checks import check_gradient
 from tests.support.indexer_oracle import DEEPSEEK, assert_near, grid, operands
-from tests.support.marks import unusual, usual_on
+from tests.support.marks import in_the_rest, unusual, usual_on
 from tests.support.oracle import BF16, F32, FP8
 
 pytestmark = pytest.mark.has_portable_kernel
@@ -210,3 +211,17 @@ def test_a_backward_kernel_that_cannot_run_is_refused_only_when_it_is_needed():
             jaxops.explain(jax.grad(loss), q)
     operators = [choice.operator for choice in jaxops.explain(jax.grad(loss), q)]
     assert operators == ["lightning_indexer", "lightning_indexer_grad"]
+
+
+@in_the_rest
+def test_more_terms_than_the_gpus_integers_hold_are_added_in_parts():
+    rng = np.random.default_rng(0)
+    args = (*operands(2, 5, 30), rng.integers(-3, 30, (2, 5, 7)), grid(rng, F32, 2, 5, 7))
+    with running("gpu"):
+        from jaxops.pallas_kernels.gpu.indexer.lightning_indexer_grad import Config
+        from tests.support.small_configs import CARD
+
+        with using_configs(CARD, Config(most_terms=2 * 7)):
+            program = jax.jit(lambda: jaxops.lightning_indexer_grad(*args, q_lengths=[5, 3]))
+            assert str(program.trace().jaxpr).count("lightning_indexer_sizes") >= 2
+            assert_near(program(), oracle.lightning_indexer_grad(*args, q_lengths=[5, 3]), 1e-4)

@@ -32,8 +32,11 @@ def place(arguments, specs, mesh):
 
 
 def sent(compiled):
-    """Each collective's kind, and how many elements its largest result has."""
-    pattern = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+    """Each collective's kind, and how many elements its largest result has.
+
+    An asynchronous one counts where it is done, since the type of its start has its operand too.
+    """
+    pattern = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
 
     def largest(types):
         return max(

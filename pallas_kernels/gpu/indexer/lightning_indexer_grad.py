@@ -43,6 +43,8 @@ class Config:
     """The queries in one group. Each has its own integer sums, since rounding error grows with the terms."""
     sums_bytes: int = 512 << 20
     """The most memory that the sums of all the groups may take."""
+    most_terms: int = fixed_point.MOST_TERMS
+    """A call whose groups would have more is made for each half of its queries."""
 
 
 def support(spec: IndexerGradSpec, target: Target) -> Support:
@@ -54,13 +56,8 @@ def support(spec: IndexerGradSpec, target: Target) -> Support:
         )
     if GradTiling.choose(target, spec.q, spec.k, jnp.float32) is None:
         return Support(card_for(target).no_room(f"tiles of {spec.k.dtype} keys of size {spec.q.shape[3]}"))
-    if (
-        spec.deterministic
-        and _terms(spec.q, spec.slots, _group_size(spec.q, spec.k, target)) > fixed_point.MOST_TERMS
-    ):
-        return Support(
-            f"{spec.q.shape[1]} queries of {spec.slots} slots are too many to add up in 32-bit integers"
-        )
+    if spec.deterministic and _terms(spec.q, spec.slots, 1) > config_for(Config, target).most_terms:
+        return Support(f"{spec.slots} slots are too many to add up in 32-bit integers")
     return Support()
 
 
@@ -91,6 +88,24 @@ class _Inputs(NamedTuple):
 
 
 def lightning_indexer_grad(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
+    terms = _terms(args.q, args.indices.shape[2], _group_size(args.q, args.k, target))
+    if not args.deterministic or terms <= config_for(Config, target).most_terms:
+        return _gradients(args, target)
+    half = args.q.shape[1] // 2
+    parts = (
+        lightning_indexer_grad(_queries_of(args, x), target) for x in (slice(0, half), slice(half, None))
+    )
+    dq, dk, dweights = zip(*parts, strict=True)
+    return jnp.concatenate(dq, 1), dk[0] + dk[1], jnp.concatenate(dweights, 1)
+
+
+def _queries_of(args: IndexerGradArgs, queries: slice) -> IndexerGradArgs:
+    q, weights, indices, dy = (x[:, queries] for x in (args.q, args.weights, args.indices, args.dy))
+    part = args.replace(q=q, weights=weights, indices=indices, dy=dy, query=args.query[queries])
+    return part.replace(q_lengths=args.q_lengths - queries.start)
+
+
+def _gradients(args: IndexerGradArgs, target: Target) -> tuple[Array, Array, Array]:
     q = args.q
     batch, num_keys, dim = args.k.shape
     tiling = GradTiling.choose(target, q, args.k, args.weights.dtype)
