@@ -33,7 +33,10 @@ def test_sparse_attention(implementation, dtype, dims, latent):
     args = sparse_oracle.operands(
         1, 2, 90, sparse_checks.tile(implementation) + 5, (2, 1), dims, dtype, latent
     )
-    sparse_checks.assert_agrees(*args, normal(6, 2), soft_cap=CAP)
+    # A sink's gradient is a sum over the queries. These two nearly cancel, which leaves a 16-bit output's
+    # rounding.
+    sinks = normal(6, 2) if dtype == F32 else None
+    sparse_checks.assert_agrees(*args, sinks, soft_cap=CAP)
 
 
 @unusual
