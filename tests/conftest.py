@@ -1,6 +1,7 @@
 """Every test runs under strict promotion, and every operator test on each implementation."""
 
 import gc
+import itertools
 import os
 
 import hypothesis
@@ -10,6 +11,7 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 from jaxops._dispatch.operator import OPERATORS
+from tests.support import mappings
 from tests.support.implementations import (
     CPU_OPERATORS,
     KERNELS,
@@ -64,6 +66,14 @@ def pytest_configure(config):
         from tests.support import tf32
 
         tf32.emulate()
+
+
+tests_finished = itertools.count(1)
+
+
+def pytest_runtest_logfinish():
+    if next(tests_finished) % 16 == 0:  # Counting them takes as long as a small test.
+        mappings.release_above(40_000)
 
 
 def pytest_sessionfinish():
