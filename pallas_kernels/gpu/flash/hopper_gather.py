@@ -23,8 +23,8 @@ from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, barriers, shared, zeros
 
-# Four warpgroups start with 128 registers each.
-_REGISTERS = {"gatherer": 56, "scorer": 104, "helper": 176}
+# Four warpgroups start with 128 registers each. With 104, the scorer's mask spills under jax 0.11.
+_REGISTERS = {"gatherer": 48, "scorer": 112, "helper": 176}
 
 
 @dataclasses.dataclass(frozen=True)
