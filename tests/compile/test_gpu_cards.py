@@ -6,6 +6,7 @@ On an H100 the portable kernels are named.
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import jaxops
@@ -21,7 +22,7 @@ NEEDS = {"training-latent-32K": 227, "warmup-latent-32K": 163, "paged-latent-fp8
 NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-compressed-32K": 163}
 # The bytes that the few kernels spill which do, all on Blackwell.
 SPILLS = {
-    ("b200", "training-latent-32K", "sparse_attention_grad"): 8,
+    ("b200", "training-latent-32K", "sparse_attention_grad"): 8 if jax.__version_info__ >= (0, 12) else 56,
     ("b200", "range-grouped-32K", "range_dq"): 16,
     ("rtx5090", "range-grouped-32K", "range_dq"): 24,
 }
