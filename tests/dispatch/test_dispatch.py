@@ -51,21 +51,19 @@ def test_the_automatic_choice_follows_the_device(device, count, args, implementa
 
 @pytest.mark.kernel
 @pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_a_kernels_limits_hold_for_one_devices_shard(deterministic):
+def test_a_kernels_limits_hold_for_one_devices_shard():
+    """The norm's kernel counts its rows in 32 bits."""
+
     def choice(devices):
         with on(H100, devices, AxisType.Explicit):
-            by_query = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P(None, "x"))
-
-            def per_query(*shape, dtype=jnp.bfloat16):
-                return Spec((1, 1 << 20, *shape), dtype, sharding=by_query)
-
-            args = per_query(64, 128), Spec((1, 1 << 20, 128), jnp.bfloat16), per_query(64)
-            args += per_query(2048, dtype=jnp.int32), per_query(2048)
-            return jaxops.explain(jaxops.lightning_indexer_grad, *args, deterministic=deterministic)[0]
+            by_row = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P("x"))
+            x = Spec((1 << 16, 1 << 16, 128), jnp.bfloat16, sharding=by_row)
+            gamma = Spec((128,), jnp.bfloat16)
+            return jaxops.explain(jaxops.dynamic_quant_rms_norm, x, gamma, implementation="gpu")[0]
 
     assert choice(8).implementation == "gpu"
-    assert choice(1).implementation == ("xla" if deterministic else "gpu")  # Only integer sums have a limit.
+    with pytest.raises(jaxops.UnsupportedError, match="indices are 32-bit"):
+        choice(1)
 
 
 @pytest.mark.kernel
