@@ -5,6 +5,7 @@ spoils its destination at once, and moves its data only when it is waited for. `
 other order could have done. Approximate instructions are exact.
 """
 
+import collections
 import functools
 import re
 
@@ -25,7 +26,7 @@ def parse(ptx):
     body = ptx[ptx.index(".reg") :]
     # Here a wait returns only when it is over, so the loop around it goes.
     body = re.sub(r"//.*|\.(loc|reg|shared|pragma)\s[^;\n]*;?|.*(LAB_WAIT|DONE).*", "", body)
-    program, labels = [], {}
+    program, labels, mentions = [], {}, collections.Counter(re.findall(r"%\w+", body))
     for statement in body.split(";"):
         labels |= dict.fromkeys(re.findall(r"(\$L\w+):", statement), len(program))
         found = re.fullmatch(
@@ -37,6 +38,9 @@ def parse(ptx):
                 re.findall(r"\{[^}]*\}|\[[^]]*\]|[^,\s]+", found[3]),
             )
             operands = [re.findall(r"[^{},\s]+", x) if x[0] == "{" else x for x in operands]
+            # Before jax 0.12 a store first loads what it replaces, and nothing reads that.
+            if name == "ldmatrix" and all(mentions[register] == 1 for register in operands[0]):
+                continue
             program.append((found[1], name, options, operands))
     return program, labels
 
