@@ -48,6 +48,8 @@ def write_pages(pool: Pool, pages: Array, tokens: Array) -> Array:
     layout = _as_bits(pool.layout)
     by_head = tokens.swapaxes(2, 3)
     blocks = layout.encode(by_head) if pool.own_pages else layout.encode_pages(by_head)
+    # Otherwise jax 0.11.2 on a CPU transposes them as bfloat16, and that flushes subnormal values to 0.
+    blocks = lax.optimization_barrier(blocks)
     layer = jnp.arange(len(pool.data), dtype=jnp.int32)[:, None]
     return pool.data.at[layer, jnp.where(pages >= 0, pages, pool.pages)[None], :, : blocks.shape[3]].set(
         lax.bitcast_convert_type(blocks, pool.data.dtype),
