@@ -39,13 +39,18 @@ def assert_sharded(arrays, axes, layout, mesh):
         assert x.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec(names, layout)), x.ndim)
 
 
-def check_on_shards(name, layout, kind, silent):
+def gathers_heads(implementation, name):
+    """This loss adds over the heads as it goes, and a reference knows nothing of other devices."""
+    return (implementation, name) == ("reference", "indexer_warmup_loss")
+
+
+def check_on_shards(name, layout, kind, silent, may_gather=False):
     op, mesh = ALL[name], make_mesh(kind)
     got, collectives = run(op, place(op.arguments(), specs(op, layout), mesh), mesh)
     assert_close(got, expected(name))
     assert_sharded(got, op.results, layout, mesh)
     adds_up_keys = name.endswith("_grad")
-    if "H" in op.divides or "H" not in layout:
+    if ("H" in op.divides or "H" not in layout) and not may_gather:
         assert all(
             size <= ACTIVATION or (adds_up_keys and what == "all-reduce") for what, size in collectives
         )
@@ -54,7 +59,7 @@ def check_on_shards(name, layout, kind, silent):
 
 @each_operator(gpu=["paged_cache_store"], tpu=["paged_attention"])
 def test_explicit_by_sequence_and_head(implementation, name):
-    check_on_shards(name, BY_HEAD, AxisType.Explicit, SILENT_BY_HEAD)
+    check_on_shards(name, BY_HEAD, AxisType.Explicit, SILENT_BY_HEAD, gathers_heads(implementation, name))
 
 
 @each_operator(BY_QUERIES, tpu=["sum"])
@@ -74,19 +79,20 @@ def test_automatic_by_sequence_and_query(implementation, name):
     check_on_shards(name, BY_QUERY, AxisType.Auto, SILENT_BY_QUERY)
 
 
-def check_gradient(name, layout, kind):
+def check_gradient(name, layout, kind, may_gather=False):
     op, mesh = ALL[name], make_mesh(kind)
     got, collectives = run(op.gradient, place(op.arguments(), specs(op, layout), mesh), mesh)
     assert_close(got, expected_gradient(name))
     if kind == AxisType.Explicit:
         assert_sharded(got.values(), [op.arrays[x].axes for x in got], layout, mesh)
-    if (kind == AxisType.Explicit or op.derivative == "reverse") and ("H" in op.divides or "H" not in layout):
+    is_divided = ("H" in op.divides or "H" not in layout) and not may_gather
+    if (kind == AxisType.Explicit or op.derivative == "reverse") and is_divided:
         assert all(size <= ACTIVATION or what == "all-reduce" for what, size in collectives)
 
 
 @each_operator(DIFFERENTIABLE, xla=["paged_cache_store", "kv_cache_update", "add_dynamic_quant_rms_norm"])
 def test_the_gradient_by_sequence_and_head(implementation, name):
-    check_gradient(name, BY_HEAD, AxisType.Explicit)
+    check_gradient(name, BY_HEAD, AxisType.Explicit, gathers_heads(implementation, name))
 
 
 @each_operator([x for x in DIFFERENTIABLE if x in BY_QUERIES], xla=["top_k", "lightning_indexer"])
