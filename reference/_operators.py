@@ -188,12 +188,28 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs) -> tuple[Array, Array
 
 
 def slot_logits(args: SparseAttentionArgs) -> Array:
-    return sparse.slot_logits(args.q, args.k, args.indices, args.filled, args.scale, args.soft_cap)
+    def of_list(
+        q: Array,
+        k: Array,
+        _: Array,
+        keys: Array,
+        filled: Array,
+        scale: Array,
+        sinks: Array,
+        soft_cap: float | None,
+    ) -> Array:
+        return sparse.slot_logits(q, k, keys, filled, scale, soft_cap)
+
+    return _for_each_list(of_list, *_sparse_operands(args), soft_cap=args.soft_cap)
 
 
 def attention_mass(args: AttentionMassArgs) -> Array:
-    logits = slot_logits(args.attention)
-    return indexer_loss.attention_mass(logits, args.attention.filled, args.attention.sinks, args.lse)
+    attention = args.attention
+    logits = slot_logits(attention)
+    lists = attention.spec.groups if attention.spec.per_group else 1
+    weights = indexer_loss.attention_weights(logits, attention.sinks, args.lse)
+    mass = weights.reshape(*logits.shape[:2], lists, -1, logits.shape[3]).sum(3)
+    return indexer_loss.block_sums(mass, attention.block_size).reshape(attention.indices.shape)
 
 
 def indexer_warmup_loss(args: WarmupArgs) -> tuple[Array, Array]:
@@ -209,6 +225,7 @@ def indexer_warmup_loss(args: WarmupArgs) -> tuple[Array, Array]:
         args.sinks,
         args.lse,
         args.soft_cap,
+        args.block_size,
     )
 
 

@@ -9,11 +9,15 @@ from jaxops.reference.lightning_indexer import index_scores
 from jaxops.reference.sparse_attention import capped, softmax
 
 
-def attention_mass(logits: Array, valid: Array, sinks: Array, lse: Array | None) -> Array:
-    """The weights of `[B, T, H, K]` logits, summed over heads. `lse` is by default that with the sinks."""
-    logits = jnp.where(valid[:, :, None], logits, -jnp.inf)
-    weights = softmax(logits, sinks)[0] if lse is None else jnp.exp(logits - lse[..., None])
-    return jnp.where(valid, weights.sum(2), 0)
+def attention_weights(logits: Array, sinks: Array, lse: Array | None) -> Array:
+    """Of `[B, T, H, K]` logits, in which -inf is no key. `lse` is by default theirs, with the sinks."""
+    if lse is None:
+        return softmax(logits, sinks)[0]
+    return jnp.where(logits == -jnp.inf, 0, jnp.exp(logits - lse[..., None]))
+
+
+def block_sums(x: Array, block_size: int) -> Array:
+    return x.reshape(*x.shape[:-1], -1, block_size).sum(-1)
 
 
 def indexer_warmup_loss(
@@ -27,12 +31,16 @@ def indexer_warmup_loss(
     sinks: Array,
     lse: Array | None,
     soft_cap: float | None = None,
+    block_size: int = 1,
 ) -> tuple[Array, Array]:
-    """The loss, and the log-sum-exp that it used."""
+    """The loss, and the log-sum-exp that it used. A block counts if the query sees its last key."""
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3]).astype(jnp.float32)
     logits = capped(scale * jnp.einsum("btgrd,bsgd->btgrs", grouped, k.astype(jnp.float32)), soft_cap)
     logits = jnp.where(visible[:, :, None], jax.lax.collapse(logits, 2, 4), -jnp.inf)
-    own = jax.nn.logsumexp(logits, 3)
-    lse = rescaled(own, jnp.logaddexp(own, sinks[None, None]) if lse is None else lse, 2)
-    mass = attention_mass(logits, visible, sinks, lse)
-    return divergence(index_scores(index_q, index_k, weights, visible), mass, visible), lse
+    lse = jnp.logaddexp(jax.nn.logsumexp(logits, 3), sinks[None, None]) if lse is None else lse
+    sees = visible[:, :, block_size - 1 :: block_size]
+    blocks = sees.shape[2]
+    logits = jnp.where(sees.repeat(block_size, 2)[:, :, None], logits[..., : blocks * block_size], -jnp.inf)
+    lse = rescaled(jax.nn.logsumexp(logits, 3), lse, 2)
+    mass = block_sums(attention_weights(logits, sinks, lse).sum(2), block_size)
+    return divergence(index_scores(index_q, index_k[:, :blocks], weights, sees), mass, sees), lse

@@ -40,6 +40,12 @@ class KeyLists(NamedTuple):
         keys = first + lax.expand_dims(jnp.arange(self.block_size, dtype=jnp.int32), range(first.ndim - 1))
         return lax.collapse(jnp.where((keys >= start) & (keys < end), keys, -1), self.indices.ndim - 1)
 
+    def entry_sums(self, by_slot: Array) -> Array:
+        """Adds up the values of each entry's filled slots. The sum of an empty entry is undefined."""
+        if self.block_size == 1:
+            return by_slot
+        return jnp.where(self.keys() >= 0, by_slot, 0).reshape(*self.indices.shape, -1).sum(-1)
+
     def cut(self, size: int) -> "KeyLists":
         """The same slots in smaller blocks, whose `size` divides `block_size`."""
         count = self.block_size // size

@@ -2,6 +2,9 @@
 
 A chunk's `[queries, S]` scores and attention mass exist at once; nothing per head does. The backward pass
 computes both again, from the saved log-sum-exp. Devices that divide the heads add up their parts of both.
+
+With blocks, the indexer's pairs count blocks and the attention's count keys. A query sees the score of a
+block if it sees the block's last key.
 """
 
 import functools
@@ -17,6 +20,7 @@ from jaxops._core.args.indexer import query_gradients, seen_keys
 from jaxops._core.args.losses import WarmupArgs, WarmupGradArgs
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._core.divergence import divergence, is_out_of_range, rescaled
+from jaxops._core.sizes import pad_to
 
 Term = Literal["mass", "score"]
 CHUNK_PAIRS = 1 << 26
@@ -64,7 +68,7 @@ def loss(steps: Steps, args: WarmupArgs) -> tuple[Array, Array]:
 
     def of_chunk(chunk: Chunk) -> tuple[Array, Array]:
         index, weights, attention = _pairs(args, keys, chunk)
-        mass, lse = _find_target(steps, args, chunk, attention)
+        mass, lse = _find_target(steps, args, chunk, index, attention)
         scores = _scores(steps, args, index, weights)
         return divergence(scores, mass, _visible(index)), lse.swapaxes(1, 2)
 
@@ -105,7 +109,7 @@ def accelerator_chunks(args: WarmupArgs, pairs: int) -> tuple[int, int]:
 
 def _keys(args: WarmupArgs) -> tuple[Array, Array]:
     """The indexer's and the attention's. An indexer's key that nobody sees becomes 0."""
-    seen = seen_keys(args.start, args.end, args.index_k.shape[1])
+    seen = seen_keys(*_whole_blocks(args.start, args.end, args.block_size), args.index_k.shape[1])
     return jnp.where(seen[..., None], args.index_k, 0)[:, :, None], args.k
 
 
@@ -114,13 +118,26 @@ def _pairs(args: WarmupArgs, keys: tuple[Array, Array], chunk: Chunk) -> tuple[P
     index_q, weights, q, start, end = map(
         chunk.queries_of, (args.index_q, args.weights, args.q, args.start, args.end)
     )
-    sees = (end > start)[..., None]
+    first_block, end_block = _whole_blocks(start, end, args.block_size)
+    sees = (end_block > first_block)[..., None]
     index_k, k = map(chunk.sequences_of, keys)
     return (
-        Pairs(jnp.where(sees[..., None], index_q, 0), index_k, start, end, jnp.float32(1)),
+        Pairs(jnp.where(sees[..., None], index_q, 0), index_k, first_block, end_block, jnp.float32(1)),
         jnp.where(sees, weights.astype(jnp.float32), 0).swapaxes(1, 2),
         Pairs(q, k, start, end, args.scale, args.soft_cap),
     )
+
+
+def _whole_blocks(start: Array, end: Array, size: int) -> tuple[Array, Array]:
+    """The range of the blocks whose last key is in `[start, end)`, or `[0, 0)`."""
+    sees = end // size > start // size
+    return jnp.where(sees, start // size, 0), jnp.where(sees, end // size, 0)
+
+
+def _without_unfinished(attention: Pairs, size: int) -> Pairs:
+    """Leaves out each query's unfinished block, which has no score."""
+    _, end_block = _whole_blocks(attention.start, attention.end, size)
+    return attention._replace(start=jnp.where(end_block > 0, attention.start, 0), end=end_block * size)
 
 
 def _visible(pairs: Pairs) -> Array:
@@ -137,11 +154,19 @@ def _scores(steps: Steps, args: WarmupArgs, index: Pairs, weights: Array) -> Arr
 
 
 def _mass(steps: Steps, args: WarmupArgs, attention: Pairs, lse: Array) -> Array:
-    return _added_up(steps.sum_heads(attention, lse, "mass"), args.head_shards.attention)
+    """`[b, t, blocks]`, like the scores."""
+    mass = steps.sum_heads(attention, lse, "mass")
+    if (size := args.block_size) > 1:
+        blocks = args.index_k.shape[1]
+        mass = pad_to(jnp.where(_visible(attention), mass, 0)[..., : blocks * size], {2: blocks * size})
+        mass = mass.reshape(*mass.shape[:2], blocks, size).sum(3)
+    return _added_up(mass, args.head_shards.attention)
 
 
-def _find_target(steps: Steps, args: WarmupArgs, chunk: Chunk, attention: Pairs) -> tuple[Array, Array]:
-    """The attention's mass on each key, and the log-sum-exp, `[b, H, t]`, that it is relative to."""
+def _find_target(
+    steps: Steps, args: WarmupArgs, chunk: Chunk, index: Pairs, attention: Pairs
+) -> tuple[Array, Array]:
+    """The attention's mass on each block, and the log-sum-exp, `[b, H, t]`, that it is relative to."""
 
     shards = args.head_shards.attention
 
@@ -150,10 +175,16 @@ def _find_target(steps: Steps, args: WarmupArgs, chunk: Chunk, attention: Pairs)
 
     if args.lse is None:
         own = steps.log_sum_exp(attention)
-        return mass_under(rescaled(own, jnp.logaddexp(own, args.sinks[None, :, None]), 1, shards))
-    mass, lse = mass_under(chunk.queries_of(args.lse).swapaxes(1, 2))
+        lse = rescaled(own, jnp.logaddexp(own, args.sinks[None, :, None]), 1, shards)
+        if args.block_size == 1:
+            return mass_under(lse)
+    else:
+        lse = chunk.queries_of(args.lse).swapaxes(1, 2)
+    # Keys that have no score can take so much that what is left underflows.
+    mass, _ = mass_under(lse)
+    scored = _without_unfinished(attention, args.block_size)
     return jax.lax.cond(
-        is_out_of_range(mass, _visible(attention)).any(),
-        lambda: mass_under(rescaled(steps.log_sum_exp(attention), lse, 1, shards)),
+        is_out_of_range(mass, _visible(index)).any(),
+        lambda: mass_under(rescaled(steps.log_sum_exp(scored), lse, 1, shards)),
         lambda: (mass, lse),
     )

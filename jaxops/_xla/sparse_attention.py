@@ -63,8 +63,8 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tu
 
 
 def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
-    """Each slot's attention weight, summed over heads. It is undefined in an empty slot."""
     attention = args.attention
+    heads = 3 if attention.spec.per_group else (2, 3)
 
     def mass(chunk: Chunk) -> Array:
         rows, filled = _find_rows(attention, chunk)
@@ -73,8 +73,10 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             chunk.queries_of(attention.q), k, filled, attention.scale, attention.soft_cap, target
         )
         if args.lse is None:
-            return _softmax(logits, attention.sinks)[0].sum((2, 3))
-        return jnp.exp(logits - chunk.queries_of(args.lse).reshape(*logits.shape[:4], 1)).sum((2, 3))
+            weights, _ = _softmax(logits, attention.sinks)
+        else:
+            weights = jnp.exp(logits - chunk.queries_of(args.lse).reshape(*logits.shape[:4], 1))
+        return attention.lists(chunk).entry_sums(weights.sum(heads))
 
     return map_chunks(mass, attention.q.shape, _chunks(attention.q, attention.spec, target))
 

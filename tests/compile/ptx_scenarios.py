@@ -221,6 +221,12 @@ def selected_loss():
     return losses.selected(normal(0, indices.shape), indices, q, k)
 
 
+def selected_loss_of_blocks():
+    q, k, _, _ = sparse_oracle.operands(1, 2, 300, 1, (32, 2), (128, 1), BF16)
+    blocks = np.array([[[[2, 0], [1, -1]], [[0, 1], [1, 2]]]])
+    return losses.selected(normal(0, blocks.shape), blocks, q, k, block_size=128, causal=True)
+
+
 def agrees_with_the_reference(call, tolerance):
     """`tolerance` is relative to the largest result."""
     got = jax.tree.leaves(call())
@@ -250,6 +256,7 @@ compared(
 compared("sparse decode, blocks of 16", lambda: sparse_decode((8, 2), (64, 64), BF16, False, 16), 1e-2)
 compared("sparse attention with no slot", sparse_without_slots, 1e-2, AMPERE)
 compared("the selected loss", selected_loss, 1e-3, HOPPER, AMPERE)
+compared("the selected loss of blocks", selected_loss_of_blocks, 1e-3, HOPPER, IN_99_KIB)
 compared("the warm-up loss", lambda: warm_up(4, 64), 2e-2)
 compared("the warm-up loss of two key heads", lambda: warm_up(2, 64, groups=2), 2e-2, AMPERE)
 compared(

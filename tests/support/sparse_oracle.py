@@ -71,27 +71,61 @@ def sparse_attention_grad(q, k, v, indices, dout, dlse=0.0, scale=None, sinks=No
     return [dq, dk] + [dv] * (not latent) + [dsinks] * (sinks is not None)
 
 
-def indexer_kl_loss(scores, indices, q, k, scale=None, sinks=None, lse=None, soft_cap=None):
-    """The loss, and its gradient in `scores`."""
-    scores, indices = f64(scores), np.asarray(indices)
-    mass, loss, dscores = np.zeros_like(scores), np.zeros(scores.shape[:2]), np.zeros_like(scores)
-    for at, _, slots, weights, *_ in _heads(f64(q), f64(k), indices, scale, sinks, soft_cap, lse):
-        mass[at[:2]][slots] += weights
+def indexer_kl_loss(
+    scores, indices, q, k, scale=None, sinks=None, lse=None, soft_cap=None, block_size=1, key_range=None
+):
+    """The loss, and its gradient in `scores`. Blocks are whole but for the `key_range`."""
+    keys = listed_singly(indices, block_size, key_range)
+    mass = _slot_mass(q, k, keys, scale, sinks, soft_cap, lse)
+    blocks = (*np.shape(indices), block_size)
+    filled = np.isin(keys, range(k.shape[1])).reshape(blocks).any(-1)
+    loss, dscores = _divergence(f64(scores), mass.reshape(blocks).sum(-1), filled)
+    return (loss, dscores) if loss.ndim == 2 else (loss.mean(2), dscores / loss.shape[2])
+
+
+def _slot_mass(q, k, keys, *softmax):
+    mass = np.zeros(keys.shape)
+    for at, g, slots, weights, *_ in _heads(f64(q), f64(k), keys, *softmax):
+        _list_of(mass, at, g)[slots] += weights
+    return mass
+
+
+def _divergence(scores, mass, filled):
+    loss, dscores = np.zeros(scores.shape[:-1]), np.zeros_like(scores)
     for at in np.ndindex(loss.shape):
-        if len(slots := np.flatnonzero(np.isin(indices[at], range(k.shape[1])))):
-            target = mass[at][slots] / mass[at].sum()
+        if len(slots := np.flatnonzero(filled[at])):
+            target = mass[at][slots] / mass[at][slots].sum()
             predicted = scores[at][slots] - np.logaddexp.reduce(scores[at][slots])
             loss[at], dscores[at][slots] = target @ (np.log(target) - predicted), np.exp(predicted) - target
     return loss, dscores
 
 
 def indexer_warmup_loss(
-    index_q, index_k, weights, q, k, dloss, scale=None, sinks=None, lse=None, soft_cap=None, **masks
+    index_q,
+    index_k,
+    weights,
+    q,
+    k,
+    dloss,
+    scale=None,
+    sinks=None,
+    lse=None,
+    soft_cap=None,
+    block_size=1,
+    **masks,
 ):
     """The loss, and the gradient of `Σ dloss * loss` in the first three."""
     scores = indexer_oracle.scores(index_q, index_k, weights)
-    indices = np.where(indexer_oracle.visible_keys(scores.shape, **masks), np.arange(k.shape[1]), -1)
-    loss, dscores = indexer_kl_loss(scores, indices, q, k, scale, sinks, lse, soft_cap)
+    visible = indexer_oracle.visible_keys((*q.shape[:2], k.shape[1]), **masks)
+    by_key = _slot_mass(q, k, np.where(visible, np.arange(k.shape[1]), -1), scale, sinks, soft_cap, lse)
+    mass, indices = np.zeros_like(scores), np.full(scores.shape, -1)
+    for block in range(k.shape[1] // block_size):
+        keys = np.arange(block_size) + block * block_size
+        mass[..., block], indices[..., block] = (
+            by_key[..., keys].sum(2),
+            np.where(visible[..., keys[-1]], block, -1),
+        )
+    loss, dscores = _divergence(scores, mass, indices >= 0)
     with np.errstate(invalid="ignore"):
         dscores *= f64(dloss)[..., None]
     return loss, *indexer_oracle.lightning_indexer_grad(index_q, index_k, weights, indices, dscores)

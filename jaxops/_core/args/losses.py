@@ -11,7 +11,11 @@ from jaxops._core.args.sparse import SparseAttentionArgs
 
 
 class AttentionMassArgs(Record):
-    """The step of `indexer_kl_loss` that has kernels: each slot's attention weight, summed over heads."""
+    """The step of `indexer_kl_loss` that has kernels: the attention's weight on each entry of a list.
+
+    It is summed over the entry's keys and the list's heads, and is shaped like the indices. In an empty entry
+    it is undefined.
+    """
 
     lse: Array | None = axes("BTH")
     """Each head's denominator, if it is not the log-sum-exp of these slots and its sink."""
@@ -20,7 +24,7 @@ class AttentionMassArgs(Record):
 
     @property
     def result_axes(self) -> ResultAxes:
-        return "BT"
+        return "BTH" if self.attention.indices.ndim == 4 else "BT"
 
 
 class WarmupSpec(NamedTuple):
@@ -49,7 +53,7 @@ class WarmupArgs(Record):
 
     index_q: Array = axes("BTI")
     index_k: Array = axes("Bs")
-    """`[B, S, D]`."""
+    """`[B, blocks, D]`: a row for each block of `k`. That of an unfinished last block may be missing."""
     weights: Array = axes("BTI")
     q: Array = axes("BTA")
     k: Array = axes("BsA")
@@ -61,6 +65,7 @@ class WarmupArgs(Record):
     sinks: Array = axes("A")
     lse: Array | None = axes("BTA")
     soft_cap: float | None = static()
+    block_size: int = static()
     head_shards: HeadShards = static()
     """Empty for the reference, which gets every head."""
 

@@ -91,8 +91,9 @@ class SparseAttentionArgs(Record):
 
     @property
     def filled(self) -> Array:
-        """Which of the `indices` name a key, in a call that `is_plain`."""
-        return (self.indices >= 0) & (self.indices < self.k.shape[1])
+        """Which of the `indices` stand for a key that their query sees."""
+        _, start, end = self.lists().spans()
+        return end > start
 
     @property
     def spec(self) -> SparseSpec:

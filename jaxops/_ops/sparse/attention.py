@@ -2,20 +2,17 @@
 
 from typing import Literal, Unpack, overload
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core.args.record import Record, static
-from jaxops._core.args.sparse import SparseAttentionArgs, SparseSpec
-from jaxops._core.key_lists import KeyLists
 from jaxops._dispatch import checks
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.derivative import Operands, Passes
 from jaxops._ops.attention.origins import Call, attend_and_remember
-from jaxops._ops.masks import MaskKeywords, Masks, as_array_masks, cuts_lists
+from jaxops._ops.masks import MaskKeywords
+from jaxops._ops.sparse.lists import MaskedLists
 from jaxops._ops.sparse.operators import SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD
 
 
@@ -121,50 +118,19 @@ def sparse_attention(
     """
     queries, keys = attention_checks.as_queries_and_keys(q, k)
     values, value_dim = attention_checks.as_values(v, keys)
-    slots, block_size = attention_checks.as_lists(indices, block_size, queries, keys.shape[2])
     given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
-    masks = as_array_masks(queries, keys, cuts_lists(causal, block_size, on_pages=False, **given), **given)
-    has_range = masks.causal or not masks.follows_from_lengths
+    lists = MaskedLists.checked(indices, block_size, queries, keys, causal, **given)
     softmax = attention_checks.as_softmax(scale, sinks, queries)
     operands = Operands(queries, keys, values, *softmax, value_dim, attention_checks.as_soft_cap(soft_cap))
     return_lse = checks.as_flag("return_lse", return_lse)
 
-    spec = SparseSpec.of(queries, keys, values, value_dim, slots.shape[-1], keys.shape[2], operands.soft_cap)
     passes = Passes.choose(
         (SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD),
         implementation,
         operands,
-        attention_checks.on_one_device(spec.with_lists(block_size, slots.ndim == 4, has_range), queries),
+        lists.spec(operands),
         deterministic=checks.as_flag("deterministic", deterministic),
         sinks=sinks,
         scale=scale,
     )
-    lists = _Lists(slots, masks if has_range else None, block_size)
     return attend_and_remember(Call(lists, operands, passes), return_lse)
-
-
-class _Lists(Record):
-    """This operator's `KeyChoice`."""
-
-    indices: Array
-    masks: Masks | None
-    """None if they hide nothing."""
-    block_size: int = static()
-
-    @property
-    def is_empty(self) -> bool:
-        return self.indices.size == 0
-
-    def arguments(self, operands: Operands) -> SparseAttentionArgs:
-        return SparseAttentionArgs(
-            indices=attention_checks.check_indices(self.indices, operands.k.shape[1], self.block_size),
-            key_range=self._key_range(operands.q, operands.k),
-            block_size=self.block_size,
-            **vars(operands),
-        )
-
-    def ranges(self, q: Array, k: Array) -> tuple[Array, Array]:
-        return KeyLists(self.indices, self.block_size, self._key_range(q, k), k.shape[1]).spans()[1:]
-
-    def _key_range(self, q: Array, k: Array) -> Array | None:
-        return None if self.masks is None else jnp.stack(self.masks.ranges(q, k), -1)

@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from jaxops._core.args.losses import AttentionMassArgs
 from jaxops._core.args.record import Record, ResultAxes, axes, nested, static
-from jaxops._core.args.sparse import SparseAttentionArgs
 from jaxops._core.divergence import divergence, is_out_of_range, rescaled
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
@@ -20,8 +19,12 @@ from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention import attention_checks
+from jaxops._ops.attention.derivative import Operands
 from jaxops._ops.attention.sinks import finite_sinks
 from jaxops._ops.checkpoint_names import LOSS
+from jaxops._ops.masks import MaskKeywords
+from jaxops._ops.sparse import loss_checks
+from jaxops._ops.sparse.lists import MaskedLists
 from jaxops._ops.sparse.operators import INDEXER_KL_LOSS
 from jaxops._parallel.per_shard import run_per_shard
 from jaxops._parallel.sharding import mesh_of
@@ -38,6 +41,12 @@ def indexer_kl_loss(
     q: ArrayLike,
     k: ArrayLike,
     *,
+    block_size: int = 1,
+    causal: bool | None = None,
+    window: int | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    q_positions: ArrayLike | None = None,
+    compression: int = 1,
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -47,13 +56,27 @@ def indexer_kl_loss(
     """`KL(p || softmax(scores))` over each query's selected keys: the loss of the sparse training stage.
 
     `p` is the attention of `q` on those keys, summed over heads and normalised to 1. It is a target: only
-    `scores` has a gradient. No `T * H * K` array is stored.
+    `scores` has a gradient. No `T * H * K` array is stored, nor one of `T * K * block_size`.
+
+    Give it the attention's `block_size` and masks. They mean what they do on `sparse_attention`.
 
     Args:
-        scores: `[B, T, K]`, from `lightning_indexer`. What it holds at an empty slot does not matter.
-        indices: `[B, T, K]`. One outside `[0, S)` is an empty slot.
+        scores: Shaped like `indices`, from `lightning_indexer` or `block_indexer`. What it holds at an empty
+            slot does not matter.
+        indices: `[B, T, K]`, or `[B, T, G, K]` with a list for each key head. Each such list's target comes
+            from its own heads, and the loss is the lists' mean. An index that stands for no visible key is an
+            empty slot.
         q: The attention's queries, `[B, T, H, D]`.
         k: The attention's keys, `[B, S, G, D]`.
+        block_size: With `n`, index `j` stands for the keys `j * n` to `j * n + n - 1`, and its target is the
+            sum over the visible ones. Static. Blocks need `causal` or `key_range`.
+        causal: Whether the keys after a query are hidden. By default a listed key counts as listed, unless
+            `window`, `q_positions` or `compression` is given. Static.
+        window: Keys before a causal query's last `window` tokens are hidden. Static.
+        key_range: `(start, end)`, which broadcast to `[B, T]`. Keys outside a query's range are hidden.
+        q_positions: `[T]` or `[B, T]`, where each query stands.
+        compression: How many tokens each key of `k` stands for. Static. An indexer that pools its own keys
+            alone needs `block_size` here instead.
         scale: The attention's, by default `D ** -0.5`.
         soft_cap: The attention's. Static.
         sinks: The attention's, `[H]`. Each head's softmax includes its sink.
@@ -71,33 +94,37 @@ def indexer_kl_loss(
         0.223
     """
     queries, keys = attention_checks.as_queries_and_keys(q, k)
-    slots = checks.as_slots("indices", indices, queries)
+    block_size = checks.as_static_int("block_size", block_size, 1)
+    loss_checks.check_compression(block_size, compression, queries, keys)
+    given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
+    slots = checks.as_indices("indices", indices)
+    lists = MaskedLists.checked(slots, block_size, queries, keys, causal, **given)
     predicted = checks.as_floats("scores", scores)
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")
     softmax = attention_checks.as_softmax(scale, sinks, queries)
-    soft_cap = attention_checks.as_soft_cap(soft_cap)
-    attention = SparseAttentionArgs(queries, keys, None, slots, *softmax, value_dim=0, soft_cap=soft_cap)
-    spec = attention_checks.on_one_device(attention.spec, queries)
-    plan = choose(INDEXER_KL_LOSS, implementation, (queries, keys), spec)
-    args = AttentionMassArgs(attention_checks.as_lse(lse, queries), attention)
-    return _loss(plan, sinks is not None, predicted, args)
+    operands = Operands(queries, keys, None, *softmax, 0, attention_checks.as_soft_cap(soft_cap))
+    plan = choose(INDEXER_KL_LOSS, implementation, (queries, keys), lists.spec(operands))
+    return _loss(plan, sinks is not None, predicted, lists, operands, attention_checks.as_lse(lse, queries))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _loss(plan: _Plan, has_sinks: bool, scores: Array, args: AttentionMassArgs) -> Array:
-    if 0 in (scores.size, args.attention.k.size):
+def _loss(
+    plan: _Plan, has_sinks: bool, scores: Array, lists: MaskedLists, operands: Operands, lse: Array | None
+) -> Array:
+    if 0 in (scores.size, operands.k.size):
         return jnp.zeros(scores.shape[:2], jnp.float32)
-    with mesh_of((scores, args.attention)):
+    with mesh_of((scores, lists, operands)):
+        args = AttentionMassArgs(lse, lists.arguments(operands))
         mass = checkpoint_name(call(_mass, plan, has_sinks, lax.stop_gradient(args)), LOSS)
-        return divergence(scores, mass, args.attention.filled)
+        if scores.ndim > mass.ndim:  # The one list of one key head.
+            scores = scores[:, :, 0]
+        losses = divergence(scores, mass, args.attention.filled)
+        return losses.mean(2) if losses.ndim == 3 else losses
 
 
 def _mass(plan: _Plan, has_sinks: bool, args: AttentionMassArgs) -> Array:
     attention = args.attention
-    attention = attention.replace(
-        indices=attention_checks.check_indices(attention.indices, attention.k.shape[1])
-    )
     if has_sinks:
         attention = attention.replace(sinks=finite_sinks(attention.sinks))
     args = args.replace(attention=attention)
@@ -115,9 +142,9 @@ class _Step(Record):
     """A step that a device skips, and that then gives zeros, if none of its own queries needs it."""
 
     args: AttentionMassArgs = nested()
-    needed: Array | None = axes("BT")
-    """None if every query does."""
-    result: str = static()
+    needed: Array | None = axes(lambda self: self.args.result_axes)
+    """For each list, or None if every query does."""
+    result: ResultAxes = static()
 
     @property
     def result_axes(self) -> ResultAxes:
@@ -125,7 +152,7 @@ class _Step(Record):
 
 
 def _rescaled_mass(plan: _Plan, args: AttentionMassArgs, needed: Array | None) -> Array:
-    """The mass times a factor for each query, which makes the best head's weights add up to 1."""
+    """The mass times a factor for each list, which makes the best head's weights add up to 1."""
     is_reference = plan.implementation == "reference"
 
     def own_lse(shard: AttentionMassArgs) -> Array:
@@ -136,16 +163,19 @@ def _rescaled_mass(plan: _Plan, args: AttentionMassArgs, needed: Array | None) -
         _, lse = xla.sparse_attention(shard.attention.replace(sinks=no_sinks, value_dim=1), plan.target)
         return lse
 
-    def run(fn: Callable[[AttentionMassArgs], Array], args: AttentionMassArgs, result: str) -> Array:
+    def run(fn: Callable[[AttentionMassArgs], Array], args: AttentionMassArgs, result: ResultAxes) -> Array:
         def on_shard(step: _Step) -> Array:
             if step.needed is None:
                 return fn(step.args)
             attention = step.args.attention
-            shape = attention.q.shape[:3] if result == "BTH" else attention.indices.shape
+            shape = attention.q.shape[:3] if fn is own_lse else attention.indices.shape
             return lax.cond(step.needed.any(), fn, lambda _: jnp.zeros(shape, jnp.float32), step.args)
 
         return run_per_shard(plan.operator.name, on_shard, _Step(args, needed, result), is_reference)
 
     own = run(own_lse, args, "BTH")
     whole = jnp.logaddexp(own, args.attention.sinks[None, None]) if args.lse is None else args.lse
-    return run(plan.run_on_one_device, args.replace(lse=rescaled(own, whole, 2)), "BT")
+    spec = args.attention.spec
+    by_list = (*own.shape[:2], spec.groups, spec.ratio) if spec.per_group else own.shape
+    lse = rescaled(own.reshape(by_list), whole.reshape(by_list), -1).reshape(own.shape)
+    return run(plan.run_on_one_device, args.replace(lse=lse), args.result_axes)

@@ -22,6 +22,7 @@ from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.sinks import finite_sinks
 from jaxops._ops.checkpoint_names import LOSS
 from jaxops._ops.masks import Masks, as_array_masks
+from jaxops._ops.sparse import loss_checks
 from jaxops._ops.sparse.operators import INDEXER_WARMUP_LOSS, INDEXER_WARMUP_LOSS_GRAD
 from jaxops._parallel.joint import joint_axes
 from jaxops._parallel.sharding import as_cotangent, mesh_of
@@ -38,6 +39,7 @@ def indexer_warmup_loss(
     q: ArrayLike,
     k: ArrayLike,
     *,
+    block_size: int = 1,
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -58,10 +60,14 @@ def indexer_warmup_loss(
 
     Args:
         index_q: The indexer's queries, `[B, T, Hi, Di]`.
-        index_k: The indexer's keys, `[B, S, Di]`.
+        index_k: The indexer's keys, `[B, S, Di]`, or `[B, S // block_size, Di]`.
         weights: `[B, T, Hi]`.
         q: The attention's queries, `[B, T, H, D]`.
         k: The attention's keys, `[B, S, G, D]`.
+        block_size: With `n`, row `j` of `index_k` is pooled from the keys `j * n` to `j * n + n - 1`, and its
+            target is the sum over those that the query sees. As in `lightning_indexer` with `compression=n`,
+            it counts only if the query sees its last key. The masks and lengths stay the attention's, and
+            count the keys of `k`. Static.
         scale: The attention's, by default `D ** -0.5`.
         soft_cap: The attention's. Static.
         sinks: The attention's, `[H]`. Each head's softmax includes its sink.
@@ -73,14 +79,17 @@ def indexer_warmup_loss(
             both lengths, or `q_positions`.
         key_range: `(start, end)`, each `[B, T]`: a query sees only `start <= s < end`, besides the rest.
         q_positions: `[T]` or `[B, T]`, where each query stands, as in `lightning_indexer`.
-        compression: How many tokens each key stands for, as in `lightning_indexer`. Static.
+        compression: How many tokens each key of `k` stands for, as in `lightning_indexer`. Static.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
         float32 `[B, T]`, 0 for a query that sees no key.
     """
     queries, keys = attention_checks.as_queries_and_keys(q, k)
-    indexer = _as_indexer((index_q, index_k, weights), queries, keys)
+    block_size = checks.as_static_int("block_size", block_size, 1)
+    indexer = _as_indexer((index_q, index_k, weights), queries)
+    loss_checks.check_index_keys(indexer[1], keys, block_size)
+    loss_checks.check_compression(block_size, compression, queries, keys)
     attention = (
         queries,
         keys,
@@ -103,22 +112,20 @@ def indexer_warmup_loss(
     spec = WarmupSpec._make([*shapes, soft_cap])
     plan = choose(INDEXER_WARMUP_LOSS, implementation, (queries, keys), spec)
     backward = choose_for_later(INDEXER_WARMUP_LOSS_GRAD, implementation, (queries, keys), spec)
-    return _dense_loss(_Options(plan, backward, soft_cap), indexer, attention, masks)
+    return _dense_loss(_Options(plan, backward, soft_cap, block_size), indexer, attention, masks)
 
 
-def _as_indexer(given: tuple[ArrayLike, ...], q: Array, k: Array) -> tuple[Array, Array, Array]:
+def _as_indexer(given: tuple[ArrayLike, ...], q: Array) -> tuple[Array, Array, Array]:
     index_q, index_k, weights = map(checks.as_floats, ("index_q", "index_k", "weights"), given)
     if index_q.ndim != 4 or index_q.shape[:2] != q.shape[:2] or 0 in index_q.shape[2:]:
         expected = f"[B, T, heads, size], here [{len(q)}, {q.shape[1]}, above 0, above 0]"
         raise ValueError(f"index_q has shape {index_q.shape} but q has {q.shape}; expected {expected}")
-    for name, x, axes, shape in (
-        ("index_k", index_k, "B, S, size", (*k.shape[:2], index_q.shape[3])),
-        ("weights", weights, "B, T, heads", index_q.shape[:3]),
-    ):
-        if x.shape != shape:
-            raise ValueError(
-                f"{name} has shape {x.shape}; expected [{axes}], here {list(shape)}, as in index_q and k"
-            )
+    if index_k.ndim != 3 or index_k.shape[::2] != index_q.shape[::3]:
+        expected = f"[B, S, size], here [{len(q)}, S, {index_q.shape[3]}]"
+        raise ValueError(f"index_k has shape {index_k.shape}; expected {expected}, as in index_q")
+    if weights.shape != index_q.shape[:3]:
+        expected = f"[B, T, heads], here {list(index_q.shape[:3])}"
+        raise ValueError(f"weights has shape {weights.shape}; expected {expected}, as in index_q")
     return index_q, index_k, weights
 
 
@@ -127,6 +134,7 @@ class _Options:
     plan: Plan[WarmupArgs, tuple[Array, Array]]
     backward: Plan[WarmupGradArgs, tuple[Array, Array, Array]]
     soft_cap: float | None
+    block_size: int
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -134,12 +142,22 @@ def _dense_loss(
     options: _Options, indexer: tuple[Array, Array, Array], attention: _Attention, masks: Masks
 ) -> Array:
     q, k, scale, sinks, lse = lax.stop_gradient(attention)
-    if 0 in (q.size, k.size):
+    if 0 in (q.size, k.shape[1] // options.block_size):
         return jnp.zeros(q.shape[:2], jnp.float32)
     with mesh_of((q, masks)):
         start, end = masks.ranges(q, k)
     args = WarmupArgs(
-        *indexer, q, k, start, end, scale, finite_sinks(sinks), lse, options.soft_cap, HeadShards()
+        *indexer,
+        q,
+        k,
+        start,
+        end,
+        scale,
+        finite_sinks(sinks),
+        lse,
+        options.soft_cap,
+        options.block_size,
+        HeadShards(),
     )
     loss, lse = checkpoint_name(call(_run, options.plan, None, lax.stop_gradient(args)), LOSS)
     return _with_gradient(options, loss, args.replace(lse=lse))

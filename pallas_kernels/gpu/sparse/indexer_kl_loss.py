@@ -3,8 +3,9 @@
 One block owns up to 128 heads of one query, 64 for each of two warpgroups, so that they share the keys which
 a third gathers. Wide keys pass through the ring in pieces. If no log-sum-exp is given, a first sweep over the
 slots finds it. In the last, slots are the products' rows, so the sum over heads stays within a thread but for
-two shuffles. XLA adds the units of a query and takes the divergence, on `[T, K]` values. Gathering from L2
-bounds it, except with 128 heads a key, where the tensor cores are about as busy.
+two shuffles. XLA lists the keys of a chunk's blocks, adds up the units of a list and the slots of a block,
+and takes the divergence, on `[T, K]` values. Gathering from L2 bounds it, except with 128 heads a key, where
+the tensor cores are about as busy.
 
 The loss is that of the sparse training stage of DeepSeek-V3.2 (arXiv:2512.02556).
 """
@@ -97,7 +98,9 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             attention.sinks[None, None] if args.lse is None else chunk.queries_of(args.lse)
         )
         mass = _unit_mass(geometry, tables, Lists.of_chunk(attention, chunk), per_head, target, find_lse)
-        return mass.sum(1).reshape(*chunk.shape, -1)[..., : spec.slots]
+        lists = attention.lists(chunk)
+        by_list = mass.reshape(*lists.indices.shape[:-1], -1, mass.shape[2]).sum(-2)
+        return lists.entry_sums(by_list[..., : spec.slots])
 
     max_queries = max(config_for(Config, target).chunk_slots // (geometry.units * max(spec.slots, TILE)), 1)
     return map_chunks(of_chunk, attention.q.shape, chunk_shape(attention.q.shape, max_queries))
@@ -116,7 +119,7 @@ def _unit_mass(
     It is undefined in an empty slot. `per_head` is the log-sum-exp by unit, or with `find_lse` the sinks,
     laid out as those of one query.
     """
-    num_queries, _, num_slots = lists.rows.shape
+    num_queries, *_, num_slots = lists.rows.shape
     tiling = choose_tiling(geometry)
     operands = geometry.operands
     assert tiling is not None

@@ -1,8 +1,8 @@
 """The target of the indexer's loss for TPU: each slot's attention weight, summed over heads.
 
 One grid step owns a query, and gathers its keys once, as `sparse_attention` does. Its logits stay in vector
-memory until their log-sum-exp is known. XLA takes the divergence, on `[T, K]` values. Moving the rows bounds
-it.
+memory until their log-sum-exp is known. XLA adds up the slots of a chunk's blocks and takes the divergence,
+on `[T, K]` values. Moving the rows bounds it.
 
 The loss is that of the sparse training stage of DeepSeek-V3.2 (arXiv:2512.02556).
 """
@@ -21,8 +21,9 @@ from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
 from jaxops.pallas_kernels.tpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.tpu.sparse.grid import AnyGather, for_each_query
-from jaxops.pallas_kernels.tpu.sparse.plan import SlotLists, one_pool, soft_cap_drawback, sparse_refusal
-from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, logits_of, per_head
+from jaxops.pallas_kernels.tpu.sparse.groups import heads_of, map_groups, one_group
+from jaxops.pallas_kernels.tpu.sparse.plan import SlotLists, one_pool, selection_drawback, sparse_refusal
+from jaxops.pallas_kernels.tpu.sparse.sparse_attention import chunks, in_whole_pieces, logits_of, per_head
 
 _MOST_LOGITS = 1 << 22
 
@@ -30,11 +31,23 @@ _MOST_LOGITS = 1 << 22
 def support(spec: SparseSpec, target: Target) -> Support:
     if spec.groups * round_up(spec.ratio, 16) * spec.slots > _MOST_LOGITS:
         return Support(f"one query's logits for {spec.slots} slots do not fit in vector memory")
-    return Support(sparse_refusal(target, spec), soft_cap_drawback(spec.soft_cap))
+    return Support(sparse_refusal(target, spec), selection_drawback(spec))
 
 
 def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
-    attention = args.attention
+    if not args.attention.spec.per_group:
+        return _mass_of_one_list(args, target)
+    groups = args.attention.spec.groups
+
+    def of_group(group: Array) -> Array:
+        lse = None if args.lse is None else heads_of(args.lse, group, groups)
+        return _mass_of_one_list(AttentionMassArgs(lse, one_group(args.attention, group)), target)[:, :, None]
+
+    return map_groups(of_group, groups)
+
+
+def _mass_of_one_list(args: AttentionMassArgs, target: Target) -> Array:
+    attention = in_whole_pieces(args.attention)
     geometry, pool = one_pool(attention, target)
     constants = per_head(geometry, attention.scale, attention.sinks[None, None])[0]
 
@@ -63,7 +76,8 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             mass_ref[pl.ds(tile, 1)] = jnp.exp(logits_ref[tile] - lse).sum(0).sum(0, keepdims=True)
 
     def of_chunk(chunk: Chunk) -> Array:
-        lists = SlotLists.of_sequences(geometry, chunk.corner[0], chunk.queries_of(attention.indices))
+        entries = attention.lists(chunk)
+        lists = SlotLists.of_sequences(geometry, chunk.corner[0], entries.keys())
         q = geometry.by_group(chunk.queries_of(attention.q), geometry.layouts[0].lanes)
         (mass,) = for_each_query(
             kernel,
@@ -78,6 +92,6 @@ def attention_mass(args: AttentionMassArgs, target: Target) -> Array:
             results=[jax.ShapeDtypeStruct(lists.marks.shape, jnp.float32)],
             scratch=[pltpu.VMEM((lists.marks.shape[1], *q.shape[1:3], geometry.tile), jnp.float32)],
         )
-        return mass.reshape(*chunk.shape, -1)[..., : geometry.spec.slots]
+        return entries.entry_sums(mass.reshape(*chunk.shape, -1)[..., : geometry.spec.slots])
 
     return map_chunks(of_chunk, attention.q.shape, chunks(geometry, attention.q))
