@@ -21,9 +21,10 @@ from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.balanced_order import balanced_order
 from jaxops._ops.cache.contiguous import kv_cache_shift, kv_cache_update
 from jaxops._ops.cache.paged import paged_cache_load, paged_cache_store
+from jaxops._ops.indexer.blocks import block_indexer
 from jaxops._ops.indexer.key_range import key_range_from_offsets, key_range_from_segment_ids
 from jaxops._ops.indexer.lightning import lightning_indexer, lightning_indexer_grad
-from jaxops._ops.indexer.paged import paged_lightning_indexer
+from jaxops._ops.indexer.paged import paged_block_indexer, paged_lightning_indexer
 from jaxops._ops.norm import (
     add_dynamic_quant_rms_norm,
     add_quant_rms_norm,
@@ -54,6 +55,7 @@ __all__ = [
     "add_dynamic_quant_rms_norm",
     "add_quant_rms_norm",
     "balanced_order",
+    "block_indexer",
     "compat",
     "dynamic_quant_rms_norm",
     "explain",
@@ -68,6 +70,7 @@ __all__ = [
     "lightning_indexer_grad",
     "merge_attention",
     "paged_attention",
+    "paged_block_indexer",
     "paged_cache_load",
     "paged_cache_store",
     "paged_lightning_indexer",

@@ -20,9 +20,11 @@ from jaxops._core.args.range_attention import RangeAttentionArgs, RangeAttention
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, SparseAttentionArgs, SparseAttentionGradArgs
 from jaxops._core.args.sum import SumArgs
 from jaxops._core.args.top_k import TopKArgs
+from jaxops._core.key_lists import KeyLists
 from jaxops._core.pool import Pool
 from jaxops._core.ragged import find_runs
 from jaxops._core.scaling import dequantize
+from jaxops.reference import block_indexer as blocks
 from jaxops.reference import indexer_loss, kv_cache, paged_cache
 from jaxops.reference import lightning_indexer as indexer
 from jaxops.reference import paged_attention as attention
@@ -110,12 +112,32 @@ def range_attention_grad(args: RangeAttentionGradArgs) -> tuple[Array, Array, Ar
     return jax.vjp(attend, q, k, v)[1]((dout, args.cotangents.dlse))
 
 
-def lightning_indexer(args: IndexerArgs) -> tuple[Array, Array]:
+def _indexed_keys(args: IndexerArgs) -> tuple[Array, Array]:
+    """The keys, `[B, S, D]`, and which of them each query sees."""
     pages = args.k.read_layer(args.layer)
     k, stored = paged_cache.paged_cache_load(pages, args.page_table, args.end.max(1), args.capacity)
-    visible = stored[:, None] & _in_range(args.start, args.end, args.capacity)
+    return k[:, :, 0], stored[:, None] & _in_range(args.start, args.end, args.capacity)
+
+
+def lightning_indexer(args: IndexerArgs) -> tuple[Array, Array]:
+    k, visible = _indexed_keys(args)
+    if args.candidates is not None:
+        keys = KeyLists(args.candidates, args.block_size, None, args.capacity).keys()
+        keys = jnp.where(keys >= 0, keys, args.capacity)
+        visible &= jnp.put_along_axis(jnp.zeros_like(visible), keys, True, 2, inplace=False, mode="drop")
     k_scale = args.scales_by_position()
-    return indexer.lightning_indexer(args.q, k[:, :, 0], args.weights, visible, k_scale, *args.selection)
+    return indexer.lightning_indexer(args.q, k, args.head_weights, visible, k_scale, *args.selection)
+
+
+def block_indexer(args: IndexerArgs) -> tuple[Array, Array]:
+    operands = (args.q, *_indexed_keys(args), args.scales_by_position())
+    return blocks.block_indexer(*operands, args.block_size, *args.selection)
+
+
+def best_keys(args: IndexerArgs) -> Array:
+    assert args.candidates is not None
+    _, best = blocks.block_scores(args.q, *_indexed_keys(args), None, args.block_size)
+    return jnp.where(args.candidates >= 0, jnp.take_along_axis(best[:, :, 0], args.candidates, 2), -1)
 
 
 def lightning_indexer_grad(args: IndexerGradArgs) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """Decides which sequences get room for a step's tokens, and takes their pages.
 
-Sequences are served in order, whole or not at all, and a refusal does not hold back later ones.
+Sequences are served in order or by priority, whole or not at all, and a refusal does not hold back later
+ones.
 
 In a table with a window, a page is *stale* if it ends before the first position that its sequence's next
 query sees. A sequence gives its stale pages back when it is admitted with new tokens, in time to reuse them.
@@ -103,13 +104,14 @@ def reserve(
 
 
 def admit(
-    tables: Sequence[PageTable], lengths: Array, counts: Array, fits: Array
+    tables: Sequence[PageTable], lengths: Array, counts: Array, fits: Array, order: Array | None
 ) -> tuple[list[PageTable], Array]:
     """Slides the tables that have a window, and says which of those that `fit` have room in every table.
 
-    It takes no page. `reserve` does, for one table at a time, and then finds enough for all of them.
+    It takes no page. `reserve` does, for one table at a time, and then finds enough for all of them, in
+    whichever `order` they were served here.
     """
-    if len(tables) <= 1 and not any(table.window for table in tables):
+    if not tables or (len(tables) == 1 and not tables[0].window and order is None):
         return list(tables), fits  # `reserve` can decide alone.
     is_active = fits & (counts > 0)
     is_idle = counts == 0
@@ -129,7 +131,7 @@ def admit(
     def rehearse(trip: Array, state: _Outcomes) -> _Outcomes:
         givers = (is_active & ~in_doubt) | (is_idle & (trip > 0))
         slid, available = _take_off(claims, state.references, num_free, givers)
-        left, _, copies, admitted = _serve(claims, slid, available, fits, in_doubt)
+        left, _, copies, admitted = _serve(claims, slid, available, fits, in_doubt, order)
         references = [add_references(left[i], x.last_page, copies[:, i]) for i, x in enumerate(claims)]
         references = _put_back(claims, references, givers | (in_doubt & admitted))
         return _Outcomes(references, jnp.where(trip == 0, admitted, state.without_idle), admitted)
@@ -170,14 +172,21 @@ class _Served(NamedTuple):
 
 
 def _serve(
-    claims: list[_Claim], references: list[Array], available: Array, fits: Array, queued: Array
+    claims: list[_Claim],
+    references: list[Array],
+    available: Array,
+    fits: Array,
+    queued: Array,
+    order: Array | None = None,
 ) -> _Served:
     """Admits those that `fit`, if they are not `queued` or find room. In decode, one in `page_size` queues.
 
     Whether a last page is still shared depends on who copied it before, so this is serial. A trip visits
     only one sequence's entries, so the whole is linear in their number.
     """
-    queue = indices_of(queued)
+    queue = indices_of(queued if order is None else queued[order])
+    if order is not None:
+        queue = order.at[queue].get(mode="fill", fill_value=len(order))
 
     def serve(trip: Array, state: _Served) -> _Served:
         b = queue[trip]

@@ -11,7 +11,8 @@ from jax import Array
 
 from jaxops._caches import admission
 from jaxops._caches.clearing import Clearing, clear
-from jaxops._caches.page_table import PageTable, first_needed
+from jaxops._caches.groups import Group
+from jaxops._caches.page_table import first_needed
 from jaxops._caches.requirements import Requirements, jit_with_requirements
 from jaxops._caches.state import State
 from jaxops._core.pool import is_pool
@@ -51,32 +52,47 @@ def table_step(fn: Callable[..., tuple[State, Result]]) -> Callable[..., tuple[S
     return run
 
 
-def extend(state: State, counts: Array, rows: int | None = None) -> tuple[State, Array]:
+def admits(state: State, counts: Array, priority: Array | None) -> Array:
+    return _reserve(state, counts, priority, None, np.False_)[1][0]
+
+
+def extend(
+    state: State, counts: Array, priority: Array | None = None, rows: int | None = None
+) -> tuple[State, Array]:
     """Also gives who was admitted. `rows` is how many the caller has for each sequence, if that is known."""
     # Outside `jit`, clearing one row copies the storage, so it is done as seldom as possible.
     clear_all = np.bool_(is_concrete(state.step.lengths))
-    state, (admitted, work) = _reserve(state, counts, rows, clear_all)
+    state, (admitted, work) = _reserve(state, counts, priority, rows, clear_all)
     groups = (x.replace(stores=clear(x.stores, todo)) for x, todo in zip(state.groups, work, strict=True))
     return state.replace(groups=tuple(groups)), admitted
 
 
 @table_step
 def _reserve(
-    requirements: Requirements, state: State, counts: Array, rows: Array | None, clear_all: Array
+    requirements: Requirements,
+    state: State,
+    counts: Array,
+    priority: Array | None,
+    rows: Array | None,
+    clear_all: Array,
 ) -> tuple[State, tuple[Array, list[Clearing]]]:
     counts = jnp.broadcast_to(counts, state.step.lengths.shape)
     ok = requirements.require(counts >= 0, "counts has a negative entry", counts=counts)
     if rows is not None:
         ok &= requirements.require(counts <= rows, "counts is above T, the rows of k", counts=counts, T=rows)
+    order = None
+    if priority is not None:
+        ok &= requirements.require(~jnp.isnan(priority), "priority has a NaN", priority=priority)
+        order = jnp.argsort(priority, stable=True, descending=True).astype(jnp.int32)
     step = state.step.fail(~ok)
     state = state.trimmed_to(step)
     counts = jnp.maximum(counts, 0)
     fits = ~step.failed & (counts <= step.max_len - step.lengths)
-    for table in state.tables:
-        if table.window:
-            _require_window_pages(requirements, table, step.lengths, jnp.where(fits, counts, 0))
+    for group in state.groups:
+        if group.window:
+            _require_window_pages(requirements, group, step.lengths, jnp.where(fits, counts, 0))
 
-    tables, fits = admission.admit(state.tables, step.lengths, counts, fits)
+    tables, fits = admission.admit(state.tables, step.lengths, counts, fits, order)
     reserved = [group.reserve(step, counts, fits, clear_all) for group in state.with_tables(tables).groups]
     admitted = reserved[0].admitted  # If there are several groups, `admit` has made them agree.
     step = step.begin(counts, admitted, functools.reduce(jnp.minimum, [x.blank_until for x in reserved]))
@@ -84,17 +100,21 @@ def _reserve(
     return state, (admitted, [x.clearing for x in reserved])
 
 
-def _require_window_pages(
-    requirements: Requirements, table: PageTable, lengths: Array, counts: Array
-) -> None:
+def _require_window_pages(requirements: Requirements, group: Group, lengths: Array, counts: Array) -> None:
     """A step that no `free` could make room for raises. Under `jit` it is refused like any other."""
+    table = group.table
+    assert table is not None
     needed = jnp.where(
         counts > 0, table.pages_between(first_needed(lengths, table.window), lengths + counts), 0
     )
     pages = table.allocator.pages
+    if group.kind == "layers":
+        room, fix = f"window_pages, which is {pages}", "create the cache with more window_pages"
+    else:
+        room, fix = f"the {pages} of the pool {group.stores[0].name!r}", "give with_pool more pages"
     message = (
-        f"counts has a step that needs more pages than window_pages, which is {pages}, so it can never "
-        "be admitted. Cut it into shorter steps, or create the cache with more window_pages"
+        f"counts has a step that needs more pages than {room}, so it can never be admitted. "
+        f"Cut it into shorter steps, or {fix}"
     )
     requirements.require(needed <= pages, message, **{"the most that one needs": needed.max()})
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._caches import bookkeeping, drafts, layers, placement, snapshots, step_rows
+from jaxops._caches import appending, bookkeeping, drafts, layers, placement, snapshots, step_rows
+from jaxops._caches.appending import LayerRows
+from jaxops._caches.further import as_name
 from jaxops._caches.placement import MeshAxes
 from jaxops._caches.requirements import as_scalar
 from jaxops._caches.state import State
@@ -17,6 +20,8 @@ from jaxops._core.pool import Pool
 from jaxops._dispatch import checks
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.tuning import Implementation
+
+Rows = TypeVar("Rows")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,7 +46,7 @@ class Cache:
 
     @property
     def rewindable(self) -> Array:
-        """int32 `[B]`: how many tokens each sequence can go back. Only a window makes it less than all."""
+        """int32 `[B]`: how many tokens each sequence can go back. A window limits it, and a state to 0."""
         return self._state.rewindable
 
     @property
@@ -73,8 +78,8 @@ class Cache:
     def keys(self) -> Pool:
         """The storage of the keys, which the operators take with `layer=`.
 
-        A `PagedKVCache`'s goes to the paged operators. If it has both full and window layers, this holds the
-        full ones alone. A `KVCache`'s goes to `kv_cache_update` and `kv_cache_shift`.
+        A `PagedKVCache`'s goes to the paged operators, and a `KVCache`'s to `kv_cache_update` and
+        `kv_cache_shift`. If the layers differ, this holds only the first full one and those like it.
         """
         return self._state.main_store.keys
 
@@ -102,20 +107,34 @@ class Cache:
         return f"{type(self).__name__}({sizes}, dtype={self.keys.dtype}, lengths={self.lengths})"
 
     @refuses_symbolic_sizes
-    def extend(self, counts: ArrayLike) -> tuple[Self, Array]:
+    def extend(self, counts: ArrayLike, *, priority: ArrayLike | None = None) -> tuple[Self, Array]:
         """Starts a step, and reserves rows of zeros for its tokens in every layer.
 
-        Sequences are served in order. One that finds no room is refused whole: it keeps its tokens, its rows
-        in this step's `write` are ignored, and `attend` gives it zeros.
+        A sequence that finds no room is refused whole: it keeps its tokens, its rows in this step's `write`
+        are ignored, and `attend` gives it zeros.
 
         Args:
             counts: A scalar or `[B]`, the new tokens of each sequence.
+            priority: `[B]` numbers or bools. The highest is served first, and ties in order, as by default.
 
         Returns:
             The cache, and bool `[B]` that says which sequences were admitted.
         """
-        state, admitted = bookkeeping.extend(self._state, self._per_sequence("counts", counts))
+        counts = self._per_sequence("counts", counts)
+        state, admitted = bookkeeping.extend(self._state, counts, self._as_priority(priority))
         return type(self)(state), admitted
+
+    @refuses_symbolic_sizes
+    def admits(self, counts: ArrayLike, *, priority: ArrayLike | None = None) -> Array:
+        """Says which sequences `extend` would admit, and changes nothing.
+
+        Args:
+            counts: Those of `extend`.
+            priority: That of `extend`.
+        """
+        return bookkeeping.admits(
+            self._state, self._per_sequence("counts", counts), self._as_priority(priority)
+        )
 
     @refuses_symbolic_sizes
     def positions(self, shape: tuple[int, ...], *, tree_mask: ArrayLike | None = None) -> Array:
@@ -142,7 +161,7 @@ class Cache:
         """Stores one layer's keys and values for this step's tokens.
 
         Args:
-            layer: The layer's number. It may be traced.
+            layer: The layer's number. It may be traced, and is then any layer whose shape fits the rows.
             k: `[B, T, G, D]`, where `T` is at least the largest count, or `[tokens, G, D]`, packed end to end
                 by the counts given to `extend`. Under `jit`, a sequence that lacks a row fails.
             v: The values, like `k`. A latent cache takes none.
@@ -164,7 +183,13 @@ class Cache:
     ) -> Array | tuple[Array, Array]: ...
     @refuses_symbolic_sizes
     def attend(
-        self, layer: ArrayLike, q: ArrayLike, *, indices: ArrayLike | None = None, **options: Any
+        self,
+        layer: ArrayLike,
+        q: ArrayLike,
+        *,
+        indices: ArrayLike | None = None,
+        pool: str | None = None,
+        **options: Any,
     ) -> Array | tuple[Array, Array]:
         """Attends this step's queries to one layer, within that layer's window.
 
@@ -173,6 +198,8 @@ class Cache:
             q: `[B, T, H, D]` or packed `[tokens, H, D]`, like the rows of `write`.
             indices: `[B, T, K]` or `[tokens, K]`, the only positions that each query attends to, as `select`
                 gives them. An axis `G` before `K` gives each key head a list. A window ends at its query.
+            pool: A further pool, whose rows are then the keys and the values, outside the layer's window. If
+                it has `compression=r`, a query at `p` sees the entries `j < (p + 1) // r`.
             **options: Those of `paged_attention`, or with `indices` of `paged_sparse_attention`, such as
                 `scale`, `soft_cap`, `sinks`, `window`, `tree_mask`, `return_lse` and `implementation`.
 
@@ -180,13 +207,13 @@ class Cache:
             What that operator returns. The rows of a failed sequence are NaN. Under `jit`, so are those of a
                 sequence with too few rows in `q`, and those of the whole step if the layer does not exist.
         """
-        return layers.attend(self._state, layer, q, indices, options)
+        return layers.attend(self._state, None if pool is None else as_name(pool), layer, q, indices, options)
 
     @refuses_symbolic_sizes
     def append(
         self,
-        k: ArrayLike,
-        v: ArrayLike | None = None,
+        k: LayerRows,
+        v: LayerRows | None = None,
         counts: ArrayLike | None = None,
         *,
         pools: Mapping[str, ArrayLike] | None = None,
@@ -194,31 +221,19 @@ class Cache:
         """Does `extend`, and then writes every layer and pool.
 
         Args:
-            k: `[layers, B, T, G, D]`.
+            k: `[layers, B, T, G, D]`. If the layers differ, a list with each one's rows, or None for no keys.
             v: The values, like `k`. A latent cache takes none.
             counts: A scalar or `[B]`, the new tokens of each sequence, by default `T`.
-            pools: `[layers, B, T, heads, D]` for each pool from `with_pool`, by name. Each needs its rows.
+            pools: `[layers, B, T, heads, D]` for each pool from `with_pool`, by name, with only its own
+                layers. A compressed pool's rows are each sequence's new entries. States are not written.
 
         Returns:
             The cache, and bool `[B]` that says which sequences were admitted.
         """
-        names = list(self._state.named_stores)
-        pools = {} if pools is None else pools
-        if not isinstance(pools, Mapping):
-            raise TypeError(f"pools is a {type(pools).__name__}; expected a dict of rows by the pool's name")
-        if set(pools) != set(names):
-            raise ValueError(
-                f"pools has rows for {list(pools)}, but the pools added by with_pool are {names}; "
-                "give append the rows of each, as pools={name: rows}, or use extend, write and write_pool"
-            )
-        attention = {name: self._per_layer(name, x) for name, x in self._keys_and_values(k, v).items()}
-        further = {name: self._per_layer(f"pools[{name!r}]", x) for name, x in pools.items()}
-        rows = attention["k"].shape[2]
-        if any(x.shape[2] != rows for x in (*attention.values(), *further.values())):
-            raise ValueError(f"k has {rows} rows for each sequence; v and pools must have as many")
+        batches, rows = appending.as_batches(self._state, self._keys_and_values(k, v), pools)
         counts = self._per_sequence("counts", rows if counts is None else counts)
-        state, admitted = bookkeeping.extend(self._state, counts, rows)
-        return type(self)(state.with_pools(layers.write_all(state, attention, further))), admitted
+        state, admitted = bookkeeping.extend(self._state, counts, rows=rows)
+        return type(self)(appending.write(state, batches)), admitted
 
     def read(
         self,
@@ -253,7 +268,8 @@ class Cache:
 
         Args:
             rows: `[B, n]`, each sequence's own row numbers, ascending and padded with -1. They move together
-                in every layer and pool. A sequence that has no rows in this step is left as it is.
+                in every layer and pool. A sequence that has no rows in this step is left as it is. A row may
+                not move into a whole group of a compressed pool, and with a state none may be left out.
         """
         kept = checks.as_indices("rows", rows)
         if kept.ndim != 2 or len(kept) != self.sequences:
@@ -351,15 +367,19 @@ class Cache:
     def _per_sequence(self, name: str, x: ArrayLike) -> Array:
         return checks.as_per_sequence(name, x, self.sequences, f"the cache has {self.sequences} sequences")
 
-    def _per_layer(self, name: str, x: ArrayLike) -> Array:
-        rows = checks.as_floats(name, x, fp8=True)
-        if rows.ndim != 5 or len(rows) != self.layers:
-            raise ValueError(
-                f"{name} has shape {rows.shape}; expected [{self.layers}, B, T, G, D], all layers"
-            )
-        return rows
+    def _as_priority(self, priority: ArrayLike | None) -> Array | None:
+        if priority is None:
+            return None
+        given = checks.as_given("priority", priority)
+        if jnp.iscomplexobj(given) or given.shape != (self.sequences,):
+            expected = f"one real number for each of the {self.sequences} sequences"
+            raise ValueError(f"priority is {given.dtype}{list(given.shape)}; expected {expected}")
+        if isinstance(given, np.ndarray):  # 64-bit values, such as times of arrival, would tie in 32 bits.
+            ranks = np.unique(given, return_inverse=True)[1]
+            given = np.where(np.isnan(given), np.nan, ranks).astype(np.float32)
+        return given
 
-    def _keys_and_values(self, k: ArrayLike, v: ArrayLike | None) -> dict[str, ArrayLike]:
+    def _keys_and_values(self, k: Rows, v: Rows | None) -> dict[str, Rows]:
         is_latent = isinstance(self.values, int)
         if is_latent and v is not None:
             raise ValueError(f"v was given, but the cache is latent: its values are k[..., :{self.values}]")

@@ -23,18 +23,43 @@ def keep(requirements: Requirements, state: State, rows: Array) -> tuple[State, 
     message = "rows must ascend, lie among the sequence's rows of this step, and be padded with -1"
     is_valid = requirements.require(is_valid, message, rows=rows, **{"the step's count": step.pending})
     counts = is_kept.sum(1, dtype=jnp.int32)
+    is_valid &= _spares_what_cannot_move(requirements, state, rows, is_kept)
 
     if rows.size:
         positions = step.first[:, None] + jnp.maximum(rows, 0)
         start = jnp.where(counts > 0, step.first, -1)
         state = state.with_pools(
-            _move(group, pool, positions, start, counts)
+            _move(group, pool, positions, start, counts) if _has_token_rows(group) else pool
             for group, store in state.stores
             for pool in store.pools
         )
     lost = step.pending - counts
     step = step.end(step.granted > 0).shorten(lost > 0, step.lengths - lost)
     return state.trimmed_to(step.fail(~is_valid)), None
+
+
+def _has_token_rows(group: Group) -> bool:
+    return group.kind != "states" and group.compression == 1
+
+
+def _spares_what_cannot_move(requirements: Requirements, state: State, rows: Array, is_kept: Array) -> Array:
+    """`[B]`: whether no state and no remaining entry was made from a row that is forgotten."""
+    step, counts = state.step, is_kept.sum(1, dtype=jnp.int32)
+    if state.states:
+        message = "rows leaves out some of the step's rows, but a state cannot go back"
+        return requirements.require(counts == step.pending, message, rows=rows)
+    unmoved = (is_kept & (rows == jnp.arange(rows.shape[1], dtype=jnp.int32)[None])).sum(1, dtype=jnp.int32)
+    ok = jnp.ones_like(step.failed)
+    for group in state.groups:
+        if group.compression > 1:
+            message = (
+                f"rows moves a token into a whole group of the compressed pool {group.stores[0].name!r}, "
+                "whose entry was made from other tokens. Keep only the rows before that group's last, and "
+                "give the others to the next step"
+            )
+            entries = group.rows_for(step.first + counts), group.rows_for(step.first + unmoved)
+            ok &= requirements.require(entries[0] == entries[1], message, rows=rows)
+    return ok
 
 
 def _move(group: Group, pool: Pool, positions: Array, start: Array, counts: Array) -> Pool:

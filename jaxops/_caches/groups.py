@@ -1,7 +1,7 @@
 """A cache's storage: groups, which share a page table, and within them stores, which share a shape."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxops._caches.page_table import PageTable
 from jaxops._caches.step import Step
 from jaxops._caches.step_rows import Runs
 from jaxops._core.pool import Pool
+from jaxops._core.sizes import IntOrArray
 from jaxops._ops.cache.contiguous import kv_cache_update
 from jaxops._ops.cache.paged import paged_cache_store
 
@@ -27,10 +28,12 @@ class Store(Node):
     scales: Pool | None
     """One float32 a token, by which the keys are multiplied."""
     value_dim: int = static()
+    shape: tuple[int, ...] = static()
+    """That of a token's key, `[heads, D]`, or of a sequence's state. It counts the heads of all devices."""
     layers: tuple[int, ...] = static()
     """The model's numbers of the layers, in their order in the pools."""
     name: str | None = static()
-    """The one that it was given in `with_pool`, or None for attention's keys and values."""
+    """The one that it was given in `with_pool` or `with_state`, or None for attention's keys and values."""
 
     @property
     def pools(self) -> list[Pool]:
@@ -51,11 +54,24 @@ class Group(Node):
     stores: tuple[Store, ...]
     table: PageTable | None
     """None if the pools are contiguous, so that page `b` is always all of sequence `b`."""
+    kind: Literal["layers", "pools", "states"] = static(default="layers")
+    """`"pools"` are compressed, or have a window of their own. The other pools lie with the `"layers"`."""
+    compression: int = static(default=1)
+    """How many tokens one row stands for."""
 
     @property
     def window(self) -> int | None:
         """The group keeps the tokens of this window, which is the widest among its layers."""
         return None if self.table is None else self.table.window
+
+    @property
+    def pool_window(self) -> int | None:
+        """The `window` of `with_pool`: the tokens that it keeps from before a step."""
+        return self.window - 1 if self.window and self.kind == "pools" else None
+
+    def rows_for(self, tokens: IntOrArray) -> IntOrArray:
+        """How many rows stand for the first so many tokens of a sequence."""
+        return (tokens > 0) * 1 if self.kind == "states" else tokens // self.compression
 
     def reserve(self, step: Step, counts: Array, fits: Array, clear_all: Array) -> Reservation:
         """Makes room for `counts` more tokens in those sequences that `fit`.
@@ -70,7 +86,7 @@ class Group(Node):
             self.table, step.lengths, counts, fits, is_dirty, clear_all
         )
         blank_until = jnp.where(admitted & (counts > 0), step.max_len, step.blank_until)
-        return Reservation(table, admitted, blank_until, copies)
+        return Reservation(table, admitted, blank_until, copies._replace(kept=self.rows_for(copies.kept)))
 
     def copy(self, sources: Array) -> Self:
         """Gives sequence `b` the tokens of `sources[b]`. With a table they share their pages."""

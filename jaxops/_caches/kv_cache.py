@@ -12,6 +12,7 @@ from jaxops._caches import storage
 from jaxops._caches.cache import Cache
 from jaxops._caches.groups import Group
 from jaxops._caches.step import Step
+from jaxops._caches.storage import LayerSizes
 from jaxops._dispatch.export import serializable
 
 
@@ -22,8 +23,8 @@ class KVCache(Cache):
     """The keys and values of `B` sequences, each in a buffer of its own. Make one with `create`.
 
     A step is one `extend`, then a `write` and an `attend` for each layer, as in a `PagedKVCache`, and it
-    fails sequences in the same way. Only that class has window layers, further pools, `select`, prefixes and
-    counts of pages. Here `fork` and `reorder` copy the buffers.
+    fails sequences in the same way. Only that class has window layers, further pools, states, `select`,
+    prefixes and counts of pages. Here `fork` and `reorder` copy the buffers.
     """
 
     @classmethod
@@ -33,12 +34,12 @@ class KVCache(Cache):
         layers: int,
         sequences: int,
         max_len: int,
-        kv_heads: int,
-        head_dim: int,
+        kv_heads: LayerSizes,
+        head_dim: LayerSizes,
         dtype: DTypeLike = jnp.bfloat16,
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
-        v_head_dim: int | None = None,
+        v_head_dim: LayerSizes | None = None,
         latent: bool = False,
     ) -> Self:
         """Makes an empty cache, laid out for the default device.
@@ -47,7 +48,8 @@ class KVCache(Cache):
             layers: The model's layers.
             sequences: `B`, how many sequences the cache holds.
             max_len: The tokens that each sequence has room for.
-            kv_heads: `G`, the heads of keys and of values.
+            kv_heads: `G`, the heads of keys and of values. This and the heads' sizes may each have one entry
+                for each layer. A layer with 0 heads stores nothing.
             head_dim: `D`, the size of a key's head.
             dtype: The stored type: float32, bfloat16, float16 or fp8.
             k_scale: For fp8, a scalar, `[G]` or `[layers, G]` above 0. A key is stored as `real / k_scale`.
@@ -56,9 +58,8 @@ class KVCache(Cache):
             latent: Whether the values are the keys' first `v_head_dim` channels, and so are not stored.
         """
         storage.check_sizes(layers=layers, sequences=sequences, max_len=max_len)
-        storage.check_sizes(kv_heads=kv_heads, head_dim=head_dim)
-        row = storage.Row.of(dtype, kv_heads, head_dim, v_head_dim, latent)
-        group = Group((row.store(range(layers), sequences, max_len, contiguous=True),), table=None)
+        rows = storage.as_rows(layers, dtype, kv_heads, head_dim, v_head_dim, latent)
+        group = Group(storage.stores_of(rows, sequences, max_len, contiguous=True), table=None)
         step = Step.empty(sequences, max_len, keeps_dropped=True)
         return cls(storage.empty_state(step, [group], (None,) * layers, k_scale, v_scale))
 

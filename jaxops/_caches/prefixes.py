@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxops._caches.bookkeeping import table_step
 from jaxops._caches.loops import is_index
-from jaxops._caches.page_table import PageTable, replace_row, rewindable
+from jaxops._caches.page_table import PageTable, replace_row
 from jaxops._caches.requirements import Requirements
 from jaxops._caches.state import Prefixes, State
 
@@ -17,6 +17,19 @@ def empty(count: int, tables: list[PageTable]) -> Prefixes:
         pages=tuple(jnp.full((count, table.pages.shape[1]), -1, jnp.int32) for table in tables),
         starts=tuple(jnp.zeros(count, jnp.int32) for _ in tables),
     )
+
+
+def with_table(saved: Prefixes, table: PageTable) -> Prefixes:
+    """The prefixes of a cache that has gained this table."""
+    new = empty(len(saved.lengths), [table])
+    return saved.replace(pages=saved.pages + new.pages, starts=saved.starts + new.starts)
+
+
+def own_pages(saved: Prefixes, table: PageTable) -> Array:
+    """`[prefixes]`: how many pages of the cache's first table each alone holds."""
+    pages = saved.pages[0]
+    references = jnp.take_along_axis(table.allocator.references[..., None, :], jnp.maximum(pages, 0), -1)
+    return ((pages >= 0) & (references == 1)).sum(-1, dtype=jnp.int32)
 
 
 @table_step
@@ -49,13 +62,14 @@ def load(
     is_within = ~has_tokens | ((length >= 0) & (length <= whole))
     is_good = has_tokens & requirements.require(is_within, message, length=length, that=whole)
     length = jnp.where(is_good, length, 0)
-    message = "length is below the least for which the prefix's window layers still hold a whole window"
-    for table, starts in zip(state.tables, saved.starts, strict=True):
-        if table.window:
-            least = whole - rewindable(whole, starts[prefix], table.window)
-            ok = requirements.require((length == 0) | (length >= least), message, length=length, that=least)
-            # A scheduler cannot know this bound, so it is no failure: the sequence starts again.
-            length = jnp.where(ok, length, 0)
+    if state.states or any(table.window for table in state.tables):
+        message = "length is below the least for which the prefix's window layers still hold a whole window"
+        if state.states:
+            message = "length is below the prefix's, but a state cannot go back"
+        least = whole - state.rewindable_from(whole, [starts[prefix] for starts in saved.starts])
+        ok = requirements.require((length == 0) | (length >= least), message, length=length, that=least)
+        # A scheduler cannot know this bound, so it is no failure: the sequence starts again.
+        length = jnp.where(ok, length, 0)
 
     state = state.with_tables(
         table.assign(sequence, pages[prefix], jnp.where(length > 0, starts[prefix], 0), length)

@@ -37,16 +37,20 @@ class Part(NamedTuple):
 
     def most_rows(self, max_len: int) -> int:
         """The rows of its entry, in a snapshot with room for `max_len` tokens."""
-        return min(max_len, self.group.window or max_len)
+        return self.group.rows_for(min(max_len, self.group.window or max_len))
 
 
 def parts_of(state: State) -> list[Part]:
     """One for each of `state.pools`."""
     parts = []
     for group, store in state.stores:
-        names = ("window_keys", "window_values") if group.window else ("keys", "values")
-        if store.name is not None:
-            names = (f"pools.{store.name}", f"pool_scales.{store.name}")
+        names = ["window_keys", "window_values"] if group.window else ["keys", "values"]
+        if group.kind == "states":
+            names = [f"states.{store.name}"]
+        elif store.name is not None:
+            names = [f"pools.{store.name}", f"pool_scales.{store.name}"]
+        elif store is not group.stores[0]:
+            names = [f"{name}.{store.layers[0]}" for name in names]
         parts += [Part(name, group, pool) for name, pool in zip(names, store.pools, strict=False)]
     return parts
 
@@ -56,21 +60,54 @@ class Span(NamedTuple):
 
     length: Array
     window_start: Array
+    rewindable: Array | None
+    """How many more tokens than its window each window pool has, 0 or 1. None if there is no such pool."""
 
-    def start(self, window: int | None) -> Array:
-        return self.window_start if window else 0 * self.window_start
+    @property
+    def entries(self) -> dict[str, Array]:
+        return {name: x for name, x in self._asdict().items() if x is not None}
+
+    def start(self, group: Group) -> Array:
+        if group.pool_window and self.rewindable is not None:
+            return first_needed(self.length - self.rewindable, group.window)
+        return self.window_start if group.window else 0 * self.window_start
+
+    def rows(self, group: Group) -> Array:
+        return group.rows_for(self.length - self.start(group))
+
+
+def has_window_pools(state: State) -> bool:
+    return any(group.pool_window for group in state.groups)
 
 
 def describe_model(state: State) -> dict[str, Array | np.ndarray]:
     """The entries that a cache must share with a snapshot to restore it."""
     store = state.main_store
-    ones = np.ones((state.layers, store.keys.heads), np.float32)
+    ones = np.ones((state.layers, state.scale_heads), np.float32)
     return {
         "windows": np.array([window or 0 for window in state.windows], np.int32),
         "latent": np.array(store.value_dim if store.values is None else 0, np.int32),
         "k_scale": ones if state.k_scale is None else state.k_scale,
         "v_scale": ones if state.v_scale is None else state.v_scale,
-    }
+    } | {name: np.array(sizes, np.int32) for name, sizes in _describe_storage(state).items()}
+
+
+def _describe_storage(state: State) -> dict[str, object]:
+    """Only what differs from like layers that each have every pool, with a row for each token."""
+    found: dict[str, object] = {}
+    shapes = {layer: (*x.shape, x.value_dim) for x in state.attention_stores for layer in x.layers}
+    if len(shapes) < state.layers or len(set(shapes.values())) > 1:
+        found["layer_shapes"] = [shapes.get(layer, (0, 0, 0)) for layer in range(state.layers)]
+    for name, (group, store) in state.further_pools.items():
+        if len(store.layers) < state.layers:
+            found[f"pool_layers.{name}"] = store.layers
+        if group.compression > 1:
+            found[f"pool_compression.{name}"] = group.compression
+        if group.pool_window:
+            found[f"pool_window.{name}"] = group.pool_window
+    for name, (_, store) in state.states.items():
+        found |= {f"state_layers.{name}": store.layers, f"state_shape.{name}": store.shape}
+    return found
 
 
 def open_for(state: State, snapshot: Snapshot) -> tuple[list[Array], Span, Array]:
@@ -83,16 +120,23 @@ def open_for(state: State, snapshot: Snapshot) -> tuple[list[Array], Span, Array
     verdicts = [require(version == FORMAT, message, format=version)]
 
     model = describe_model(state)
+    if missing := sorted(set(_describe_storage(state)) - set(snapshot)):
+        raise ValueError(f"the snapshot is damaged or of another model: it has no entry {missing[0]!r}")
     given = {name: _entry(snapshot, name, x.dtype, x.ndim) for name, x in model.items()}
     _check_size("layers", len(given["windows"]), state.layers)
-    _check_size("kv_heads", given["k_scale"].shape[1], state.main_store.keys.heads)
+    _check_size("kv_heads", given["k_scale"].shape[1], state.scale_heads)
     for name, expected in model.items():
         _check_size(f"the shape of {name}", given[name].shape, expected.shape)
         message = f"the snapshot is of another model: its {name} differs from the cache's"
         known = {"the snapshot's": given[name], "the cache's": expected}
         verdicts.append(require((given[name] == expected).all(), message, **known))
 
-    span = Span(*(_entry(snapshot, name, np.int32, 0) for name in Span._fields))
+    length, window_start = (_entry(snapshot, name, np.int32, 0) for name in ("length", "window_start"))
+    rewindable = _entry(snapshot, "rewindable", np.int32, 0) if has_window_pools(state) else None
+    span = Span(length, window_start, rewindable)
+    if rewindable is not None:
+        is_bit = (rewindable == 0) | (rewindable == 1)
+        verdicts.append(require(is_bit, "the snapshot is damaged: its rewindable is neither 0 nor 1"))
     message = (
         "the snapshot's length is negative: it is damaged, or of a sequence that had failed or did not exist"
     )
@@ -101,7 +145,7 @@ def open_for(state: State, snapshot: Snapshot) -> tuple[list[Array], Span, Array
     has_window = (span.window_start >= 0) & (span.window_start <= latest)
     verdicts.append(require(has_window, "the snapshot is damaged: its window_start does not fit its length"))
     parts = parts_of(state)
-    _check_names(set(snapshot) - {"format", *Span._fields, *model}, parts)
+    _check_names(set(snapshot) - {"format", *span.entries, *model}, parts)
     tokens = [_tokens(snapshot, part) for part in parts]
     for part, rows in zip(parts, tokens, strict=True):
         verdicts += _check_rows(part, rows, span)
@@ -128,8 +172,8 @@ def _read_entries(snapshot: Snapshot) -> Snapshot:
 
 def _check_rows(part: Part, rows: Array, span: Span) -> list[Array]:
     """The rows must cover the span, and be zero past it. Otherwise tokens would be cut off or shifted."""
-    count = span.length - span.start(part.group.window)
-    known = span._asdict() if part.group.window else {"length": span.length}
+    count = span.rows(part.group)
+    known = span.entries if part.group.window else {"length": span.length}
     bounds = " and ".join(known)
     too_few = (
         f"the snapshot has fewer rows of {part.name} than it needs for its {bounds}: it is damaged, "

@@ -29,7 +29,7 @@ def snapshot(state: State, sequence: Array, max_len: int | None) -> dict[str, Ar
     require(length <= max_len, f"the sequence is longer than max_len, which is {max_len}", length=length)
 
     found = _read(state, sequence, span, _rounded(max_len) if is_concrete(length) else max_len)
-    entries = {"format": np.int32(snapshot_format.FORMAT), **span._asdict()}
+    entries = {"format": np.int32(snapshot_format.FORMAT), **span.entries}
     entries |= snapshot_format.describe_model(state)
     on_host = all(map(is_concrete, jax.tree.leaves((found, entries))))
     for part, rows in zip(parts_of(state), jax.device_get(found) if on_host else found, strict=True):
@@ -45,9 +45,9 @@ def restore(state: State, sequence: Array, snapshot: Snapshot) -> tuple[State, A
         return state, admitted
     padded = [
         np.pad(x, ((0, 0), (0, _rounded(x.shape[1]) - x.shape[1]), (0, 0), (0, 0)))
-        if isinstance(x, np.ndarray)
+        if isinstance(x, np.ndarray) and part.group.kind != "states"
         else x
-        for x in saved
+        for part, x in zip(parts_of(state), saved, strict=True)
     ]
     return renewed.with_pools(_write(renewed, sequence, span, admitted, padded)), admitted
 
@@ -69,18 +69,22 @@ def _find_span(requirements: Requirements, state: State, sequence: Array) -> Spa
     message = "the sequence has failed, and has no tokens to save"
     ok &= requirements.require(~failed, message, sequence=sequence)
     # The last token's whole window is saved if it is held, so that this token can be computed again.
-    start = first_needed(length - jnp.minimum(rewindable, 1), state.widest_window)
-    return Span(jnp.where(ok, length, -1), start)
+    rewindable = jnp.minimum(rewindable, 1)
+    start = first_needed(length - rewindable, state.widest_window)
+    return Span(
+        jnp.where(ok, length, -1), start, rewindable if snapshot_format.has_window_pools(state) else None
+    )
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _read(state: State, sequence: Array, span: Span, max_len: int) -> list[Array]:
     def read(part: Part) -> Array:
         _, group, pool = part
-        positions = span.start(group.window) + jnp.arange(part.most_rows(max_len), dtype=jnp.int32)[None]
+        row = jnp.arange(part.most_rows(max_len), dtype=jnp.int32)[None]
+        positions = span.start(group) + row
         layers = jnp.arange(len(pool.data), dtype=jnp.int32)[:, None]
         found = tokens.read(group.as_pages(pool), group.page_table, layers, sequence, positions, as_bits=True)
-        return jnp.where((positions < span.length)[..., None, None], found, 0)
+        return jnp.where((row < span.rows(group))[..., None, None], found, 0)
 
     with mesh_of(state):
         return [read(part) for part in parts_of(state)]
@@ -95,10 +99,11 @@ def _renew(
     sequence, _ = requirements.indices("sequence", sequence, step.sequences)
     admitted = is_valid & (sequence >= 0) & (span.length <= step.max_len)
     tables = state.trimmed_to(step).tables  # Without the pages of sequences that failed in a `write`.
-    for table in tables:
-        admitted &= table.can_renew(sequence, span.start(table.window), span.length)
+    starts = [span.start(group) for group in state.groups if group.table is not None]
+    for table, start in zip(tables, starts, strict=True):
+        admitted &= table.can_renew(sequence, start, span.length)
     sequence = jnp.where(admitted, sequence, -1)
-    state = state.with_tables(x.renew(sequence, span.start(x.window), span.length) for x in tables)
+    state = state.with_tables(x.renew(sequence, y, span.length) for x, y in zip(tables, starts, strict=True))
     return state.replace(step=step.start_over(is_index(sequence, step.sequences), span.length)), admitted
 
 
@@ -109,10 +114,10 @@ def _write(state: State, sequence: Array, span: Span, admitted: Array, saved: li
     def write(part: Part, rows: Array) -> Pool:
         group = part.group
         pool = group.as_pages(part.pool)
-        rows = rows[:, : state.step.max_len]
+        rows = rows[:, : group.rows_for(state.step.max_len)]
         # A contiguous buffer is one large page, of which only the start is written.
         size = max(rows.shape[1], 1) if pool.own_pages else pool.layout.page_size
-        first_entry, skipped = jnp.divmod(span.start(group.window), size)
+        first_entry, skipped = jnp.divmod(span.start(group), size)
         count = ceil_div(rows.shape[1] + (size - 1 if group.window else 0), size)
         rows = pad_to(rows, {1: count * size})
         if group.window:

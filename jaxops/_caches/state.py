@@ -1,7 +1,7 @@
 """All that a cache holds."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import jax
@@ -31,24 +31,31 @@ class Prefixes(Node):
 class State(Node):
     step: Step
     groups: tuple[Group, ...]
-    """The full layers' comes first, if there are any."""
+    """The full layers' comes first, if there are any, and then the window layers'."""
     prefixes: Prefixes | None
     k_scale: Array | None
     v_scale: Array | None
     windows: Windows = static()
     """Each layer's window, or None for a full layer."""
+    pages: int = static(default=0)
+    """The `pages` of a `PagedKVCache`. They size its further pools even if no layer is full."""
 
     @property
     def layers(self) -> int:
         return len(self.windows)
 
     @property
+    def window_table(self) -> PageTable | None:
+        """The window layers'."""
+        return next((x.table for x in self.groups if x.kind == "layers" and x.window), None)
+
+    @property
     def widest_window(self) -> int | None:
-        return max(filter(None, self.windows), default=None)
+        return None if self.window_table is None else self.window_table.window
 
     @property
     def main_store(self) -> Store:
-        """The keys and values of the first group."""
+        """The keys and values of the first group's first layer, and of the layers that are like it."""
         return self.groups[0].stores[0]
 
     @property
@@ -56,9 +63,26 @@ class State(Node):
         return [(group, store) for group in self.groups for store in group.stores]
 
     @property
-    def named_stores(self) -> dict[str, Store]:
-        """Those that `with_pool` added."""
-        return {store.name: store for _, store in self.stores if store.name is not None}
+    def attention_stores(self) -> list[Store]:
+        return [store for _, store in self.stores if store.name is None]
+
+    @property
+    def further_pools(self) -> dict[str, tuple[Group, Store]]:
+        return {
+            x.name: (group, x) for group, x in self.stores if x.name is not None and group.kind != "states"
+        }
+
+    @property
+    def states(self) -> dict[str, tuple[Group, Store]]:
+        return {
+            x.name: (group, x) for group, x in self.stores if x.name is not None and group.kind == "states"
+        }
+
+    @property
+    def scale_heads(self) -> int:
+        """The second axis of `k_scale`: 1 if the layers differ in their heads."""
+        heads = {store.keys.heads for store in self.attention_stores}
+        return heads.pop() if len({store.shape[0] for store in self.attention_stores}) == 1 else 1
 
     @property
     def pools(self) -> list[Pool]:
@@ -70,8 +94,16 @@ class State(Node):
 
     @property
     def rewindable(self) -> Array:
-        lengths = self.step.lengths
-        limits = [rewindable(lengths, x.start, x.window) for x in self.tables if x.start is not None]
+        return self.rewindable_from(self.step.lengths, [table.start for table in self.tables])
+
+    def rewindable_from(self, lengths: Array, starts: Sequence[Array | None]) -> Array:
+        """How far back sequences can go that hold their tokens from these `starts`, one for each table."""
+        if self.states:
+            return 0 * lengths
+        pairs = zip(self.tables, starts, strict=True)
+        limits = [
+            rewindable(lengths, start, x.window) for x, start in pairs if x.window and start is not None
+        ]
         return functools.reduce(jnp.minimum, limits or [lengths])
 
     def with_pools(self, pools: Iterable[Pool]) -> Self:

@@ -23,10 +23,11 @@ class Step(Node):
     """The position of each sequence's first row in this step."""
     requested: Array
     """The rows that each sequence brings to this step. They fix the offsets of a packed batch."""
+    admitted: Array
     granted: Array
-    """The same, but 0 for a sequence that was refused, or whose step has ended.
+    """`requested`, but 0 for a sequence that was refused, or whose step has ended.
 
-    A `write` changes none of these three, even if it fails a sequence. So all layers give the operators the
+    A `write` changes none of these four, even if it fails a sequence. So all layers give the operators the
     same arrays, and XLA prepares those once.
     """
     blank_until: Array
@@ -41,8 +42,8 @@ class Step(Node):
         lengths, first, requested, granted = (jnp.zeros(sequences, jnp.int32) for _ in range(4))
         blank_until = jnp.full(sequences, max_len, jnp.int32)
         dropped = jnp.zeros(sequences, bool) if keeps_dropped else None
-        failed = jnp.zeros(sequences, bool)
-        return cls(lengths, failed, first, requested, granted, blank_until, dropped, max_len)
+        failed, admitted = (jnp.zeros(sequences, bool) for _ in range(2))
+        return cls(lengths, failed, first, requested, admitted, granted, blank_until, dropped, max_len)
 
     @property
     def sequences(self) -> int:
@@ -53,12 +54,28 @@ class Step(Node):
         """How many of each sequence's tokens are this step's."""
         return jnp.where(self.failed, 0, self.granted)
 
+    def in_entries(self, compression: int) -> Self:
+        """The step of a compressed pool, whose rows are the entries that these tokens complete."""
+        if compression == 1:
+            return self
+
+        def completed_by(counts: Array) -> Array:
+            return (self.first + counts) // compression - self.first // compression
+
+        return self.replace(
+            lengths=self.lengths // compression,
+            first=self.first // compression,
+            requested=completed_by(jnp.where(self.admitted, self.requested, 0)),
+            granted=completed_by(self.granted),
+        )
+
     def begin(self, counts: Array, admitted: Array, blank_until: Array) -> Self:
         granted = jnp.where(admitted, counts, 0)
         return self.replace(
             lengths=self.lengths + granted,
             first=self.lengths,
             requested=counts,
+            admitted=admitted,
             granted=granted,
             blank_until=blank_until,
             dropped=None if self.dropped is None else self.dropped | ~admitted,

@@ -52,6 +52,12 @@ def positions(step: Step, shape: Shape, tree_mask: ArrayLike | None) -> Array:
     return jnp.where(live, first[sequence] + (index if depths is None else depths[sequence, index]), -1)
 
 
+def owners(step: Step, rows: int) -> Array:
+    """`[rows]`: the sequence of each packed row, or -1 where `positions` has that."""
+    sequence, _, live = find_runs(_offsets(step, rows)[:-1], gathered(step.pending), rows)
+    return jnp.where(live, sequence, -1)
+
+
 @jit_with_requirements
 def find_unserved(
     requirements: Requirements, step: Step, layer_exists: Array, *, shapes: tuple[tuple[str, Shape], ...]

@@ -1,7 +1,7 @@
-"""Makes an empty cache's state from the arguments of `create` and `with_pool`."""
+"""Makes an empty cache's state from the arguments of `create`."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, Self, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,21 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches.groups import Group, Store
-from jaxops._caches.page_table import PageTable
 from jaxops._caches.requirements import require
 from jaxops._caches.state import State, Windows
 from jaxops._caches.step import Step
 from jaxops._core.pool import PageLayout, Pool
-from jaxops._core.sizes import round_up
+from jaxops._core.sizes import ceil_div, round_up
 from jaxops._core.target import find_target
 from jaxops._dispatch import checks
 from jaxops._parallel.sharding import variance
 
 # Attention reads a contiguous buffer as one large page, so it holds a whole number of the kernels' tiles.
 _TILE = 128
+_STEP_TOKENS = 512
+
+LayerSizes = int | Sequence[int | None]
+"""One size for all layers, or one for each."""
 
 
 def check_sizes(**sizes: object) -> None:
@@ -39,7 +42,7 @@ class Row(NamedTuple):
     latent: bool
 
     @classmethod
-    def of(cls, dtype: DTypeLike, heads: int, head_dim: int, v_head_dim: int | None, latent: bool) -> Self:
+    def of(cls, dtype: DTypeLike, heads: int, head_dim: int, value_dim: int, latent: bool) -> Self:
         dtype = checks.as_float_dtype("dtype", dtype)
         numbers = jnp.finfo(dtype)
         if numbers.bits < 8 or float(numbers.min) > 0:
@@ -47,7 +50,6 @@ class Row(NamedTuple):
                 f"dtype is {dtype}, but a cache needs a type of at least 8 bits that has zero and negative "
                 "numbers, such as float8_e4m3fn"
             )
-        value_dim = checks.as_static_int("v_head_dim", head_dim if v_head_dim is None else v_head_dim, 1)
         if checks.as_flag("latent", latent) and value_dim > head_dim:
             raise ValueError(
                 f"v_head_dim is {value_dim}, but a latent cache's values are the first channels of its keys, "
@@ -66,10 +68,59 @@ class Row(NamedTuple):
             return Pool.zeros(len(layers), pages, self.heads, layout, contiguous)
 
         values = None if self.latent else zeros(self.value_dim)
-        return Store(zeros(self.head_dim), values, None, self.value_dim, layers, name=None)
+        shape = (self.heads, self.head_dim)
+        return Store(zeros(self.head_dim), values, None, self.value_dim, shape, layers, name=None)
 
-    def group(self, layers: Iterable[int], table: PageTable) -> Group:
-        return Group((self.store(layers, table.allocator.pages, table.page_size),), table)
+
+def as_rows(
+    layers: int,
+    dtype: DTypeLike,
+    kv_heads: LayerSizes,
+    head_dim: LayerSizes,
+    v_head_dim: LayerSizes | None,
+    latent: bool,
+) -> dict[int, Row]:
+    """The row of each layer that has keys."""
+    given = {"kv_heads": kv_heads, "head_dim": head_dim, "v_head_dim": v_head_dim}
+    for name, sizes in given.items():
+        if _is_listed(sizes) and len(sizes) != layers:
+            raise ValueError(
+                f"{name} has {len(sizes)} entries; expected one int, or one for each of {layers} layers"
+            )
+
+    def size(name: str, layer: int, minimum: int = 1, default: int | None = None) -> int:
+        sizes = given[name]
+        label, x = (f"{name}[{layer}]", sizes[layer]) if _is_listed(sizes) else (name, sizes)
+        return checks.as_static_int(label, default if x is None else x, minimum)
+
+    rows = {}
+    for layer in range(layers):
+        heads = size("kv_heads", layer, 0, default=0) if _is_listed(kv_heads) else size("kv_heads", layer)
+        if heads:
+            dim = size("head_dim", layer)
+            rows[layer] = Row.of(dtype, heads, dim, size("v_head_dim", layer, default=dim), latent)
+    if not rows:
+        raise ValueError(f"kv_heads is {kv_heads!r}; at least one layer must have keys")
+    return rows
+
+
+def _is_listed(x: object) -> TypeGuard[Sequence[int | None]]:
+    return isinstance(x, list | tuple | range) or (isinstance(x, np.ndarray) and x.ndim > 0)
+
+
+def stores_of(
+    rows: Mapping[int, Row], pages: int, page_size: int, contiguous: bool = False
+) -> tuple[Store, ...]:
+    """One for each shape, in the order of their first layers."""
+    return tuple(
+        shape.store([layer for layer, row in rows.items() if row == shape], pages, page_size, contiguous)
+        for shape in dict.fromkeys(rows.values())
+    )
+
+
+def default_window_pages(window: int, holders: int, max_len: int, page_size: int) -> int:
+    """Enough for each sequence and prefix to have its window and a step of 512 tokens."""
+    return holders * ceil_div(min(page_size - 1 + window - 1 + _STEP_TOKENS, max_len), page_size)
 
 
 def as_windows(windows: object, layers: int) -> Windows:
@@ -97,7 +148,7 @@ def empty_state(
     state = State(step, tuple(groups), None, None, None, windows)
     if v_scale is not None and state.main_store.values is None:
         raise ValueError("v_scale was given, but a latent cache stores no values; k_scale applies to both")
-    shape = (state.layers, state.main_store.keys.heads)
+    shape = (state.layers, state.scale_heads)
     scales = (_as_scales("k_scale", k_scale, *shape), _as_scales("v_scale", v_scale, *shape))
     for scale in jax.tree.leaves(scales):
         if not variance(scale):  # The devices that divide the heads in a `shard_map` must agree on `failed`.

@@ -58,6 +58,15 @@ def write_pages(pool: Pool, pages: Array, tokens: Array) -> Array:
     )
 
 
+def write_first_rows(pool: Pool, layer: Array, pages: Array, rows: Array) -> Array:
+    """The pool's data, with `[n, G, D]` rows at the start of `[n]` pages of one layer. -1 is skipped."""
+    return pool.data.at[layer, jnp.where(pages >= 0, pages, pool.pages), :, 0].set(
+        pool.layout.encode(rows),
+        mode="drop",
+        out_sharding=_sharding(pool, jax.typeof(pool.data).sharding.spec),
+    )
+
+
 def _as_bits(layout: PageLayout) -> PageLayout:
     return dataclasses.replace(layout, dtype=bits_type(layout.dtype), as_bits=False)
 

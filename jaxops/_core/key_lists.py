@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.pool import Pool
 from jaxops._core.sizes import ceil_div
 
 
@@ -58,3 +59,11 @@ class KeyLists(NamedTuple):
         """The middle key of each entry, and whether it has any."""
         _, start, end = self.spans()
         return start + (end - start) // 2, end > start
+
+
+def locate(positions: Array, page_table: Array, pool: Pool) -> tuple[Array, Array]:
+    """The page of each of `[B, ...]` positions, or -1 if it has none, and its token in that page."""
+    entry, offset = jnp.divmod(jnp.maximum(positions, 0), pool.layout.page_size)
+    table = lax.expand_dims(page_table, range(1, positions.ndim - 1))
+    page = jnp.take_along_axis(table, entry, -1, mode="clip")
+    return jnp.where((positions >= 0) & (page >= 0) & (page < pool.pages), page, -1), offset

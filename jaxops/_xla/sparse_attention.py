@@ -25,7 +25,7 @@ from jaxops._core.pool import Pool
 from jaxops._core.sizes import pad_to
 from jaxops._core.soft_cap import scaled_logits, through_cap
 from jaxops._core.target import Target
-from jaxops._xla.steps import add_rows, as_operand, product
+from jaxops._xla.steps import add_rows, as_operand, gather_tokens, product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,14 +154,8 @@ def _gather(x: Array, rows: Array, filled: Array, target: Target) -> Array:
 
 
 def _gather_from_pages(layer: Array, page: Array, offset: Array, target: Target, pool: Pool) -> Array:
-    layout = pool.layout
     group = jnp.arange(pool.heads, dtype=jnp.int32).reshape(1, 1, -1, 1)
-    rows = pool.data.at[layer, page, group, offset // layout.fold].get(mode="clip")
-    tokens = layout.decode(rows[..., None, :])
-    found = tokens[..., 0, :]
-    for phase in range(1, layout.fold):
-        found = jnp.where((offset % layout.fold == phase)[..., None], tokens[..., phase, :], found)
-    return _operand(found, page >= 0, target)
+    return _operand(gather_tokens(pool, layer, page, group, offset), page >= 0, target)
 
 
 def _operand(rows: Array, filled: Array, target: Target) -> Array:

@@ -44,6 +44,17 @@ def gather_pieces(pool: Pool, layer: Array, page: Array, slot: Array, piece: int
     return lax.collapse(layout.decode(jax.vmap(take, out_axes=1)(page, slot)), 1, 3)
 
 
+def gather_tokens(pool: Pool, layer: Array, page: Array, head: Array | int, offset: Array) -> Array:
+    """`[..., D]`: one head of single tokens, for indices that broadcast to `[...]`."""
+    layout = pool.layout
+    rows = pool.data.at[layer, page, head, offset // layout.fold].get(mode="clip")
+    tokens = layout.decode(rows[..., None, :])
+    found = tokens[..., 0, :]
+    for phase in range(1, layout.fold):
+        found = jnp.where((offset % layout.fold == phase)[..., None], tokens[..., phase, :], found)
+    return found
+
+
 def add_rows(total: Array, index: Array, rows: Array, deterministic: bool, target: Target) -> Array:
     """`total.at[index].add(rows)`, for float32 `[n, D]` and `[..., D]`. An index of `n` is dropped."""
     index = index.reshape(-1)

@@ -48,6 +48,14 @@ def select(x: Array, selection: Selection, target: Target) -> tuple[Array, Array
     return pad_to(ranks[:, 0], {1: selection.k}, HIDDEN), pad_to(indices[:, 0], {1: selection.k}, -1)
 
 
+def select_within(ranks: Array, ranges: Array, selection: Selection, target: Target) -> tuple[Array, Array]:
+    """The float32 values and the indices of the best of each row of ranks within `ranges`, `[2, rows]`."""
+    column = jnp.arange(ranks.shape[1], dtype=jnp.int32)[None]
+    is_within = (column >= ranges[0, :, None]) & (column < ranges[1, :, None])
+    best, indices = select(jnp.where(is_within, ranks, HIDDEN), selection, target)
+    return jnp.where(indices >= 0, unrank(best), -jnp.inf), indices
+
+
 def _by_lax(k: int, sorted: bool, ranks: Array, on_cpu: bool) -> tuple[Array, Array]:
     # The CPU's heap takes only floats. It ranks a negative NaN last, which is what `HIDDEN` becomes.
     indices = lax.top_k(unrank(ranks) if on_cpu else ranks, k)[1]

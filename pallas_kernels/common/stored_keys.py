@@ -3,6 +3,7 @@
 Those kernels count keys by stored row and not by position, since a page may end in padding.
 """
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -44,15 +45,27 @@ def _stored_size(args: IndexerArgs) -> int:
     return args.k.layout.rows * args.k.layout.fold
 
 
-def tile_ranges(args: IndexerArgs, block_q: int, block_kv: int) -> Array:
-    """Returns the key tiles `[first, stop)` that each tile of queries sees, as `[2, B, query tiles]`."""
-    batch, num_queries = args.start.shape
+def stored_ranges(args: IndexerArgs) -> tuple[Array, Array]:
+    """Returns each query's start and end, counted in stored rows."""
     page_size = args.k.layout.page_size
     start, end = args.start, args.end
     if spare := _stored_size(args) - page_size:
-        start, end = start + start // page_size * spare, end + jnp.maximum(end - 1, 0) // page_size * spare
+        return start + start // page_size * spare, end + jnp.maximum(end - 1, 0) // page_size * spare
+    return start, end
+
+
+def unit_of(args: IndexerArgs, block_kv: int) -> int:
+    """Returns how many stored rows surely lie in one block and one tile, and are all or none padding."""
+    has_gaps = args.page_table.shape[1] > 1 and _stored_size(args) != args.k.layout.page_size
+    return math.gcd(args.block_size, block_kv, args.k.layout.page_size if has_gaps else 0)
+
+
+def tile_ranges(args: IndexerArgs, block_q: int, block_kv: int) -> Array:
+    """Returns the key tiles `[first, stop)` that each tile of queries sees, as `[2, B, query tiles]`."""
+    batch, num_queries = args.start.shape
     start, end = (
-        pad_to(x, {1: round_up(num_queries, block_q)}).reshape(batch, -1, block_q) for x in (start, end)
+        pad_to(x, {1: round_up(num_queries, block_q)}).reshape(batch, -1, block_q)
+        for x in stored_ranges(args)
     )
     return jnp.stack(tile_range(start, end, block_kv))
 
@@ -65,13 +78,12 @@ def scales(args: IndexerArgs, width: int) -> Array | None:
     return pad_to(pages.reshape(len(pages), -1), {1: width})
 
 
-def by_position(x: Array, args: IndexerArgs) -> Array:
-    """Drops the pages' padding, which turns `[..., stored rows]` into `[..., >= capacity]`."""
+def by_position(x: Array, args: IndexerArgs, unit: int = 1) -> Array:
+    """Drops the pages' padding, which turns `[..., stored rows]` into `[..., >= capacity]`, both in units."""
     pages = args.page_table.shape[1]
-    page_size = args.k.layout.page_size
-    stored = _stored_size(args)
-    if pages == 1 or stored == page_size:
+    if pages == 1 or _stored_size(args) == args.k.layout.page_size:
         return x
+    page_size, stored = args.k.layout.page_size // unit, _stored_size(args) // unit
     return (
         x[..., : pages * stored]
         .reshape(*x.shape[:-1], pages, stored)[..., :page_size]

@@ -50,7 +50,7 @@ def for_compiler(call, tuned=True):
 
 
 # Each group has test modules of its own. The general ones take every other family, and so a new one.
-GROUPS = {"indexer": ["top_k", "indexer"], "sparse": ["sparse", "losses"]}
+GROUPS = {"indexer": ["top_k", "indexer", "block_indexer"], "sparse": ["sparse", "losses"]}
 GROUPS |= {"streams": ["norm", "sum"], "range": ["range_attention"]}
 GROUPS["serving"] = [family for family in FAMILIES if not any(family in group for group in GROUPS.values())]
 

@@ -80,6 +80,27 @@ def indexer(queries, k_dtype):
     oracle.assert_selects(jaxops.lightning_indexer(*args, top_k=9), oracle.lightning_indexer(*args, 9))
 
 
+@scenario("the indexer of blocks of 4 fp8 keys", queries=1, block_size=4, k_dtype=FP8)
+@scenario("the indexer of blocks", HOPPER, IN_99_KIB, queries=20, block_size=128, k_dtype=BF16)
+def indexer_of_blocks(queries, block_size, k_dtype):
+    q, k, _ = operands(1, queries, 400, 4, 128, BF16)
+    k = k.astype(k_dtype)
+    k[0, 70, 0] = np.nan
+    got = jaxops.block_indexer(q, k, block_size=block_size, top_k=3)
+    oracle.assert_selects(got, oracle.block_indexer(q, k, block_size, 3))
+
+
+@scenario("the indexer's second stage", HOPPER, IN_99_KIB, multiprocessors=1)
+def second_stage():
+    args, candidates = (
+        operands(1, 2, 900, 12, 128, BF16),
+        np.random.default_rng(0).integers(-1, 57, (1, 2, 80)),
+    )
+    options = {"candidates": candidates, "block_size": 16}
+    got = jaxops.lightning_indexer(*args, top_k=9, **options, implementation=jaxops.Tuned("gpu", waves=4))
+    oracle.assert_selects(got, oracle.lightning_indexer(*args, 9, **options))
+
+
 @scenario("the indexer's gradient in float32", sizes=(3, 20, F32))
 @scenario("the indexer's gradient with one stage", IN_99_KIB, sizes=(3, 256, BF16), deterministic=False)
 @scenario("the indexer's gradient", HOPPER, AMPERE, sizes=(64, 128, BF16))

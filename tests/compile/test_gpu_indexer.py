@@ -9,6 +9,8 @@ CASES = cases_of("indexer", "gpu")
 NEEDED = {
     "top_k": [r"LDG?\.E\.128", "ATOMS"],
     "index_scores": ["[HQ]GMMA", "UTMALDG"],
+    "block_scores": ["HGMMA", r"LDGSTS\.E\.BYPASS\.128"],
+    "listed_scores": ["HGMMA", r"LDGSTS\.E\.BYPASS\.128"],
     "lightning_indexer_sizes": ["HGMMA", r"LDGSTS\.E\.BYPASS\.128"],
     "lightning_indexer_grad": ["HGMMA", r"LDGSTS\.E\.BYPASS\.128", "UBLKRED"],
 }

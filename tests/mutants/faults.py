@@ -70,9 +70,9 @@ GPU = {
     ),
     "index_scores_portable": Fault(
         "lightning_indexer",
-        "indexer/portable_scores.py",
-        "rows(block.look_up(step),",
-        "rows(block.look_up(step * 0),",
+        "indexer/score_block.py",
+        "rows(self.look_up(step),",
+        "rows(self.look_up(step * 0),",
         portable=True,
     ),
     "sparse_attention_portable": Fault(
@@ -115,6 +115,10 @@ GPU = {
         "self.first_tile + step, table",
         "self.first_tile + step % self.tiling.stages, table",
     ),
+    "block_scores": Fault(
+        "block_indexer", "indexer/block_indexer.py", "(block.first_tile + step) *", "block.first_tile *"
+    ),
+    "listed_scores": Fault("second_stage", "indexer/listed_keys.py", "first_tile + step", "first_tile"),
     "lightning_indexer_grad": Fault(
         "lightning_indexer_grad",
         "indexer/gradient_block.py",
@@ -211,6 +215,8 @@ TPU = {
     "index_scores": Fault(
         "paged_lightning_indexer", "indexer/scores.py", "block * tiling.pieces + i", "block * tiling.pieces"
     ),
+    "block_scores": Fault("block_indexer", "indexer/block_indexer.py", "key = block *", "key = 0 *"),
+    "listed_scores": Fault("second_stage", "indexer/listed_keys.py", "pl.ds(tile, 1)", "pl.ds(0, 1)"),
     "lightning_indexer_grad": Fault(
         "lightning_indexer_grad",
         "indexer/lightning_indexer_grad.py",

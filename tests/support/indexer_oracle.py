@@ -40,14 +40,17 @@ def hard_rows(width):
     return np.array(rows, np.float32)
 
 
-def top_k(x, k, in_order=True, visible=None):
+def top_k(x, k, in_order=True, visible=None, keep=(0, 0), eligible=None):
+    """Takes the first and the last `keep` of those that are `visible`, and the best that are `eligible`."""
     x = np.asarray(x, np.float64)
     values, indices = np.full((*x.shape[:-1], k), -np.inf), np.full((*x.shape[:-1], k), -1)
     for row in np.ndindex(x.shape[:-1]):
         entries = x[row].tolist()
-        candidates = range(len(entries)) if visible is None else np.flatnonzero(visible[row])
-        best = sorted(candidates, key=lambda i: (1, -entries[i]) if entries[i] == entries[i] else (0, 0))[:k]
-        best = best if in_order else sorted(best)
+        seen = list(range(len(entries)) if visible is None else np.flatnonzero(visible[row]))
+        kept = {*seen[: keep[0]], *seen[::-1][: keep[1]]}
+        others = [i for i in seen if i not in kept and (eligible is None or eligible[row][i])]
+        rank = {i: (1, -entries[i], i) if entries[i] == entries[i] else (0, 0, i) for i in seen}.get
+        best = sorted([*kept, *sorted(others, key=rank)[: k - len(kept)]], key=rank if in_order else None)
         values[row][: len(best)], indices[row][: len(best)] = x[row][best], best
     return values, indices
 
@@ -77,10 +80,51 @@ def scores(q, k, weights):
         return np.einsum("bth,bths->bts", weights, np.maximum(np.einsum("bthd,bsd->bths", q, k), 0))
 
 
-def lightning_indexer(q, k, weights, count, sorted=True, k_scale=1.0, stored=True, **masks):
+def lightning_indexer(
+    q, k, weights, count, sorted=True, k_scale=1.0, stored=True, candidates=None, block_size=1, **options
+):
+    keep = options.pop("keep_first", 0), options.pop("keep_last", 0)
     found = scores(q, k, weights) * np.broadcast_to(k_scale, k.shape[:2])[:, None]
-    visible = visible_keys(found.shape, **masks) & np.broadcast_to(stored, k.shape[:2])[:, None]
-    return top_k(found, count, sorted, visible)
+    visible = visible_keys(found.shape, **options) & np.broadcast_to(stored, k.shape[:2])[:, None]
+    listed = None
+    if candidates is not None:
+        listed = (np.asarray(candidates)[..., None] == np.arange(k.shape[1]) // block_size).any(2)
+    return top_k(found, count, sorted, visible, keep, listed)
+
+
+def block_scores(q, k, block_size, k_scale=1.0, stored=True, **masks):
+    """Each block's score, `[B, T, G, blocks]`, and the first key that has it, or -1 if none is visible."""
+    with np.errstate(invalid="ignore"):
+        products = np.einsum("btgd,bsd->btgs", np.asarray(q, np.float64), np.asarray(k, np.float64))
+        products *= np.broadcast_to(k_scale, k.shape[:2])[:, None, None]
+    visible = (
+        visible_keys((*q.shape[:2], k.shape[1]), **masks) & np.broadcast_to(stored, k.shape[:2])[:, None]
+    )
+    shape = (*q.shape[:3], -(-k.shape[1] // block_size))
+    found, best = np.zeros(shape), np.full(shape, -1)
+    for b, t, block in np.ndindex(*q.shape[:2], shape[3]):
+        keys = block * block_size + np.flatnonzero(visible[b, t, block * block_size :][:block_size])
+        if keys.size:
+            own = products[b, t][:, keys]
+            found[b, t, :, block], best[b, t, :, block] = own.max(1), keys[own.argmax(1)]
+    return found, best
+
+
+def block_indexer(q, k, block_size, top_k_blocks, sorted=True, keep_first=0, keep_last=0, **options):
+    found, best = block_scores(q, k, block_size, **options)
+    return top_k(found, top_k_blocks, sorted, best >= 0, (keep_first, keep_last))
+
+
+def block_indexer_grad(q, k, block_size, blocks, dy, **masks):
+    _, best = block_scores(q, k, block_size, **masks)
+    q, k = np.asarray(q, np.float64), np.asarray(k, np.float64)
+    dq, dk = np.zeros_like(q), np.zeros_like(k)
+    for (b, t, g, j), block in np.ndenumerate(blocks):
+        if block >= 0:
+            key = best[b, t, g, block]
+            dq[b, t, g] += dy[b, t, g, j] * k[b, key]
+            dk[b, key] += dy[b, t, g, j] * q[b, t, g]
+    return dq, dk
 
 
 def lightning_indexer_grad(q, k, weights, indices, dy, q_lengths=None, k_lengths=None):

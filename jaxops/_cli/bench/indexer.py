@@ -167,6 +167,20 @@ def decode(call: Call) -> Case:
     return Case(sizes, contenders, job.expected, tolerance=1e-3, bytes=pages.nbytes, only_reads=True)
 
 
+def second_stage(call: Call) -> Case:
+    """It has no baseline but the rows of its other sizes."""
+    job, (batch, _, count) = Job(call, call.on_device(), first), call.shape("candidates")
+    keys = count * call.constant("block_size")
+    return Case(
+        f"{batch} x 1 query, {keys} candidate keys of {_sizes(call)}",
+        job.ours(),
+        job.expected,
+        tolerance=1e-3,
+        bytes=batch * keys * call.shape("q")[3] * call.dtype("k_pages").itemsize,
+        only_reads=True,
+    )
+
+
 def memory(forward: Call) -> Case:
     args = forward.specs(jax.default_backend())
     scores, indices = jax.eval_shape(forward, *args)

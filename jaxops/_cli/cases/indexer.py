@@ -12,7 +12,7 @@ from jaxops._cli.bench import indexer as bench
 from jaxops._cli.bench.packed import packed_rows
 from jaxops._cli.cases.call import ROUNDING, Call, highest, in_pools
 from jaxops._cli.cases.draw import Draw
-from jaxops._cli.cases.example import MASKS, PAGED, SLOTS, Example, Labelled
+from jaxops._cli.cases.example import MASKS, PAGED, SLOTS, Example, Labelled, ints
 from jaxops._cli.cases.inputs import (
     BF16,
     F16,
@@ -108,8 +108,18 @@ def packed(call: Call, counts: Sequence[int]) -> Call:
     def as_packed(x: Input) -> Input:
         return dataclasses.replace(x, shape=(tokens, *x.shape[2:]), device_values=None)
 
-    rows = {x: as_packed(call.arguments[x]) for x in ("q", "weights", "indices") if x in call.arguments}
+    rows = {
+        x: as_packed(call.arguments[x])
+        for x in ("q", "weights", "indices", "candidates")
+        if x in call.arguments
+    }
     return call.passing(**rows, q_offsets=given([0, *itertools.accumulate(counts)]))
+
+
+def second_stage(call: Call, count: int = 1024, block_size: int = 16) -> Call:
+    """Gives a call `count` candidates. The defaults, and the kept keys, are Kolibri 1.1's."""
+    candidates = key_indices(-(-call.num_keys // block_size), *call.shape("q")[:2], count)
+    return call.passing(candidates=candidates, block_size=block_size, keep_first=8, keep_last=128)
 
 
 def drawn_operands(
@@ -133,6 +143,8 @@ def _drawn_backward(d: Draw) -> Call:
 def _drawn_paged(d: Draw) -> Call:
     q, _, weights = drawn_operands(d, d.of((d.dtype, d.stored))).values()
     arguments = dict(q=q, k_pages=d.pages(1, d.dim), weights=weights, **d.paged, top_k=d.slots)
+    if d.flag():
+        arguments |= dict(candidates=d.indices, block_size=d.of((1, 3, 16)), keep_last=d.of((0, 1)))
     return Call(jaxops.paged_lightning_indexer, arguments)
 
 
@@ -150,7 +162,14 @@ def _timed_contiguous(platform: str) -> Timed:
 def _timed_paged(platform: str) -> Timed:
     lengths = [32 * K] * 4 if platform == "cpu" else [64 * K] * 64
     counts, length = ((64, 1, 1, 1), 8 * K) if platform == "cpu" else ((512, *[1] * 7), 32 * K)
-    return {
+    second = {
+        f"indexer/second-stage-{count}-of-{size}K": (
+            bench.second_stage,
+            second_stage(paged([size * K] * 8, 1, 12, top_k=2184, sorted=False), count),
+        )
+        for count, size in ((1024, 32), (1024, 512), (256, 512))
+    }
+    return second | {
         "indexer/decode": (bench.decode, paged(lengths, 1, top_k=2048)),
         "indexer/packed": (packed_rows, packed(paged([length] * len(counts), 1, top_k=2048), counts)),
     }
@@ -221,13 +240,20 @@ PAGED_LIGHTNING_INDEXER = Cases(
             jaxops.paged_lightning_indexer,
             dict(_SMALL_PAGED, k_scale=Labelled("LPp", 1, 3), top_k=3),
             "BTK BTK",
-        )
+        ),
+        Example(
+            jaxops.paged_lightning_indexer,
+            dict(_SMALL_PAGED, candidates=ints("BTK", -1, 4), block_size=4, keep_last=1, top_k=3),
+            "BTK BTK",
+            name="second_stage",
+        ),
     ],
     checked={
         "plain": paged([1000, 129], 1, top_k=128),
         "odd": paged([83, 3, 41], 3, 3, 5, 20, top_k=7),
         "long-fp8": paged([140_000, 3000], 2, page_size=32, stored=FP8, top_k=2048),
         "packed": packed(paged([900, 1, 280, 5], 1, 4, top_k=100), (17, 1, 70, 0)),
+        "second-stage": second_stage(paged([30_000, 3000], 2, 12, top_k=700), count=300),
     },
     compiled={
         "paged-decode": _pooled([128 * K] * 64, 1),
@@ -235,6 +261,7 @@ PAGED_LIGHTNING_INDEXER = Cases(
         "paged-decode-d64": _pooled([32 * K] * 8, 1, 4, 16, 64, top_k=512),
         "paged-prefill-fp8": _pooled([64 * K] * 2, 256, page_size=256, dtype=FP8),
         "paged-packed": packed(_pooled([64 * K] * 8, 128), (512, *[1] * 7)),
+        "paged-second-stage": second_stage(_pooled([128 * K] * 32, 1, 12, top_k=2184)),
     },
     compiled_odd={"paged-odd-page5-d20": _pooled([83] * 2, 3, 3, 5, 20, top_k=7)},
     drawn=_drawn_paged,

@@ -1,7 +1,7 @@
-"""The arguments of the lightning indexer and of its gradient."""
+"""The arguments of the indexers, of keys and of blocks, and of their gradients."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jaxops._core.args.record import Record, ResultAxes, axes, static
 from jaxops._core.args.top_k import Selection
 from jaxops._core.chunks import Chunk, map_chunks
 from jaxops._core.pool import PageLayout, Pages, Pool
+
+Result = TypeVar("Result")
 
 
 class IndexerSpec(NamedTuple):
@@ -22,17 +24,27 @@ class IndexerSpec(NamedTuple):
     selection: Selection
     pool_pages: int
     """The pages of all layers. Keys that are not paged have one for each sequence."""
+    block_size: int = 1
+    listed: int | None = None
+    """How many keys each query's `candidates` stand for, if it has any."""
+
+
+def _query_labels(args: "IndexerArgs | UnpagedIndexerArgs") -> str:
+    """A sum over heads needs them all, so they are gathered. An indexer of blocks keeps its heads apart."""
+    return "BTH" if args.weights is None else "BT*"
+
+
+def _result_labels(args: "IndexerArgs | UnpagedIndexerArgs") -> ResultAxes:
+    return ("BTH", "BTH") if args.weights is None else ("BT", "BT")
 
 
 class IndexerArgs(Record):
-    """No array is empty. Keys that are not paged are one page for each sequence.
+    """No array is empty. Keys that are not paged are one page for each sequence."""
 
-    A score needs every head before it can be ranked, so sharded heads are gathered.
-    """
-
-    q: Array = axes("BT*")
+    q: Array = axes(_query_labels)
     """`[B, T, H, D]`."""
-    weights: Array = axes("BT*")
+    weights: Array | None = axes("BT*")
+    """None in an indexer of blocks, where each head scores by its bare product."""
     start: Array = axes("BT", name="key_range")
     """A query sees the keys `[start, end)`, within the table; `[0, 0)` if it sees none."""
     end: Array = axes("BT", name="key_range's end")
@@ -43,10 +55,19 @@ class IndexerArgs(Record):
     k_scale: Pages | None = axes("lp")
     """A factor for each key of `k`: a pool with one head of size 1, or `[layers, pages, page_size]`."""
     selection: Selection = static()
+    candidates: Array | None = axes("BT", default=None)
+    """`[B, T, C]`: the only blocks whose keys are scored. An implementation gets distinct ones that rise."""
+    block_size: int = static(default=1)
+    """The keys of a candidate, or of a block that is selected. It is at most the capacity."""
 
     @property
     def result_axes(self) -> ResultAxes:
-        return "BT", "BT"
+        return _result_labels(self)
+
+    @property
+    def head_weights(self) -> Array:
+        assert self.weights is not None
+        return self.weights.astype(jnp.float32)
 
     def on_one_device(self) -> Self:
         return self.replace(page_table=self.k.local_table(self.page_table))
@@ -67,41 +88,52 @@ class IndexerArgs(Record):
         return pages.astype(jnp.float32).reshape(len(self.page_table), self.capacity)
 
     def part(self, chunk: Chunk) -> Self:
-        return self.replace(
-            q=chunk.queries_of(self.q),
-            weights=chunk.queries_of(self.weights),
-            start=chunk.queries_of(self.start),
-            end=chunk.queries_of(self.end),
-            page_table=chunk.sequences_of(self.page_table),
-        )
+        return self.for_queries(chunk.queries_of).replace(page_table=chunk.sequences_of(self.page_table))
 
-    def in_chunks(
-        self, select: Callable[[Self], tuple[Array, Array]], sequences: int, queries: int
-    ) -> tuple[Array, Array]:
+    def for_queries(self, change: Callable[[Array], Array]) -> Self:
+        """Changes each array that has an entry for each query."""
+        names = ("q", "weights", "start", "end", "candidates")
+        return self.replace(**jax.tree.map(change, {name: getattr(self, name) for name in names}))
+
+    def within(self, start: Array, end: Array) -> Self:
+        """The same queries, with other ranges."""
+        sees = end > start
+        return self.replace(start=jnp.where(sees, start, 0), end=jnp.where(sees, end, 0))
+
+    def head_by_head(self) -> Self:
+        """Each head of an indexer of blocks as a query of its own: `[B, T * H, 1, D]`."""
+        heads, dim = self.q.shape[2:]
+        start, end = (jnp.repeat(x, heads, 1) for x in (self.start, self.end))
+        return self.replace(q=self.q.reshape(len(self.q), -1, 1, dim), start=start, end=end)
+
+    def in_chunks(self, select: Callable[[Self], Result], sequences: int, queries: int) -> Result:
         return map_chunks(lambda chunk: select(self.part(chunk)), self.start.shape, (sequences, queries))
 
 
 class UnpagedIndexerArgs(Record):
     """Keys become pages only on each device, so that both passes gather the same array and share the copy."""
 
-    q: Array = axes("BT*")
-    weights: Array = axes("BT*")
+    q: Array = axes(_query_labels)
+    weights: Array | None = axes("BT*")
     start: Array = axes("BT", name="key_range")
     end: Array = axes("BT", name="key_range's end")
     k: Array = axes("Bs")
     k_scale: Array | None = axes("B*")
+    candidates: Array | None = axes("BT")
     selection: Selection = static()
+    block_size: int = static()
 
     @property
     def result_axes(self) -> ResultAxes:
-        return "BT", "BT"
+        return _result_labels(self)
 
     def as_pages(self) -> IndexerArgs:
         pool = Pool(self.k[None, :, None], PageLayout.plain(self.k.dtype, *self.k.shape[1:]), own_pages=True)
         own_page = jnp.arange(len(self.k), dtype=jnp.int32)[:, None]
         queries = self.q, self.weights, self.start, self.end
         scales = None if self.k_scale is None else self.k_scale[None]
-        return IndexerArgs(*queries, pool, own_page, jnp.int32(0), scales, self.selection)
+        keys = pool, own_page, jnp.int32(0), scales
+        return IndexerArgs(*queries, *keys, self.selection, self.candidates, self.block_size)
 
 
 class IndexerGradSpec(NamedTuple):

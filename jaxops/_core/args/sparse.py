@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxops._core.args.attention_grad import AttentionGradArgs
 from jaxops._core.args.record import Record, ResultAxes, axes, static
 from jaxops._core.chunks import Chunk
-from jaxops._core.key_lists import KeyLists
+from jaxops._core.key_lists import KeyLists, locate
 from jaxops._core.pool import PageLayout, Pages, Pool
 from jaxops._core.sizes import pad_to, round_up
 
@@ -180,11 +180,9 @@ class PagedSparseAttentionArgs(Record):
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
         """The page of each of `[B, ...]` positions, or -1 if it is not stored, and its token in that page."""
-        entry, offset = jnp.divmod(jnp.maximum(positions, 0), self.k.layout.page_size)
-        table = lax.expand_dims(self.page_table, range(1, positions.ndim - 1))
-        page = jnp.take_along_axis(table, entry, -1, mode="clip")
-        is_stored = (positions >= 0) & (positions < lax.expand_dims(self.lengths, range(1, positions.ndim)))
-        return jnp.where(is_stored & (page >= 0) & (page < self.k.pages), page, -1), offset
+        is_stored = positions < lax.expand_dims(self.lengths, range(1, positions.ndim))
+        page, offset = locate(positions, self.page_table, self.k)
+        return jnp.where(is_stored, page, -1), offset
 
 
 def filled_tiles(filled: Array, tile: int) -> Array:

@@ -75,15 +75,7 @@ struct Attention {
             .head = unit.head, .length = length, .next = range.start, .end = range.end};
   }
 
-  Range keys(int64_t index) const {
-    if (indices) return {0, slots};
-    Range queries = unit(index).queries, seen = {INT32_MAX, 0};
-    for (int64_t query = queries.start; query < queries.end; query++) {
-      if (start[query] >= end[query]) continue;
-      seen = {std::min<int64_t>(seen.start, start[query]), std::max<int64_t>(seen.end, end[query])};
-    }
-    return seen;
-  }
+  Range keys(int64_t index) const { return indices ? Range{0, slots} : hull(start, end, unit(index).queries); }
 
   Part work(int64_t index, Range keys) const {
     Unit live = unit(index);

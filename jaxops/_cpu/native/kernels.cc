@@ -128,8 +128,9 @@ ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuf
 }
 
 ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table,
-                    S32 start, S32 end, ffi::AnyBuffer k_scale, ffi::Result<F32> scores,
-                    ffi::Result<S32> indices, Layout layout, bool sorted, int64_t most_lanes) {
+                    S32 start, S32 end, S32 listed, ffi::AnyBuffer k_scale, ffi::Result<F32> scores,
+                    ffi::Result<S32> indices, Layout layout, int64_t block_size, bool sorted,
+                    int64_t most_lanes) {
   auto shape = q.dimensions();
   int32_t scale_layer = k_scale.dimensions()[0] > 1 ? *layer.typed_data() : 0;  // It may come alone.
   Layout scale_layout{.format = kFloat32, .page_size = layout.page_size, .dim = 1, .fold = 1};
@@ -137,21 +138,26 @@ ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, 
       .k = Pages(k, layout, *layer.typed_data()),
       .k_scale = Pages(k_scale, scale_layout, scale_layer),
       .q = q.typed_data(),
-      .weights = weights.typed_data(),
+      .weights = data_or_null(weights),
       .table = table.typed_data(),
       .start = start.typed_data(),
       .end = end.typed_data(),
+      .indices = data_or_null(listed),
+      .ranks = indices->typed_data(),
       .batch = shape[0],
       .num_queries = shape[1],
       .heads = shape[2],
       .table_width = table.dimensions()[1],
+      .width = indices->dimensions().back(),
+      .block_size = block_size,
       .selection = selection_into(scores, indices, sorted),
       .score = widest_loops(most_lanes).score});
 }
 
-ffi::Future top_k(ffi::ThreadPool pool, F32 x, ffi::Result<F32> values, ffi::Result<S32> indices,
-                  bool sorted) {
-  return run(pool, TopK{.x = x.typed_data(), .rows = x.dimensions()[0], .width = x.dimensions()[1],
+ffi::Future top_k(ffi::ThreadPool pool, ffi::AnyBuffer x, S32 ranges, ffi::Result<F32> values,
+                  ffi::Result<S32> indices, bool sorted) {
+  return run(pool, TopK{.x = static_cast<const int32_t*>(x.untyped_data()), .ranges = data_or_null(ranges),
+                        .rows = x.dimensions()[0], .width = x.dimensions()[1],
                         .selection = selection_into(values, indices, sorted)});
 }
 
@@ -172,12 +178,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_indexer, indexer,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
-        .Arg<ffi::AnyBuffer>().Ret<F32>().Ret<S32>()
-        .Attr<Layout>("layout").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
+        .Arg<S32>().Arg<ffi::AnyBuffer>().Ret<F32>().Ret<S32>()
+        .Attr<Layout>("layout").Attr<int64_t>("block_size").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_top_k, top_k,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<F32>().Ret<F32>().Ret<S32>().Attr<bool>("sorted"));
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>().Ret<S32>()
+        .Attr<bool>("sorted"));
 
 #pragma GCC visibility pop
 

@@ -59,11 +59,11 @@ class WideBlocks {
  public:
   static constexpr int kBlockRows = kWideRows;
 
-  WideBlocks(const Attention& job, int64_t rows, int64_t blocks)
-      : reader_(job.k.layout, rows),  // For so many rows, it gives float32.
-        item_size_(item_size(job.k.layout.format)),
-        channels_(padded_dim(job.v.layout.dim)),
-        q_(blocks, padded_dim(job.k.layout.dim) * kWideRows),
+  WideBlocks(Layout k, Layout v, bool /* is_latent */, int64_t rows, int64_t blocks)
+      : reader_(k, rows),  // For so many rows, it gives float32.
+        item_size_(item_size(k.format)),
+        channels_(padded_dim(v.dim)),
+        q_(blocks, padded_dim(k.dim) * kWideRows),
         out_(blocks, channels_ * kWideRows) {}
 
   float& q(int64_t row, int64_t c) { return q_[row / kWideRows][c * kWideRows + row % kWideRows]; }

@@ -35,7 +35,7 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
   constexpr int kBlockRows = Blocks::kBlockRows, kWidth = std::max(kBlockRows, kLanes);
   int64_t rows = unit.queries.size() * job.ratio(), count = (rows + kBlockRows - 1) / kBlockRows;
   Layout k = job.k.layout, v = job.v.layout;
-  Blocks blocks(job, rows, count);
+  Blocks blocks(k, v, job.is_latent(), rows, count);
   for (int64_t row = 0; row < rows; row++) {
     const float* query = job.q + job.place(unit, row) * k.dim;
     for (int64_t c = 0; c < k.dim; c++) blocks.q(row, loaded_place(k.format, c)) = query[c];
@@ -80,26 +80,24 @@ inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range 
   return is_wide ? attend_in<WideBlocks>(job, unit, range) : attend_in<NarrowBlocks>(job, unit, range);
 }
 
-// The ranks of `Σ_h weights[h] * relu(q[h] · k[s]) * k_scale[s]` for the positions `s` in `range`.
-inline Ranks score(const Indexer& job, int64_t query, Range range) {
-  int64_t blocks = padded_rows(job.heads) / kRows, dim = job.k.layout.dim, sequence = query / job.num_queries;
+// The ranks of `Σ_h weights[h] * relu(q[h] · k[s]) * k_scale[s]` for a `range` of positions, or of indices.
+inline Ranks score_keys(const Indexer& job, int64_t query, Range range) {
+  int64_t blocks = padded_rows(job.heads) / kRows, dim = job.k.layout.dim;
   // A row of padding is not added, since its product with an infinite key is NaN.
   Matrix q(blocks * kRows, dim), weights(blocks, kLanes), is_head(blocks, kLanes);
   for (int64_t head = 0; head < job.heads; head++) {
     const float* channels = job.q + (query * job.heads + head) * dim;
     for (int64_t c = 0; c < dim; c++) q[head][loaded_place(job.k.layout.format, c)] = channels[c];
     for (int lane = head % kRows; lane < kLanes; lane += kRows) {
-      weights[head / kRows][lane] = job.weights[query * job.heads + head];
+      weights[head / kRows][lane] = job.weights ? job.weights[query * job.heads + head] : 1;
       is_head[head / kRows][lane] = 1;
     }
   }
 
   Ranks ranks(range.size(), kHidden);
-  const int32_t* table = job.table + sequence * job.table_width;
-  bool scaled = job.k_scale.count > 0;  // The stream then finds a key's scale as it would its value.
-  const Pages& scales = scaled ? job.k_scale : job.k;
-  TileStream stream{.keys = job.k, .values = scales, .table = table, .indices = nullptr, .head = 0,
-                    .length = range.end, .next = range.start, .end = range.end};
+  TileStream stream = job.stream(query, range);
+  Floats floor = splat(job.weights ? 0.f : -INFINITY);
+  int64_t slot = range.start;
   Reader reader(job.k.layout, job.heads);
   Tile tiles[2], *tile = tiles, *next = tiles + 1;
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
@@ -110,7 +108,7 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
       multiply_keys(q[block * kRows], q.stride(), keys, products);
       for (int i = 0; i < kVectors; i++) {
         Floats x = vector_at(products + i * kLanes);
-        Floats term = (x < 0.f ? Floats{} : x) * vector_at(weights[block]);
+        Floats term = (x < floor ? floor : x) * vector_at(weights[block]);
         vector_at(sums + i * kLanes) += vector_at(is_head[block]) > 0.f ? term : Floats{};
       }
       keys.ahead = nullptr;
@@ -118,8 +116,53 @@ inline Ranks score(const Indexer& job, int64_t query, Range range) {
     for (int key = 0; key < tile->count; key++) {
       float sum = 0;
       for (int row = 0; row < kRows; row++) sum += sums[key * kRows + row];
-      ranks[tile->position[key] - range.start] = rank(scaled ? sum * *(const float*)tile->values[key] : sum);
+      if (!stream.indices) slot = tile->position[key];
+      while (stream.indices && stream.indices[slot] != tile->position[key]) slot++;
+      ranks[slot++ - range.start] = rank(sum * job.scale(*tile, key));
     }
   }
   return ranks;
+}
+
+// For each block that the `queries` see, and each of them, the best rank of `q · k[s]` for `s` in `range`.
+template <class Blocks>
+Ranks score_blocks(const Indexer& job, Range queries, Range range) {
+  constexpr int kBlockRows = Blocks::kBlockRows;
+  int64_t rows = queries.size(), count = (rows + kBlockRows - 1) / kBlockRows;
+  Layout k = job.k.layout, no_values = {.format = k.format, .page_size = 0, .dim = 0, .fold = 1};
+  Blocks blocks(k, no_values, /* is_latent= */ true, rows, count);
+  for (int64_t row = 0; row < rows; row++) {
+    const float* query = job.q + (queries.start + row) * k.dim;
+    for (int64_t c = 0; c < k.dim; c++) blocks.q(row, loaded_place(k.format, c)) = query[c];
+  }
+  Range seen = hull(job.start, job.end, queries);
+  uint32_t size = job.block_size, first = seen.start / size;
+  Ranks best(((seen.end - 1) / size + 1 - first) * rows, kHidden);
+  TileStream stream = job.stream(queries.start, range);
+  alignas(64) float products[kTile * kBlockRows];
+  Tile tiles[2], *tile = tiles, *next = tiles + 1;
+  for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
+    stream.fill(*next);
+    blocks.read(*tile, *next);
+    for (int64_t row = 0; row < rows; row += kBlockRows) {
+      blocks.multiply(row / kBlockRows, products);
+      int live = std::min<int64_t>(rows - row, kBlockRows);
+      const int32_t *start = job.start + queries.start + row, *end = job.end + queries.start + row;
+      for (int key = 0; key < tile->count; key++) {
+        int32_t position = tile->position[key], *__restrict out = &best[(position / size - first) * rows + row];
+        float scale = job.scale(*tile, key);
+        for (int i = 0; i < live; i++) {
+          int32_t found = rank(products[key * kBlockRows + i] * scale);
+          out[i] = std::max(out[i], (position >= start[i]) & (position < end[i]) ? found : kHidden);
+        }
+      }
+    }
+  }
+  return best;
+}
+
+inline Ranks score(const Indexer& job, Range queries, Range range) {
+  if (!job.block_size) return score_keys(job, queries.start, range);
+  return fills_wide_blocks(queries.size()) ? score_blocks<WideBlocks>(job, queries, range)
+                                           : score_blocks<NarrowBlocks>(job, queries, range);
 }

@@ -1,4 +1,4 @@
-// Exact top-k, of an array's rows or of the lightning indexer's scores (DeepSeek-V3.2, arXiv:2512.02556).
+// Exact top-k, and the indexers' scores: the lightning indexer's (DeepSeek-V3.2, arXiv:2512.02556) and blocks'.
 //
 // A unit is one row. Its parts rank their entries, and a histogram of the ranks' high bits then leaves few
 // candidates to compare. With few heads the indexer's roofline is the memory's bandwidth.
@@ -15,11 +15,15 @@ namespace jaxops {
 // The order of `_core/ranks.py`: -0 equals +0, every NaN is above inf, and `kHidden` is below -inf.
 constexpr int32_t kNanRank = 0x7FC00000, kHidden = -kNanRank;
 
+inline int32_t rank(int32_t bits) {
+  int32_t magnitude = bits & 0x7FFFFFFF;
+  return magnitude > 0x7F800000 ? kNanRank : bits < 0 ? -magnitude : magnitude;
+}
+
 inline int32_t rank(float x) {
   int32_t bits;
   std::memcpy(&bits, &x, 4);
-  int32_t magnitude = bits & 0x7FFFFFFF;
-  return magnitude > 0x7F800000 ? kNanRank : bits < 0 ? -magnitude : magnitude;
+  return rank(bits);
 }
 
 inline float unrank(int32_t rank) {
@@ -69,7 +73,7 @@ struct Selection {
     constexpr int kShift = 20, kBins = 1 << (32 - kShift);
     int64_t count = 0;
     for (const Ranks& ranks : parts) count += ranks.size();
-    if (count <= k) return {kHidden + 1, count};
+    if (count <= std::max<int64_t>(k, kBins / 16)) return {kHidden + 1, count};
     uint32_t histogram[kBins] = {};
     for (const Ranks& ranks : parts) {
       for (int32_t rank : ranks) histogram[(rank >> kShift) + kBins / 2]++;
@@ -83,43 +87,79 @@ struct Selection {
 struct TopK {
   using Part = Ranks;
 
-  const float* x;  // [rows, width]
+  const int32_t* x;       // [rows, width]: the bits of floats, or with `ranges` ranks.
+  const int32_t* ranges;  // [2, rows]
   int64_t rows, width;
   Selection selection;
 
   int64_t units() const { return rows; }
   int64_t most_parts() const { return 1; }
   int64_t work_per_key() const { return 64; }
-  Range keys(int64_t) const { return {0, width}; }
+  Range keys(int64_t row) const { return ranges ? Range{ranges[row], ranges[rows + row]} : Range{0, width}; }
 
-  Part work(int64_t row, Range) const {
-    Ranks ranks(width);
-    std::transform(x + row * width, x + (row + 1) * width, ranks.begin(), [](float x) { return rank(x); });
+  Part work(int64_t row, Range keys) const {
+    Ranks ranks(x + row * width + keys.start, x + row * width + keys.end);
+    if (!ranges) std::transform(ranks.begin(), ranks.end(), ranks.begin(), [](int32_t x) { return rank(x); });
     return ranks;
   }
 
-  void finish(int64_t row, std::vector<Part>& parts) const { selection.select(row, 0, parts); }
+  void finish(int64_t row, std::vector<Part>& parts) const { selection.select(row, keys(row).start, parts); }
 };
 
+// It selects from each query's range, unless it has `indices` or a `block_size`. Then it only writes `ranks`.
 struct Indexer {
   using Part = Ranks;
+  static constexpr int64_t kGroup = 64;  // The queries of blocks that share a reading of the keys.
 
   Pages k;
   Pages k_scale;               // One float32 for each key, or no pages.
   const float* q;              // [B, T, H, D]
-  const float* weights;        // [B, T, H]
+  const float* weights;        // [B, T, H], or null for the bare product of one head.
   const int32_t* table;        // [B, table_width]
   const int32_t *start, *end;  // [B, T]: the positions that a query sees.
-  int64_t batch, num_queries, heads, table_width;
+  const int32_t* indices;      // [B, T, width]: the only ones that it scores, or null.
+  int32_t* ranks;              // [B, T, width]: of its indices, or of its blocks.
+  int64_t batch, num_queries, heads, table_width, width, block_size;
   Selection selection;
-  Part (*score)(const Indexer&, int64_t query, Range);
+  Part (*score)(const Indexer&, Range queries, Range keys);
 
-  int64_t units() const { return batch * num_queries; }
-  int64_t most_parts() const { return kMostParts; }
-  int64_t work_per_key() const { return std::max<int64_t>(heads, 8) * k.layout.dim; }
-  Range keys(int64_t query) const { return {start[query], end[query]}; }
-  Part work(int64_t query, Range keys) const { return score(*this, query, keys); }
-  void finish(int64_t query, std::vector<Part>& parts) const { selection.select(query, start[query], parts); }
+  int64_t group() const { return block_size ? kGroup : 1; }
+  int64_t groups() const { return (num_queries + group() - 1) / group(); }
+  int64_t units() const { return batch * groups(); }
+  int64_t most_parts() const { return block_size ? std::max<int64_t>(kMostParts / groups(), 1) : kMostParts; }
+  int64_t work_per_key() const { return std::max<int64_t>(queries(0).size() * heads, 8) * k.layout.dim; }
+  Range keys(int64_t unit) const { return indices ? Range{0, width} : hull(start, end, queries(unit)); }
+  Part work(int64_t unit, Range keys) const { return keys.size() ? score(*this, queries(unit), keys) : Part{}; }
+
+  Range queries(int64_t unit) const {
+    int64_t origin = unit / groups() * num_queries, first = unit % groups() * group();
+    return {origin + first, origin + std::min(first + group(), num_queries)};
+  }
+
+  // The stream finds a key's scale as it would its value.
+  TileStream stream(int64_t query, Range keys) const {
+    return {.keys = k, .values = k_scale.count ? k_scale : k, .table = table + query / num_queries * table_width,
+            .indices = indices ? indices + query * width : nullptr, .head = 0, .length = INT32_MAX,
+            .next = keys.start, .end = keys.end};
+  }
+  float scale(const Tile& tile, int key) const { return k_scale.count ? *(const float*)tile.values[key] : 1; }
+
+  void finish(int64_t unit, std::vector<Part>& parts) const {
+    if (!indices && !block_size) return selection.select(unit, start[unit], parts);
+    Range own = queries(unit), seen = keys(unit);
+    int32_t* out = ranks + own.start * width;
+    if (indices) {
+      for (const Part& part : parts) out = std::copy(part.begin(), part.end(), out);
+      return;
+    }
+    // A part of blocks is `[the unit's blocks, its queries]`.
+    for (int64_t block = seen.start / block_size, at = 0; block * block_size < seen.end; block++) {
+      for (int64_t query = 0; query < own.size(); query++, at++) {
+        int32_t& best = out[query * width + block] = kHidden;
+        for (const Part& part : parts) best = part.empty() ? best : std::max(best, part[at]);
+      }
+    }
+  }
 };
 
 }  // namespace jaxops

@@ -22,6 +22,16 @@ struct Range {
   int64_t size() const { return std::max<int64_t>(end - start, 0); }
 };
 
+// The least range that holds `[start[i], end[i])` for each of the `queries`. It is `[0, 0)` if all are empty.
+inline Range hull(const int32_t* start, const int32_t* end, Range queries) {
+  Range seen = {INT32_MAX, 0};
+  for (int64_t query = queries.start; query < queries.end; query++) {
+    if (start[query] >= end[query]) continue;
+    seen = {std::min<int64_t>(seen.start, start[query]), std::max<int64_t>(seen.end, end[query])};
+  }
+  return {std::min(seen.start, seen.end), seen.end};
+}
+
 constexpr int64_t kLeastPartKeys = 1024;
 constexpr int64_t kMostParts = 64;
 // In multiply-adds. Waking a thread takes about as long as this much work.

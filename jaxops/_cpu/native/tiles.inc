@@ -173,15 +173,14 @@ class NarrowBlocks {
  public:
   static constexpr int kBlockRows = kRows;
 
-  NarrowBlocks(const Attention& job, int64_t rows, int64_t blocks)
-      : key_reader_(job.k.layout, rows),
-        value_reader_(job.v.layout, rows),
-        value_dim_(padded_dim(job.v.layout.dim)),
-        is_latent_(job.is_latent()),
-        alternates_(!is_latent_ && !key_reader_.copies() && job.v.layout.dim == job.k.layout.dim &&
-                    job.v.layout.format == job.k.layout.format),
-        q_(blocks * kRows, job.k.layout.dim),
-        out_(blocks * kRows, job.v.layout.dim) {}
+  NarrowBlocks(Layout k, Layout v, bool is_latent, int64_t rows, int64_t blocks)
+      : key_reader_(k, rows),
+        value_reader_(v, rows),
+        value_dim_(padded_dim(v.dim)),
+        is_latent_(is_latent),
+        alternates_(!is_latent && !key_reader_.copies() && v.dim == k.dim && v.format == k.format),
+        q_(blocks * kRows, k.dim),
+        out_(blocks * kRows, v.dim) {}
 
   float& q(int64_t row, int64_t c) { return q_[row][c]; }
   float out(int64_t row, int64_t c) { return out_[row][c]; }

@@ -10,15 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from jaxops._core.args.indexer import (
-    IndexerArgs,
     IndexerGradArgs,
     IndexerGradSpec,
-    IndexerSpec,
-    UnpagedIndexerArgs,
 )
-from jaxops._core.args.top_k import Selection
 from jaxops._core.jax_internals import checked
-from jaxops._core.pool import PageLayout
 from jaxops._core.scaling import is_fp8
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
@@ -27,13 +22,13 @@ from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.checkpoint_names import SELECTION
-from jaxops._ops.indexer import indexer_checks
+from jaxops._ops.indexer import forward, indexer_checks
+from jaxops._ops.indexer.forward import ForwardPlan
+from jaxops._ops.indexer.kept import Request
 from jaxops._ops.indexer.operators import LIGHTNING_INDEXER, LIGHTNING_INDEXER_GRAD
 from jaxops._ops.masks import Masks, as_array_masks, as_lengths, clamp_lengths
-from jaxops._parallel.per_shard import run_per_shard
 from jaxops._parallel.sharding import as_cotangent, mesh_of, shard_of
 
-ForwardPlan = Plan[IndexerArgs, tuple[Array, Array]]
 _Operands = tuple[Array, Array, Array, Array | None]  # `q`, `k`, `weights` and `k_scale`.
 _Saved = tuple[Array, _Operands]  # With the indices.
 _BackwardPlan = Plan[IndexerGradArgs, tuple[Array, Array, Array]]
@@ -46,6 +41,10 @@ def lightning_indexer(
     weights: ArrayLike,
     *,
     top_k: int = 2048,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    candidates: ArrayLike | None = None,
+    block_size: int = 1,
     causal: bool = True,
     window: int | None = None,
     q_lengths: ArrayLike | None = None,
@@ -69,6 +68,11 @@ def lightning_indexer(
         k: `[B, S, D]`, one key for all heads. It may be fp8. The scores of fp8 inputs have no derivative.
         weights: `[B, T, H]`, of either sign.
         top_k: How many keys each query selects. Static.
+        keep_first: How many of a query's first visible keys it always takes. Static.
+        keep_last: The same for its last ones. Both count within `top_k`, and keep their true scores.
+        candidates: `[B, T, C]`, blocks of keys, with -1 for none. Only their visible keys and the kept ones
+            are scored, so the cost follows `C` and not the length. Their order and repeats do not matter.
+        block_size: Candidate `j` stands for the keys from `j * block_size` up to the next block. Static.
         causal: Whether a query sees only the keys up to its position.
         window: A causal query sees only the last `window` tokens, its own included. Static.
         q_lengths: `[B]`; the queries past a length select nothing. By default `T`.
@@ -113,17 +117,17 @@ def lightning_indexer(
     if scale is not None and (jnp.iscomplexobj(scale) or scale.shape not in ((), keys.shape[:2])):
         expected = f"a real scalar or [B, S], here {list(keys.shape[:2])}"
         raise ValueError(f"k_scale is {scale.dtype}{list(scale.shape)}; expected {expected}")
-    selection = indexer_checks.as_selection(top_k, sorted)
+    request = indexer_checks.as_request(top_k, sorted, keep_first, keep_last, block_size, keys.shape[1])
+    listed = indexer_checks.as_candidates(candidates, block_size, queries)
 
-    layout = PageLayout.plain(keys.dtype, *keys.shape[1:])
-    spec = IndexerSpec(jax.ShapeDtypeStruct(queries.shape, queries.dtype), layout, 1, selection, len(keys))
+    spec = forward.spec_of(queries, keys, request, indexer_checks.listed_keys(listed, request))
     plan = choose(LIGHTNING_INDEXER, implementation, (queries, keys), spec)
     deterministic = checks.as_flag("deterministic", deterministic)
-    grad_spec = _grad_spec(queries, keys, selection.k, deterministic)
+    grad_spec = _grad_spec(queries, keys, request.selection.k, deterministic)
     backward = choose_for_later(LIGHTNING_INDEXER_GRAD, implementation, (queries, keys), grad_spec)
-    options = _Options(plan, backward, selection, deterministic)
+    options = _Options(plan, backward, request, deterministic)
     scale = None if scale is None else scale.astype(jnp.float32)
-    return _index(options, queries, keys, weights, scale, masks)
+    return _index(options, queries, keys, weights, scale, listed, masks)
 
 
 @refuses_symbolic_sizes
@@ -180,11 +184,6 @@ def lightning_indexer_grad(
     return dq, dk.astype(keys.dtype), dweights
 
 
-def nothing_selected(queries: tuple[int, ...], selection: Selection) -> tuple[Array, Array]:
-    shape = (*queries, selection.k)
-    return jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
-
-
 def _grad_spec(q: Array, k: Array, slots: int, deterministic: bool) -> IndexerGradSpec:
     """A kernel's limits are on one device's part of the call, which has every position of `k`."""
     batch = min(shard_of(x).shape[0] for x in (q, k))
@@ -219,38 +218,26 @@ def _gradient(
 class _Options:
     plan: ForwardPlan
     backward: _BackwardPlan
-    selection: Selection
+    request: Request
     deterministic: bool
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _index(
-    options: _Options, q: Array, k: Array, weights: Array, k_scale: Array | None, masks: Masks
-) -> tuple[Array, Array]:
-    operands = q, k, weights, k_scale
-    found = call(_select, options.plan, options.selection, *lax.stop_gradient((*operands, masks)))
-    scores, indices = checkpoint_name(found, SELECTION)
-    return _with_gradient(options, scores, indices, operands), indices
-
-
-def _select(
-    plan: ForwardPlan,
-    selection: Selection,
+    options: _Options,
     q: Array,
     k: Array,
     weights: Array,
     k_scale: Array | None,
+    candidates: Array | None,
     masks: Masks,
 ) -> tuple[Array, Array]:
-    start, end = masks.ranges(q, k)
-    if 0 in (start.size, selection.k, k.size):
-        return nothing_selected(start.shape, selection)
-    k_scale = None if k_scale is None else jnp.broadcast_to(k_scale, k.shape[:2])
-    args = UnpagedIndexerArgs(q, weights, start, end, k, k_scale, selection)
-    is_reference = plan.implementation == "reference"
-    return run_per_shard(
-        plan.operator.name, lambda x: plan.run_on_one_device(x.as_pages()), args, is_reference
+    operands = q, k, weights, k_scale
+    found = call(
+        forward.select, options.plan, options.request, *lax.stop_gradient((*operands, candidates, masks))
     )
+    scores, indices = checkpoint_name(found, SELECTION)
+    return _with_gradient(options, scores, indices, operands), indices
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

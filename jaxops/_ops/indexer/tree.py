@@ -11,28 +11,40 @@ from jax import Array
 
 from jaxops._core.args.top_k import Selection
 from jaxops._ops.attention.tree import Branches
-from jaxops._ops.indexer.lightning import ForwardPlan
+from jaxops._ops.indexer.forward import ForwardPlan
+from jaxops._ops.indexer.kept import Found, Request
 from jaxops.reference.top_k import top_k
 
 
-def with_spares(selection: Selection, tree_mask: Array | None) -> Selection:
-    """What the implementation is asked for."""
-    return selection if tree_mask is None else selection._replace(k=selection.k + tree_mask.shape[1])
+def with_spares(request: Request, tree_mask: Array | None) -> Request:
+    """What the implementation is asked for. Each end that is kept has spares too."""
+    if tree_mask is None:
+        return request
+    spares = tree_mask.shape[1]
+    first, last = (x and x + spares for x in (request.keep_first, request.keep_last))
+    count = request.selection.k + spares + first + last - request.kept
+    selection = Selection(count, request.selection.sorted and not request.kept)
+    return request._replace(selection=selection, keep_first=first, keep_last=last)
 
 
 def best_on_branches(
-    plan: ForwardPlan, selection: Selection, branches: Branches, scores: Array, indices: Array
-) -> tuple[Array, Array]:
-    """Takes the results of `with_spares(selection)`."""
+    plan: ForwardPlan, request: Request, branches: Branches, scores: Array, indices: Array
+) -> Found:
+    """Takes the results of `with_spares(request)`."""
     rows = branches.labels
-    best = plan.as_reference.per_shard(
-        functools.partial(_best, selection), (rows, rows), q=rows, indices=rows
-    )
+    best = plan.as_reference.per_shard(functools.partial(_best, request), (rows, rows), q=rows, indices=rows)
     scores, indices = best(scores, branches.keep(plan, indices))
     return scores, indices
 
 
-def _best(selection: Selection, scores: Array, indices: Array) -> tuple[Array, Array]:
+def _best(request: Request, scores: Array, indices: Array) -> Found:
     """Equal scores are listed by rising index, sorted or not, so a tie between slots falls as one of keys."""
-    scores, slots = top_k(scores, selection.k, selection.sorted, visible=indices >= 0)
+    is_eligible = indices >= 0
+    if request.kept:
+        place = jnp.cumsum(is_eligible, -1, dtype=jnp.int32)
+        is_kept = (place <= request.keep_first) | (place > place[..., -1:] - request.keep_last)
+        _, winners = top_k(scores, request.selection.k - request.kept, False, visible=is_eligible & ~is_kept)
+        winners = jnp.where(winners >= 0, winners, indices.shape[-1])
+        is_eligible &= jnp.put_along_axis(is_kept, winners, True, -1, inplace=False, mode="drop")
+    scores, slots = top_k(scores, *request.selection, visible=is_eligible)
     return scores, jnp.where(slots >= 0, jnp.take_along_axis(indices, slots, -1), -1)

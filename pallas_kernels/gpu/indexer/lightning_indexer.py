@@ -6,13 +6,17 @@ the tensor cores bound the whole.
 The indexer is that of DeepSeek-V3.2 (arXiv:2512.02556).
 """
 
+import functools
+
 from jax import Array
 
 from jaxops._core.args.indexer import IndexerArgs, IndexerSpec
 from jaxops._core.config import config_for
+from jaxops._core.listed_ranks import select_keys
 from jaxops._core.pool import copy_drawback
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.common.stored_keys import score_and_select
+from jaxops.pallas_kernels.gpu.indexer import listed_keys
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import MOST_HEADS, Config, ScoreTiling, readable
 from jaxops.pallas_kernels.gpu.indexer.scores import index_scores
 from jaxops.pallas_kernels.gpu.lib.card import card_for
@@ -27,6 +31,9 @@ def support(spec: IndexerSpec, target: Target) -> Support:
         return Support(
             f"{spec.q.shape[2]} heads do not fit in a warpgroup's registers; the limit is {MOST_HEADS}"
         )
+    if spec.listed:
+        refusal = listed_keys.support(spec, target).refusal
+        return Support(refusal or top_k.selection_refusal(target, spec.listed, spec.selection))
     if ScoreTiling.choose(spec.q, spec.k, target) is None:
         heads = f"{spec.q.shape[2]} {spec.q.dtype} heads of size {spec.k.head_dim}"
         return Support(card_for(target).no_room(heads))
@@ -37,16 +44,21 @@ def support(spec: IndexerSpec, target: Target) -> Support:
 
 def paged_support(spec: IndexerSpec, target: Target) -> Support:
     """Like `support`. The same kernels read pages, but copy a cache whose layout they cannot read."""
-    return Support(support(spec, target).refusal, copy_drawback(spec.k, readable(spec.k)))
+    needed = listed_keys.readable(spec.k) if spec.listed else readable(spec.k)
+    return Support(support(spec, target).refusal, copy_drawback(spec.k, needed))
 
 
 def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
+    select = functools.partial(top_k.select, selection=args.selection, target=target)
+    if args.candidates is not None:
+        args = args.replace(k=args.k.converted(listed_keys.readable(args.k.layout)))
+        return select_keys(args, listed_keys.ranker(target), select)
     tiling = ScoreTiling.choose(args.q, args.k.layout, target)
     assert tiling is not None
     return score_and_select(
         args.replace(k=args.k.converted(tiling.k)),
         lambda part: index_scores(part, tiling, target),
-        lambda ranks, ranges: top_k.select(ranks, ranges, args.selection, target),
+        select,
         tiling.block_q,
         config_for(Config, target).chunk_queries,
     )

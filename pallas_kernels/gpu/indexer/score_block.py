@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops._core.ranks import HIDDEN, rank
 from jaxops.pallas_kernels.gpu.indexer.score_tiling import BLOCK_KV, ScoreTiling
-from jaxops.pallas_kernels.gpu.lib.launch import load, store
+from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, load, store
 from jaxops.pallas_kernels.gpu.lib.pages import Paging, TilePages
 from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref, broadcast_along
 
@@ -19,7 +19,7 @@ from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_COLUMN, PER_ROW, Ref
 class Inputs(NamedTuple):
     q: Ref
     """The queries, `[terms, B, T * heads, lanes]`."""
-    weights: Ref
+    weights: Ref | None
     k: Ref
     """The pool. The portable kernel gets it as a table of rows, `[1, rows, lanes]`."""
     k_scale: Ref | None
@@ -27,6 +27,8 @@ class Inputs(NamedTuple):
     layer: Ref
     tile_ranges: Ref
     """The range of key tiles that each tile of queries sees, `[2, B, query tiles]`."""
+    key_ranges: tuple[Ref, Ref] | None = None
+    """For blocks: the keys that each query sees, `[2, B, T]`, and those that all of a tile's do."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +40,7 @@ class ScoreBlock:
     paging: Paging
     refs: Inputs
     out: Ref
+    """This sequence's."""
     sequence: Array
     query: Array
     first_tile: Array
@@ -48,20 +51,29 @@ class ScoreBlock:
         """This warpgroup's (query, head) pairs."""
         return pl.ds(self.query * self.tiling.heads, self.tiling.columns)
 
+    @property
+    def queries(self) -> Ref:
+        return self.refs.q.at[:, self.sequence, self.columns]
+
     def keys(self, step: Array) -> pl.Slice:
         return pl.ds((self.first_tile + step) * BLOCK_KV, BLOCK_KV)
 
     def load_weights(self) -> Array:
+        assert self.refs.weights is not None
         return load(self.refs.weights.at[self.sequence, self.columns], PER_COLUMN)
 
-    def load_scale(self, step: Array) -> Array | None:
+    def load_scale(self, step: Array, layout: RegisterLayout = PER_ROW) -> Array | None:
         if self.refs.k_scale is None:
             return None
-        return load(self.refs.k_scale.at[self.sequence, self.keys(step)], PER_ROW)
+        return load(self.refs.k_scale.at[self.sequence, self.keys(step)], layout)
 
     def look_up(self, step: Array) -> TilePages:
         table = self.refs.page_table
         return self.paging.look_up(table.at[self.sequence], self.first_tile + step, table.shape[1] - 1)
+
+    def pool_rows(self, step: Array) -> Array:
+        first_page = self.refs.layer[0] * self.paging.num_pages
+        return self.paging.rows(self.look_up(step), lambda page: first_page + page)
 
     def write(
         self, step: Array, products: Array, weights: Array, scale: Array | None, present: Array
@@ -70,18 +82,23 @@ class ScoreBlock:
         exists = self.paging.is_present(
             present, plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV,), 0, layout=PER_ROW)
         )
-        for query, scores in enumerate(self.sum_heads(products, weights)):
+        for query, scores in enumerate(sum_heads(weighted(products, weights), self.tiling.heads, self.heads)):
             ranks = rank(scores if scale is None else scores * scale)
-            store(self.out.at[query, self.keys(step)], jnp.where(exists, ranks, HIDDEN))
+            store(self.out.at[self.query + query, self.keys(step)], jnp.where(exists, ranks, HIDDEN))
 
-    def sum_heads(self, products: Array, weights: Array) -> list[Array]:
-        """Returns each query's scores. Adding eight columns at a time costs a maximum and an FMA each."""
-        terms = jnp.maximum(products, 0.0) * broadcast_along(weights, products.shape, 1)
-        sums = []
-        for first in range(0, self.tiling.columns, self.tiling.heads):
-            parts = [terms[:, first + head : first + head + 8] for head in range(0, self.tiling.heads, 8)]
-            if self.heads % 8:  # A head of padding gives NaN for an infinite key.
-                head = plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV, 8), 1, layout=MATRIX)
-                parts[-1] = jnp.where(head < self.heads % 8, parts[-1], 0.0)
-            sums.append(functools.reduce(jnp.add, parts).sum(axis=1))
-        return sums
+
+def sum_heads(terms: Array, padded_heads: int, heads: int) -> list[Array]:
+    """Returns each query's sum of `[keys, columns]` terms. Eight columns at a time, they need no shuffle."""
+    sums = []
+    for first in range(0, terms.shape[1], padded_heads):
+        parts = [terms[:, first + head : first + head + 8] for head in range(0, padded_heads, 8)]
+        if heads % 8:  # A head of padding gives NaN for an infinite key.
+            head = plgpu.broadcasted_iota(jnp.int32, (BLOCK_KV, 8), 1, layout=MATRIX)
+            parts[-1] = jnp.where(head < heads % 8, parts[-1], 0.0)
+        sums.append(functools.reduce(jnp.add, parts).sum(axis=1))
+    return sums
+
+
+def weighted(products: Array, weights: Array) -> Array:
+    """Returns the heads' terms. With their sum, that costs a maximum and an FMA each."""
+    return jnp.maximum(products, 0.0) * broadcast_along(weights, products.shape, 1)

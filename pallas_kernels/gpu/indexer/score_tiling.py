@@ -1,6 +1,7 @@
 """The static sizes of the indexer's scoring kernels."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import PageLayout
@@ -53,7 +54,7 @@ class ScoreTiling:
     warpgroups: int
     stages: int
     ring: RingShape | None = None
-    """The portable kernel's ring. It is None for Hopper's kernel."""
+    """The ring of a warpgroup that fetches for itself. It is None for Hopper's kernel with TMA."""
 
     @property
     def columns(self) -> int:
@@ -94,7 +95,7 @@ class ScoreTiling:
         from_registers = operands.staged or operands.card.portable
         max_queries = max(min((128 if from_registers else 256) // heads, 8, q.shape[1]), 1)
         if operands.card.portable:
-            return cls._portable(operands, readable(k), heads, max_queries, max_stages)
+            return cls.with_ring(operands, readable(k), heads, range(max_queries, 0, -1), target)
         candidates = (
             cls(operands, readable(k), heads, num_queries, warpgroups, stages)
             for num_queries in range(max_queries, 0, -1)
@@ -104,10 +105,12 @@ class ScoreTiling:
         return next((tiling for tiling in candidates if tiling.smem_bytes <= operands.card.smem_bytes), None)
 
     @classmethod
-    def _portable(
-        cls, operands: Operands, k: PageLayout, heads: int, max_queries: int, max_stages: int
+    def with_ring(
+        cls, operands: Operands, k: PageLayout, heads: int, query_counts: Iterable[int], target: Target
     ) -> "ScoreTiling | None":
-        for num_queries in range(max_queries, 0, -1):
+        """One warpgroup that fetches for itself, with the first of `query_counts` that fits."""
+        max_stages = config_for(Config, target).stages
+        for num_queries in query_counts:
             q_bytes = _portable_query_bytes(operands, num_queries * heads, k)
             if ring := RingShape.choose(operands, [(k.lanes, k.dtype)], q_bytes, max_stages, [BLOCK_KV]):
                 return cls(operands, k, heads, num_queries, 1, ring.stages, ring)

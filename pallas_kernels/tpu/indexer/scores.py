@@ -8,6 +8,7 @@ keys.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -80,13 +81,13 @@ class ScoreTiling:
         return self.block_kv // self.k.fold // self.piece
 
 
-class _Refs(NamedTuple):
+class Refs(NamedTuple):
     tile_ranges: Ref
     layer: Ref
     table: Ref
     q: Ref
-    weights: Ref
-    """Each row's head weight, `[1, rows]`."""
+    per_row: Ref
+    """Numbers for each row of `q`, `[n, rows]`: its head's weight, or for blocks its start and its end."""
     k: Ref
     per_key: Ref
     """Each key's scale, and whether it is on a page, as `[B, 2, keys]`."""
@@ -99,21 +100,63 @@ class _Refs(NamedTuple):
     dma: Ref
 
 
+def stored_width(args: IndexerArgs, tiling: ScoreTiling) -> int:
+    """Returns the tokens that a sequence's pages have room for, in whole blocks of keys."""
+    return round_up(args.page_table.shape[1] * tiling.k.rows * tiling.k.fold, tiling.block_kv)
+
+
 def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Array:
     """Returns `[B, >= T, >= capacity]` ranks, which are defined where a query sees a key.
 
     The pool must have the layout `tiling.k`.
     """
     batch, num_queries, num_heads, _ = args.q.shape
-    k = tiling.k
     padded_queries = round_up(num_queries, tiling.block_q)
     num_rows = tiling.block_q * tiling.heads
-    num_q_tiles = padded_queries // tiling.block_q
-    width = round_up(args.page_table.shape[1] * k.rows * k.fold, tiling.block_kv)
-    sizes = {1: padded_queries, 2: tiling.heads}
-    q = pad_to(jnp.tile(args.q, k.fold), sizes | {3: k.lanes}).reshape(batch, num_q_tiles, num_rows, k.lanes)
-    weights = pad_to(args.weights.astype(jnp.float32), sizes).reshape(batch, num_q_tiles, 1, num_rows)
+    width = stored_width(args, tiling)
+    weights = pad_to(args.head_weights, {1: padded_queries, 2: tiling.heads}).reshape(batch, -1, 1, num_rows)
     weights = pad_to(weights, {3: round_up(num_rows, TPU_LANES)})
+
+    def kernel(refs: Refs) -> None:
+        def prepare() -> None:
+            refs.row_weights[...] = jnp.broadcast_to(refs.per_row[...], refs.row_weights.shape[::-1]).T
+
+        def rank_block(block: Array, slot: Array) -> Array:
+            scores = _score_block(refs, tiling, num_heads, slot)
+            per_key = refs.per_key_buffer[slot]
+            return jnp.where(per_key[1:] > 0, rank(scores * per_key[:1]), HIDDEN)
+
+        stream_keys(refs, tiling, rank_block, lambda block: (slice(None), keys_of(tiling, block)), prepare)
+
+    ranks = run_on_tiles(
+        kernel,
+        "index_scores",
+        args,
+        tiling,
+        target,
+        weights,
+        ranks_of_tile=(tiling.block_q, width),
+        ranks_of_block=(tiling.block_q, tiling.block_kv),
+    )
+    return stored_keys.by_position(ranks.reshape(batch, padded_queries, width), args)
+
+
+def run_on_tiles(
+    kernel: Callable[[Refs], None],
+    name: str,
+    args: IndexerArgs,
+    tiling: ScoreTiling,
+    target: Target,
+    per_row: Array,
+    ranks_of_tile: tuple[int, ...],
+    ranks_of_block: tuple[int, int],
+) -> Array:
+    """Runs `kernel` once for each tile of queries. Returns `[B, tiles, *ranks_of_tile]`."""
+    k = tiling.k
+    batch, num_q_tiles = per_row.shape[:2]
+    width = stored_width(args, tiling)
+    sizes = {1: num_q_tiles * tiling.block_q, 2: tiling.heads, 3: k.lanes}
+    q = pad_to(jnp.tile(args.q, k.fold), sizes).reshape(batch, num_q_tiles, -1, k.lanes)
     exists = (args.page_table >= 0) & (args.page_table < args.k.pages)
     table = jnp.where(exists, args.page_table, 0)[:, None]
     exists = pad_to(jnp.repeat(exists.astype(jnp.float32), k.rows * k.fold, 1), {1: width})
@@ -123,11 +166,11 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
     def of_tile(x: Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *x.shape[2:]), lambda sequence, tile, *_: (sequence, tile, 0, 0))
 
-    ranks = launch(
-        lambda *refs: _kernel(_Refs(*refs), tiling, num_heads),
-        name="index_scores",
+    return launch(
+        lambda *refs: kernel(Refs(*refs)),
+        name=name,
         target=target,
-        out_shape=jax.ShapeDtypeStruct((batch, num_q_tiles, tiling.block_q, width), jnp.int32),
+        out_shape=jax.ShapeDtypeStruct((batch, num_q_tiles, *ranks_of_tile), jnp.int32),
         num_scalar_prefetch=2,
         grid=(batch, num_q_tiles),
         parallel_axes=2,
@@ -135,37 +178,46 @@ def index_scores(args: IndexerArgs, tiling: ScoreTiling, target: Target) -> Arra
             pl.BlockSpec(
                 (None, *table.shape[1:]), lambda sequence, *_: (sequence, 0, 0), memory_space=pltpu.SMEM
             ),
-            *(of_tile(q), of_tile(weights), HBM, HBM),
+            *(of_tile(q), of_tile(per_row), HBM, HBM),
         ],
         out_specs=HBM,
         scratch_shapes=[
             pltpu.VMEM((2, tiling.pieces, tiling.piece, k.lanes), k.dtype),
             pltpu.VMEM((2, 2, tiling.block_kv), jnp.float32),
-            pltpu.VMEM((2, tiling.block_q, tiling.block_kv), jnp.int32),
-            pltpu.VMEM((weights.shape[3], TPU_LANES), jnp.float32),
+            pltpu.VMEM((2, *ranks_of_block), jnp.int32),
+            None if args.weights is None else pltpu.VMEM((per_row.shape[3], TPU_LANES), jnp.float32),
             pltpu.VMEM((tiling.block_kv, k.lanes), jnp.float32) if k.fold > 1 else None,
             pltpu.SemaphoreType.DMA((2, 2)),
         ],
     )(
         stored_keys.tile_ranges(args, tiling.block_q, tiling.block_kv).reshape(-1),
-        *(args.layer[None], table, q, weights, args.k.data, per_key),
+        *(args.layer[None], table, q, per_row, args.k.data, per_key),
     )
-    return stored_keys.by_position(ranks.reshape(batch, padded_queries, width), args)
 
 
-def _kernel(refs: _Refs, tiling: ScoreTiling, heads: int) -> None:
+def keys_of(tiling: ScoreTiling, block: Array) -> pl.Slice:
+    return pl.ds(pl.multiple_of(block * tiling.block_kv, tiling.block_kv), tiling.block_kv)
+
+
+def stream_keys(
+    refs: Refs,
+    tiling: ScoreTiling,
+    rank_block: Callable[[Array, Array], Array],
+    place_of: Callable[[Array], tuple[object, ...]],
+    prepare: Callable[[], None] = lambda: None,
+) -> None:
+    """Writes `rank_block(block, its buffer)` at `place_of(block)`. `prepare` runs beside the first fetch."""
     sequence, tile = pl.program_id(0), pl.program_id(1)
     step, steps = sequence * pl.num_programs(1) + tile, pl.num_programs(0) * pl.num_programs(1)
     first, stop = refs.tile_ranges[step], refs.tile_ranges[steps + step]
-
-    def keys_of(block: Array) -> pl.Slice:
-        return pl.ds(pl.multiple_of(block * tiling.block_kv, tiling.block_kv), tiling.block_kv)
 
     def fetch(block: Array) -> None:
         slot = block & 1
         per_page = tiling.k.rows // tiling.piece
         pltpu.async_copy(
-            refs.per_key.at[sequence, :, keys_of(block)], refs.per_key_buffer.at[slot], refs.dma.at[0, slot]
+            refs.per_key.at[sequence, :, keys_of(tiling, block)],
+            refs.per_key_buffer.at[slot],
+            refs.dma.at[0, slot],
         )
 
         @pl.loop(0, tiling.pieces, unroll=min(tiling.pieces, 8))
@@ -180,10 +232,10 @@ def _kernel(refs: _Refs, tiling: ScoreTiling, heads: int) -> None:
     def write(block: Array) -> Any:
         source = refs.ranks_buffer.at[block & 1]
         done = refs.dma.at[1, block & 1]
-        return pltpu.make_async_copy(source, refs.ranks.at[sequence, tile, :, keys_of(block)], done)
+        return pltpu.make_async_copy(source, refs.ranks.at[sequence, tile, *place_of(block)], done)
 
     pl.when(first < stop)(lambda: fetch(first))
-    refs.row_weights[...] = jnp.broadcast_to(refs.weights[...], refs.row_weights.shape[::-1]).T
+    prepare()
 
     @pl.loop(first, stop)
     def _(block: Array) -> None:
@@ -193,15 +245,14 @@ def _kernel(refs: _Refs, tiling: ScoreTiling, heads: int) -> None:
         for buffer in (refs.k_buffer, refs.per_key_buffer):
             pltpu.make_async_copy(buffer.at[slot], buffer.at[slot], refs.dma.at[0, slot]).wait()
         pl.when(block >= first + 2)(lambda: write(block - 2).wait())
-        scores = _score_block(refs, tiling, heads, slot)
-        per_key = refs.per_key_buffer[slot]
-        refs.ranks_buffer[slot] = jnp.where(per_key[1:] > 0, rank(scores * per_key[:1]), HIDDEN)
+        refs.ranks_buffer[slot] = rank_block(block, slot)
         write(block).start()
 
     pl.loop(jnp.maximum(stop - 2, first), stop)(lambda block: write(block).wait())
 
 
-def _score_block(refs: _Refs, tiling: ScoreTiling, heads: int, slot: Array) -> Array:
+def multiply(refs: Refs, tiling: ScoreTiling, slot: Array, keys_first: bool = False) -> Array:
+    """Returns the products of the tile's rows with a block of keys, `[rows, keys]` or `[keys, rows]`."""
     narrow = jnp.float32 not in (refs.q.dtype, tiling.k.dtype)
     dtype, precision = (jnp.bfloat16, lax.Precision.DEFAULT) if narrow else (jnp.float32, None)
     k = refs.k_buffer[slot].astype(jnp.float32 if tiling.k.fold > 1 else dtype).reshape(-1, tiling.k.lanes)
@@ -212,9 +263,15 @@ def _score_block(refs: _Refs, tiling: ScoreTiling, heads: int, slot: Array) -> A
                 phase_of_lane == phase, k, 0.0
             )
         k = refs.unfolded[...].astype(dtype)
-    products = lax.dot_general(
-        refs.q[...].astype(dtype), k, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32
+    q = refs.q[...].astype(dtype)
+    left, right = (k, q) if keys_first else (q, k)
+    return lax.dot_general(
+        left, right, (((1,), (1,)), ((), ())), precision, preferred_element_type=jnp.float32
     )
+
+
+def _score_block(refs: Refs, tiling: ScoreTiling, heads: int, slot: Array) -> Array:
+    products = multiply(refs, tiling, slot)
     weights = jnp.concatenate([refs.row_weights[: len(products)]] * (tiling.block_kv // TPU_LANES), 1)
     terms = (jnp.maximum(products, 0.0) * weights).reshape(tiling.block_q, tiling.heads, tiling.block_kv)
     if heads < tiling.heads:  # A head of padding gives NaN for an infinite key.
