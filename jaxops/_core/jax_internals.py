@@ -153,7 +153,7 @@ def spec_reader(mesh: jax.sharding.AbstractMesh) -> Callable[[jax.ShapeDtypeStru
 
 
 def callbacks_rematerialised() -> contextlib.AbstractContextManager[None]:
-    """Lets `jax.checkpoint` run an interpreted kernel, which is made of callbacks, a second time."""
+    """Lets `jax.checkpoint` take an interpreted kernel, which is made of callbacks. Its results are saved."""
     feature = "jax.checkpoint of an interpreted kernel"
     try:
         (allowed,) = _internals(feature, "jax._src.effects", "remat_allowed_effects._effect_types")

@@ -10,9 +10,10 @@ _NEW_PAGE = itertools.count()
 class Table:
     """The rows are the sequences and then the prefixes. Each holds its tokens from its `start`."""
 
-    def __init__(self, rows, pages, page_size, window=None):
+    def __init__(self, rows, pages, page_size, window=None, name=None):
         self.rows, self.start = [{} for _ in range(rows)], [0] * rows
         self.pages, self.page_size, self.window = pages, page_size, window
+        self.name = name or ("window" if window else "full")
 
     def holders(self):
         return collections.Counter(page for row in self.rows for page in row.values())
@@ -75,12 +76,13 @@ def changed(tables, change):
 
 
 def short_of_pages(tables):
-    return ["window" if x.window else "full" for x in tables if x.num_free() < 0]
+    return [x.name for x in tables if x.num_free() < 0]
 
 
-def extend(tables, lengths, counts, fits, seen):
+def extend(tables, lengths, counts, fits, seen, priority):
     """Changes the tables as a step does, and says who is admitted. `seen` counts what it comes across."""
-    active = [b for b, count in enumerate(counts) if count and fits[b]]
+    order = sorted(range(len(counts)), key=lambda b: -priority[b])
+    active = [b for b in order if counts[b] and fits[b]]
     idle = [b for b, count in enumerate(counts) if not count]
 
     def slid(tables, rows):
@@ -92,24 +94,29 @@ def extend(tables, lengths, counts, fits, seen):
     needs = [{b: len(x.needed(b, lengths[b], counts[b])) for b in active} for x in tables]
     all_fit = all(sum(n.values()) <= x.num_free() for n, x in zip(needs, slid(tables, active), strict=True))
     queue = [b for b in active if not all_fit and any(n[b] for n in needs)]
-    sliders = [b for b in active if b not in queue]
-    admitted, trial = list(fits), slid(tables, sliders)
-    for b in queue:  # They are served in order.
-        givers = [b, *idle] if "window" in short_of_pages(grown(slid(trial, [b]), b)) else [b]
-        after = grown(slid(trial, givers), b)
-        admitted[b] = not short_of_pages(after)
-        seen["copy" if trial[0].must_copy(b, lengths[b]) else "growth", admitted[b]] += 1
-        seen.update(
-            f"out of {kind} pages alone" for kind in short_of_pages(after) if len(short_of_pages(after)) == 1
-        )
-        if admitted[b]:
-            seen["idle sequences give pages back"] += len(givers) > 1
-            trial, sliders = after, sliders + givers
 
+    def rehearse(givers):
+        """Who is admitted if these give their stale pages back first, and what that comes across."""
+        admitted, found = list(fits), []
+        trial = slid(tables, [*givers, *(b for b in active if b not in queue)])
+        for b in queue:
+            after = grown(slid(trial, [b]), b)
+            short = short_of_pages(after)
+            admitted[b] = not short
+            found.append(("copy" if trial[0].must_copy(b, lengths[b]) else "growth", admitted[b]))
+            found += [f"out of {name} pages alone" for name in short if len(short) == 1]
+            trial = trial if short else after
+        return admitted, found
+
+    admitted, found = rehearse(idle)
+    needs_the_idle = admitted != rehearse([])[0]
+    seen.update(found)
+    seen["idle sequences give pages back"] += needs_the_idle
+    seen["a priority decides"] += any(admitted[b] and not admitted[c] and c < b for b in queue for c in queue)
     for table in tables:
-        for b in sliders:
+        for b in [b for b in active if admitted[b]] + idle * needs_the_idle:
             table.slide(b, lengths[b])
-        for b in active:
+        for b in sorted(active):
             if admitted[b]:
                 table.grow(b, lengths[b], counts[b])
     return admitted

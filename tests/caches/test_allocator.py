@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 
 import jaxops
 from tests.caches import page_model
-from tests.support.marks import in_ci
+from tests.support.marks import in_ci, in_the_rest
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -49,7 +49,7 @@ SEQUENCE = mostly(range(SEQUENCES), [SEQUENCES])
 ID = mostly(range(-1, SEQUENCES), [-2, SEQUENCES])
 PREFIX = mostly(range(PREFIXES), [-1, PREFIXES])
 LAYER = mostly(LAYERS, [-1, len(LAYERS)])
-UNWRITTEN = (0,) * len(LAYERS)
+UNWRITTEN = (0,) * (len(LAYERS) + 2)
 
 
 def each(strategy):
@@ -64,6 +64,10 @@ CHOSEN = each(st.sampled_from([(0, 2, 3), (1, 2, 4, 6), (0,), (1,), (0, 1, 2, 5)
 def write(cache, layer, rows):
     cache = cache.write(layer, rows, -rows)
     return cache.write_pool("extra", layer, rows) if has_pool(cache) else cache
+
+
+def extend(cache, counts, priority):
+    return cache.extend(counts, priority=priority)
 
 
 def take_snapshot(cache, sequence):
@@ -106,6 +110,7 @@ class Contiguous(RuleBasedStateMachine):
 
     seen = collections.Counter()  # noqa: RUF012  # What the runs came across, so that none of it goes untested.
     windows = (None,) * len(LAYERS)
+    has_state = False
 
     def __init__(self):
         super().__init__()
@@ -145,7 +150,7 @@ class Contiguous(RuleBasedStateMachine):
 
     def rewindable(self, b):
         length = len(self.tokens[b])
-        return self.tables[-1].rewindable(b, length) if self.tables else length
+        return min([length, *(table.rewindable(b, length) for table in self.tables)])
 
     def shorten(self, b, length):
         self.tokens[b] = self.tokens[b][:length]
@@ -203,23 +208,28 @@ class Contiguous(RuleBasedStateMachine):
         for layer in LAYERS:
             self.write(layer)
 
-    @rule(counts=COUNTS, eagerly=st.booleans())
-    def extend(self, counts, eagerly):
+    @rule(counts=COUNTS, eagerly=st.booleans(), priority=each(st.integers(0, 2)))
+    def extend(self, counts, eagerly, priority=(0,) * SEQUENCES):
         wrong = [b for b, count in enumerate(counts) if count < 0]
         self.fail(wrong)
         lengths = [len(x) for x in self.tokens]
         fits = [b not in self.failed and lengths[b] + counts[b] <= MAX_LEN for b in range(SEQUENCES)]
         announced = [max(count, 0) for count in counts]
-        want = page_model.extend(self.tables, lengths, announced, fits, self.seen)
+        want = page_model.extend(self.tables, lengths, announced, fits, self.seen, priority)
         if eagerly and not wrong:
-            self.cache, admitted = self.cache.extend(counts)
+            assert self.cache.admits(counts, priority=priority).tolist() == want
+            self.cache, admitted = self.cache.extend(counts, priority=priority)
         else:
-            admitted = self.call("extend", counts, raises=bool(wrong))
+            admitted = self.call(extend, counts, np.float32(priority), raises=bool(wrong))
         assert admitted.tolist() == want
         self.announced, self.pending = announced, (np.array(announced) * want).tolist()
         for b, count in enumerate(self.pending):
             self.tokens[b] = self.tokens[b] + [UNWRITTEN] * count
-            assert self.rewindable(b) >= count
+            assert self.rewindable(b) >= count or self.has_state
+        self.announce(lengths)
+
+    def announce(self, lengths):
+        """Follows what a step does to further storage, given the lengths before it."""
 
     @rule(layer=LAYER)
     def write(self, layer):
@@ -236,6 +246,7 @@ class Contiguous(RuleBasedStateMachine):
         """The `careless` sequence does not leave out the rows that its step lacks."""
         kept = [[x for x in rows if x < self.pending[b] or b == careless] for b, rows in enumerate(chosen)]
         wrong = [b for b, rows in enumerate(kept) if 0 < self.pending[b] <= max(rows, default=0)]
+        wrong += [b for b, rows in enumerate(kept) if self.pending[b] and not self.can_keep(b, rows)]
         self.call("keep", [rows + [-1] * (4 - len(rows)) for rows in kept], raises=bool(wrong))
         self.fail(wrong)
         for b in np.flatnonzero(self.pending):
@@ -244,6 +255,9 @@ class Contiguous(RuleBasedStateMachine):
             self.tokens[b] = self.tokens[b][:first] + [self.tokens[b][first + row] for row in kept[b]]
             self.shorten(b, first + len(kept[b]))
         self.end_step(range(SEQUENCES))
+
+    def can_keep(self, b, rows):
+        return True
 
     def copy(self, pairs):
         """Follows `(source, target)` pairs. A target fails unless it has one source, which exists."""
@@ -327,7 +341,7 @@ class Contiguous(RuleBasedStateMachine):
         found = jax.device_get(look(self.cache))
         for (layer, window), b in itertools.product(enumerate(self.windows), range(SEQUENCES)):
             tokens = np.float64([x[layer] for x in self.tokens[b]] + [0] * (MAX_LEN - lengths[b]))
-            held = tokens * (np.arange(MAX_LEN) >= (self.tables[-1].start[b] if window else 0))
+            held = tokens * (np.arange(MAX_LEN) >= (self.tables[1].start[b] if window else 0))
             want = {"keys": held, "values": held, "extra": tokens}
             want |= {"mean": np.zeros(ROWS), "mean by index": np.zeros(ROWS)}
             for row, position in enumerate(range(lengths[b] - self.pending[b], lengths[b])[:ROWS]):
@@ -402,6 +416,9 @@ class Paged(Contiguous):
         cache = self.cache.rewind(np.zeros(SEQUENCES, np.int32))
         assert cache.prefix_failed.tolist() == [SEQUENCES + x in self.failed for x in range(PREFIXES)]
         assert cache.prefix_lengths.tolist() == [len(x) for x in self.tokens[SEQUENCES:]]
+        holders = self.tables[0].holders()
+        alone = [sum(holders[page] == 1 for page in row.values()) for row in self.tables[0].rows[SEQUENCES:]]
+        assert cache.prefix_pages.tolist() == alone
         state = cache._state
         for model, table, saved in zip(self.tables, state.tables, state.prefixes.pages, strict=True):
             rows = table.pages.tolist() + saved.tolist()
@@ -415,6 +432,139 @@ class Windowed(Paged):
     seen = collections.Counter()  # noqa: RUF012
     windows = (4, None, 2)
     pages, window_pages = 11, 8
+
+
+GROUP, RECENT = 2, 3
+POOL = {"heads": 1, "head_dim": 1, "dtype": "float32", "layers": [1]}
+
+
+def compress(cache, rows, size):
+    """An entry is a hash of its group's rows, which come back from the window pool."""
+    cache = cache.write_pool("recent", 1, rows)
+    sequences, entries = cache.new_entries("entries", size.size)
+    positions = entries[:, None] * GROUP + jnp.arange(GROUP)[None]
+    groups = cache.read_pool("recent", 1, sequences[:, None], positions)
+    return cache.write_pool("entries", 1, groups[:, 0] + 2 * groups[:, 1])
+
+
+@jax.jit
+def look_at_pools(cache):
+    sequences, positions = jnp.arange(SEQUENCES)[:, None], jnp.arange(MAX_LEN)[None]
+    found = {name: cache.read_pool(name, 1, sequences, positions) for name in ("entries", "recent")}
+    found["mean"] = cache.attend(1, jnp.zeros((SEQUENCES, ROWS, 1, 1)), pool="entries")
+    return {name: x[..., 0, 0] for name, x in found.items()}
+
+
+class Compressed(Paged):
+    """A token has two more numbers: its row in the window pool, and the entry that it completes."""
+
+    seen = collections.Counter()  # noqa: RUF012
+    pages = 12
+
+    def create(self):
+        cache, tables = super().create()
+        cache = cache.with_pool("entries", compression=GROUP, pages=6, **POOL)
+        cache = cache.with_pool("recent", window=RECENT, pages=9, **POOL)
+        table = functools.partial(page_model.Table, SEQUENCES + PREFIXES)
+        further = [table(6, GROUP * PAGE_SIZE, name="entries"), table(9, PAGE_SIZE, RECENT + 1, "recent")]
+        return cache, tables + further
+
+    @rule(counts=COUNTS)
+    def step(self, counts):
+        super().step(counts)
+        self.compress(SEQUENCES * ROWS)
+
+    @rule(size=st.sampled_from([2, SEQUENCES * ROWS]))
+    def compress(self, size):
+        rows = self.new_keys(SEQUENCES, ROWS)
+        ends = np.cumsum(self.completed)
+        wrong = [b for b in range(SEQUENCES) if self.pending[b] > ROWS]
+        wrong += [b for b in range(SEQUENCES) if self.pending[b] and self.completed[b] and ends[b] > size]
+        self.call(compress, rows, np.zeros(size, bool), raises=bool(wrong) or ends[-1] > size)
+        self.fail(wrong)
+        for b, tokens in enumerate(self.tokens[:SEQUENCES]):
+            self.tokens[b] = tokens = list(tokens)
+            for row, at in enumerate(range(len(tokens) - self.pending[b], len(tokens))):
+                recent = rows[b, row].item()
+                entry = tokens[at - 1][3] + 2 * recent if at % GROUP else 0
+                tokens[at] = (*tokens[at][:3], recent, entry)
+
+    def announce(self, lengths):
+        self.completed = [
+            (n + more) // GROUP - n // GROUP for n, more in zip(lengths, self.pending, strict=False)
+        ]
+
+    def can_keep(self, b, rows):
+        first = len(self.tokens[b]) - self.pending[b]
+        whole = (first + len(rows)) // GROUP * GROUP
+        is_spared = all(row == place for place, row in enumerate(rows) if first + place < whole)
+        self.seen["an entry stops a keep"] += not is_spared
+        return is_spared
+
+    @invariant()
+    def check(self):
+        super().check()
+        found = jax.device_get(look_at_pools(self.cache))
+        for b, tokens in enumerate(self.tokens[:SEQUENCES]):
+            first = len(tokens) - self.pending[b]
+            recent = [x[3] * (at >= first - RECENT) for at, x in enumerate(tokens)]
+            entries = [x[4] for x in tokens[GROUP - 1 :: GROUP]]
+            for name, want in (("recent", recent), ("entries", entries)):
+                assert found[name][b].tolist() == want + [0] * (MAX_LEN - len(want)), (name, b)
+            if b not in self.failed and self.pending[b] <= ROWS:
+                seen = [entries[: (at + 1) // GROUP] or [0] for at in range(first, len(tokens))]
+                np.testing.assert_allclose(found["mean"][b, : len(seen)], list(map(np.mean, seen)), rtol=1e-5)
+
+
+def write_state(cache, layer, value):
+    return cache.write_state("state", layer, value)
+
+
+class WithState(Paged):
+    """A sequence's state is kept beside its last token."""
+
+    seen = collections.Counter()  # noqa: RUF012
+    has_state = True
+
+    def create(self):
+        cache, tables = super().create()
+        holders = SEQUENCES + PREFIXES
+        states = page_model.Table(holders, holders, MAX_LEN + 1, name="states")
+        return cache.with_state("state", (2,), "float32", layers=[0, 2]), [*tables, states]
+
+    def rewindable(self, b):
+        return 0
+
+    def can_keep(self, b, rows):
+        return len(rows) == self.pending[b]
+
+    def announce(self, lengths):
+        for tokens, before, count in zip(self.tokens, lengths, self.pending, strict=False):
+            if before and count:
+                tokens[-1] = (*tokens[-1][:3], *tokens[before - 1][3:])
+
+    @rule(counts=COUNTS)
+    def step(self, counts):
+        super().step(counts)
+        self.write_state(2)
+
+    @rule(layer=mostly([0, 2], [1, 3]))
+    def write_state(self, layer):
+        values = self.new_keys(SEQUENCES).ravel()
+        self.call(write_state, layer, np.stack([values, -values], 1), raises=layer not in (0, 2))
+        for b in np.flatnonzero(self.pending):
+            if layer in (0, 2):
+                *older, last = self.tokens[b]
+                self.tokens[b] = [*older, (*last[: 3 + layer // 2], values[b], *last[4 + layer // 2 :])]
+            else:
+                self.fail([b])
+
+    @invariant()
+    def check(self):
+        super().check()
+        for layer in (0, 2):
+            want = [tokens[-1][3 + layer // 2] if tokens else 0 for tokens in self.tokens[:SEQUENCES]]
+            assert self.cache.state("state", layer).tolist() == [[x, -x] for x in want]
 
 
 # Random runs seldom come across all of this.
@@ -465,6 +615,9 @@ RARE = [
     ("step", [1, 0, 7, 0]),  # The copy takes the last page.
     ("free", 0, (1, 2)),
     ("free", 3),
+    ("extend", [7, 7, 7, 7], True, [0, 1, 2, 1]),
+    ("free", 0, (1, 2)),
+    ("free", 3),
     ("step", [7, 7, 7, 7]),  # Only the first ones fit.
     ("free", 1, (2, 3)),
     ("restore", 0, 1, True),
@@ -476,10 +629,11 @@ IN_ALL = {"a step goes on", "kept rows move", "a mark is passed on", ("restore",
 IN_ALL |= {("raises", x) for x in ("extend", "write", "keep", "fork", "reorder", "rewind", "free")}
 IN_ALL |= {("raises", "take_snapshot"), ("raises", "restore")}
 IN_PAGED = {*itertools.product(("copy", "growth"), (True, False)), ("restore", False)}
-IN_PAGED |= {*IN_ALL, "a prefix is loaded", "out of full pages alone"}
+IN_PAGED |= {*IN_ALL, "a prefix is loaded", "out of full pages alone", "a priority decides"}
 IN_PAGED |= {("raises", f"{x}_prefix") for x in ("save", "load", "free")}
 IN_WINDOWED = {"out of window pages alone", "idle sequences give pages back"}
 IN_WINDOWED |= {*IN_PAGED, "a window stops a rewind", "a prefix would have a gap"}
+IN_COMPRESSED = {f"out of {name} pages alone" for name in ("entries", "recent")} | {"an entry stops a keep"}
 
 
 @pytest.mark.parametrize(
@@ -488,8 +642,12 @@ IN_WINDOWED |= {*IN_PAGED, "a window stops a rewind", "a prefix would have a gap
         pytest.param(Contiguous, 8, IN_ALL, marks=in_ci),
         (Paged, 8, IN_PAGED),
         pytest.param(Windowed, 25, IN_WINDOWED, marks=in_ci),
+        pytest.param(Compressed, 40, IN_COMPRESSED, marks=in_the_rest),
+        pytest.param(
+            WithState, 20, {"a window stops a rewind", "a prefix would have a gap"}, marks=in_the_rest
+        ),
     ],
-    ids=["contiguous", "paged", "windowed"],
+    ids=["contiguous", "paged", "windowed", "compressed", "state"],
 )
 def test_a_cache_follows_the_model_even_out_of_pages(machine, runs, expected):
     state = machine()
@@ -497,5 +655,5 @@ def test_a_cache_follows_the_model_even_out_of_pages(machine, runs, expected):
         if hasattr(state, name):
             getattr(state, name)(*arguments)
             state.check()
-    assert set(+machine.seen) == expected, machine.seen
     run_state_machine_as_test(machine, settings=settings(max_examples=runs, stateful_step_count=40))
+    assert expected <= set(+machine.seen), machine.seen

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.jax_internals import KERNELS_NEED
 from tests.support import oracle
 from tests.support.devices import V5E, laid_out_for, on
-from tests.support.marks import unusual_case
+from tests.support.marks import needs_the_kernels, unusual_case
 from tests.support.oracle import F32, FP8, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -117,7 +116,7 @@ def test_listed_keys_take_a_soft_cap_and_the_narrower_of_the_layers_window_and_t
             assert [s for s in selected[layer, row] if s >= 0] == [s for s in seen if s >= 1]
 
 
-@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@needs_the_kernels
 def test_padded_lists_with_no_mask_keep_the_tpus_kernel():
     def attend(cache, q, indices):
         return cache.attend(0, q, indices=indices)

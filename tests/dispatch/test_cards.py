@@ -13,18 +13,17 @@ import pytest
 import jaxops
 from jaxops._core import target
 from jaxops._core.config import using_configs
-from jaxops._core.jax_internals import KERNELS_NEED
 from jaxops._dispatch import choice
 from tests.support import attention_checks, losses, sparse_checks, sparse_oracle
 from tests.support.devices import A100, H100, V5E, on
 from tests.support.implementations import running
 from tests.support.indexer_oracle import assert_near
-from tests.support.marks import in_ci
+from tests.support.marks import in_ci, needs_the_kernels
 from tests.support.oracle import BF16, F32, FP8, assert_same
 
 pytestmark = [
     pytest.mark.kernel,
-    pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels"),
+    needs_the_kernels,
 ]
 Spec = jax.ShapeDtypeStruct
 RTX_4090 = ("NVIDIA GeForce RTX 4090", "gpu")

@@ -9,9 +9,9 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxops
-from jaxops._core.jax_internals import KERNELS_NEED
 from tests.support.devices import A100, H100, V5E, on
 from tests.support.implementations import skip_if_jax_is_too_old_for
+from tests.support.marks import needs_the_kernels
 
 Spec = jax.ShapeDtypeStruct
 
@@ -50,7 +50,7 @@ def test_the_automatic_choice_follows_the_device(device, count, args, implementa
 
 
 @pytest.mark.kernel
-@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@needs_the_kernels
 def test_a_kernels_limits_hold_for_one_devices_shard():
     """The norm's kernel counts its rows in 32 bits."""
 
@@ -67,7 +67,7 @@ def test_a_kernels_limits_hold_for_one_devices_shard():
 
 
 @pytest.mark.kernel
-@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@needs_the_kernels
 @pytest.mark.parametrize(("dtype", "backward"), [(jnp.float32, "tpu"), (jnp.bfloat16, "xla")])
 def test_a_tpu_kernel_that_no_compiler_has_seen_is_not_the_default(dtype, backward):
     def loss(q, k, indices):

@@ -17,10 +17,10 @@ from jax.sharding import AxisType
 
 import jaxops
 from jaxops._core import jax_internals
-from jaxops._core.jax_internals import INTERPRETERS_NEED, KERNELS_NEED
+from jaxops._core.jax_internals import INTERPRETERS_NEED
 from tests.support.devices import H100, on
 from tests.support.implementations import running
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_the_rest, needs_the_kernels
 from tests.support.meshes import make_mesh, place
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -216,7 +216,7 @@ def test_interpreted_warpgroups_do_not_wait_for_xlas_threads(subprocess_env):
 
 
 @pytest.mark.kernel
-@pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
+@needs_the_kernels
 @pytest.mark.parametrize("changed", ["TiledLayout", "FragmentedArray"])
 def test_gpu_kernels_that_do_not_load_give_way_to_xla(changed):
     scores = jax.ShapeDtypeStruct((64, 8192), np.float32)

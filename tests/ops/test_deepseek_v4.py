@@ -1,14 +1,11 @@
 """DeepSeek-V4's three kinds of attention layer, built from the public operators, against transformers.
 
-The file holds one layer of each kind from transformers 5.27.1, with random weights, and PyTorch 2.13's
-gradients: `csa` is compressed and sparse, `hca` heavily compressed, and `swa` has only the window. `csa/op.*`
-are the operators' arguments and results. transformers has no indexer loss and returns no log-sum-exp, so
+`tests/support/deepseek_v4.py` describes the data. `csa/op.*` are the operators' arguments and results.
+transformers has no indexer loss and returns no log-sum-exp, so
 `lse`, `kl` and `warmup` are this project's formulas on its logits, by PyTorch in float64.
 """
 
 import functools
-import json
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +13,12 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests.support import deepseek_v4 as v4
+from tests.support.deepseek_v4 import SIZES, TOLERANCE, under
 from tests.support.indexer_oracle import assert_near
 from tests.support.marks import in_ci, usual_on
 
 pytestmark = [pytest.mark.has_portable_kernel, usual_on("reference", "xla")]
-
-FILE = dict(np.load(pathlib.Path(__file__).parents[1] / "data" / "deepseek_v4_layer.npz"))
-SIZES = json.loads(FILE["config"].item())
-ROPE_BASE = {"swa": 10_000, "csa": 160_000, "hca": 160_000}
-OUTPUT_GROUPS = 2
-TOLERANCE = 2e-4
-
-
-def under(prefix, arrays=FILE):
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-
 
 OP = under("csa/op.")
 INDEXER = OP["index_q"], OP["index_k"], OP["weights"]
@@ -98,72 +86,26 @@ def test_the_warmup_loss_under_the_dense_attention(implementation):
     assert_matches_loss("warmup", warmup, gradients)
 
 
-def project(parameters, name, x):
-    return x @ parameters[f"{name}.weight"].T
-
-
-def rms_norm(x):
-    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
-
-
-def rotate(x, base, stride=1):
-    """RoPE on adjacent pairs of the last channels of `[B, T, H, D]`. Row `t` stands at `t * stride`."""
-    size = SIZES["R"]
-    angles = np.outer(stride * np.arange(x.shape[1]), base ** -(np.arange(0, size, 2) / size))
-    cos, sin = (f(angles).astype(np.float32)[:, None] for f in (np.cos, np.sin))
-    even, odd = x[..., -size::2], x[..., 1 - size :: 2]
-    pairs = jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1)
-    return jnp.concatenate([x[..., :-size], jax.lax.collapse(pairs, 3)], -1)
-
-
 def compress(parameters, x, kind):
-    """One entry for each whole group of tokens: their mean under a softmax gate, for each channel."""
     size = SIZES[kind]
-    groups = x[:, : x.shape[1] // size * size].reshape(len(x), -1, size, x.shape[2])
-    values = project(parameters, "kv_proj", groups)
-    gates = project(parameters, "gate_proj", groups) + parameters["position_bias"]
-    if kind == "csa":
-        values, gates = with_previous_group(values, 0), with_previous_group(gates, -jnp.inf)
-    entries = (values * jax.nn.softmax(gates, axis=2)).sum(2, keepdims=True)
-    return rotate(rms_norm(entries) * parameters["kv_norm.weight"], ROPE_BASE[kind], stride=size)
-
-
-def with_previous_group(groups, fill):
-    """A token's first half of channels goes to the next group's entry, and its second half to its own."""
-    for_next, for_own = jnp.split(groups, 2, axis=-1)
-    previous = jnp.pad(for_next[:, :-1], ((0, 0), (1, 0), (0, 0), (0, 0)), constant_values=fill)
-    return jnp.concatenate([previous, for_own], axis=2)
-
-
-def indexer_operands(parameters, x, q_latent):
-    heads, size = SIZES["Hi"], SIZES["Di"]
-    q = project(parameters, "q_b_proj", q_latent).reshape(*x.shape[:2], heads, size)
-    weights = project(parameters, "scorer.weights_proj", x) * (heads * size) ** -0.5
-    return rotate(q, ROPE_BASE["csa"]), compress(parameters, x, "csa")[:, :, 0], weights
+    rows = v4.compressor_input(parameters, x[:, : x.shape[1] // size * size])
+    groups = rows.reshape(len(x), -1, size, *rows.shape[2:])
+    return v4.compress(parameters, kind, groups, jnp.roll(groups, 1, 1), np.arange(groups.shape[1]))
 
 
 @jax.numpy_rank_promotion("allow")
 def layer(parameters, x, kind):
-    base = ROPE_BASE[kind]
-    q_latent = rms_norm(project(parameters, "q_a_proj", x)) * parameters["q_a_norm.weight"]
-    q = project(parameters, "q_b_proj", q_latent).reshape(*x.shape[:2], SIZES["H"], SIZES["D"])
-    q = rotate(rms_norm(q), base)
-    tokens = rms_norm(project(parameters, "kv_proj", x)) * parameters["kv_norm.weight"]
-
-    parts = [over_window(q, rotate(tokens[:, :, None], base), parameters["sinks"])]
+    positions = np.arange(x.shape[1])
+    q, tokens, index_q, weights = v4.before_attention(parameters, x, kind, positions)
+    parts = [over_window(q, tokens, parameters["sinks"])]
     if kind != "swa":
         entries = compress(under("compressor.", parameters), x, kind)
     if kind == "hca":
         parts.append(over_all(q, entries, SIZES[kind]))
     if kind == "csa":
-        _, indices = select(*indexer_operands(under("compressor.indexer.", parameters), x, q_latent))
-        parts.append(over_selected(q, entries, indices))
-    out, _ = jaxops.merge_attention(*parts)
-
-    # The values are the keys, so they were rotated too. The output is turned back by its query's angle.
-    groups = rotate(out, base, stride=-1).reshape(*x.shape[:2], OUTPUT_GROUPS, -1)
-    weight = parameters["o_a_proj.weight"].reshape(OUTPUT_GROUPS, -1, groups.shape[-1])
-    return project(parameters, "o_b_proj", jax.lax.collapse(jnp.einsum("btgi,goi->btgo", groups, weight), 2))
+        index_k = compress(under("compressor.indexer.", parameters), x, kind)[:, :, 0]
+        parts.append(over_selected(q, entries, select(index_q, index_k, weights)[1]))
+    return v4.after_attention(parameters, jaxops.merge_attention(*parts)[0], kind, positions)
 
 
 @in_ci

@@ -1,7 +1,5 @@
 """`range_attention`, forwards and backwards, on every implementation."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,9 +116,9 @@ def test_16_bit_gradients_stay_exact_beside_large_offsets(implementation):
     ],
 )
 def test_16_bit_gradients_in_other_forms(implementation, offsets, options):
-    refused = pytest.raises(jaxops.UnsupportedError, match="float16")  # A TPU has no float16.
-    with refused if implementation == "tpu" and "dtype" in options else contextlib.nullcontext():
-        check_range(*offsets, **options)
+    if implementation == "reference":  # As above, a heavy first key beside offsets is beyond the formula.
+        options = options | {"first_weight": None}
+    check_range(*offsets, **options)
 
 
 @as_on_a_gpu()

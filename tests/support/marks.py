@@ -1,11 +1,17 @@
 """The usual ways to put a case in a later tier than `make test`. `tests/tiers/plugin.py` has the rules."""
 
+import jax
 import pytest
+
+from jaxops._core.jax_internals import KERNELS_NEED
 
 in_ci = pytest.mark.tier("ci")
 in_the_rest = pytest.mark.tier("rest")
 unusual = pytest.mark.tier("rest", xla="ci")
 """For a further shape or option of an operator. Each takes seconds to compile, above all when interpreted."""
+
+
+needs_the_kernels = pytest.mark.skipif(jax.__version_info__ < KERNELS_NEED, reason="this jax gets no kernels")
 
 
 def usual_on(*implementations):

@@ -7,11 +7,13 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxops
 from jaxops._dispatch.plan import Plan
+from tests.support.devices import H100, V5E, on
 from tests.support.losses import warmup_operands
-from tests.support.marks import unusual
+from tests.support.marks import in_the_rest, needs_the_kernels, unusual
 from tests.support.operator_table import assert_close, stack
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -63,6 +65,7 @@ def calls_and_gradient(layer, names):
 
 
 @unusual
+@pytest.mark.parametrize("implementation", ["reference", "xla"], indirect=True)
 def test_each_saved_name_spares_its_own_operators_a_second_run(implementation):
     results = []
     for saved in SAVED_BY:
@@ -72,6 +75,30 @@ def test_each_saved_name_spares_its_own_operators_a_second_run(implementation):
             assert {calls[x] for x in operators} == {LAYERS if name == saved else 2 * LAYERS}, (saved, calls)
         assert {count for name, count in calls.items() if name.endswith("_grad")} == {LAYERS}
     assert_close(results[1:], results[:-1])
+
+
+def count_in(jaxpr, primitives):
+    inner = sum(count_in(x, primitives) for eqn in jaxpr.eqns for x in jaxprs_in_params(eqn.params))
+    return inner + sum(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
+
+
+@in_the_rest
+@needs_the_kernels
+@pytest.mark.parametrize("chip", [H100, V5E], ids=["h100", "v5e"])
+def test_each_saved_name_spares_a_chip_some_launches(chip):
+    """JAX never repeats an interpreted kernel, since that has effects. So these are traced for a chip."""
+
+    def launches(*names):
+        saving = jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*names))
+        step = jax.value_and_grad(lambda operands: saving(jnp.float32(0), operands)[0])
+        with on(chip), jaxops.use_implementation(chip[1]):
+            return count_in(
+                jax.make_jaxpr(step)(warmup_operands(1, 4, 4)[:5]).jaxpr, ("pallas_call", "mpmd_map")
+            )
+
+    most = launches()
+    spared = [most - launches(name) for name in SAVED_BY]
+    assert min(spared) >= 2 and sum(spared) == most - launches(*SAVED_BY)
 
 
 @pytest.mark.parametrize(("names", "runs"), [([], 2), (["jaxops.selection"], 1)])

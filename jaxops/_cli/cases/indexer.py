@@ -116,9 +116,9 @@ def packed(call: Call, counts: Sequence[int]) -> Call:
     return call.passing(**rows, q_offsets=given([0, *itertools.accumulate(counts)]))
 
 
-def second_stage(call: Call, count: int = 1024, block_size: int = 16) -> Call:
+def second_stage(call: Call, keys: int, count: int = 1024, block_size: int = 16) -> Call:
     """Gives a call `count` candidates. The defaults, and the kept keys, are Kolibri 1.1's."""
-    candidates = key_indices(-(-call.num_keys // block_size), *call.shape("q")[:2], count)
+    candidates = key_indices(keys // block_size, *call.shape("q")[:2], count)
     return call.passing(candidates=candidates, block_size=block_size, keep_first=8, keep_last=128)
 
 
@@ -165,7 +165,7 @@ def _timed_paged(platform: str) -> Timed:
     second = {
         f"indexer/second-stage-{count}-of-{size}K": (
             bench.second_stage,
-            second_stage(paged([size * K] * 8, 1, 12, top_k=2184, sorted=False), count),
+            second_stage(paged([size * K] * 8, 1, 12, top_k=2184, sorted=False), size * K, count),
         )
         for count, size in ((1024, 32), (1024, 512), (256, 512))
     }
@@ -253,7 +253,7 @@ PAGED_LIGHTNING_INDEXER = Cases(
         "odd": paged([83, 3, 41], 3, 3, 5, 20, top_k=7),
         "long-fp8": paged([140_000, 3000], 2, page_size=32, stored=FP8, top_k=2048),
         "packed": packed(paged([900, 1, 280, 5], 1, 4, top_k=100), (17, 1, 70, 0)),
-        "second-stage": second_stage(paged([30_000, 3000], 2, 12, top_k=700), count=300),
+        "second-stage": second_stage(paged([30_000, 3000], 2, 12, top_k=700), 30_000, count=300),
     },
     compiled={
         "paged-decode": _pooled([128 * K] * 64, 1),
@@ -261,7 +261,7 @@ PAGED_LIGHTNING_INDEXER = Cases(
         "paged-decode-d64": _pooled([32 * K] * 8, 1, 4, 16, 64, top_k=512),
         "paged-prefill-fp8": _pooled([64 * K] * 2, 256, page_size=256, dtype=FP8),
         "paged-packed": packed(_pooled([64 * K] * 8, 128), (512, *[1] * 7)),
-        "paged-second-stage": second_stage(_pooled([128 * K] * 32, 1, 12, top_k=2184)),
+        "paged-second-stage": second_stage(_pooled([128 * K] * 32, 1, 12, top_k=2184), 128 * K),
     },
     compiled_odd={"paged-odd-page5-d20": _pooled([83] * 2, 3, 3, 5, 20, top_k=7)},
     drawn=_drawn_paged,

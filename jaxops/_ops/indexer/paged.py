@@ -278,4 +278,8 @@ def _index(
         found = plan.run(args, run)
     else:
         found = packed.select_keys(plan, run, args, visible.starts, visible.q_lengths)
-    return found if step.tree_mask is None else tree.best_on_branches(plan, request, visible.branches, *found)
+    return (
+        found
+        if step.tree_mask is None
+        else tree.best_on_branches(plan, request, visible.branches, candidates, found)
+    )

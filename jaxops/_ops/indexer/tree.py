@@ -28,22 +28,26 @@ def with_spares(request: Request, tree_mask: Array | None) -> Request:
 
 
 def best_on_branches(
-    plan: ForwardPlan, request: Request, branches: Branches, scores: Array, indices: Array
+    plan: ForwardPlan, request: Request, branches: Branches, candidates: Array | None, found: Found
 ) -> Found:
     """Takes the results of `with_spares(request)`."""
     rows = branches.labels
-    best = plan.as_reference.per_shard(functools.partial(_best, request), (rows, rows), q=rows, indices=rows)
-    scores, indices = best(scores, branches.keep(plan, indices))
+    labels = dict(q=rows, indices=rows, candidates=rows)
+    best = plan.as_reference.per_shard(functools.partial(_best, request), (rows, rows), **labels)
+    scores, indices = best(found[0], branches.keep(plan, found[1]), candidates)
     return scores, indices
 
 
-def _best(request: Request, scores: Array, indices: Array) -> Found:
+def _best(request: Request, scores: Array, indices: Array, candidates: Array | None) -> Found:
     """Equal scores are listed by rising index, sorted or not, so a tie between slots falls as one of keys."""
     is_eligible = indices >= 0
     if request.kept:
         place = jnp.cumsum(is_eligible, -1, dtype=jnp.int32)
         is_kept = (place <= request.keep_first) | (place > place[..., -1:] - request.keep_last)
-        _, winners = top_k(scores, request.selection.k - request.kept, False, visible=is_eligible & ~is_kept)
+        competes = is_eligible & ~is_kept
+        if candidates is not None:  # A spare at either end need not be one.
+            competes &= ((indices // request.block_size)[..., None] == candidates[..., None, :]).any(-1)
+        _, winners = top_k(scores, request.selection.k - request.kept, False, visible=competes)
         winners = jnp.where(winners >= 0, winners, indices.shape[-1])
         is_eligible &= jnp.put_along_axis(is_kept, winners, True, -1, inplace=False, mode="drop")
     scores, slots = top_k(scores, *request.selection, visible=is_eligible)
