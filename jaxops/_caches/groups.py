@@ -71,7 +71,9 @@ class Group(Node):
 
     def rows_for(self, tokens: IntOrArray) -> IntOrArray:
         """How many rows stand for the first so many tokens of a sequence."""
-        return (tokens > 0) * 1 if self.kind == "states" else tokens // self.compression
+        if self.kind != "states":
+            return tokens // self.compression
+        return min(tokens, 1) if isinstance(tokens, int) else jnp.minimum(tokens, 1)
 
     def reserve(self, step: Step, counts: Array, fits: Array, clear_all: Array) -> Reservation:
         """Makes room for `counts` more tokens in those sequences that `fit`.

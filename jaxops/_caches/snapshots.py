@@ -114,7 +114,7 @@ def _write(state: State, sequence: Array, span: Span, admitted: Array, saved: li
     def write(part: Part, rows: Array) -> Pool:
         group = part.group
         pool = group.as_pages(part.pool)
-        rows = rows[:, : group.rows_for(state.step.max_len)]
+        rows = rows[:, : group.rows_for(int(state.step.max_len))]
         # A contiguous buffer is one large page, of which only the start is written.
         size = max(rows.shape[1], 1) if pool.own_pages else pool.layout.page_size
         first_entry, skipped = jnp.divmod(span.start(group), size)

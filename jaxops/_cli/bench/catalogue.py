@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from jaxops._cli.bench import ceilings, generation, layer_memory, whole_command
+from jaxops._cli.bench import ceilings, families, generation, layer_memory, whole_command
 from jaxops._cli.bench.case import Case
 from jaxops._cli.cases.inputs import BF16, F32, K
 from jaxops._cli.cases.table import RECORDS
@@ -16,6 +16,8 @@ ON_REQUEST: dict[str, Callable[[], Case]] = {
     "generate/command": partial(whole_command.command, sentences=1, rounds=3),
     "generate/command-after-4K": partial(whole_command.command, sentences=190, rounds=1),
     "generate/decode-after-4K": partial(whole_command.command, sentences=190, rounds=1, only_decode=True),
+    "families/memory-1M": families.memory,
+    "families/V4-decode-128K": families.v4_decode,
     "layer/memory-V3.2-1M": partial(layer_memory.on_eight_h100s, layer_memory.deepseek_v32),
     "layer/memory-V4-1M": partial(layer_memory.on_eight_h100s, layer_memory.deepseek_v4),
     "layer/memory-warm-up-128K": layer_memory.warm_up_on_eight_cpus,
