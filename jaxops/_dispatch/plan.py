@@ -9,6 +9,7 @@ from jaxops._core.target import Target
 from jaxops._dispatch.operator import KERNELS, Args, Name, Operator, Result
 from jaxops._parallel.exported import unless_moved
 from jaxops._parallel.per_shard import per_shard, run_per_shard
+from jaxops._parallel.ring import Travel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +55,15 @@ class Plan(Generic[Args, Result]):
             return self.operator.xla(args, self.target)
         return self.operator.reference(args)
 
-    def run(self, args: Args, on_shard: Callable[[Args], Result] | None = None) -> Result:
-        """Calls the implementation, or `on_shard` in its place, under any `vmap` and on any mesh."""
+    def run(
+        self, args: Args, on_shard: Callable[[Args], Result] | None = None, travel: Travel | None = None
+    ) -> Result:
+        """Calls the implementation, or `on_shard` in its place, under any `vmap` and on any mesh.
+
+        Where `travel` wants it, `on_shard` gets only this device's keys, and finds the others on the `Ring`.
+        """
         is_reference = self.implementation == "reference"
-        return run_per_shard(self.operator.name, on_shard or self.run_on_one_device, args, is_reference)
+        return run_per_shard(self.operator.name, on_shard or self.run_on_one_device, args, is_reference, travel)
 
     def per_shard(self, fn: Callable[..., Any], results: ResultAxes, /, **labels: str) -> Callable[..., Any]:
         """Wraps a step of this call that is not the implementation, and that takes plain arrays."""

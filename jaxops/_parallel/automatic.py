@@ -14,6 +14,7 @@ from jaxops._parallel.axes import Axes, FlatFunction, holds_keys, is_cache, is_s
 from jaxops._parallel.exported import unless_exported
 from jaxops._parallel.joint import joining, joint_axes
 from jaxops._parallel.partition import partition
+from jaxops._parallel.ring import Ring
 
 
 def on_automatic_shards(
@@ -25,7 +26,7 @@ def on_automatic_shards(
     """
     precision = jax.config.jax_default_matmul_precision
     x64 = jax.config.jax_enable_x64
-    outer_joint = joint_axes()
+    outer_joint, outer_ring = joint_axes(), Ring.current()
     manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
 
     # Under manual axes, XLA partitions each group of devices apart, and jax leaves its shardings unnamed.
@@ -45,6 +46,7 @@ def on_automatic_shards(
                 jax.enable_x64(x64),
                 use_abstract_mesh(manual),
                 joining(outer_joint),
+                outer_ring.entered(),
             ):
                 return tuple(parts.run(fn, *shards))
 

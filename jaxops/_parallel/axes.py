@@ -7,6 +7,7 @@ from typing import Self
 from jax import Array
 
 from jaxops._core.args.record import GATHERED, POSITIONS, WHOLE
+from jaxops._parallel.ring import Travel
 
 FlatFunction = Callable[..., list[Array]]
 
@@ -43,9 +44,11 @@ class Axes:
     """For each result, the operand that it is laid out like, if there is one."""
     mapped: str = ""
     """The labels that `vmap` has added, outermost first."""
+    travel: Travel | None = None
+    """Set if the function can work on shards of the keys, which it then sends between the devices itself."""
 
     @classmethod
-    def of(cls, operator: str, operands: dict[str, tuple[str, Array]], results: Sequence[str]) -> Self:
+    def of(cls, operator: str, operands: dict[str, tuple[str, Array]], results: Sequence[str], travel: Travel | None = None) -> Self:
         sizes = [pair for labels, x in operands.values() for pair in zip(labels, x.shape, strict=False)]
         shared = {(label, 1) for label, size in sizes if size > 1 and is_split(label)}
 
@@ -58,7 +61,7 @@ class Axes:
             list(found).index(result[1:]) if result.startswith("=") else None for result in results
         )
         labels = tuple(found[result[1:]] if result.startswith("=") else result for result in results)
-        return cls(operator, tuple(found), tuple(found.values()), labels, models)
+        return cls(operator, tuple(found), tuple(found.values()), labels, models, travel=travel)
 
     @property
     def written(self) -> int | None:

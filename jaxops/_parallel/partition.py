@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxops._core.args.record import GATHERED, JOINT, POSITIONS, WHOLE
 from jaxops._parallel.axes import Axes, FlatFunction, holds_keys, is_cache, is_large, is_split
 from jaxops._parallel.joint import joining
+from jaxops._parallel.ring import Ring
 
 Names = tuple[Any, ...]
 _SPLIT = {"B": "its sequences", "T": "its queries", "H": "its heads"}
@@ -29,6 +30,8 @@ class Partition(NamedTuple):
     All the calls that take one array of keys, forward and backward, should share one copy. XLA merges equal
     gathers that are written out in a `shard_map`. Along automatic axes it merges only its own.
     """
+    ring: Ring = Ring()
+    """If this has axes, all keys and their gradients stay sharded over them, and `positions` is empty."""
 
     def gathered_by_xla(self) -> "Partition":
         return self._replace(gathered=((),) * len(self.gathered))
@@ -46,11 +49,11 @@ class Partition(NamedTuple):
             lax.all_gather(x, names, axis=labels.index(POSITIONS), tiled=True) if names else x
             for x, labels, names in zip(shards, self.axes.operands, self.gathered, strict=True)
         ]
-        with joining({label: self.split.get(label, ()) for label in JOINT}):
+        with joining({label: self.split.get(label, ()) for label in JOINT}), self.ring.entered():
             return [self._add_up(index, x) for index, x in enumerate(fn(*whole))]
 
     def _spec(self, labels: str, positions: Names) -> jax.P:
-        split = self.split | {POSITIONS: positions}
+        split = self.split | {POSITIONS: positions or self.ring.axes}
         return jax.P(*(split.get(label) or None for label in labels))
 
     def _add_up(self, index: int, x: Array) -> Array:
@@ -62,7 +65,7 @@ class Partition(NamedTuple):
 
     def _summed(self, index: int) -> Names:
         lacked = (label for label in self.split if label not in (*self.axes.results[index], *JOINT))
-        return tuple(name for label in lacked for name in self.split[label])
+        return tuple(name for label in lacked for name in self.split[label] if name not in self.ring.axes)
 
     def _scattered(self, index: int) -> Names:
         """The axes over which a gradient of keys is reduce-scattered. Along any later ones it is sliced."""
@@ -173,7 +176,23 @@ def partition(axes: Axes, operands: Sequence[Any], sizes: Mapping[Any, int], *, 
 
     sharded = {x.operand: x.names for x in found if x.is_key_positions and stays_sharded(x)}
     positions = tuple(sharded.get(name, ()) for name in axes.names)
-    return Partition(axes, split, positions, gathered=positions)
+    if axes.travel is None:
+        return Partition(axes, split, positions, gathered=positions)
+
+    by_query = dividing(split.get("T", ()))
+    ring = by_query if by_query in map(dividing, sharded.values()) else ()
+    if ring and axes.travel.is_wanted(math.prod(sizes[name] for name in ring)):
+        whole = ((),) * len(positions)
+        return Partition(axes, split, whole, gathered=whole, ring=Ring(ring, by_query))
+    stray = next((x for x in found if x.is_key_positions and dividing(x.names)), None)
+    if stray and axes.travel.is_required:
+        queries = next(x for x in found if x.label == "T")
+        problem = f"exchange is 'ring', and {stray}, but {leaders.get('T', queries)}"
+        fix = "Shard the queries and the keys evenly over the same axes"
+        if explicit:
+            raise refuse(problem, f"{fix}, with jax.reshard.")
+        warnings.warn(f"{axes.operator} gathers its keys: {problem}. {fix}.", stacklevel=2)
+    return Partition(axes, split, positions, gathered=positions, ring=Ring((), by_query))
 
 
 def _alternatives(axes: Axes, lead: str) -> str:

@@ -15,13 +15,14 @@ from jaxops._core.args.record import GATHERED, JOINT, Record, ResultAxes, RowsRe
 from jaxops._core.pool import Pool
 from jaxops._parallel.axes import Axes, FlatFunction
 from jaxops._parallel.batching import batched
+from jaxops._parallel.ring import Travel
 from jaxops._parallel.sharding import on_shards, reference_on_shards, sharded_like
 
 Args = TypeVar("Args", bound=Record)
 Result = TypeVar("Result")
 
 
-def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_reference: bool) -> Result:
+def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_reference: bool, travel: Travel | None = None) -> Result:
     """`fn(args)`, by the labels that the record carries."""
     labels = args.operand_axes()
     operands, record = jax.tree.flatten(args, is_leaf=lambda x: x is None or isinstance(x, Pool))
@@ -29,12 +30,13 @@ def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_re
     def on_shard(*operands: Any) -> Result:
         return fn(jax.tree.unflatten(record, operands).on_one_device())
 
-    wrap = _per_shard_of_rows if isinstance(args, RowsRecord) else per_shard
-    return wrap(operator, on_shard, labels, args.result_axes, is_reference)(*operands)
+    if isinstance(args, RowsRecord):
+        return _per_shard_of_rows(operator, on_shard, labels, args.result_axes, is_reference)(*operands)
+    return per_shard(operator, on_shard, labels, args.result_axes, is_reference, travel)(*operands)
 
 
 def per_shard(
-    operator: str, fn: Callable[..., Any], labels: dict[str, str], results: ResultAxes, is_reference: bool
+    operator: str, fn: Callable[..., Any], labels: dict[str, str], results: ResultAxes, is_reference: bool, travel: Travel | None = None
 ) -> Callable[..., Any]:
     """Wraps `fn`, whose arguments have these names and `labels` in order.
 
@@ -42,6 +44,7 @@ def per_shard(
     a cache names its index `layer`.
     """
     if is_reference:  # A formula knows nothing of other devices.
+        travel = None
         whole = str.maketrans(dict.fromkeys(JOINT, GATHERED))
         labels = {name: text.translate(whole) for name, text in labels.items()}
         results = jax.tree.map(lambda text: text if text.startswith("=") else text.translate(whole), results)
@@ -63,7 +66,7 @@ def per_shard(
             return jax.tree.map(functools.partial(sharded_like, x), given[result[1:]])
 
         place = reference_on_shards if is_reference else _with_vmap_rule
-        out = place(Axes.of(operator, labelled, result_labels), flat, *arrays)
+        out = place(Axes.of(operator, labelled, result_labels, travel), flat, *arrays)
         return jax.tree.unflatten(result_tree, map(restore, result_labels, out))
 
     return run

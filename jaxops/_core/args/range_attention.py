@@ -1,6 +1,6 @@
 """The arguments of `range_attention` and of its gradient. No array is empty."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -52,6 +52,12 @@ class RangeAttentionArgs(Record):
         _, keys, groups, _ = self.k.shape
         dtypes = (self.q.dtype, self.k.dtype, None if self.v is None else self.v.dtype)
         return RangeSpec(*dtypes, groups, heads // groups, dim, self.value_dim, queries, keys, self.soft_cap)
+
+    def on_keys(self, k: Array, v: Array | None, first: Array) -> Self:
+        """The same call on a run of its keys, which starts at the key `first`."""
+        start, end = (jnp.clip(x - first, 0, k.shape[1]) for x in (self.start, self.end))
+        sees = end > start
+        return self.replace(k=k, v=v, start=jnp.where(sees, start, 0), end=jnp.where(sees, end, 0))
 
 
 RangeAttentionGradArgs = AttentionGradArgs[RangeAttentionArgs]

@@ -30,14 +30,7 @@ def centred_parts(call: Call, q: Array) -> list[Pair]:
         with resumed(wide.forward):
             return [call.replace(passes=wide).on(q=q).run()]
     given = call.operands
-    start, end = call.keys.ranges(given.q, given.k)
-    lists = tuple(range(1, start.ndim))
-    key = jnp.arange(given.k.shape[1], dtype=jnp.int32)[None]
-    first = jnp.where(end > start, start, key.size).min(lists, initial=key.size)
-    is_seen = (key >= first[:, None]) & (key < end.max(lists, initial=0)[:, None])
-
-    k, key_offset = _centred(given.k, is_seen)
-    v, value_offset = (None, key_offset) if given.v is None else _centred(given.v, is_seen)
+    k, v, key_offset, value_offset = centre(given.k, given.v, *call.keys.ranges(given.q, given.k))
     no_sinks = jnp.full_like(given.sinks, -jnp.inf)
     out, lse = call.on(q=q.astype(given.q.dtype), k=k, v=v, sinks=no_sinks).run()
 
@@ -45,6 +38,23 @@ def centred_parts(call: Call, q: Array) -> list[Pair]:
     restore = per_shard("merge_attention", _with_offsets, labels, ("BTH", "BTH"), is_reference=True)
     out, lse = restore(out, lse, q, key_offset, value_offset[..., : out.shape[3]], given.scale)
     return [(out, lse), (jnp.zeros_like(out), jnp.zeros_like(lse) + given.sinks[None, None])]
+
+
+def centre(k: Array, v: Array | None, start: Array, end: Array) -> tuple[Array, Array | None, Array, Array]:
+    """The keys and any values without their offsets, and then those. The queries' ranges are `[B, ...]`."""
+    lists = tuple(range(1, start.ndim))
+    key = jnp.arange(k.shape[1], dtype=jnp.int32)[None]
+    first = jnp.where(end > start, start, key.size).min(lists, initial=key.size)
+    is_seen = (key >= first[:, None]) & (key < end.max(lists, initial=0)[:, None])
+
+    k, key_offset = _centred(k, is_seen)
+    v, value_offset = (None, key_offset) if v is None else _centred(v, is_seen)
+    return k, v, key_offset, value_offset
+
+
+def for_each_head(x: Array, q: Array) -> Array:
+    """`[B, G, D]` as `[B, 1, H, D]`."""
+    return jnp.repeat(x, q.shape[2] // x.shape[1], 1)[:, None]
 
 
 def _centred(x: Array, is_seen: Array) -> tuple[Array, Array]:
@@ -67,6 +77,6 @@ def _centred(x: Array, is_seen: Array) -> tuple[Array, Array]:
 def _with_offsets(
     out: Array, lse: Array, q: Array, key_offset: Array, value_offset: Array, scale: Array
 ) -> Pair:
-    a, b = (jnp.repeat(x, q.shape[2] // x.shape[1], 1)[:, None] for x in (key_offset, value_offset))
+    a, b = (for_each_head(x, q) for x in (key_offset, value_offset))
     q = jnp.where((lse == -jnp.inf)[..., None], 0, q)  # A query with no key may hold NaN.
     return out.astype(jnp.float32) + b, lse + scale * (q * a).sum(3)

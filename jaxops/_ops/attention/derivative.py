@@ -25,6 +25,7 @@ from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops import checkpoint_names
 from jaxops._ops.attention.sinks import with_finite_sinks
+from jaxops._parallel.ring import Travel
 from jaxops._parallel.sharding import as_cotangent, mesh_of
 
 Pair = tuple[Array, Array]
@@ -63,6 +64,14 @@ class KeyChoice(Protocol):
         """The start and the end, `[B, ...]`, of ranges that hold all the keys that are seen, or 0 and 0."""
 
 
+class KeyExchange(Travel, Protocol):
+    """Runs the passes on one device, whose keys may be only a shard."""
+
+    def forward(self, passes: "Passes", args: Any) -> Pair: ...
+
+    def backward(self, passes: "Passes", args: AttentionGradArgs[Any]) -> Gradients: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Passes:
     """How a call runs, forward and backward."""
@@ -72,6 +81,8 @@ class Passes:
     deterministic: bool
     has_sinks: bool
     scale_is_traced: bool
+    exchange: KeyExchange | None
+    """None if keys that are sharded by position are always gathered."""
     in_float32: "Passes | None" = None
     """The same for float32 queries, where `centred` needs that."""
 
@@ -86,6 +97,7 @@ class Passes:
         deterministic: bool,
         sinks: object,
         scale: object,
+        exchange: KeyExchange | None = None,
     ) -> Self:
         """`sinks` and `scale` are as the caller gave them."""
         arrays = (operands.q, operands.k)
@@ -95,6 +107,7 @@ class Passes:
             deterministic=deterministic,
             has_sinks=sinks is not None,
             scale_is_traced=any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(scale)),
+            exchange=exchange,
         )
         if spec.soft_cap is None or spec.q_dtype == jnp.float32:
             return passes
@@ -121,7 +134,9 @@ def attend(passes: Passes, keys: KeyChoice, operands: Operands) -> Pair:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(passes: Passes, args: Trainable) -> Pair:
     with jax.named_scope(passes.forward.operator.name):
-        return passes.forward.run(args)
+        if not passes.exchange:
+            return passes.forward.run(args)
+        return passes.forward.run(args, functools.partial(passes.exchange.forward, passes), passes.exchange)
 
 
 def _forward(passes: Passes, args: Trainable) -> tuple[Pair, _Saved]:
@@ -141,7 +156,7 @@ def _backward(passes: Passes, saved: _Saved, cotangents: Pair) -> tuple[Trainabl
         known = Cotangents(dout, dlse, out, lse, delta=call(_dot, plan, None, out, dout) - dlse)
         scale, factor = _split_scale(args.scale) if passes.scale_is_traced else (args.scale, None)
         rescaled = args.replace(q=_times(args.q, factor), scale=scale)
-        dq, dk, dv = call(_gradients, plan, None, AttentionGradArgs(known, rescaled, passes.deterministic))
+        dq, dk, dv = call(_gradients, plan, passes, AttentionGradArgs(known, rescaled, passes.deterministic))
         has_no_sink = args.sinks[None, None] == -jnp.inf
         dsinks = -jnp.where(has_no_sink, 0, sink_weights(args.sinks, lse) * known.delta)
         dscale = call(_dot, plan, None, dq, args.q).sum() / scale
@@ -158,8 +173,11 @@ def _backward(passes: Passes, saved: _Saved, cotangents: Pair) -> tuple[Trainabl
 _attend.defvjp(_forward, _backward)
 
 
-def _gradients(plan: _BackwardPlan, _: None, args: AttentionGradArgs[Trainable]) -> Gradients:
-    dq, dk, dv = plan.run(args)
+def _gradients(plan: _BackwardPlan, passes: Passes, args: AttentionGradArgs[Trainable]) -> Gradients:
+    if passes.exchange and plan == passes.backward:  # A second derivative asks for the reference's plan.
+        dq, dk, dv = plan.run(args, functools.partial(passes.exchange.backward, passes), passes.exchange)
+    else:
+        dq, dk, dv = plan.run(args)
     return dq.astype(args.forward.q.dtype), dk, dv
 
 

@@ -14,6 +14,7 @@ from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.derivative import Operands, Passes
 from jaxops._ops.attention.origins import Call, attend_and_remember
 from jaxops._ops.masks import MaskKeywords, Masks, as_array_masks
+from jaxops._ops.range_attention.exchange import Exchange, ExchangeName
 from jaxops._ops.range_attention.operators import RANGE_ATTENTION, RANGE_ATTENTION_GRAD
 from jaxops._parallel.sharding import shard_of
 
@@ -28,6 +29,7 @@ class _Keywords(MaskKeywords, total=False):
     soft_cap: float | None
     sinks: ArrayLike | None
     deterministic: bool
+    exchange: ExchangeName | None
     implementation: Implementation | None
 
 
@@ -66,6 +68,7 @@ def range_attention(
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
     deterministic: bool = True,
+    exchange: ExchangeName | None = None,
     implementation: Implementation | None = None,
 ) -> Array | tuple[Array, Array]:
     """`softmax(scale * q @ k.T) @ v` over the range of keys that each query sees.
@@ -96,6 +99,12 @@ def range_attention(
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         deterministic: Whether the gradients have the same bits on every run. If False, a GPU may add them
             up with float atomics.
+        exchange: How keys that are sharded by position reach the queries. `"gather"` gives each device all
+            of them. `"ring"` passes the shards from device to device, only as far as some query sees, and
+            needs the queries sharded over the same axes. None sends a `window` only the keys that it
+            reaches, unless `q_positions` or two different lengths move the queries. Otherwise it takes the
+            ring if the gather needs more memory than that, and over 512 MiB for a sequence. The reference
+            always gathers.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Returns:
@@ -131,6 +140,7 @@ def range_attention(
         deterministic=checks.as_flag("deterministic", deterministic),
         sinks=sinks,
         scale=scale,
+        exchange=Exchange.of(exchange, operands, masks, lengths_agree=q_lengths is k_lengths),
     )
     return attend_and_remember(Call(_Ranges(masks), operands, passes), return_lse)
 
