@@ -21,6 +21,7 @@ from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.balanced_order import balanced_order
 from jaxops._ops.cache.contiguous import kv_cache_shift, kv_cache_update
 from jaxops._ops.cache.paged import paged_cache_load, paged_cache_store
+from jaxops._ops.drop_in.attention import dot_product_attention
 from jaxops._ops.indexer.blocks import block_indexer
 from jaxops._ops.indexer.key_range import key_range_from_offsets, key_range_from_segment_ids
 from jaxops._ops.indexer.lightning import lightning_indexer, lightning_indexer_grad
@@ -57,6 +58,7 @@ __all__ = [
     "balanced_order",
     "block_indexer",
     "compat",
+    "dot_product_attention",
     "dynamic_quant_rms_norm",
     "explain",
     "indexer_kl_loss",

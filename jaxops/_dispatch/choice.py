@@ -158,6 +158,14 @@ def choose_for_later(
     return Plan(operator, name, target, reason, refusal, precision, is_automatic)
 
 
+def named_kernel(implementation: Implementation | None) -> Name | None:
+    """The kernel that a call must run or refuse, for a step that has none. `"cpu"` binds only in the call."""
+    _check_name(implementation)
+    named = implementation or _named.value
+    name = named._name if isinstance(named, Tuned) else named
+    return name if name in KERNELS and (implementation or name != "cpu") else None
+
+
 def _automatic(operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> tuple[Name, str]:
     name = next((name for name in KERNELS if name == target.platform), None)
     if name is None or (name == "cpu" and not operator.has_kernel(name)):

@@ -63,7 +63,9 @@ class Plan(Generic[Args, Result]):
         Where `travel` wants it, `on_shard` gets only this device's keys, and finds the others on the `Ring`.
         """
         is_reference = self.implementation == "reference"
-        return run_per_shard(self.operator.name, on_shard or self.run_on_one_device, args, is_reference, travel)
+        return run_per_shard(
+            self.operator.name, on_shard or self.run_on_one_device, args, is_reference, travel
+        )
 
     def per_shard(self, fn: Callable[..., Any], results: ResultAxes, /, **labels: str) -> Callable[..., Any]:
         """Wraps a step of this call that is not the implementation, and that takes plain arrays."""

@@ -58,8 +58,9 @@ def on_automatic_shards(
         """Tells XLA which axes are one, so that it carries shardings through the call."""
 
         def factors(place: str, labels: str, shape: Sequence[int]) -> ArrayMapping:
-            pairs = enumerate(zip(labels.ljust(len(shape), "d"), shape, strict=False))
-            return ArrayMapping(*(f"x{ord(x)}_{n}" if is_split(x) else f"{place}_{i}" for i, (x, n) in pairs))
+            """Axes count from the last, since `vmap` may add one to a gradient and not to its keys."""
+            found = zip(labels.ljust(len(shape), "d"), shape, range(len(shape), 0, -1), strict=False)
+            return ArrayMapping(*(f"x{ord(x)}_{n}" if is_split(x) else f"{place}_{i}" for x, n, i in found))
 
         def place_of(result: int) -> str:
             """The gradient of keys is sharded as they are."""

@@ -48,7 +48,13 @@ class Axes:
     """Set if the function can work on shards of the keys, which it then sends between the devices itself."""
 
     @classmethod
-    def of(cls, operator: str, operands: dict[str, tuple[str, Array]], results: Sequence[str], travel: Travel | None = None) -> Self:
+    def of(
+        cls,
+        operator: str,
+        operands: dict[str, tuple[str, Array]],
+        results: Sequence[str],
+        travel: Travel | None = None,
+    ) -> Self:
         sizes = [pair for labels, x in operands.values() for pair in zip(labels, x.shape, strict=False)]
         shared = {(label, 1) for label, size in sizes if size > 1 and is_split(label)}
 

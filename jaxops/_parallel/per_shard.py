@@ -22,7 +22,9 @@ Args = TypeVar("Args", bound=Record)
 Result = TypeVar("Result")
 
 
-def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_reference: bool, travel: Travel | None = None) -> Result:
+def run_per_shard(
+    operator: str, fn: Callable[[Args], Result], args: Args, is_reference: bool, travel: Travel | None = None
+) -> Result:
     """`fn(args)`, by the labels that the record carries."""
     labels = args.operand_axes()
     operands, record = jax.tree.flatten(args, is_leaf=lambda x: x is None or isinstance(x, Pool))
@@ -36,7 +38,12 @@ def run_per_shard(operator: str, fn: Callable[[Args], Result], args: Args, is_re
 
 
 def per_shard(
-    operator: str, fn: Callable[..., Any], labels: dict[str, str], results: ResultAxes, is_reference: bool, travel: Travel | None = None
+    operator: str,
+    fn: Callable[..., Any],
+    labels: dict[str, str],
+    results: ResultAxes,
+    is_reference: bool,
+    travel: Travel | None = None,
 ) -> Callable[..., Any]:
     """Wraps `fn`, whose arguments have these names and `labels` in order.
 

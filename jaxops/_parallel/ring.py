@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
@@ -57,13 +58,32 @@ class Ring(NamedTuple):
         return lax.pmax(x, self.axes)
 
     def send(self, tree: Tree, distance: int) -> Tree:
-        """Gives each device what the one `distance` places before it had, going around the ring."""
+        """Gives each device what the one `distance` places before it had, going around the ring.
+
+        The arrays may differ in their type and their last axis. They go as one, since XLA keeps only one
+        transfer in flight on a GPU, and would finish the others before it starts the products.
+        """
+        arrays, structure = jax.tree.flatten(tree)
+        if len(arrays) == 1:
+            return jax.tree.unflatten(structure, [self._permute(arrays[0], distance)])
+        word = jnp.dtype(f"u{min(x.dtype.itemsize for x in arrays)}")
+        words = [lax.bitcast_convert_type(x, word) for x in arrays]
+        rows = [x.reshape(*arrays[0].shape[:-1], -1) for x in words]
+        arrived = lax.split(
+            self._permute(jnp.concatenate(rows, -1), distance), [x.shape[-1] for x in rows], -1
+        )
+        parts = zip(arrived, words, arrays, strict=True)
+        return jax.tree.unflatten(
+            structure, [lax.bitcast_convert_type(x.reshape(w.shape), a.dtype) for x, w, a in parts]
+        )
+
+    def _permute(self, x: Array, distance: int) -> Array:
         # jax numbers the devices of `ppermute` in the order in which the mesh lists its axes.
         listed = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in self.axes)
         numbers = {frozenset(device): number for number, device in enumerate(_devices(listed))}
         ring = [numbers[frozenset(device)] for device in _devices(self.axes)]
         pairs = [(source, ring[(i + distance) % len(ring)]) for i, source in enumerate(ring)]
-        return lax.ppermute(tree, listed, pairs)
+        return lax.ppermute(x, listed, pairs)
 
 
 def _devices(axes: _Names) -> Sequence[tuple[tuple[Hashable, int], ...]]:

@@ -54,6 +54,7 @@ SMALL = {
     "sparse/warm-up": losses.warm_up(1, 64, 64, (2, 8), sparse_calls.Heads(2, 1, 8)),
     "sparse/decode": sparse_calls.decode_step([128], 8),
     "range/training": range_calls.attention(2, 16, 16, sparse_calls.Heads(4, 2, 8), F32, sinks=False),
+    "drop-in/forward": range_calls.attention(1, 16, 16, sparse_calls.Heads(4, 2, 8), F32, sinks=False),
     "norm/given-scale": norm((4, 128)),
     "norm/add-dynamic-fp8": norm((4, 128), result=FP8, dynamic=True, residual=BF16),
     "sum/several": total((3, 4, 5), (0, 2)),

@@ -11,7 +11,7 @@ import pytest
 
 import jaxops
 from jaxops import compat
-from jaxops._cli.cases.example import LENGTHS, SLOTS, Example, Labelled, ints
+from jaxops._cli.cases.example import LENGTHS, QUERIES, SLOTS, Example, Labelled, ints
 from jaxops._cli.cases.norm import GIVEN_SCALE
 from jaxops._cli.cases.table import RECORDS
 from tests.support.marks import usual_on
@@ -92,6 +92,7 @@ ASCEND = dict(query=Labelled("BTHD"), key=Labelled("BS1D"), weights=Labelled("BT
 ASCEND |= dict(actual_seq_lengths_key=LENGTHS)
 GRAPHCORE = dict(cache=Labelled("BSGD"), step=ints("1", 0, 3), input=Labelled("BTGD"))
 GRAPHCORE |= dict(max_len=64, step_len=4, sequence_axis=1)
+DROP_IN = dict(query=QUERIES, key=Labelled("BSGD"), value=Labelled("BSGD"), key_value_seq_lengths=LENGTHS)
 CUDNN = dict(container=Labelled("PGpD"), seq_len=ints("B111", 0, 17), page_table=ints("B1N1", -1, 17))
 
 # These only rearrange arguments around an operator, or have no implementations, so they have no record.
@@ -99,6 +100,7 @@ WRAPPERS = [
     Example(jaxops.key_range_from_segment_ids, dict(segment_ids=ints("BT", -1, 2)), "BT BT", "BT"),
     Example(jaxops.key_range_from_offsets, dict(q_offsets=ints("BN", 0, 5), queries=4), "BT BT", "B"),
     Example(merge_attention, dict(out=Labelled("BTHD"), lse=Labelled("BTH")), "BTHD BTH"),
+    Example(jaxops.dot_product_attention, DROP_IN, "BTHD", derivative="reverse"),
     Example(compat.sum_dim, dict(inp=Labelled("BTD"), dim=1), "BD", "BT"),
     Example(compat.npu_quant_rms_norm, GIVEN_SCALE, "BTD", "BT"),
     Example(compat.graphcore_kv_cache, GRAPHCORE, "BSGD BSGD", "BH"),

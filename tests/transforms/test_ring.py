@@ -53,7 +53,9 @@ def check(types="explicit", specs=OVER_FOUR, exchange="ring", keys=TOKENS, form=
     """Holds both passes to float64, and returns the collectives."""
     q, k, v = oracle.operands(2, TOKENS, keys, **{"dims": (16, 8)} | (form or {}))
     arrays = (q, k, v, *range_checks.cotangents(q, v))
-    got, compiled = on_mesh(lambda *x: range_checks.run(*x, exchange=exchange, **options), arrays, types, specs)
+    got, compiled = on_mesh(
+        lambda *x: range_checks.run(*x, exchange=exchange, **options), arrays, types, specs
+    )
     out, lse, *gradients = oracle.range_attention(*arrays, **options)
     np.testing.assert_allclose(got[1], lse, atol=1e-4)
     assert_near([got[0], *got[2:]], [out, *gradients], TOLERANCE[q.dtype.type])
@@ -84,7 +86,7 @@ def test_the_ring_with_packed_documents_in_the_balanced_order(types):
         dict(causal=False, key_range=(np.arange(TOKENS) + 3, np.arange(TOKENS) + 12)),
         dict(window=11, q_lengths=LENGTHS, k_lengths=np.int32([32, 20])),
         dict(window=20),
-        dict(compression=4, keys=8, sinks=SINKS),
+        dict(compression=4, keys=8, sinks=SINKS.clip(-2)),
         dict(keys=64, soft_cap=1.5, scale=0.7),
         dict(form=dict(heads=(4, 1), latent=True), sinks=SINKS),
         dict(form=dict(dtype=BF16), q_lengths=LENGTHS, k_lengths=LENGTHS),
@@ -264,7 +266,9 @@ def test_the_choice_goes_by_size():
 
 def test_a_ring_that_cannot_run_is_refused():
     assert traced(64, specs=(OVER_FOUR, P()), exchange="ring") == set()
-    with pytest.raises(ValueError, match="exchange is 'ring', and k has its positions sharded over 'x', but q"):
+    with pytest.raises(
+        ValueError, match="exchange is 'ring', and k has its positions sharded over 'x', but q"
+    ):
         traced(64, specs=(OVER_FOUR, P(None, "x")), exchange="ring")
     x = normal(0, (1, TOKENS, 1, 8))
     inside = jax.shard_map(lambda x: jaxops.range_attention(x, x, x, exchange="ring"), out_specs=OVER_FOUR)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from jaxops._cli.bench import ceilings, families, generation, layer_memory, whole_command
+from jaxops._cli.bench import ceilings, exchange_memory, families, generation, layer_memory, whole_command
 from jaxops._cli.bench.case import Case
 from jaxops._cli.cases.inputs import BF16, F32, K
 from jaxops._cli.cases.table import RECORDS
@@ -21,6 +21,8 @@ ON_REQUEST: dict[str, Callable[[], Case]] = {
     "layer/memory-V3.2-1M": partial(layer_memory.on_eight_h100s, layer_memory.deepseek_v32),
     "layer/memory-V4-1M": partial(layer_memory.on_eight_h100s, layer_memory.deepseek_v4),
     "layer/memory-warm-up-128K": layer_memory.warm_up_on_eight_cpus,
+    "layer/memory-exchange-CPU": exchange_memory.on_cpus,
+    "layer/memory-exchange-H100": exchange_memory.on_h100s,
 }
 
 

@@ -1,5 +1,6 @@
 """The benchmarks of `range_attention`, beside JAX's, cuDNN's and PyTorch's attention."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jaxops
 from jaxops._cli.bench import pytorch
 from jaxops._cli.bench.case import Case, Contender
 from jaxops._cli.bench.job import Job, flattened, over_chunks
@@ -49,6 +51,26 @@ def attention(call: Call, training: bool) -> Case:
     mask = f"window {window}" if window else f"compression {compression}" if compression > 1 else "causal"
     sizes = f"{batch} x {queries} tokens, {mask}, {heads}/{groups} heads, D {dim}, Dv {value_dim}, {q.dtype}"
     return Case(sizes, contenders, formula.expected, tolerance=2e-2, flops=2 * pairs * heads * channels)
+
+
+def drop_in(call: Call, training: bool) -> Case:
+    """A causal call through `dot_product_attention`, as JAX's users make it and as Flax does."""
+    q, k, v = call.on_device()
+    dout = normal(q.dtype, *q.shape).on_device(seed=3) if training else None
+
+    def with_mask(q: Array, k: Array, v: Array) -> Array:
+        return jaxops.dot_product_attention(q, k, v, mask=jnp.tri(q.shape[1], dtype=jnp.bool_))
+
+    job = Job(
+        _passes(functools.partial(jaxops.dot_product_attention, is_causal=True)), (dout, q, k, v), flattened
+    )
+    case = attention(call, training)
+    ours = {
+        f"jaxops {job.first_choice().implementation}*": job,
+        "jaxops, a causal mask": job.by(_passes(with_mask)),
+    }
+    peers = {name: x for name, x in case.contenders.items() if name.startswith(("jax.nn", "cuDNN"))}
+    return dataclasses.replace(case, contenders=ours | peers)
 
 
 def _passes(attend: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:

@@ -69,9 +69,12 @@ def _timed(platform: str) -> Timed:
             "compressed-32K": attention(1, 32 * K, 256, SHARED, sinks=False, compression=128),
             "latent-4K": attention(1, 4 * K, 4 * K, LATENT, sinks=False),
         }
+    rows = [("range", bench.attention, name) for name in calls] + [
+        ("drop-in", bench.drop_in, next(iter(calls)))
+    ]
     return {
-        f"range/{way}-{name}": (functools.partial(bench.attention, training=way == "training"), call)
-        for name, call in calls.items()
+        f"{family}/{way}-{name}": (functools.partial(benchmark, training=way == "training"), calls[name])
+        for family, benchmark, name in rows
         for way in ("forward", "training")
     }
 

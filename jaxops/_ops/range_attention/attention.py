@@ -70,6 +70,7 @@ def range_attention(
     deterministic: bool = True,
     exchange: ExchangeName | None = None,
     implementation: Implementation | None = None,
+    mask: object = ...,
 ) -> Array | tuple[Array, Array]:
     """`softmax(scale * q @ k.T) @ v` over the range of keys that each query sees.
 
@@ -106,6 +107,8 @@ def range_attention(
             ring if the gather needs more memory than that, and over 512 MiB for a sequence. The reference
             always gathers.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+        mask: Always refused. It is named so that Flax linen, which drops the keywords that an `attention_fn`
+            lacks, cannot call this without its mask and dropout. Give Flax `dot_product_attention`.
 
     Returns:
         `[B, T, H, Dv]` in the type of `q`, or that and the log-sum-exp. A query that sees no key gives 0.
@@ -115,6 +118,11 @@ def range_attention(
         >>> jaxops.range_attention(q, k, k, window=2).ravel().tolist()
         [1.0, 2.0, 6.0]
     """
+    if mask is not ...:
+        raise TypeError(
+            "range_attention takes no mask, and is causal by default, so it is no attention_fn for Flax; "
+            "use jaxops.dot_product_attention, which takes a mask and dropout"
+        )
     queries, keys = attention_checks.as_queries_and_keys(q, k)
     values, value_dim = attention_checks.as_values(v, keys)
     masks = as_array_masks(

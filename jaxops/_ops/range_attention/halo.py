@@ -45,5 +45,5 @@ def _with_halo(ring: Ring, halo: int, args: RangeAttentionArgs) -> RangeAttentio
 
 
 def _pieces(halo: int, shard: int) -> list[tuple[int, int]]:
-    """For each device that has some of the halo, nearest first: its distance, and how many of its last keys."""
+    """The distance of each device that has some of the halo, nearest first, and how many keys it has."""
     return [(i + 1, min(shard, left)) for i, left in enumerate(range(halo, 0, -shard))]

@@ -5,11 +5,12 @@ the next visit is sent during this one. The shards go only as far as some query'
 
 The backward pass is that of the merge, and saves nothing from the forward pass. It makes two trips:
 
-    out:   shard i --> device i + 1 --> ...    each visit's log-sum-exp and `dout · out`, which give its cotangents
-    back:  shard i <-- device i + 1 <-- ...    each visit's gradients; `dk` and `dv` go home beside their shard
+    out:   device i --> i + 1 --> ...    each visit's log-sum-exp and `dout · out`, which give its cotangents
+    back:  device i <-- i + 1 <-- ...    each visit's gradients; `dk` and `dv` go home beside their shard
 
 The first trip costs two products a pair. For that, each visit is a whole softmax to the kernels, so their
-corrections of 16-bit rounding hold. A visit's keys and values are centred, as `attention/centred.py` explains.
+corrections of 16-bit rounding hold. A visit's keys and values are centred, as `attention/centred.py`
+explains.
 """
 
 import functools
@@ -143,7 +144,7 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 class _Centred(NamedTuple):
-    """A visit without the offsets that its keys and its values share. Each is float32 `[B, 1, H, channels]`."""
+    """A visit without the offsets that its keys and its values share, which are `[B, 1, H, channels]`."""
 
     args: RangeAttentionArgs
     key_offset: Array
