@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._core.args.record import Record, ResultAxes, axes, static
@@ -90,13 +91,24 @@ def attend(call: Call) -> Pair:
             return _by_ranges(call, ranges)
 
         # Flax passes even a causal mask as an array, so only its values show that each row is one range.
-        key = lax.broadcasted_iota(jnp.int32, (1, 1, call.k.shape[1]), 2)
-        shown = call.mask[:, 0] & (key >= ranges.start[..., None]) & (key < ranges.end[..., None])
-        start, end = jnp.where(shown, key, key.size).min(2), jnp.where(shown, key + 1, 0).max(2)
-        has_no_gaps = (shown.sum(2, dtype=jnp.int32) >= end - start).all()
+        start, end, count = _extent_of_rows(call.mask[:, 0], ranges, call.k.shape[1])
+        has_no_gaps = (count >= end - start).all()
         # Inside `shard_map` the devices may take different branches, so no gradient may be summed in them.
         operands = vary((call, ranges._replace(start=start, end=end)), variance(call))
         return lax.cond(has_no_gaps, _by_ranges, _dense, *operands)
+
+
+def _extent_of_rows(mask: Array, ranges: _Ranges, keys: int) -> tuple[Array, Array, Array]:
+    """Of the keys that each query sees: the first, the one after the last, and how many there are."""
+    key = lax.broadcasted_iota(jnp.int32, (1, 1, keys), 2)
+    sees = mask & (key >= ranges.start[..., None]) & (key < ranges.end[..., None])
+
+    def join(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        return lax.min(a[0], b[0]), lax.max(a[1], b[1]), a[2] + b[2]
+
+    # For three separate reductions, XLA would store each operand on a CPU.
+    of_one_key = jnp.where(sees, key, keys), jnp.where(sees, key + 1, 0), sees.astype(jnp.int32)
+    return lax.reduce(of_one_key, tuple(map(np.int32, (keys, 0, 0))), join, (2,))
 
 
 def _by_ranges(call: Call, ranges: _Ranges) -> Pair:
