@@ -292,6 +292,23 @@ TRANSFORMS = {
         "() if model is None else self.positions[model]",
         "()",
     ),
+    "ring_hops": TransformFault(
+        "ring",
+        "packed_documents",
+        "_ops/range_attention/ring.py",
+        "(ring.place - hop) %",
+        "(ring.place + hop) %",
+    ),
+    "ring_offsets": TransformFault(
+        "ring",
+        "beside_offsets",
+        "_ops/range_attention/ring.py",
+        "if args.q.dtype == jnp.float32:",
+        "if True:",
+    ),
+    "halo_pieces": TransformFault(
+        "ring", "only_the_keys", "_ops/range_attention/halo.py", "[*reversed(fetched), x]", "[*fetched, x]"
+    ),
     "sum_over_heads": TransformFault(
         "context_parallel", "any_sharding", "_core/warmup.py", "args.head_shards.attention)", "())"
     ),

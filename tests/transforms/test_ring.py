@@ -245,7 +245,7 @@ def test_under_vmap(shares_keys, window, types):
     assert "all-gather" not in dict(sent(compiled))
 
 
-def traced(tokens, heads=(32, 8), specs=(OVER_FOUR,) * 2, **options):
+def traced(tokens, heads=(8, 8), specs=(OVER_FOUR,) * 2, **options):
     """The collectives in the forward pass's jaxpr, on explicit axes."""
     mesh = make_mesh()
     q, k = (

@@ -1,6 +1,5 @@
 """The benchmarks of `range_attention`, beside JAX's, cuDNN's and PyTorch's attention."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -11,7 +10,7 @@ from jax import Array
 
 import jaxops
 from jaxops._cli.bench import pytorch
-from jaxops._cli.bench.case import Case, Contender
+from jaxops._cli.bench.case import Builder, Case, Contender
 from jaxops._cli.bench.job import Job, flattened, over_chunks
 from jaxops._cli.cases.call import Call
 from jaxops._cli.cases.inputs import normal
@@ -19,7 +18,7 @@ from jaxops._cli.cases.inputs import normal
 _REFERENCE_QUERIES = 128
 
 
-def attention(call: Call, training: bool) -> Case:
+def attention(call: Call, training: bool, drop_in: bool = False) -> Case:
     """With `training`, the job is the forward pass and then the backward pass."""
     q, *keys = operands = call.on_device()
     (batch, queries, heads, dim), groups = q.shape, keys[0].shape[2]
@@ -29,8 +28,8 @@ def attention(call: Call, training: bool) -> Case:
     dout = normal(q.dtype, batch, queries, heads, value_dim).on_device(seed=3) if training else None
 
     job, platform = Job(_passes(call), (dout, *operands), flattened), jax.default_backend()
-    contenders = job.ours()
-    if training and platform == "gpu":
+    contenders = _through_the_drop_in(job) if drop_in else job.ours()
+    if training and platform == "gpu" and not drop_in:
         contenders["jaxops, deterministic=False"] = job.by(_passes(call.passing(deterministic=False)))
     if not is_latent and compression == 1:
         band = window and (window - 1, 0)
@@ -53,24 +52,17 @@ def attention(call: Call, training: bool) -> Case:
     return Case(sizes, contenders, formula.expected, tolerance=2e-2, flops=2 * pairs * heads * channels)
 
 
-def drop_in(call: Call, training: bool) -> Case:
-    """A causal call through `dot_product_attention`, as JAX's users make it and as Flax does."""
-    q, k, v = call.on_device()
-    dout = normal(q.dtype, *q.shape).on_device(seed=3) if training else None
+def _through_the_drop_in(job: Job) -> dict[str, Builder]:
+    """A causal job through `dot_product_attention`, as JAX's users call it and as Flax does."""
 
     def with_mask(q: Array, k: Array, v: Array) -> Array:
         return jaxops.dot_product_attention(q, k, v, mask=jnp.tri(q.shape[1], dtype=jnp.bool_))
 
-    job = Job(
-        _passes(functools.partial(jaxops.dot_product_attention, is_causal=True)), (dout, q, k, v), flattened
-    )
-    case = attention(call, training)
-    ours = {
-        f"jaxops {job.first_choice().implementation}*": job,
+    causal = job.by(_passes(functools.partial(jaxops.dot_product_attention, is_causal=True)))
+    return {
+        f"jaxops {causal.first_choice().implementation}*": causal,
         "jaxops, a causal mask": job.by(_passes(with_mask)),
     }
-    peers = {name: x for name, x in case.contenders.items() if name.startswith(("jax.nn", "cuDNN"))}
-    return dataclasses.replace(case, contenders=ours | peers)
 
 
 def _passes(attend: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:

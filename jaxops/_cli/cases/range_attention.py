@@ -69,12 +69,14 @@ def _timed(platform: str) -> Timed:
             "compressed-32K": attention(1, 32 * K, 256, SHARED, sinks=False, compression=128),
             "latent-4K": attention(1, 4 * K, 4 * K, LATENT, sinks=False),
         }
-    rows = [("range", bench.attention, name) for name in calls] + [
-        ("drop-in", bench.drop_in, next(iter(calls)))
-    ]
+    plain = next(iter(calls))
+    rows = [*(("range", name) for name in calls), ("drop-in", plain)]
     return {
-        f"{family}/{way}-{name}": (functools.partial(benchmark, training=way == "training"), calls[name])
-        for family, benchmark, name in rows
+        f"{family}/{way}-{name}": (
+            functools.partial(bench.attention, training=way == "training", drop_in=family == "drop-in"),
+            calls[name],
+        )
+        for family, name in rows
         for way in ("forward", "training")
     }
 

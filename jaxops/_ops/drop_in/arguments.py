@@ -104,8 +104,7 @@ def kept_by_dropout(rng: object, rate: float, is_shared: object, logits: Shape) 
     shape = (1, 1, *logits[-2:]) if checks.as_flag("broadcast_dropout", is_shared) else logits
     if rng is None and not rate:
         return None
-    is_array = isinstance(rng, jax.Array | np.ndarray)
-    if not is_array or not (rng.dtype == np.uint32 or jnp.issubdtype(rng.dtype, jax.dtypes.prng_key)):
+    if not isinstance(rng, jax.Array | np.ndarray) or not _is_random_key(rng.dtype):
         raise TypeError(
             f"dropout_rng is {rng!r}; expected a random key, or deterministic=True for no dropout"
         )
@@ -124,6 +123,10 @@ def matmul_precision(precision: object) -> contextlib.AbstractContextManager[obj
         raise ValueError(
             f"precision is {precision!r}; expected a jax.lax.Precision, its name, or a pair"
         ) from None
+
+
+def _is_random_key(dtype: DTypeLike) -> bool:
+    return dtype == np.uint32 or jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _with_rank(x: Array, rank: int) -> Array:

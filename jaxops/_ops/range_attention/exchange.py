@@ -18,10 +18,10 @@ from jaxops._parallel.ring import Ring
 
 ExchangeName = Literal["gather", "ring"]
 
-# The bytes that a device needs for each number, in both passes, with 16-bit operands.
-_GATHERED_KEY = 10  # The keys, a kernel's copy of them, and their float32 gradient.
-_RING_KEY = 18  # The same for a shard, and the shard and the gradient that are arriving.
-_RING_QUERY = 10  # A float32 sum over the visits, and a visit's cotangent and result.
+# The bytes that a device needs for each 16-bit number, as `jaxops bench layer/memory-exchange` shows them.
+_GATHERED_KEY = 6  # The keys and their float32 gradient.
+_RING_KEY = 18  # The same for a visit, for what is being sent, and for what is arriving.
+_RING_QUERY = 8  # A float32 sum over the visits, and a visit's cotangent and result.
 _SMALL_GATHER = 1 << 29  # Below this for one sequence, the gather's speed counts for more than its memory.
 
 
