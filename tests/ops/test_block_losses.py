@@ -156,3 +156,20 @@ def test_a_selected_loss_in_doubt_raises_with_the_fix(lists, options, message):
     indices = np.zeros((1, 16, *lists), int)
     with pytest.raises(ValueError, match=message):
         jaxops.indexer_kl_loss(indices.astype(F32), indices, q, k, **options)
+
+
+def test_blocks_that_the_attention_read_are_not_taken_for_keys():
+    q, k, v, _ = oracle.operands(1, 16, 16, 1)
+
+    def layer(blocks):
+        def loss(indices, **options):
+            return jaxops.indexer_kl_loss(indices.astype(F32), indices, q, k, **options)
+
+        _, lse = jaxops.sparse_attention(q, k, v, blocks, block_size=4, causal=True, return_lse=True)
+        with pytest.raises(ValueError, match=r"^indices belongs .* pass block_size=4"):
+            loss(blocks)
+        with pytest.raises(ValueError, match=r"^lse belongs .* pass block_size=4"):
+            loss(blocks[..., :2], lse=lse)
+        return loss(blocks.repeat(4, 2) * 4 + np.tile(np.arange(4), 3)[None, None], causal=True, lse=lse)
+
+    assert jax.eval_shape(layer, np.zeros((1, 16, 3), np.int32)).shape == (1, 16)

@@ -1,4 +1,4 @@
-"""The scratch memory of a training layer's operators on eight devices, from the compiler. Nothing is run."""
+"""The scratch memory of a training layer's operators, from the compiler. Nothing is run."""
 
 import contextlib
 import functools
@@ -13,14 +13,14 @@ from jax.stages import Compiled, CompilerOptions
 
 import jaxops
 from jaxops._cli import described_gpus
-from jaxops._cli.bench.case import Case, Contender, scratch_of
+from jaxops._cli.bench.case import Case, Contender, only_compiled, scratch_of
 from jaxops._cli.cases.call import Call
 from jaxops._cli.cases.inputs import BF16, F32, MIB, Input, K, integers, key_indices, normal
 from jaxops._cli.workers import Report, Worker, serve
 from jaxops._parallel.sharding import sharded_like
 
 _DEVICES = 8
-_KEYS = ("k", "index_k")
+_KEYS = ("k", "v", "index_k")
 _BY_HEAD = ("q", "index_q", "weights", "lse")
 _TIMEOUT_SECONDS = 250
 
@@ -69,6 +69,73 @@ def _selecting(q: Input, k: Input, value_dim: int, top_k: int) -> dict[str, Call
         "indexer_kl_loss": Call(jaxops.indexer_kl_loss, selected, differentiated=1),
         "indexer_warmup_loss": Call(jaxops.indexer_warmup_loss, dense, differentiated=3),
     }
+
+
+def minimax_m3(tokens: int) -> dict[str, Call]:
+    """Each of 4 key heads selects 16 blocks of 128. The warm-up is one key head's, as the manual has it."""
+    q, k = normal(BF16, 1, tokens, 64, 128), normal(BF16, 1, tokens, 4, 128)
+    index_k, positions = normal(BF16, 1, tokens, 128), integers(0, tokens, 1, tokens)
+    indexer = dict(q=normal(BF16, 1, tokens, 4, 128), k=index_k, q_positions=positions)
+    dense = dict(
+        index_q=normal(BF16, 1, tokens, 2, 128),
+        index_k=index_k,
+        weights=normal(F32, 1, tokens, 2),
+        q=normal(BF16, 1, tokens, 16, 128),
+        k=normal(BF16, 1, tokens, 1, 128),
+        q_positions=positions,
+    )
+    return {
+        "block_indexer": Call(
+            jaxops.block_indexer, dict(indexer, block_size=128, top_k=16, keep_last=1), differentiated=2
+        ),
+        **_on_blocks(q, k, (4, 16), block_size=128),
+        "indexer_warmup_loss": Call(jaxops.indexer_warmup_loss, dense, differentiated=3),
+    }
+
+
+def qwen4(tokens: int) -> dict[str, Call]:
+    """A query selects 512 blocks of 4 by their pooled keys, and also reads its unfinished one."""
+    q, k = normal(BF16, 1, tokens, 16, 256), normal(BF16, 1, tokens, 2, 256)
+    index_q, pooled, weights = q, normal(BF16, 1, tokens // 4, 256), normal(F32, 1, tokens, 16)
+    positions = integers(0, tokens, 1, tokens)
+    indexer = dict(q=index_q, k=pooled, weights=weights, top_k=512, compression=4, q_positions=positions)
+    dense = dict(
+        index_q=index_q, index_k=pooled, weights=weights, q=q, k=k, block_size=4, q_positions=positions
+    )
+    return {
+        "lightning_indexer": Call(jaxops.lightning_indexer, indexer, differentiated=3),
+        **_on_blocks(q, k, (513,), block_size=4),
+        "indexer_warmup_loss": Call(jaxops.indexer_warmup_loss, dense, differentiated=3),
+    }
+
+
+def _on_blocks(q: Input, k: Input, lists: tuple[int, ...], block_size: int) -> dict[str, Call]:
+    """The attention over each query's `lists` of blocks, and its loss."""
+    tokens = q.shape[1]
+    blocks = integers(-1, tokens // block_size, 1, tokens, *lists)
+    common = dict(
+        indices=blocks, block_size=block_size, causal=True, q_positions=integers(0, tokens, 1, tokens)
+    )
+    attention = dict(q=q, k=k, v=k, return_lse=True, **common)
+    selected = dict(scores=normal(F32, *blocks.shape), q=q, k=k, lse=normal(F32, *q.shape[:3]), **common)
+    return {
+        "sparse_attention": Call(jaxops.sparse_attention, attention, differentiated=3),
+        "indexer_kl_loss": Call(jaxops.indexer_kl_loss, selected, differentiated=1),
+    }
+
+
+def block_indexer_with_its_loss(tokens: int) -> Case:
+    def loss(indexer: tuple[Array, Array], q: Array, k: Array, lse: Array) -> Array:
+        scores, blocks = jaxops.block_indexer(*indexer, block_size=128, top_k=16, keep_last=1)
+        return jaxops.indexer_kl_loss(scores, blocks, q, k, block_size=128, causal=True, lse=lse).mean()
+
+    calls = minimax_m3(tokens)
+    index_q, index_k, *_ = calls["block_indexer"].specs(jax.default_backend())
+    _, q, k, lse, *_ = calls["indexer_kl_loss"].specs(jax.default_backend())
+    return only_compiled(
+        f"MiniMax-M3's indexer and its loss, forward and backward, {tokens // K}K tokens",
+        {"jaxops": (jax.value_and_grad(loss), [(index_q, index_k), q, k, lse])},
+    )
 
 
 def on_eight_h100s(layer: Callable[[int], Mapping[str, Call]]) -> Case:

@@ -13,6 +13,7 @@ from jaxops._ops.attention.derivative import Operands, Passes
 from jaxops._ops.attention.origins import Call, attend_and_remember
 from jaxops._ops.masks import MaskKeywords
 from jaxops._ops.sparse.lists import MaskedLists
+from jaxops._ops.sparse.loss_checks import note_blocks
 from jaxops._ops.sparse.operators import SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD
 
 
@@ -133,4 +134,6 @@ def sparse_attention(
         sinks=sinks,
         scale=scale,
     )
-    return attend_and_remember(Call(lists, operands, passes), return_lse)
+    results = attend_and_remember(Call(lists, operands, passes), return_lse)
+    note_blocks(lists.block_size, lists.indices.shape[-1], indices, results[1] if return_lse else None)
+    return results

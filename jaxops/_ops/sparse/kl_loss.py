@@ -58,7 +58,8 @@ def indexer_kl_loss(
     `p` is the attention of `q` on those keys, summed over heads and normalised to 1. It is a target: only
     `scores` has a gradient. No `T * H * K` array is stored, nor one of `T * K * block_size`.
 
-    Give it the attention's `block_size` and masks. They mean what they do on `sparse_attention`.
+    Give it the attention's `block_size` and masks. They mean what they do on `sparse_attention`. A missing
+    `block_size` raises where it shows: if `indices` or `lse` comes straight from an attention over blocks.
 
     Args:
         scores: Shaped like `indices`, from `lightning_indexer` or `block_indexer`. What it holds at an empty
@@ -99,6 +100,8 @@ def indexer_kl_loss(
     given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
     slots = checks.as_indices("indices", indices)
     lists = MaskedLists.checked(slots, block_size, queries, keys, causal, **given)
+    if block_size == 1:
+        loss_checks.check_single_keys(slots.shape[-1], indices=indices, lse=lse)
     predicted = checks.as_floats("scores", scores)
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")

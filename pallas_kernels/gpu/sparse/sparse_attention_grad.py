@@ -41,6 +41,8 @@ from jaxops.pallas_kernels.gpu.sparse.piece_work import unit_work
 from jaxops.pallas_kernels.gpu.sparse.plan import Lists, Tables, refusal, too_large
 from jaxops.pallas_kernels.gpu.sparse.survey import PerHead, survey
 
+_Gradients = tuple[Array, list[Array]]  # That of `q`, and the float32 ones of the keys and of any values.
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -48,6 +50,10 @@ class Config:
     """The queries in one chunk. Each has sums of its own, since rounding error grows with a key's terms."""
     chunk_slots: int = 1 << 25
     """The most slots in one chunk, counted once for each unit."""
+    sum_elements: int = 1 << 28
+    """A chunk's sums are as large as its keys and values. Above this size, key heads are taken one by one."""
+    copied_queries: int = 1 << 14
+    """How many queries of such a head are copied out of the others' at a time."""
 
 
 def _geometry(target: Target, spec: SparseSpec) -> SparseGeometry:
@@ -61,12 +67,62 @@ def support(spec: SparseSpec, target: Target) -> Support:
 
 
 def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tuple[Array, Array, Array | None]:
+    forward = args.forward
+    stored = [x for x in (forward.k, forward.v) if x is not None]
+    totals = [jnp.zeros(x.shape, jnp.float32) for x in stored]
+    is_large = sum(x.size // len(x) for x in stored) > config_for(Config, target).sum_elements
+    if is_large and forward.spec.groups > 1:
+        dq, (dk, *dv) = _by_key_head(args, totals, target)
+    else:
+        dq, (dk, *dv) = _add_gradients(args, totals, jnp.int32(0), target)
+    return dq, dk, dv[0] if dv else None
+
+
+def _by_key_head(args: SparseAttentionGradArgs, totals: list[Array], target: Target) -> _Gradients:
+    forward = args.forward
+    spec = forward.spec
+    batch, num_queries = forward.q.shape[:2]
+    most = max(config_for(Config, target).copied_queries // batch, 1)
+    _, queries = chunk_shape((1, num_queries), most)
+
+    def add_head(group: Array, gradients: _Gradients) -> _Gradients:
+        def own(x: Array, axis: int = 2) -> Array:
+            size = x.shape[axis] // spec.groups
+            return lax.dynamic_slice_in_dim(x, group * size, size, axis)
+
+        k, v = jax.tree.map(own, (forward.k, forward.v))
+
+        def add_queries(gradients: _Gradients, chunk: Chunk) -> tuple[_Gradients, None]:
+            dq, totals = gradients
+            q, indices, key_range, cotangents = jax.tree.map(
+                chunk.queries_of, (forward.q, forward.indices, forward.key_range, args.cotangents)
+            )
+            indices = own(indices)[:, :, 0] if spec.per_group else indices
+            indices = jnp.where(chunk.fresh[..., None], indices, -1)  # A query that comes twice adds once.
+            part = forward.replace(
+                q=own(q), k=k, v=v, indices=indices, key_range=key_range, sinks=own(forward.sinks, 0)
+            )
+            found, totals = _add_gradients(
+                args.replace(forward=part, cotangents=jax.tree.map(own, cotangents)), totals, group, target
+            )
+            found = jnp.where(chunk.fresh[..., None, None], found, own(chunk.queries_of(dq)))
+            return (lax.dynamic_update_slice(dq, found, (*chunk.corner, group * spec.ratio, 0)), totals), None
+
+        return scan_chunks(add_queries, gradients, forward.q.shape, (batch, queries))[0]
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(spec.groups), add_head, (jnp.zeros_like(forward.q), totals))
+
+
+def _add_gradients(
+    args: SparseAttentionGradArgs, totals: list[Array], first_group: Array, target: Target
+) -> _Gradients:
+    """Returns `dq`, and `totals` with `dk` and `dv` added to their key heads from `first_group` on."""
     num_queries = args.forward.q.shape[1]
     geometry = _geometry(target, args.forward.spec).shared_among(num_queries)
-    if geometry.sharers == 1:
-        return _gradients(geometry, args, target)
-    dq, dk, dv = _gradients(geometry, _for_sharing(args, geometry.sharers), target)
-    return dq[:, :num_queries], dk, dv
+    if geometry.sharers > 1:
+        args = _for_sharing(args, geometry.sharers)
+    dq, totals = _in_chunks(geometry, args, totals, first_group, target)
+    return dq[:, :num_queries], totals
 
 
 def _for_sharing(args: SparseAttentionGradArgs, sharers: int) -> SparseAttentionGradArgs:
@@ -87,9 +143,13 @@ def _for_sharing(args: SparseAttentionGradArgs, sharers: int) -> SparseAttention
     return args.replace(forward=forward, cotangents=cotangents)
 
 
-def _gradients(
-    geometry: SparseGeometry, args: SparseAttentionGradArgs, target: Target
-) -> tuple[Array, Array, Array | None]:
+def _in_chunks(
+    geometry: SparseGeometry,
+    args: SparseAttentionGradArgs,
+    totals: list[Array],
+    first_group: Array,
+    target: Target,
+) -> _Gradients:
     forward = args.forward
     spec = forward.spec
     stored = [x for x in (forward.k, forward.v) if x is not None]
@@ -127,9 +187,14 @@ def _gradients(
         if args.deterministic:
             integers = (list(threads_for(target).separate_pairs(x)) for x in sums)
             sums = [fixed_point.decode(x, unit, terms)[None] for x, unit in zip(integers, units, strict=True)]
+        corner = (chunk.corner[0], 0, first_group, 0)
+        parts = (
+            x[0][:, : like.shape[3]].reshape(-1, *like.shape[1:])
+            for like, x in zip(stored, sums, strict=True)
+        )
         totals = [
-            chunk.add_to_sequences(total, x[0][:, : total.shape[3]].reshape(-1, *total.shape[1:]))
-            for total, x in zip(totals, sums, strict=True)
+            lax.dynamic_update_slice(total, lax.dynamic_slice(total, corner, part.shape) + part, corner)
+            for total, part in zip(totals, parts, strict=True)
         ]
         dq = geometry.by_head(dq, shape)[..., : spec.dim]
         if typical is not None:
@@ -138,10 +203,8 @@ def _gradients(
             dq = key_offsets.restore_in_queries(dq, missed, chunk.queries_of(typical))
         return totals, dq
 
-    (dk, *dv), dq = scan_chunks(
-        step, [jnp.zeros(x.shape, jnp.float32) for x in stored], forward.q.shape, shape
-    )
-    return dq, dk, dv[0] if dv else None
+    totals, dq = scan_chunks(step, totals, forward.q.shape, shape)
+    return dq, totals
 
 
 def _per_head(args: SparseAttentionGradArgs) -> Array:
