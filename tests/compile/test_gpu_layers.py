@@ -8,12 +8,14 @@ from tests.compile.gpu_compiler import compiling_for, devices
 from tests.support.marks import in_the_rest
 from tests.support.meshes import sent
 
-CALLS = {
-    f"{model}/{name}": call
-    for model, layer in (("V3.2", layer_memory.deepseek_v32), ("V4", layer_memory.deepseek_v4))
-    for name, call in layer(1 << 20).items()
+LAYERS = {
+    "V3.2": layer_memory.deepseek_v32,
+    "V4": layer_memory.deepseek_v4,
+    "MiniMax-M3": layer_memory.minimax_m3,
+    "Qwen4": layer_memory.qwen4,
 }
-USUAL = ("V3.2/sparse_attention", AxisType.Explicit)  # It is the nearest to the bound.
+CALLS = {f"{model}/{name}": call for model, layer in LAYERS.items() for name, call in layer(1 << 20).items()}
+USUAL = ("V3.2/sparse_attention", AxisType.Explicit)  # It is near the bound.
 
 
 def case(name, kind):
@@ -31,7 +33,7 @@ def test_kernels_run_within_4_gib_and_gather_each_array_of_keys_once(name, kind)
     assert implementations == (set() if name.endswith("merge_attention") else {"gpu"})
     assert compiled.memory_analysis().temp_size_in_bytes <= (4 << 30) + layer_memory.gathered_bytes(call)
 
-    keys = {x: call.arguments[x].size for x in ("index_k", "k") if x in call.inputs}
+    keys = {x: call.arguments[x].size for x in ("index_k", "k", "v") if x in call.inputs}
     trained = [size // 8 for x, size in keys.items() if x in list(call.inputs)[: call.differentiated]]
     wanted = [("all-gather", size) for size in keys.values()] + [("reduce-scatter", size) for size in trained]
     of_sinks = [("all-reduce", 128), ("all-reduce", 256)] if "sinks" in call.inputs else []

@@ -72,25 +72,30 @@ def _selecting(q: Input, k: Input, value_dim: int, top_k: int) -> dict[str, Call
 
 
 def minimax_m3(tokens: int) -> dict[str, Call]:
-    """Each of 4 key heads selects 16 blocks of 128. The warm-up is one key head's, as the manual has it."""
+    """Each of 4 key heads selects 16 blocks of 128."""
     q, k = normal(BF16, 1, tokens, 64, 128), normal(BF16, 1, tokens, 4, 128)
     index_k, positions = normal(BF16, 1, tokens, 128), integers(0, tokens, 1, tokens)
     indexer = dict(q=normal(BF16, 1, tokens, 4, 128), k=index_k, q_positions=positions)
-    dense = dict(
-        index_q=normal(BF16, 1, tokens, 2, 128),
-        index_k=index_k,
-        weights=normal(F32, 1, tokens, 2),
-        q=normal(BF16, 1, tokens, 16, 128),
-        k=normal(BF16, 1, tokens, 1, 128),
-        q_positions=positions,
-    )
+    dense = dict(index_q=indexer["q"], index_k=index_k, q=q, k=k, q_positions=positions)
     return {
         "block_indexer": Call(
             jaxops.block_indexer, dict(indexer, block_size=128, top_k=16, keep_last=1), differentiated=2
         ),
         **_on_blocks(q, k, (4, 16), block_size=128),
-        "indexer_warmup_loss": Call(jaxops.indexer_warmup_loss, dense, differentiated=3),
+        "indexer_warmup_loss": Call(_warm_up_by_key_head, dense, differentiated=2),
     }
+
+
+def _warm_up_by_key_head(index_q: Array, index_k: Array, q: Array, k: Array, q_positions: Array) -> Array:
+    """The manual's warm-up of a `block_indexer`."""
+
+    def of_key_head(index_q: Array, q: Array, k: Array) -> Array:
+        both = jnp.stack([index_q, -index_q], 2)
+        signs = jnp.broadcast_to(jnp.array([1.0, -1.0]), both.shape[:3])
+        return jaxops.indexer_warmup_loss(both, index_k, signs, q, k[:, :, None], q_positions=q_positions)
+
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    return jax.vmap(of_key_head, 2)(index_q, grouped, k).mean(0)
 
 
 def qwen4(tokens: int) -> dict[str, Call]:

@@ -56,7 +56,8 @@ def indexer_warmup_loss(
     """`indexer_kl_loss` over every key that a query sees: the loss of the dense warm-up stage.
 
     The scores are `lightning_indexer`'s, of `index_q`, `index_k` and `weights`, and only those three have a
-    gradient. The cost is proportional to the visible pairs, and no `T * S` array is stored.
+    gradient. The cost is proportional to the visible pairs, and no `T * S` array is stored. The training
+    guide shows how to warm up a `block_indexer` with it.
 
     Args:
         index_q: The indexer's queries, `[B, T, Hi, Di]`.
