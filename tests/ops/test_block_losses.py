@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._cli.bench.catalogue import ON_REQUEST
 from tests.support import sparse_oracle as oracle
 from tests.support.indexer_oracle import assert_near
 from tests.support.losses import dense, selected, warmup_operands
@@ -125,6 +126,11 @@ def test_neither_loss_stores_a_number_for_each_key_of_its_blocks():
     with jaxops.use_implementation("xla"):
         scratch = jax.jit(both).lower(*lists, *args).compile().memory_analysis().temp_size_in_bytes
     assert scratch < tokens * 2 * 16 * 128 * 4 / 4
+
+
+@in_the_rest
+def test_a_block_indexer_with_its_loss_takes_at_most_1_gib_at_128k_tokens():
+    assert 0 < ON_REQUEST["layer/memory-block-indexer-128K"]().contenders["jaxops"]().scratch <= 1 << 30
 
 
 @pytest.mark.parametrize(

@@ -54,13 +54,14 @@ def select(weights, x):
 
 
 def warm_up_loss(weights, x):
-    def of_key_head(index_q, index_k, q, k):
-        both = jnp.stack([index_q, -index_q], 2)
-        signs = jnp.broadcast_to(jnp.array([1.0, -1.0]), both.shape[:3])
-        return jaxops.indexer_warmup_loss(both, index_k, signs, q, k[:, :, None])
+    index_q, index_k = project(weights, x)
 
-    grouped = x.q.reshape(1, TOKENS, GROUPS, -1, DIM)
-    return jax.vmap(of_key_head, (2, None, 2, 2))(*project(weights, x), grouped, x.k).mean()
+    def of_key_head(index_q, q, k):
+        both = jnp.concatenate([index_q, -index_q], 2)
+        signs = jnp.broadcast_to(jnp.array([1.0, -1.0]), both.shape[:3])
+        return jaxops.indexer_warmup_loss(both, index_k, signs, q, k).mean()
+
+    return sum(map(of_key_head, *(jnp.split(y, GROUPS, 2) for y in (index_q, x.q, x.k)))) / GROUPS
 
 
 def sparse_loss(weights, x):

@@ -89,13 +89,13 @@ def minimax_m3(tokens: int) -> dict[str, Call]:
 def _warm_up_by_key_head(index_q: Array, index_k: Array, q: Array, k: Array, q_positions: Array) -> Array:
     """The manual's warm-up of a `block_indexer`."""
 
-    def of_key_head(index_q: Array, q: Array, k: Array) -> Array:
-        both = jnp.stack([index_q, -index_q], 2)
+    def of_key_head(own: Array, q: Array, k: Array) -> Array:
+        both = jnp.concatenate([own, -own], 2)
         signs = jnp.broadcast_to(jnp.array([1.0, -1.0]), both.shape[:3])
-        return jaxops.indexer_warmup_loss(both, index_k, signs, q, k[:, :, None], q_positions=q_positions)
+        return jaxops.indexer_warmup_loss(both, index_k, signs, q, k, q_positions=q_positions)
 
-    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    return jax.vmap(of_key_head, 2)(index_q, grouped, k).mean(0)
+    by_key_head = (jnp.split(x, k.shape[2], 2) for x in (index_q, q, k))
+    return jnp.stack(list(map(of_key_head, *by_key_head))).mean(0)
 
 
 def qwen4(tokens: int) -> dict[str, Call]:
