@@ -107,5 +107,4 @@ def test_it_recovers_95_percent_of_the_mass_that_the_best_blocks_hold():
     warm, state = trained(warm_up_loss, WARM_UP_STEPS, untrained, ADAM.init(untrained))
     final, _ = trained(sparse_loss, SPARSE_STEPS, warm, state)
     at_first, after_warm_up, at_last = map(recovered, (untrained, warm, final))
-    print(at_first, after_warm_up, at_last)
     assert at_first < 0.6 and 0.9 < after_warm_up < at_last and at_last >= 0.95
