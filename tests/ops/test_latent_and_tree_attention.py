@@ -24,7 +24,7 @@ def latent(value_dim, *args, **options):
 
 
 LATENT = {
-    "deepseek_decode": (512, [150, 0, 64], 1, (16, 1), 64, (576, 1)),
+    "deepseek_decode": (512, [330, 0, 64], 1, (16, 1), 64, (576, 1)),
     "deepseek_with_all_heads": (512, [70], 1, (128, 1), 64, (576, 1)),
     "odd": (13, [83, 4], 2, (6, 2), 5, (20, 1), F32),
     "all_channels": (64, [83], 1, (2, 1), 16, (64, 1)),

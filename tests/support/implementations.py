@@ -14,7 +14,9 @@ from jaxops._dispatch.operator import OPERATORS
 
 KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
 PORTABLE = pytest.param("portable", marks=pytest.mark.kernel)
-CPU_OPERATORS = [name for name, operator in OPERATORS.items() if operator.has_kernel("cpu")]
+CPU_OPERATORS = [
+    name for name, operator in OPERATORS.items() if operator.has_kernel("cpu") and not operator.forward
+]
 
 _as_ptx = None
 

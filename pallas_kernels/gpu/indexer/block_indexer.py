@@ -48,7 +48,7 @@ _CHUNK_RANKS = 1 << 25  # 128 MiB.
 def support(spec: IndexerSpec, target: Target) -> Support:
     if refusal := move_support(target, spec.q.dtype).refusal or move_support(target, spec.k.dtype).refusal:
         return Support(refusal)
-    if _tiling(spec.q, spec.k, 1, target) is None:
+    if _tiling(spec.q, spec.k, target) is None:
         return Support(card_for(target).no_room(f"{spec.q.dtype} heads of size {spec.k.head_dim}"))
     if spec.pool_pages * readable(spec.k).rows >= 1 << 31:
         return Support("there are too many keys, counting each layer's, for 32-bit row numbers")
@@ -60,10 +60,10 @@ def paged_support(spec: IndexerSpec, target: Target) -> Support:
     return Support(support(spec, target).refusal, copy_drawback(spec.k, readable(spec.k)))
 
 
-def _tiling(q: Shaped, k: PageLayout, unit: int, target: Target) -> ScoreTiling | None:
-    """Hopper takes four bands, or L2 could not feed it. Small units make a band's code long."""
+def _tiling(q: Shaped, k: PageLayout, target: Target) -> ScoreTiling | None:
+    """Hopper takes four bands, or L2 could not feed it."""
     operands = Operands.of(target, q.dtype, k.dtype, k.dtype)
-    most = 1 if unit < 8 else 2 if operands.card.portable else 4
+    most = 2 if operands.card.portable else 4
     bands = min(ceil_div(max(q.shape[1] * q.shape[2], 1), _BAND), most)
     return ScoreTiling.with_ring(operands, readable(k), 1, range(bands * _BAND, 0, -_BAND), target)
 
@@ -71,7 +71,7 @@ def _tiling(q: Shaped, k: PageLayout, unit: int, target: Target) -> ScoreTiling 
 def block_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
     args = args.replace(k=args.k.converted(readable(args.k.layout)))
     unit = stored_keys.unit_of(args, BLOCK_KV)
-    tiling = _tiling(args.q, args.k.layout, unit, target)
+    tiling = _tiling(args.q, args.k.layout, target)
     assert tiling is not None
     return select_blocks(
         args,
@@ -116,7 +116,8 @@ def _score(unit: int, block: ScoreBlock, shared: key_stream.Scratch) -> None:
         scale = block.load_scale(step, PER_COLUMN)
         keys = terms_of(ring.take(step, 0), transposed=True)
 
-        def score_band(first_row: int, is_masked: bool) -> None:
+        def score_band(is_masked: bool, index: Array) -> None:
+            first_row = index * _BAND
             band = [Tile(shared.q.at[term, pl.ds(first_row, _BAND)]) for term in range(operands.q_terms)]
             products = operands.multiply(band, keys)
             if scale is not None:
@@ -131,12 +132,12 @@ def _score(unit: int, block: ScoreBlock, shared: key_stream.Scratch) -> None:
             else:
                 best = list(map(rank, _unit_maxima(products, unit, -jnp.inf)))
             rows = jnp.where(own + row < block.out.shape[1], own + row, -1)
-            for index, ranks in enumerate(best):
-                operands.threads.store_rows(block.out.at[div(first_key, unit) + index], rows, ranks, PER_ROW)
+            for place, ranks in enumerate(best):
+                operands.threads.store_rows(block.out.at[div(first_key, unit) + place], rows, ranks, PER_ROW)
 
         def score_bands(is_masked: bool) -> None:
-            for first_row in range(0, tiling.block_q, _BAND):
-                score_band(first_row, is_masked)
+            # Unrolled, the bands' descriptors take so many registers that ptxas serialises wgmma.
+            pl.loop(0, tiling.block_q // _BAND)(functools.partial(score_band, is_masked))
 
         is_whole = (first_key >= common_start) & (first_key + BLOCK_KV <= common_end)
         is_whole &= block.paging.is_whole(present)
