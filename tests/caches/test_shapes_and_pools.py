@@ -241,7 +241,9 @@ def serve(cache):
 @pytest.mark.parametrize("kind", ["Explicit", "Auto"])
 def test_a_mesh_divides_the_heads_of_each(kind):
     _, expected = jax.jit(serve)(create())
-    assert expected[1][0, 1].tolist() == [18, 20, 22] and (expected[0] > 3).all()
+    assert expected[1][0, 1].tolist() == [18, 20, 22]
+    # The last block's entries are 3 and 3 in the fork, and 3 and 4 in its source.
+    np.testing.assert_allclose(expected[0][:, 0, 0, 0], [3, 3 + 1 / (1 + np.exp(-(6**0.5)))], rtol=1e-6)
     with jax.set_mesh(jax.make_mesh((2,), ("heads",), (jax.sharding.AxisType[kind],))):
         cache = create()
         cache = jax.device_put(cache, cache.partition_specs(heads="heads"))
@@ -254,7 +256,8 @@ def test_a_mesh_divides_the_heads_of_each(kind):
 def test_a_shard_map_gives_each_device_its_heads_of_a_state():
     def step(cache):
         cache, _ = cache.extend(1)
-        cache = cache.write_state("state", 1, cache.state("state", 1) + jax.lax.axis_index("heads") + 1)
+        device = jnp.float32(jax.lax.axis_index("heads"))
+        cache = cache.write_state("state", 1, cache.state("state", 1) + device + 1)
         return cache.fork(0, 1)
 
     with jax.set_mesh(jax.make_mesh((2,), ("heads",), (jax.sharding.AxisType.Explicit,))):

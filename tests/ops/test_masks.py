@@ -65,6 +65,21 @@ def paged_indexer(q, weights, _, k_lengths, **masks):
     return selected(jaxops.paged_lightning_indexer(q, PAGES, weights, TABLE, k_lengths, top_k=S, **masks))
 
 
+def block_indexer(**masks):
+    found = jaxops.block_indexer(Q, ONE_HOT[:, :, 0], block_size=1, top_k=S, **masks)
+    return selected(found)[:, :, 0]
+
+
+def paged_block_indexer(k_lengths, **masks):
+    found = jaxops.paged_block_indexer(Q, PAGES, TABLE, k_lengths, block_size=1, top_k=S, **masks)
+    return selected(found)[:, :, 0]
+
+
+def second_stage(**masks):
+    every_block = dict(candidates=ALL[..., : S // 4][..., ::-1], block_size=4)
+    return selected(jaxops.lightning_indexer(Q, ONE_HOT[:, :, 0], WEIGHTS, top_k=S, **every_block, **masks))
+
+
 def packed(operator, q_lengths, **masks):
     """The second sequence's rows follow the first one's, and the rows that are left belong to neither."""
     row = np.arange(B * T)
@@ -106,6 +121,7 @@ OPERATORS = {
     "lightning_indexer": Shown(
         lambda **masks: selected(jaxops.lightning_indexer(Q, ONE_HOT[:, :, 0], WEIGHTS, top_k=S, **masks))
     ),
+    **{x.__name__: Shown(x) for x in (block_indexer, paged_block_indexer, second_stage)},
     "indexer_warmup_loss": Shown(warm_up, shows_a_single_key=False),
     **{name: Shown(functools.partial(x, Q, WEIGHTS, ALL), on_pages=True) for name, x in ON_PAGES.items()},
     **{f"packed_{name}": Shown(functools.partial(packed, x), on_pages=True) for name, x in ON_PAGES.items()},
