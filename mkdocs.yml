@@ -58,6 +58,7 @@ nav:
       - Home: README.md
       - getting-started.md
       - serving.md
+      - servers.md
       - training.md
       - masks.md
       - sharding.md

@@ -15,7 +15,7 @@ from jaxops._caches.paged_kv_cache import PagedKVCache
 from jaxops._core.args.cache import Layout
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.pool import Pages, Pool
-from jaxops._dispatch.choice import Choice, explain, interpret, use_implementation
+from jaxops._dispatch.choice import Choice, batch_invariant, explain, interpret, use_implementation
 from jaxops._dispatch.tuning import Implementation, Tuned
 from jaxops._ops.attention.paged import paged_attention
 from jaxops._ops.balanced_order import balanced_order
@@ -56,6 +56,7 @@ __all__ = [
     "add_dynamic_quant_rms_norm",
     "add_quant_rms_norm",
     "balanced_order",
+    "batch_invariant",
     "block_indexer",
     "compat",
     "dot_product_attention",

@@ -20,6 +20,8 @@ class Target:
     interpret: bool = False
     settings: tuple[tuple[str, int], ...] = ()
     """The block settings that the call was given, by name."""
+    batch_invariant: bool = False
+    """Whether the order of a query's sums must not follow from anything else in the call."""
     capability: tuple[int, int] | None = None
     """An NVIDIA GPU's compute capability. This and the next are None if the device does not tell."""
     shared_bytes: int | None = None

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxops._core.args.attention import PagedAttentionArgs, PagedAttentionSpec, first_channels
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
+from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import Pool
 from jaxops._core.target import Support, Target
 from jaxops._cpu import library
@@ -17,7 +18,9 @@ _MOST_ROWS = 128
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
     drawback = f"{spec.rows} query rows share each key, so the matmul bounds the call"
-    return Support(library.unreadable(*spec.layouts), drawback if spec.rows > _MOST_ROWS else None)
+    # XLA would have to transpose each block of a fused pool, and to convert the whole of an fp8 one.
+    is_slower = spec.rows > _MOST_ROWS and not (target.batch_invariant or isinstance(spec.k, FusedLayout))
+    return Support(library.unreadable(*spec.layouts), drawback if is_slower else None)
 
 
 def sparse_support(spec: PagedSparseSpec, target: Target) -> Support:
@@ -59,6 +62,7 @@ def _attend(
         k_layout=library.describe(args.k.layout),
         v_layout=library.describe(v.layout),
         soft_cap=np.float32(args.soft_cap or 0),
+        batch_invariant=target.batch_invariant,
         most_lanes=library.most_lanes(target),
     )
     return out.astype(args.q.dtype), lse

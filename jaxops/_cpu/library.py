@@ -15,13 +15,14 @@ from jax import Array
 
 from jaxops._core.config import config_for
 from jaxops._core.errors import UnsupportedError
+from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import PageLayout
 from jaxops._core.target import Target
 
 FORMATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2)))
 """The types of the keys and values that the kernels read, in the order of `Format` in `native/pages.h`."""
 
-_HANDLERS = ("jaxops_attention", "jaxops_indexer", "jaxops_top_k")
+_HANDLERS = ("jaxops_attention", "jaxops_indexer", "jaxops_store", "jaxops_top_k")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +57,15 @@ def unreadable(*layouts: PageLayout) -> str | None:
 
 def describe(layout: PageLayout) -> dict[str, np.int64]:
     """The `Layout` of `native/pages.h`."""
+    fused = layout if isinstance(layout, FusedLayout) else None
     fields = {
         "format": FORMATS.index(layout.dtype),
         "page_size": layout.page_size,
         "dim": layout.head_dim,
         "fold": layout.fold,
+        "is_fused": fused is not None,
+        "first_lane": fused.first_lane if fused else 0,
+        "spare_heads": fused.spare_heads if fused else 0,
     }
     return {name: np.int64(value) for name, value in fields.items()}
 

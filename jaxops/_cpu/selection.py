@@ -25,7 +25,8 @@ _MOST_RANKS = 1 << 19  # They stay in the cache until they are selected from.
 def indexer_support(spec: IndexerSpec, target: Target) -> Support:
     rows = spec.q.shape[1] * spec.q.shape[2]
     drawback = f"{rows} query rows share each key, so the matmul bounds the call"
-    return Support(library.unreadable(spec.k), drawback if rows > _MOST_ROWS and not spec.listed else None)
+    is_slower = rows > _MOST_ROWS and not spec.listed and not target.batch_invariant
+    return Support(library.unreadable(spec.k), drawback if is_slower else None)
 
 
 def any_rows_support(spec: IndexerSpec, target: Target) -> Support:
@@ -93,6 +94,7 @@ def _index(
         layout=library.describe(args.k.layout),
         block_size=np.int64(block_size),
         sorted=args.selection.sorted,
+        batch_invariant=target.batch_invariant,
         most_lanes=library.most_lanes(target),
     )
 

@@ -26,6 +26,7 @@ from jaxops._dispatch.tuning import Implementation, Tuned, settings_for
 # User contexts are part of jit's cache key, so a function traced in one is traced again in another.
 _named = jax.make_user_context(None)
 _interpreting = jax.make_user_context(False)
+_invariant = jax.make_user_context(False)
 _recorder = jax.make_user_context(None)
 
 
@@ -61,6 +62,22 @@ def use_implementation(implementation: Implementation | None) -> Iterator[None]:
     """
     _check_name(implementation)
     with _named(implementation):
+        yield
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Gives a query the same bits whatever else its call holds, in the operators that read pages.
+
+    Those are the two paged attentions and the two paged indexers, also through a cache or the servers' call.
+    Their results then depend neither on the other sequences, nor on the number of rows, the table's width, or
+    the chunks into which a prompt was cut. Other operators are not affected.
+
+    The device, the implementation, the types, the heads, the page size and the options must stay the same,
+    and the sequence's own values be finite. `"tpu"` and `"reference"` cannot keep the promise: named, they
+    raise `UnsupportedError`, and the automatic choice on a TPU is `"xla"`.
+    """
+    with _invariant(True):
         yield
 
 
@@ -131,6 +148,8 @@ def choose_for_later(
     """Plans a backward pass. It may never run, so nothing is raised or recorded until it is `resumed`."""
     _check_name(implementation)
     target = find_target(operands)
+    if _invariant.value and operator.invariant:
+        target = dataclasses.replace(target, batch_invariant=True)
     name = implementation or _named.value
     is_automatic = name is None
     refusal = None
@@ -145,7 +164,8 @@ def choose_for_later(
             target = dataclasses.replace(target, settings=settings)
             name = name._name
             reason += "".join(f", {setting}={value}" for setting, value in settings)
-        if name in KERNELS:
+        refusal = _varies_with_the_batch(name, operator, target)
+        if name in KERNELS and not refusal:
             if _interpreting.value and name != "cpu":
                 target = dataclasses.replace(target, interpret=True)
                 reason = f"{reason}, interpreted"
@@ -170,10 +190,18 @@ def _automatic(operator: Operator[Spec, Args, Result], target: Target, spec: Spe
     name = next((name for name in KERNELS if name == target.platform), None)
     if name is None or (name == "cpu" and not operator.has_kernel(name)):
         return "xla", f"there is no kernel for {target.kind}"
+    if refusal := _varies_with_the_batch(name, operator, target):
+        return "xla", refusal
     support = _support(name, operator, target, spec)
     if objection := support.refusal or support.drawback:
         return "xla", objection
     return name, f"the kernel supports this call on {target.kind}"
+
+
+def _varies_with_the_batch(name: Name, operator: Operator[Spec, Args, Result], target: Target) -> str | None:
+    if target.batch_invariant and name not in operator.invariant:
+        return f"the order of its sums follows the batch, so batch_invariant() rules out {name!r}"
+    return None
 
 
 def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> Support:

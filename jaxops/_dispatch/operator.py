@@ -76,6 +76,8 @@ class Operator(Generic[Spec, Args, Result]):
 
     Its GPU kernel then has a portable form, and an accelerator that gets `xla` for it is told why.
     """
+    invariant: tuple[Name, ...] = ()
+    """The implementations that heed `Target.batch_invariant`, with `xla`. With none, the call ignores it."""
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self

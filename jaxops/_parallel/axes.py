@@ -19,7 +19,7 @@ def is_split(label: str) -> bool:
 
 
 def is_cache(labels: str) -> bool:
-    return "l" in labels
+    return "l" in labels or "p" in labels
 
 
 def is_large(labels: str) -> bool:

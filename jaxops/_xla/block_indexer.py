@@ -20,6 +20,8 @@ def block_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
     rows = math.prod(args.q.shape[1:3])
     # A CPU takes one sequence at a time, so that a short one does not wait for a long one.
     most_rows, most_ranks = (min(rows, 512), 1 << 22) if target.platform == "cpu" else (1 << 13, 1 << 25)
+    if target.batch_invariant:  # The heads of one query, however wide the table is.
+        most_rows, most_ranks = args.q.shape[2], args.q.shape[2] * args.capacity
     step = KeyStep.of(args, min(len(args.q) * rows, most_rows), target)
     unit = math.gcd(args.block_size, step.keys)
     return select_blocks(

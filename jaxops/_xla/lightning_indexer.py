@@ -1,7 +1,8 @@
 """The indexer over chunks of queries, each scored a block of keys at a time, over its visible keys only.
 
 A CPU takes blocks whose products stay in its cache between the matmul and the sum over heads. An
-accelerator takes larger ones, since each trip costs it kernel launches.
+accelerator takes larger ones, since each trip costs it kernel launches. XLA orders a product's sums by its
+shape, so for `batch_invariant()` each query is a chunk, and a step's size does not follow the table's.
 """
 
 import dataclasses
@@ -40,7 +41,7 @@ def lightning_indexer(args: IndexerArgs, target: Target) -> tuple[Array, Array]:
     on_cpu = target.platform == "cpu"
     most_scores, most_rows = (1 << 22, 2048) if on_cpu else (1 << 25, 1 << 15)
     most_queries = max(min(most_scores // args.capacity, most_rows // heads), 1)
-    sequences, queries = chunk_shape(args.q.shape, most_queries)
+    sequences, queries = chunk_shape(args.q.shape, 1 if target.batch_invariant else most_queries)
     sequences = 1 if on_cpu else sequences
     step = KeyStep.of(args, sequences * queries * heads, target)
     return args.in_chunks(functools.partial(_index_chunk, args.selection, step, target), sequences, queries)
@@ -57,6 +58,9 @@ class KeyStep(NamedTuple):
         """`rows` is how many heads of queries meet them."""
         most_products, most_keys = (1 << 19, 8192) if target.platform == "cpu" else (1 << 26, 16384)
         keys = config_for(Config, target).keys or min(max(floor_pow2(most_products // rows), 64), most_keys)
+        if target.batch_invariant:
+            piece = piece_of_page(keys, args.k)
+            return cls(piece, max(keys // piece, 1))
         page = args.k.layout
         if args.page_table.shape[1] == 1 and page.page_size > keys and page.rows == page.page_size:
             piece = keys  # In a sequence's only page a piece may end anywhere.

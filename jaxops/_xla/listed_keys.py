@@ -15,7 +15,8 @@ from jaxops._xla.steps import as_operand, gather_tokens, product
 def ranker(args: IndexerArgs, target: Target) -> Ranker:
     """A CPU gathers only as much as stays in its cache."""
     elements = 1 << (20 if target.platform == "cpu" else 26)
-    return Ranker(functools.partial(_rank_slots, target=target), elements // sum(args.q.shape[2:]))
+    most_slots = 1 if target.batch_invariant else elements // sum(args.q.shape[2:])
+    return Ranker(functools.partial(_rank_slots, target=target), most_slots)
 
 
 def best_keys(args: IndexerArgs, target: Target) -> Array:

@@ -2,6 +2,10 @@
 
 A CPU takes one sequence at a time and blocks small enough to stay in its cache between the gather and the
 products. An accelerator takes the whole batch and larger blocks, since each trip costs it kernel launches.
+
+XLA orders a product's sums by its shape. So for `batch_invariant()` every tile and block has one shape, and
+runs alone. Blocks start at multiples of their size, and one that a row does not see leaves its sums as they
+are.
 """
 
 import dataclasses
@@ -32,6 +36,13 @@ class _Blocks(NamedTuple):
     pieces: int
 
 
+def _fixed_blocks(args: PagedAttentionArgs, target: Target) -> _Blocks:
+    rows, keys = (16, 256) if target.platform == "cpu" else (128, 1024)
+    block_kv = config_for(Config, target).keys or keys
+    piece = piece_of_page(block_kv, args.k, args.values)
+    return _Blocks(ceil_div(rows, args.q.shape[2] // args.k.heads), piece, max(block_kv // piece, 1))
+
+
 def _choose_blocks(args: PagedAttentionArgs, target: Target) -> _Blocks:
     on_cpu = target.platform == "cpu"
     batch, num_queries, heads, _ = args.q.shape
@@ -50,8 +61,8 @@ def _choose_blocks(args: PagedAttentionArgs, target: Target) -> _Blocks:
 
 def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
     batch, queries, heads, _ = args.q.shape
-    on_cpu = target.platform == "cpu"
-    blocks = _choose_blocks(args, target)
+    one_by_one = target.platform == "cpu" or target.batch_invariant
+    blocks = (_fixed_blocks if target.batch_invariant else _choose_blocks)(args, target)
     tiles = ceil_div(queries, blocks.block_q)
 
     def by_tile(x: Array) -> Array:
@@ -67,7 +78,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
     sequence = jnp.arange(batch * tiles, dtype=jnp.int32) // tiles
     masks = jax.tree.map(by_tile, (args.start, args.end, args.tree_mask))
     items = (group_queries(by_tile(args.q), args.k.heads), sequence, *masks)
-    out, lse = lax.map(attend, items, batch_size=None if on_cpu else batch)
+    out, lse = lax.map(attend, items, batch_size=None if one_by_one else batch)
     out, lse = (ungroup_queries(x, blocks.block_q, heads) for x in (out, lse))
     return out.reshape(batch, -1, *out.shape[2:])[:, :queries], lse.reshape(batch, -1, heads)[:, :queries]
 

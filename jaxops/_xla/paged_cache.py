@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.args.cache import PagedLoadArgs, PagedStoreArgs
+from jaxops._core.fused_pool import FusedPool
 from jaxops._core.pool import Pool
 from jaxops._core.scaling import dequantize
 from jaxops._core.sizes import ceil_div
@@ -32,6 +33,9 @@ def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
     rows, writes = args.rows_and_writes()
     layout = args.pool.layout
     page, slot = writes.destinations(len(rows), args.pool.pages, layout.page_size)
+    if isinstance(args.pool, FusedPool):
+        tokens = rows.reshape(len(rows), *args.pool.data.shape[2:])
+        return args.pool.with_data(args.pool.data.at[page, slot].set(tokens, mode="drop"))
     row, phase = jnp.divmod(slot, layout.fold)
     corners = jnp.stack([jnp.broadcast_to(args.layer, page.shape), page, row, phase * layout.head_dim], -1)
     indexed = (0, 1, 3, 4) if layout.fold > 1 else (0, 1, 3)

@@ -130,6 +130,8 @@ def sparse_attention_grad(args: SparseAttentionGradArgs, target: Target) -> tupl
 
 
 def _chunks(q: Array, spec: SparseSpec, target: Target, passes: int = 1) -> tuple[int, int]:
+    if target.batch_invariant:  # XLA orders a product's sums by its shape.
+        return 1, 1
     per_query = passes * spec.slots * spec.groups * (spec.dim + spec.value_dim + spec.ratio)
     elements = config_for(Config, target).elements or 1 << (20 if target.platform == "cpu" else 26)
     return chunk_shape(q.shape, max(elements // per_query, 1))

@@ -26,6 +26,7 @@ from jaxops._ops.sum import as_axes
 from jaxops._ops.sum import sum as sum_axes
 from jaxops._parallel.sharding import is_concrete, mesh_of
 from jaxops.compat._indexer import npu_lightning_indexer, npu_lightning_indexer_grad
+from jaxops.compat._servers import ragged_paged_attention
 
 __all__ = [
     "cudnn_paged_cache_load",
@@ -33,6 +34,7 @@ __all__ = [
     "npu_lightning_indexer",
     "npu_lightning_indexer_grad",
     "npu_quant_rms_norm",
+    "ragged_paged_attention",
     "sum_dim",
 ]
 

@@ -31,6 +31,7 @@ from tests.support import indexer_oracle as oracle
 from tests.support.indexer_oracle import hard_rows, operands
 from tests.support.oracle import BF16, F32, FP8, f64, normal
 from tests.support.ptx.launch import as_ptx
+from tests.support.servers import Step
 
 HOPPER, AMPERE, IN_99_KIB = "h100", "a100", "rtx4090"
 SCENARIOS = {}
@@ -178,6 +179,12 @@ def split_of_many_sequences():
     )
     assert shares[:6].tolist() == [[0, 0, 1], [554, 0, 1], [555, 0, 4], [555, 3, 4], [556, 0, 1], [599, 0, 1]]
     assert shares[6, 0] == -1
+
+
+@scenario("the servers' pool by TMA", page_size=16)
+@scenario("the servers' pool in pages of one token", page_size=1)
+def servers_pool(page_size):
+    Step([330, 3], [1, 3], (4, 2), page_size).check()
 
 
 def pages(seed, dtype=BF16):

@@ -78,6 +78,7 @@ def test_load_into_fp8_saturates(implementation):
 @pytest.mark.parametrize(
     ("pool", "rows"), unusual_but([("usual", 37)], [("usual", 1), *((pool, 37) for pool in POOLS)])
 )
+@pytest.mark.has_cpu_kernel
 def test_store_writes_its_rows_and_no_others(implementation, pool, rows):
     heads, page_size, head_dim, dtype = POOLS[pool]
     steps, counts = [0, page_size - 1, page_size + 3, 2], [rows, rows, rows // 2, rows]
@@ -99,6 +100,7 @@ def test_store_of_padding_leaves_the_pool_and_its_last_page(implementation):
     assert_same(got, pages)
 
 
+@pytest.mark.has_cpu_kernel
 def test_store_drops_only_the_rows_without_a_page(implementation):
     pages, update, table = normal(0, (3, 2, 8, 16)), normal(1, (1, 30, 2, 16)), [[2, -1, 0]]
     got = jaxops.paged_cache_store(pages, table, update, 5)
@@ -126,6 +128,7 @@ def test_a_batch_too_large_for_a_tpus_scalar_memory_takes_several_launches(monke
 
 
 @unusual
+@pytest.mark.has_cpu_kernel
 def test_store_of_packed_rows(implementation):
     pages, update = normal(0, (8, 2, 16, 64), BF16), normal(1, (30, 2, 64), BF16)
     table, offsets, steps = np.arange(8)[::-1].reshape(4, 2), [2, 3, 3, 25, 27], [31, 4, 9, 15]
@@ -139,6 +142,7 @@ def test_store_scales_and_saturates_fp8(implementation):
     assert_same(got[0, :, 1], [[448, -448, 3], [64, -64, 0.1875]])
 
 
+@pytest.mark.has_cpu_kernel
 def test_a_traced_layer_is_stored_and_loaded(implementation):
     stack, update, table = (
         normal(0, (3, 4, 2, 16, 128), BF16),

@@ -38,6 +38,8 @@ def described(tree):
 def test_the_table_has_every_public_operator():
     others = {"Choice", "KVCache", "PagedKVCache", "UnsupportedError", "compat", "explain", "interpret"}
     others |= {"Implementation", "Layout", "Pages", "Pool", "Tuned", "balanced_order", "use_implementation"}
+    others |= {"batch_invariant"}
+    others |= {"ragged_paged_attention"}  # No TPU kernel takes it, so test_servers_call.py transforms it.
     assert {*jaxops.__all__, *jaxops.compat.__all__} - others == set(ALL) - FURTHER_FORMS
 
 

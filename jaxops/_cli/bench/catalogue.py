@@ -3,9 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
-from jaxops._cli.bench import ceilings, exchange_memory, families, generation, layer_memory, whole_command
+from jaxops._cli.bench import (
+    ceilings,
+    exchange_memory,
+    families,
+    generation,
+    invariance,
+    layer_memory,
+    servers,
+    whole_command,
+)
 from jaxops._cli.bench.case import Case
 from jaxops._cli.cases.inputs import BF16, F32, K
+from jaxops._cli.cases.servers import LARGE
 from jaxops._cli.cases.table import RECORDS
 
 CEILINGS = ("ceiling/copy", "ceiling/read", "ceiling/matmul")
@@ -26,6 +36,8 @@ ON_REQUEST: dict[str, Callable[[], Case]] = {
     "layer/memory-warm-up-128K": layer_memory.warm_up_on_eight_cpus,
     "layer/memory-exchange-CPU": exchange_memory.on_cpus,
     "layer/memory-exchange-H100": exchange_memory.on_h100s,
+    "servers/scratch": partial(servers.scratch, LARGE),
+    "servers/scratch-H100": partial(servers.scratch, LARGE, "h100"),
 }
 
 
@@ -40,4 +52,5 @@ def cases(platform: str) -> dict[str, Callable[[], Case]]:
         found |= {
             name: partial(benchmark, call) for name, (benchmark, call) in record.timed(platform).items()
         }
+    found |= {name: partial(invariance.cost, call) for name, call in invariance.calls(platform).items()}
     return found | ON_REQUEST

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._cli.bench import attention as bench
+from jaxops._cli.cases import servers
 from jaxops._cli.cases.call import ROUNDING, Call, highest, in_pools
 from jaxops._cli.cases.draw import Draw
 from jaxops._cli.cases.example import HEAD_SCALES, PAGED, PAGES, QUERIES, Example, Labelled
@@ -144,6 +145,7 @@ PAGED_ATTENTION = Cases(
         "latent-prefill": latent([900, 70], 70, 16, return_lse=True),
         "tree": _with_lse([2100, 64, 150], 64, (8, 2), tree_mask=trees(3, 64)),
         "tree-window": _with_lse([700, 40], 13, (4, 2), tree_mask=trees(2, 13), window=3),
+        **servers.CHECKED,
     },
     compiled={
         "attention-decode-64x8K": _pooled([8 * K] * 64, 1),
@@ -175,5 +177,5 @@ PAGED_ATTENTION = Cases(
         "attention-odd-latent-tree": _pooled_latent([83] * 2, 7, 3, 16, (40, 32), tree_mask=trees(2, 7)),
     },
     drawn=_drawn,
-    timed=_timed,
+    timed=lambda platform: _timed(platform) | servers.timed(platform),
 )

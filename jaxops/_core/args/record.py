@@ -6,7 +6,7 @@ with one character for each axis:
 - A capital is an axis along which the call falls into independent parts: `B` sequences, `T` queries, `H`
   heads. Where one array has size 1 and another more, as with one key head, all parts share that array.
 - A small letter is an axis that each part needs whole, and that is not gathered unasked. `WHOLE` lists them.
-  An array with `l` is a cache. Axes past the end of the string are `d`.
+  An array with `l` or `p` is a cache. Axes past the end of the string are `d`.
 - `s`, outside a cache, is the positions of keys. It is gathered, and a result that is laid out like those
   keys is reduce-scattered back.
 - `A` and `I` are heads that the implementation itself adds up across devices, so the parts are not

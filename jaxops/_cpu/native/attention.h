@@ -1,8 +1,9 @@
 // Attention over pages, dense or sparse: how it is divided, and how its parts are joined.
 //
-// A unit is a group of one sequence's queries with one key head, so each key is read once for all their rows.
+// A unit is a group of one sequence's queries and key heads, so each key is read once for all their rows.
 // Its parts each run FlashAttention's online softmax (Dao et al., arXiv:2205.14135) and are merged by their
-// maxima, as in Flash-Decoding. With few rows the roofline is the memory's bandwidth.
+// maxima, as in Flash-Decoding. With few rows the roofline is the memory's bandwidth. Parts and tiles are cut
+// at fixed positions, so the order of a row's sums does not depend on the other rows.
 #pragma once
 
 #include <cfloat>
@@ -24,7 +25,7 @@ struct Attention {
     std::vector<float> max, denominator;
     Matrix out;
   };
-  // Its rows are the heads of its first query that read key head `head`, then those of the next.
+  // Its rows are the heads of its first query that read its key heads, from `head`, then those of the next.
   struct Unit {
     int64_t sequence, head;
     Range queries;  // They are numbered through the batch.
@@ -40,26 +41,36 @@ struct Attention {
   const float* sinks;             // [H]
   float *out, *lse;               // [B, T, H, Dv] and [B, T, H]
   int64_t batch, num_queries, heads, table_width, slots;
+  int heads_together;             // The key heads of a unit.
   float soft_cap;                 // 0 for none.
+  bool batch_invariant;           // Whether the kind of block must not follow the number of queries.
   Part (*attend)(const Attention&, Unit, Range);
 
   int64_t ratio() const { return heads / k.heads; }
   int64_t block_q() const { return indices ? 1 : std::clamp<int64_t>(64 / ratio(), 1, num_queries); }
   int64_t blocks() const { return (num_queries + block_q() - 1) / block_q(); }
-  int64_t units() const { return batch * k.heads * blocks(); }
-  int64_t most_parts() const { return std::max<int64_t>(kMostParts / blocks(), 1); }
-  int64_t work_per_key() const { return std::max<int64_t>(block_q() * ratio(), 8) * k.layout.dim * 2; }
+  int64_t units() const { return batch * k.heads / heads_together * blocks(); }
+  int64_t work_per_key() const {
+    return std::max<int64_t>(block_q() * ratio(), 8) * heads_together * k.layout.dim * 2;
+  }
+
+  // From 16 parts on, each doubling of the position adds eight.
+  int64_t part_end(Range, int64_t start) const {
+    int64_t size = kLeastPartKeys;
+    while (16 * size <= start) size *= 2;
+    return (start / size + 1) * size;
+  }
 
   Unit unit(int64_t index) const {
-    int64_t sequence = index / blocks() / k.heads, first = index % blocks() * block_q();
-    int64_t origin = sequence * num_queries;
-    return {sequence, index / blocks() % k.heads,
-            {origin + first, origin + std::min(first + block_q(), num_queries)}};
+    int64_t head = index / blocks() * heads_together, first = index % blocks() * block_q();
+    int64_t sequence = head / k.heads, origin = sequence * num_queries;
+    return {sequence, head % k.heads, {origin + first, origin + std::min(first + block_q(), num_queries)}};
   }
 
   // A row's place in `q`, `out` and `lse`.
   int64_t place(const Unit& unit, int64_t row) const {
-    return (unit.queries.start + row / ratio()) * heads + unit.head * ratio() + row % ratio();
+    int64_t width = ratio() * heads_together;
+    return (unit.queries.start + row / width) * heads + unit.head * ratio() + row % width;
   }
 
   // Whether the values are the keys' first channels.
@@ -72,7 +83,8 @@ struct Attention {
     const int32_t* own = indices ? indices + unit.queries.start * slots : nullptr;
     int64_t length = indices ? end[unit.queries.start] : range.end;
     return {.keys = k, .values = v, .table = table + unit.sequence * table_width, .indices = own,
-            .head = unit.head, .length = length, .next = range.start, .end = range.end};
+            .head = unit.head, .length = length, .next = range.start, .end = range.end,
+            .heads = heads_together, .aligned = !indices};
   }
 
   Range keys(int64_t index) const { return indices ? Range{0, slots} : hull(start, end, unit(index).queries); }
@@ -88,7 +100,7 @@ struct Attention {
   void finish(int64_t index, std::vector<Part>& parts) const {
     Unit whole = unit(index);
     int64_t dim = v.layout.dim, live_rows = parts[0].max.size();
-    for (int64_t row = 0; row < whole.queries.size() * ratio(); row++) {
+    for (int64_t row = 0; row < whole.queries.size() * ratio() * heads_together; row++) {
       int64_t at = place(whole, row);
       float* result = out + at * dim;
       float sink = sinks[at % heads], max = std::max(sink, -FLT_MAX), weight = 0;
@@ -107,7 +119,7 @@ struct Attention {
       lse[at] = max + std::log(weight);
       for (Part& part : parts) {
         if (part.denominator[row] == 0) continue;
-        float share = std::exp(part.max[row] - max) / weight * v_scale[whole.head];
+        float share = std::exp(part.max[row] - max) / weight * v_scale[at % heads / ratio()];
         const float* partial = part.out[row];
         for (int64_t i = 0; i < dim; i++) result[i] += share * partial[i];
       }

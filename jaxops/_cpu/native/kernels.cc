@@ -2,6 +2,7 @@
 //
 // The code needs GCC or Clang for its vectors. Both also take named initialisers in C++17.
 
+#include <numeric>
 #include <utility>
 
 #include "attention.h"
@@ -58,7 +59,9 @@ namespace jaxops::portable {
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::Layout, StructMember<int64_t>("format"),
                                       StructMember<int64_t>("page_size"), StructMember<int64_t>("dim"),
-                                      StructMember<int64_t>("fold"));
+                                      StructMember<int64_t>("fold"), StructMember<int64_t>("is_fused"),
+                                      StructMember<int64_t>("first_lane"),
+                                      StructMember<int64_t>("spare_heads"));
 
 namespace jaxops {
 namespace {
@@ -102,10 +105,14 @@ Selection selection_into(ffi::Result<F32> values, ffi::Result<S32> indices, bool
 ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer, S32 table,
                       S32 start, S32 end, S32 indices, F32 logit_scale, F32 v_scale, F32 sinks,
                       ffi::RemainingArgs tree, ffi::Result<F32> out, ffi::Result<F32> lse, Layout k_layout,
-                      Layout v_layout, float soft_cap, int64_t most_lanes) {
+                      Layout v_layout, float soft_cap, bool batch_invariant, int64_t most_lanes) {
   auto shape = q.dimensions();
+  Pages keys(k, k_layout, *layer.typed_data());
+  // A fused pool's heads share their memory pages, so they are read together if each thread still gets parts.
+  int64_t seen = std::accumulate(end.typed_data(), end.typed_data() + end.element_count(), int64_t{0});
+  bool is_shared = k_layout.is_fused && seen >= 4 * kLeastPartKeys * pool.num_threads();
   return run(pool, Attention{
-      .k = Pages(k, k_layout, *layer.typed_data()),
+      .k = keys,
       .v = Pages(v, v_layout, *layer.typed_data()),
       .q = q.typed_data(),
       .table = table.typed_data(),
@@ -123,14 +130,16 @@ ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuf
       .heads = shape[2],
       .table_width = table.dimensions()[1],
       .slots = indices.dimensions().back(),
+      .heads_together = int(!is_shared ? 1 : keys.heads <= 8 ? keys.heads : std::gcd(keys.heads, 8)),
       .soft_cap = soft_cap,
+      .batch_invariant = batch_invariant,
       .attend = widest_loops(most_lanes).attend});
 }
 
 ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table,
                     S32 start, S32 end, S32 listed, ffi::AnyBuffer k_scale, ffi::Result<F32> scores,
                     ffi::Result<S32> indices, Layout layout, int64_t block_size, bool sorted,
-                    int64_t most_lanes) {
+                    bool batch_invariant, int64_t most_lanes) {
   auto shape = q.dimensions();
   int32_t scale_layer = k_scale.dimensions()[0] > 1 ? *layer.typed_data() : 0;  // It may come alone.
   Layout scale_layout{.format = kFloat32, .page_size = layout.page_size, .dim = 1, .fold = 1};
@@ -151,6 +160,7 @@ ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, 
       .width = indices->dimensions().back(),
       .block_size = block_size,
       .selection = selection_into(scores, indices, sorted),
+      .batch_invariant = batch_invariant,
       .score = widest_loops(most_lanes).score});
 }
 
@@ -159,6 +169,19 @@ ffi::Future top_k(ffi::ThreadPool pool, ffi::AnyBuffer x, S32 ranges, ffi::Resul
   return run(pool, TopK{.x = static_cast<const int32_t*>(x.untyped_data()), .ranges = data_or_null(ranges),
                         .rows = x.dimensions()[0], .width = x.dimensions()[1],
                         .selection = selection_into(values, indices, sorted)});
+}
+
+// The result is the first operand's buffer. A row whose page is past the last one is not written.
+ffi::Error store(ffi::AnyBuffer, S32 layer, ffi::AnyBuffer rows, S32 page, S32 slot,
+                 ffi::Result<ffi::AnyBuffer> pool, Layout layout) {
+  Pages pages(*pool, layout, *layer.typed_data());
+  int64_t size = rows.dimensions()[2] * ffi::ByteWidth(rows.element_type());
+  for (size_t i = 0; i < page.element_count() * pages.heads; i++) {
+    int64_t row = i / pages.heads, id = page.typed_data()[row];
+    const char* source = static_cast<const char*>(rows.untyped_data()) + i * size;
+    if (id < pages.count) std::memcpy(pages.token(id, i % pages.heads, slot.typed_data()[row]), source, size);
+  }
+  return ffi::Error::Success();
 }
 
 }  // namespace
@@ -172,19 +195,25 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
         .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().RemainingArgs()
         .Ret<F32>().Ret<F32>()
         .Attr<Layout>("k_layout").Attr<Layout>("v_layout").Attr<float>("soft_cap")
-        .Attr<int64_t>("most_lanes"));
+        .Attr<bool>("batch_invariant").Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_indexer, indexer,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
         .Arg<S32>().Arg<ffi::AnyBuffer>().Ret<F32>().Ret<S32>()
-        .Attr<Layout>("layout").Attr<int64_t>("block_size").Attr<bool>("sorted").Attr<int64_t>("most_lanes"));
+        .Attr<Layout>("layout").Attr<int64_t>("block_size").Attr<bool>("sorted")
+        .Attr<bool>("batch_invariant").Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_top_k, top_k,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>().Arg<S32>().Ret<F32>().Ret<S32>()
         .Attr<bool>("sorted"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxops_store, store,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>()
+        .Ret<ffi::AnyBuffer>().Attr<Layout>("layout"));
 
 #pragma GCC visibility pop
 

@@ -35,14 +35,21 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
   constexpr int kBlockRows = Blocks::kBlockRows, kWidth = std::max(kBlockRows, kLanes);
   int64_t rows = unit.queries.size() * job.ratio(), count = (rows + kBlockRows - 1) / kBlockRows;
   Layout k = job.k.layout, v = job.v.layout;
-  Blocks blocks(k, v, job.is_latent(), rows, count);
-  for (int64_t row = 0; row < rows; row++) {
+  int64_t ratio = job.ratio(), all_rows = rows * job.heads_together, all_blocks = count * job.heads_together;
+  // Each key head has `count` blocks of its own.
+  auto in_blocks = [&](int64_t row) {
+    int64_t query = row / ratio / job.heads_together, turn = row / ratio % job.heads_together;
+    return turn * count * kBlockRows + query * ratio + row % ratio;
+  };
+  Blocks blocks(k, v, job.is_latent(), rows, all_blocks);
+  for (int64_t row = 0; row < all_rows; row++) {
     const float* query = job.q + job.place(unit, row) * k.dim;
-    for (int64_t c = 0; c < k.dim; c++) blocks.q(row, loaded_place(k.format, c)) = query[c];
+    int64_t at = in_blocks(row);
+    for (int64_t c = 0; c < k.dim; c++) blocks.q(at, loaded_place(k.format, c)) = query[c];
   }
-  Matrix max(count, kWidth), denominator(count, kWidth);
+  Matrix max(all_blocks, kWidth), denominator(all_blocks, kWidth);
   // A finite floor keeps `running_max - max` defined while a row has seen nothing.
-  for (int64_t block = 0; block < count; block++) std::fill_n(max[block], kWidth, -FLT_MAX);
+  for (int64_t block = 0; block < all_blocks; block++) std::fill_n(max[block], kWidth, -FLT_MAX);
 
   Masks masks(job, unit, count * kBlockRows);
   TileStream stream = job.stream(unit, range);
@@ -51,10 +58,10 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
   for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
     stream.fill(*next);
     blocks.read(*tile, *next);
-    for (int64_t block = 0; block < count; block++) {
+    for (int64_t first = tile->turn * count, block = first; block < first + count; block++) {
       blocks.multiply(block, logits);
-      scale_logits<kBlockRows>(job, unit.head, logits);
-      masks.hide<kBlockRows>(*tile, block * kBlockRows, logits);
+      scale_logits<kBlockRows>(job, unit.head + tile->turn, logits);
+      masks.hide<kBlockRows>(*tile, (block - first) * kBlockRows, logits);
       Floats rescale[kWidth / kLanes];
       for (int at = 0; at < kWidth; at += kLanes) {
         rescale[at / kLanes] = update_softmax<kBlockRows, kWidth>(logits + at, vector_at(max[block] + at),
@@ -64,19 +71,21 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
     }
   }
 
-  Attention::Part part{std::vector<float>(rows), std::vector<float>(rows), Matrix(rows, v.dim)};
-  for (int64_t row = 0; row < rows; row++) {
-    for (int64_t c = 0; c < v.dim; c++) part.out[row][c] = blocks.out(row, loaded_place(v.format, c));
-    part.max[row] = max[row / kBlockRows][row % kBlockRows];
-    for (int lane = row % kBlockRows; lane < kWidth; lane += kBlockRows) {
-      part.denominator[row] += denominator[row / kBlockRows][lane];
+  Attention::Part part{std::vector<float>(all_rows), std::vector<float>(all_rows), Matrix(all_rows, v.dim)};
+  for (int64_t row = 0; row < all_rows; row++) {
+    int64_t at = in_blocks(row);
+    for (int64_t c = 0; c < v.dim; c++) part.out[row][c] = blocks.out(at, loaded_place(v.format, c));
+    part.max[row] = max[at / kBlockRows][at % kBlockRows];
+    for (int lane = at % kBlockRows; lane < kWidth; lane += kBlockRows) {
+      part.denominator[row] += denominator[at / kBlockRows][lane];
     }
   }
   return part;
 }
 
 inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range range) {
-  bool is_wide = job.is_latent() && fills_wide_blocks(unit.queries.size() * job.ratio());
+  int64_t queries = job.batch_invariant ? 1 : unit.queries.size();
+  bool is_wide = job.is_latent() && fills_wide_blocks(queries * job.ratio());
   return is_wide ? attend_in<WideBlocks>(job, unit, range) : attend_in<NarrowBlocks>(job, unit, range);
 }
 
@@ -163,6 +172,6 @@ Ranks score_blocks(const Indexer& job, Range queries, Range range) {
 
 inline Ranks score(const Indexer& job, Range queries, Range range) {
   if (!job.block_size) return score_keys(job, queries.start, range);
-  return fills_wide_blocks(queries.size()) ? score_blocks<WideBlocks>(job, queries, range)
-                                           : score_blocks<NarrowBlocks>(job, queries, range);
+  bool is_wide = !job.batch_invariant && fills_wide_blocks(queries.size());
+  return (is_wide ? score_blocks<WideBlocks> : score_blocks<NarrowBlocks>)(job, queries, range);
 }

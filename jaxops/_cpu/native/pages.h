@@ -17,74 +17,89 @@ enum Format : int64_t { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kFloat8E5M2 
 // What a `PageLayout` says beyond the shape of its pool.
 struct Layout {
   int64_t format, page_size, dim, fold;
+  int64_t is_fused = 0, first_lane = 0, spare_heads = 0;  // For a `FusedLayout`.
 };
 
-// One layer of a `[layers, pages, heads, rows, lanes]` pool.
+// One layer of a `[layers, pages, heads, rows, lanes]` pool, or a view of the servers' fused pool.
 struct Pages {
   Pages(ffi::AnyBuffer pool, Layout layout, int32_t layer) : layout(layout) {
     auto shape = pool.dimensions();
-    int64_t row_bytes = shape[4] * ffi::ByteWidth(pool.element_type());
-    count = shape[1];
-    heads = shape[2];
-    token_bytes = row_bytes / layout.fold;
-    head_bytes = row_bytes * shape[3];
-    data = static_cast<const char*>(pool.untyped_data()) + layer * count * heads * head_bytes;
+    int64_t item_bytes = ffi::ByteWidth(pool.element_type()), row_bytes = shape[4] * item_bytes;
+    bool fused = layout.is_fused;
+    count = shape[fused ? 0 : 1];
+    heads = fused ? shape[2] * shape[3] / 2 - layout.spare_heads : shape[2];
+    token_bytes = fused ? shape[2] * shape[3] * row_bytes : row_bytes / layout.fold;
+    head_bytes = row_bytes * (fused ? 2 : shape[3]);
+    page_bytes = fused ? shape[1] * token_bytes : heads * head_bytes;
+    data = (char*)pool.untyped_data() + layer * count * page_bytes + layout.first_lane * item_bytes;
   }
 
-  const char* token(int64_t page, int64_t head, int64_t slot) const {
-    return data + (page * heads + head) * head_bytes + slot * token_bytes;
+  char* token(int64_t page, int64_t head, int64_t slot) const {
+    return data + page * page_bytes + head * head_bytes + slot * token_bytes;
   }
 
   Layout layout;
-  const char* data;
-  int64_t count, heads, token_bytes, head_bytes;
+  char* data;
+  int64_t count, heads, token_bytes, head_bytes, page_bytes;
 };
 
 // The keys of one step. At 128 float32 channels they fill half of a 32 KiB L1 cache.
 constexpr int kTile = 32;
 
 struct Tile {
-  int count;
+  int count, turn;  // `turn` counts its head from the stream's first.
   // Past `count`, these three repeat the last token, so that a whole tile can always be read.
   int32_t position[kTile];
   const char* keys[kTile];
   const char* values[kTile];
+
+  void set(int64_t place, int32_t at, const char* key, const char* value) {
+    position[place] = at, keys[place] = key, values[place] = value;
+  }
 };
 
-// Walks the positions `[next, end)` of one head of one sequence, or those entries of `indices`. It leaves out
-// what is not stored: a position outside `[0, length)`, and one on a missing page.
+// Walks the positions `[next, end)` of one sequence, or those entries of `indices`, with a tile for each of
+// `heads` heads in turn. It leaves out a position outside `[0, length)`, and one on a missing page.
+//
+// If it is `aligned`, a key's place in its tile is its position modulo `kTile`, wherever the walk began. The
+// places before a tile's first key then repeat that key, at position -1.
 struct TileStream {
   const Pages &keys, &values;
   const int32_t* table;
   const int32_t* indices;
   int64_t head, length, next, end;
+  int heads = 1, turn = 0;
+  bool aligned = false;
 
   void fill(Tile& tile) {
-    int64_t page_size = keys.layout.page_size, count = 0;
+    int64_t page_size = keys.layout.page_size, count = 0, first = next;
     while (next < end && count < kTile) {
-      int64_t position = indices ? indices[next] : next;
+      int64_t position = indices ? indices[next] : next, place = aligned ? position % kTile : count;
       if (position < 0 || position >= length) {
         next++;
         continue;
       }
       int64_t entry = uint32_t(position) / uint32_t(page_size);  // A 64-bit division is three times slower.
       int64_t page = table[entry], slot = position - entry * page_size;
-      int64_t run = indices ? 1 : std::min({page_size - slot, end - next, kTile - count});
-      next += run;
-      if (page < 0 || page >= keys.count) continue;
-      const char *key = keys.token(page, head, slot), *value = values.token(page, head, slot);
-      for (int64_t i = 0, key_bytes = keys.token_bytes, value_bytes = values.token_bytes; i < run; i++) {
-        tile.position[count + i] = position + i;
-        tile.keys[count + i] = key + i * key_bytes;
-        tile.values[count + i] = value + i * value_bytes;
+      int64_t run = indices ? 1 : std::min({page_size - slot, end - next, kTile - place});
+      if (page < 0 || page >= keys.count) {
+        if (aligned && count) break;
+        next += run;
+        continue;
       }
-      count += run;
+      const char *key = keys.token(page, head + turn, slot), *value = values.token(page, head + turn, slot);
+      for (; count < place; count++) tile.set(count, -1, key, value);
+      for (int64_t i = 0, key_bytes = keys.token_bytes, value_bytes = values.token_bytes; i < run; i++) {
+        tile.set(count + i, position + i, key + i * key_bytes, value + i * value_bytes);
+      }
+      count += run, next += run;
     }
+    tile.turn = turn;
+    turn = turn + 1 < heads ? turn + 1 : 0;
+    if (turn) next = first;
     tile.count = count;
     for (int64_t i = count; count && i < kTile; i++) {
-      tile.position[i] = tile.position[i - 1];
-      tile.keys[i] = tile.keys[i - 1];
-      tile.values[i] = tile.values[i - 1];
+      tile.set(i, tile.position[count - 1], tile.keys[count - 1], tile.values[count - 1]);
     }
   }
 };

@@ -93,7 +93,7 @@ struct TopK {
   Selection selection;
 
   int64_t units() const { return rows; }
-  int64_t most_parts() const { return 1; }
+  int64_t part_end(Range keys, int64_t) const { return keys.end; }
   int64_t work_per_key() const { return 64; }
   Range keys(int64_t row) const { return ranges ? Range{ranges[row], ranges[rows + row]} : Range{0, width}; }
 
@@ -121,12 +121,14 @@ struct Indexer {
   int32_t* ranks;              // [B, T, width]: of its indices, or of its blocks.
   int64_t batch, num_queries, heads, table_width, width, block_size;
   Selection selection;
+  bool batch_invariant;
   Part (*score)(const Indexer&, Range queries, Range keys);
 
   int64_t group() const { return block_size ? kGroup : 1; }
   int64_t groups() const { return (num_queries + group() - 1) / group(); }
   int64_t units() const { return batch * groups(); }
-  int64_t most_parts() const { return block_size ? std::max<int64_t>(kMostParts / groups(), 1) : kMostParts; }
+  int64_t most_parts() const { return kMostParts / (block_size ? groups() : 1); }
+  int64_t part_end(Range keys, int64_t start) const { return start + even_part(keys, most_parts()); }
   int64_t work_per_key() const { return std::max<int64_t>(queries(0).size() * heads, 8) * k.layout.dim; }
   Range keys(int64_t unit) const { return indices ? Range{0, width} : hull(start, end, queries(unit)); }
   Part work(int64_t unit, Range keys) const { return keys.size() ? score(*this, queries(unit), keys) : Part{}; }

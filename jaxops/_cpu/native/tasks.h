@@ -4,8 +4,9 @@
 // from the range alone. Threads take parts in order, and the one that ends a unit's last part joins them all,
 // from first to last. A `Job` has:
 //
-//     int64_t units(), most_parts(), work_per_key();
+//     int64_t units(), work_per_key();
 //     Range keys(unit);
+//     int64_t part_end(Range keys, start);
 //     Part work(unit, Range);
 //     void finish(unit, std::vector<Part>&);
 #pragma once
@@ -37,20 +38,24 @@ constexpr int64_t kMostParts = 64;
 // In multiply-adds. Waking a thread takes about as long as this much work.
 constexpr int64_t kWorkPerThread = 1 << 19;
 
+// The size of equal parts of `keys`, in whole tiles.
+inline int64_t even_part(Range keys, int64_t most_parts) {
+  int64_t parts = std::max<int64_t>(std::min(keys.size() / kLeastPartKeys, most_parts), 1);
+  return (keys.size() + parts * kTile - 1) / (parts * kTile) * kTile;
+}
+
 template <class Job>
 class Tasks {
  public:
   explicit Tasks(Job job) : job_(std::move(job)), units_(job_.units()) {
     for (int64_t unit = 0; unit < job_.units(); unit++) {
       Range keys = job_.keys(unit);
-      int64_t parts = std::clamp<int64_t>(keys.size() / kLeastPartKeys, 1, job_.most_parts());
-      int64_t each = (keys.size() + parts * kTile - 1) / (parts * kTile) * kTile;
+      int64_t parts = 0;
+      for (int64_t start = keys.start; !parts || start < keys.end; start = tasks_.back().keys.end) {
+        tasks_.push_back({unit, parts++, {start, std::min(job_.part_end(keys, start), keys.end)}});
+      }
       units_[unit].parts.resize(parts);
       units_[unit].pending = parts;
-      for (int64_t part = 0; part < parts; part++) {
-        int64_t start = std::min(keys.start + part * each, keys.end);
-        tasks_.push_back({unit, part, {start, std::min(start + each, keys.end)}});
-      }
       total_keys_ += keys.size();
     }
   }

@@ -178,7 +178,8 @@ class NarrowBlocks {
         value_reader_(v, rows),
         value_dim_(padded_dim(v.dim)),
         is_latent_(is_latent),
-        alternates_(!is_latent && !key_reader_.copies() && v.dim == k.dim && v.format == k.format),
+        alternates_(!is_latent && !k.is_fused && !key_reader_.copies() && v.dim == k.dim &&
+                    v.format == k.format),
         q_(blocks * kRows, k.dim),
         out_(blocks * kRows, v.dim) {}
 

@@ -15,4 +15,5 @@ PAGED_ATTENTION = Operator(
     tpu=LazyKernel("attention.paged_attention:paged_attention", config="Config"),
     cpu=LazyKernel("attention:paged_attention"),
     multiplies=True,
+    invariant=("gpu", "cpu", "xla"),
 )

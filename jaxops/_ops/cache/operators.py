@@ -42,4 +42,5 @@ PAGED_CACHE_STORE = Operator(
     xla=xla_paged.paged_cache_store,
     gpu=LazyKernel("cache.paged_cache_store:paged_cache_store"),
     tpu=LazyKernel("cache.paged_cache_store:paged_cache_store"),
+    cpu=LazyKernel("paged_cache:paged_cache_store"),
 )

@@ -154,7 +154,7 @@ def paged_cache_store(
             `q_offsets[b]` up to `q_offsets[b + 1]`.
         scale: A scalar or `[G]`; `update / scale` is stored.
         layer: Which entry of a leading layer axis of `pages` to write. It may be traced.
-        implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
+        implementation: `"gpu"`, `"tpu"`, `"cpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
     Examples:
         >>> rows = jnp.array([7.0, 8.0]).reshape(1, 2, 1, 1)

@@ -34,6 +34,7 @@ PAGED_LIGHTNING_INDEXER = Operator(
     tpu=LazyKernel("indexer.lightning_indexer:lightning_indexer", support="paged_support"),
     cpu=LazyKernel("selection:paged_lightning_indexer", support="indexer_support"),
     multiplies=True,
+    invariant=("gpu", "cpu", "xla"),
 )
 
 
@@ -74,6 +75,7 @@ PAGED_BLOCK_INDEXER = Operator(
     cpu=LazyKernel("selection:block_indexer", support="any_rows_support"),
     xla_config=xla.Config,
     multiplies=True,
+    invariant=("gpu", "cpu", "xla"),
 )
 
 

@@ -42,6 +42,7 @@ PAGED_SPARSE_ATTENTION = Operator(
     tpu=LazyKernel("sparse.paged_sparse_attention:paged_sparse_attention"),
     cpu=LazyKernel("attention:paged_sparse_attention", support="sparse_support"),
     multiplies=True,
+    invariant=("gpu", "cpu", "xla"),
 )
 
 

@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 
 from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
 from jaxops._core.config import config_for
-from jaxops._core.pool import PageLayout, Pool, copy_drawback
+from jaxops._core.fused_pool import FusedPool
+from jaxops._core.pool import PageLayout, Pool, as_pool, copy_drawback
 from jaxops._core.sizes import floor_pow2
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib.launch import launch_in_place, store
@@ -48,6 +49,13 @@ def support(spec: PagedStoreSpec, target: Target) -> Support:
 
 
 def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
+    if isinstance(args.pool, FusedPool):  # It is plain pages of one head, which is as wide as a token.
+        data = args.pool.data
+        pages = as_pool(data.reshape(len(data), 1, data.shape[1], -1))
+        update = args.update.reshape(*args.update.shape[:-2], 1, -1)
+        stored = paged_cache_store(args.replace(pool=pages, update=update), target)
+        return args.pool.with_data(stored.data.reshape(data.shape))
+
     rows, writes = args.rows_and_writes()
     stored = args.pool.converted(_unfolded(args.pool.layout))
     each = args.update.shape[1] if args.starts is None else None

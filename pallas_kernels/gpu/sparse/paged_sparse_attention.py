@@ -34,14 +34,18 @@ def support(spec: PagedSparseSpec, target: Target) -> Support:
 
 def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
     shape = args.q.shape
-    geometry = SparseGeometry.of(target, args.spec, args.k.layout.page_size).shared_among(shape[1])
+    geometry = SparseGeometry.of(target, args.spec, args.k.layout.page_size)
+    parts = 1
+    if not target.batch_invariant:  # Both of these would order a query's slots by the rest of the call.
+        geometry = geometry.shared_among(shape[1])
+        parts = forward.choose_parts(geometry, shape, target)
     pools = [pool.converted(_readable(pool.layout)) for pool in (args.k, args.v) if pool is not None]
     tables = Tables(
         geometry.table(geometry.by_unit(args.q), geometry.operands.q_terms),
         [pool.data.reshape(1, -1, pool.layout.lanes) for pool in pools],
         args.logit_scale,
     )
-    lists = lists_of_pages(geometry, args, forward.choose_parts(geometry, shape, target))
+    lists = lists_of_pages(geometry, args, parts)
     are_pools = all(pool.layout.keeps_alignment for pool in pools)
     out, lse = forward.attend(geometry, tables, lists, args.v_scale, args.sinks, target, are_pools)
     return geometry.by_head(out, shape)[..., : args.value_dim], geometry.by_head(lse, shape)

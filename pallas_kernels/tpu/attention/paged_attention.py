@@ -32,6 +32,7 @@ from jaxops._core.args.attention import (
     ungroup_queries,
 )
 from jaxops._core.config import config_for, setting
+from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
 from jaxops._core.sizes import largest_divisor, pad_to, round_up
 from jaxops._core.soft_cap import scaled_logits
@@ -76,6 +77,10 @@ def _drawback(spec: PagedAttentionSpec) -> str | None:
 
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
+    if isinstance(spec.k, FusedLayout):
+        return Support(
+            "the kernel does not read the servers' pool, for which they have a TPU kernel of their own"
+        )
     if spec.tree_size > MOST_TREE_ROWS:
         return Support(f"tree_mask has {spec.tree_size} rows; at most {MOST_TREE_ROWS} fit in vector memory")
     if spec.max_pages > _MOST_PAGES:

@@ -18,6 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
 from jaxops._core.config import config_for
+from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import PageLayout, Pool, copy_drawback
 from jaxops._core.ragged import Writes, find_runs, starts_of
 from jaxops._core.sizes import largest_divisor, round_up
@@ -46,6 +47,8 @@ class _Window(NamedTuple):
 
 
 def support(spec: PagedStoreSpec, target: Target) -> Support:
+    if isinstance(spec.layout, FusedLayout):
+        return Support("the kernel does not write the servers' pool")
     if spec.layout.lanes > _WIDEST:
         return Support(
             f"rows of {spec.layout.lanes} elements do not fit in vector memory; the limit is {_WIDEST}"

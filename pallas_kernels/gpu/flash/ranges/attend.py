@@ -3,6 +3,9 @@
 A block owns up to 128 rows of one key head, so a page is read once for all the heads that share it. Decode is
 bound by memory bandwidth: its keys are split over blocks, and a second kernel merges the parts. Prefill is
 bound by the tensor cores, and takes no split once it fills the GPU. So is latent decode with 128 heads.
+
+Tiles start at multiples of their size, and one that a row does not see leaves its sums as they are. So with
+no split, a row's bits do not depend on the others.
 """
 
 import dataclasses
@@ -14,6 +17,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from jaxops._core.config import config_for
+from jaxops._core.fused_pool import FusedLayout, FusedPool
 from jaxops._core.pool import PageLayout, Pool
 from jaxops._core.sizes import pad_to, round_up
 from jaxops._core.target import Target
@@ -24,7 +28,8 @@ from jaxops.pallas_kernels.gpu.flash.hopper_tma import TmaForward
 from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
 from jaxops.pallas_kernels.gpu.flash.ranges import block, tree
 from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Inputs, Results
-from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config, Grid, readable
+from jaxops.pallas_kernels.gpu.flash.ranges.fused import FusedPages, FusedTokens
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config, Grid, readable, tiled_rows
 from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import merge_splits
 from jaxops.pallas_kernels.gpu.flash.ranges.rows import RangeRows
 from jaxops.pallas_kernels.gpu.flash.ranges.splits import Share, choose_parts, find_share
@@ -48,6 +53,19 @@ class Shapes(NamedTuple):
     value_dim: int
     has_tree: bool = False
 
+    @property
+    def fused(self) -> tuple[FusedLayout, ...]:
+        return tuple(x for x in self.layouts if isinstance(x, FusedLayout))
+
+    @property
+    def is_latent(self) -> bool:
+        return len(self.layouts) == 1
+
+    def gathers_rows(self, target: Target) -> bool:
+        """Whether each key has an address of its own. Otherwise TMA copies whole pages."""
+        has_odd_pages = any(x.page_size != tiled_rows(x.page_size) for x in self.fused)
+        return card_for(target).portable or self.is_latent or has_odd_pages
+
 
 class PagedKeys(NamedTuple):
     pools: list[Pool]
@@ -64,16 +82,18 @@ def refusal(shapes: Shapes, pool_heads: int, target: Target) -> str | None:
     for layout in shapes.layouts:
         if refused := move_support(target, layout.dtype).refusal:
             return refused
-    card, k, is_latent = card_for(target), shapes.layouts[0], len(shapes.layouts) == 1
-    widest = 2 * WIDEST if is_latent else WIDEST
+    card, k = card_for(target), shapes.layouts[0]
+    widest = 2 * WIDEST if shapes.is_latent else WIDEST
     if shapes.value_dim > widest:
         return f"values of size {shapes.value_dim} do not fit in registers; the limit is {widest}"
-    gathers_rows = card.portable or is_latent
+    gathers_rows = shapes.gathers_rows(target)
     # Mosaic cannot convert them once TMA has swizzled them.
     if k.dtype == jnp.float32 and k.head_dim > WIDEST_COPY and not gathers_rows:
         return f"float32 keys of size {k.head_dim} are too wide; the limit is {WIDEST_COPY}"
     if _choose_forward(shapes, TILE, target) is None:
         return card.no_room(f"tiles of {k.dtype} keys of size {k.head_dim}")
+    if any(x.spare_heads for x in shapes.fused):  # They are at most as many as the others.
+        pool_heads *= 2
     if gathers_rows and pool_heads * readable(k).rows >= 1 << 31:
         return "the pool has too many tokens, counting each head and layer, for 32-bit row numbers"
     return None
@@ -82,14 +102,14 @@ def refusal(shapes: Shapes, pool_heads: int, target: Target) -> str | None:
 def _choose_forward(shapes: Shapes, num_rows: int, target: Target) -> _Forward | None:
     """`num_rows` read each key head."""
     config = config_for(Config, target)
-    is_portable, is_latent = card_for(target).portable, len(shapes.layouts) == 1
-    multiple = TILE if is_portable or is_latent else 32
+    is_portable, is_latent = card_for(target).portable, shapes.is_latent
+    multiple = TILE if shapes.gathers_rows(target) else 32
     stored = tuple(Stored(round_up(x.head_dim, multiple), x.dtype) for x in shapes.layouts)
     operands = paged_operands(target, shapes.q_dtype, stored, may_share_queries=is_latent)
     geometry = TileGeometry(operands, stored, round_up(shapes.value_dim, multiple))
     if is_latent and is_portable:  # The other buffer is that of `find_share`'s sums.
         return PortableForward.choose(geometry, other_bytes=BUFFER_GRAIN)
-    if is_latent:
+    if shapes.gathers_rows(target) and not is_portable:
         return GatherForward.choose(geometry, most_blocks=1)
     tallest = (
         config.keys if geometry.value_lanes <= 128 else 64
@@ -97,7 +117,11 @@ def _choose_forward(shapes: Shapes, num_rows: int, target: Target) -> _Forward |
     if is_portable:  # Its tiles are half as tall as Hopper's, since the keys pass through registers too.
         return PortableForward.choose(geometry, tallest=tallest // 2, stages=config.stages)
     tallest = min(tallest, 64) if shapes.has_tree else tallest  # A tree's mask takes registers too.
-    return TmaForward.choose(geometry, num_rows, tallest, config.stages, bool(config.overlap))
+    if not target.batch_invariant:
+        return TmaForward.choose(geometry, num_rows, tallest, config.stages, bool(config.overlap))
+    # A second consumer's queries can leave room only for shorter tiles, which decode must then take too.
+    forward = TmaForward.choose(geometry, 2 * TILE, tallest, config.stages, bool(config.overlap))
+    return dataclasses.replace(forward, consumers=1) if forward and num_rows <= TILE else forward
 
 
 def attend(
@@ -122,10 +146,11 @@ def attend(
     forward = _choose_forward(shapes, num_queries * ratio, target)
     assert forward is not None
     consumers = forward.consumers if isinstance(forward, TmaForward) else 1
+    by_token = bool(shapes.fused) and not isinstance(forward, TmaForward)
     grid = Grid(
         geometry=forward.geometry,
-        paging=Paging(forward.block_kv, k.layout.rows, k.pages),
-        page_size=k.layout.page_size,
+        paging=Paging(forward.block_kv, forward.block_kv if by_token else k.layout.rows, k.pages),
+        page_size=forward.block_kv if by_token else k.layout.page_size,
         sequences=batch,
         queries=num_queries,
         heads=k.heads,
@@ -133,20 +158,18 @@ def attend(
         tile_rows=consumers * min(round_up(num_queries * ratio, 8), TILE),
         soft_cap=soft_cap,
         has_tree=drafts is not None,
+        fused=shapes.fused,
     )
-    if may_split:
-        grid = _split(grid, forward.resident_blocks, keys.page_table.shape[1], target)
+    if may_split and not target.batch_invariant:
+        grid = _split(grid, forward.resident_blocks, keys.page_table.shape[1] * k.layout.rows, target)
 
     masks = block.bounds(grid, start, end, None if drafts is None else drafts.step_starts)
     if drafts is not None:
         masks |= tree.small_arrays(grid, drafts)
-    rows = pad_to(q, {-1: k.layout.lanes}).reshape(grid.table_rows, -1)
+    rows = pad_to(q, {-1: round_up(k.layout.head_dim, 32)}).reshape(grid.table_rows, -1)
     inputs = Inputs(
         q=jnp.stack(grid.geometry.operands.split_outside_kernel(rows)),
-        pools=[
-            x.data if isinstance(forward, TmaForward) else x.data.reshape(1, -1, x.layout.lanes)
-            for x in pools
-        ],
+        pools=[_as_operand(pool, forward) for pool in pools],
         page_table=keys.page_table,
         small=SmallArrays.of(logit_scale=keys.logit_scale, v_scale=keys.v_scale, sinks=sinks, **masks),
         layer=keys.layer[None],
@@ -158,13 +181,19 @@ def attend(
     return out.reshape(*q.shape[:3], -1)[..., :value_dim], lse.reshape(q.shape[:3])
 
 
-def _split(grid: Grid, resident_blocks: int, max_pages: int, target: Target) -> Grid:
+def _as_operand(pool: Pool, forward: _Forward) -> Array:
+    if not isinstance(forward, TmaForward):
+        return pool.data.reshape(1, -1, pool.layout.lanes)
+    return lax.collapse(pool.data, 2) if isinstance(pool, FusedPool) else pool.data
+
+
+def _split(grid: Grid, resident_blocks: int, most_slots: int, target: Target) -> Grid:
     blocks_at_once = card_for(target).multiprocessors * resident_blocks
     # A prefill that leaves only a few SMs idle would lose more to its partial results.
     is_prefill = grid.queries > 1 and grid.queries * grid.ratio > TILE
     if is_prefill and 8 * grid.blocks >= 7 * blocks_at_once:
         return grid
-    most_tiles = pl.cdiv(max_pages * grid.paging.page_rows, grid.paging.block_kv)
+    most_tiles = pl.cdiv(most_slots, grid.paging.block_kv)
     parts = choose_parts(grid.units, grid.heads, most_tiles, blocks_at_once, config_for(Config, target))
     return dataclasses.replace(grid, parts=parts)
 
@@ -179,11 +208,15 @@ def _launch(
         # In a buffer of their own, the 16 bytes of sums would cost heads of 128 their second block.
         scratch, sums = scratch._replace(q=cast(Ref, RefUnion(scratch.q, sums))), None
 
+    fused_work = FusedPages if isinstance(forward, TmaForward) else FusedTokens
+    work = fused_work if grid.fused else BlockWork
+    name = "gathered_attention" if isinstance(forward, GatherForward) else "paged_attention"
+
     def kernel(refs: Inputs, results: Results, scratch: _Scratch, sums: Ref | None) -> None:
         share, scratch = _find_share(grid, refs, scratch, sums)
 
         def find_rows(consumer: Index) -> RangeRows:
-            return RangeRows.of(BlockWork.find(grid, refs, share), results, consumer)
+            return RangeRows.of(work.find(grid, refs, share), results, consumer)
 
         @pl.when(share.unit >= 0)
         def _() -> None:
@@ -204,7 +237,7 @@ def _launch(
     )
     (results,) = launch(
         kernel,
-        name="latent_attention" if is_latent else "paged_attention",
+        name="latent_attention" if is_latent else name,
         target=target,
         blocks=grid.blocks,
         out_type=(shapes,),

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.config import setting
+from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import PageLayout
 from jaxops._core.sizes import ceil_div, ceil_pow2, round_up
 from jaxops.pallas_kernels.gpu.flash.geometry import TileGeometry
@@ -23,10 +24,16 @@ class Config:
     """Whether a warpgroup on Hopper starts a tile's products before it adds the values of the tile before."""
 
 
+def tiled_rows(rows: int) -> int:
+    """Returns a page's rows as TMA can tile them: a page is a whole number of tiles, or a tile of pages."""
+    return rows if rows % 128 == 0 else max(ceil_pow2(rows), 8)
+
+
 def readable(layout: PageLayout) -> PageLayout:
-    """Returns a layout that TMA can tile: a page is a whole number of tiles, or a tile of pages."""
-    rows = layout.rows * layout.fold
-    return layout.padded(rows if rows % 128 == 0 else max(ceil_pow2(rows), 8), round_up(layout.head_dim, 32))
+    """Returns the layout in which the loops read these pages. The servers' pool is read as it is."""
+    if isinstance(layout, FusedLayout):
+        return layout
+    return layout.padded(tiled_rows(layout.rows * layout.fold), round_up(layout.head_dim, 32))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +51,8 @@ class Grid:
     """The rows of a unit: 64 for each warpgroup that has rows of its own, or fewer in decode."""
     soft_cap: float | None = None
     has_tree: bool = False
+    fused: tuple[FusedLayout, ...] = ()
+    """The keys' layout and the values', if they lie in the servers' pool."""
     parts: int = 0
     """About how many parts the live keys of all units are cut into."""
 
