@@ -179,3 +179,16 @@ def test_blocks_that_the_attention_read_are_not_taken_for_keys():
         return loss(blocks.repeat(4, 2) * 4 + np.tile(np.arange(4), 3)[None, None], causal=True, lse=lse)
 
     assert jax.eval_shape(layer, np.zeros((1, 16, 3), np.int32)).shape == (1, 16)
+
+
+def test_an_indexers_blocks_are_not_taken_for_keys():
+    def losses(q, k):
+        heads, pooled = q[:, :, :1], k[:, ::4]
+        of_blocks = jaxops.block_indexer(heads, k[:, :, 0], block_size=4, top_k=2)
+        of_pooled = jaxops.lightning_indexer(heads, pooled[:, :, 0], heads[..., 0], top_k=2, compression=4)
+        for selection in (of_blocks, of_pooled):
+            with pytest.raises(ValueError, match=r"^indices belongs to a \w+_indexer .* pass block_size=4"):
+                jaxops.indexer_kl_loss(*selection, q, k)
+        return jaxops.indexer_kl_loss(*of_pooled, q, pooled)  # DeepSeek-V4 attends to the compressed keys.
+
+    assert jax.eval_shape(losses, np.zeros((1, 16, 2, 8), F32), np.zeros((1, 16, 1, 8), F32)).shape == (1, 16)

@@ -215,6 +215,9 @@ def v4_decode() -> Case:
         job(_deepseek_v4(2, [1]), _v4_step),
         job(Family([Layer(1, 512)] * 2, True, {}), _dense_step),
     )
-    contenders = {"jaxops V4": sparse, "jaxops dense latent": dense.for_comparison}
+    contenders: dict[str, Callable[[], Contender]] = {
+        "jaxops V4": sparse,
+        "jaxops dense latent": dense.for_comparison,
+    }
     sizes = "1 x 1 query of 64 heads, 128K tokens, a heavily compressed layer and a sparse one, bfloat16"
     return Case(sizes, contenders, sparse.expected, tolerance=2e-2)

@@ -118,7 +118,8 @@ def packed(call: Call, counts: Sequence[int]) -> Call:
 
 def second_stage(call: Call, keys: int, count: int = 1024, block_size: int = 16) -> Call:
     """Gives a call `count` candidates. The defaults, and the kept keys, are Kolibri 1.1's."""
-    candidates = key_indices(keys // block_size, *call.shape("q")[:2], count)
+    batch, queries, *_ = call.shape("q")
+    candidates = key_indices(keys // block_size, batch, queries, count)
     return call.passing(candidates=candidates, block_size=block_size, keep_first=8, keep_last=128)
 
 

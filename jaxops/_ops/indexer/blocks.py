@@ -19,6 +19,7 @@ from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops import block_notes
 from jaxops._ops.checkpoint_names import SELECTION
 from jaxops._ops.indexer import forward, indexer_checks
 from jaxops._ops.indexer.forward import ForwardPlan
@@ -105,7 +106,9 @@ def block_indexer(
     one_head = jax.ShapeDtypeStruct((*queries.shape[:2], 1, queries.shape[3]), queries.dtype)
     spec = spec._replace(q=one_head, listed=request.selection.k * request.block_size)
     backward = choose_for_later(BLOCK_INDEXER_GRAD, implementation, (queries, keys), spec)
-    return _index(_Options(plan, backward, request), queries, keys, masks)
+    scores, blocks = _index(_Options(plan, backward, request), queries, keys, masks)
+    block_notes.note(block_notes.Blocks("block_indexer", request.block_size, blocks.shape[-1]), blocks)
+    return scores, blocks
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ from jaxops._dispatch.choice import choose, choose_for_later, resumed
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops import block_notes
 from jaxops._ops.checkpoint_names import SELECTION
 from jaxops._ops.indexer import forward, indexer_checks
 from jaxops._ops.indexer.forward import ForwardPlan
@@ -127,7 +128,10 @@ def lightning_indexer(
     backward = choose_for_later(LIGHTNING_INDEXER_GRAD, implementation, (queries, keys), grad_spec)
     options = _Options(plan, backward, request, deterministic)
     scale = None if scale is None else scale.astype(jnp.float32)
-    return _index(options, queries, keys, weights, scale, listed, masks)
+    scores, indices = _index(options, queries, keys, weights, scale, listed, masks)
+    pooled = block_notes.Blocks("lightning_indexer", masks.compression, indices.shape[-1], keys.shape[1])
+    block_notes.note(pooled, indices)
+    return scores, indices
 
 
 @refuses_symbolic_sizes

@@ -8,12 +8,12 @@ from jax.typing import ArrayLike
 from jaxops._dispatch import checks
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops import block_notes
 from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.derivative import Operands, Passes
 from jaxops._ops.attention.origins import Call, attend_and_remember
 from jaxops._ops.masks import MaskKeywords
 from jaxops._ops.sparse.lists import MaskedLists
-from jaxops._ops.sparse.loss_checks import note_blocks
 from jaxops._ops.sparse.operators import SPARSE_ATTENTION, SPARSE_ATTENTION_GRAD
 
 
@@ -135,5 +135,6 @@ def sparse_attention(
         scale=scale,
     )
     results = attend_and_remember(Call(lists, operands, passes), return_lse)
-    note_blocks(lists.block_size, lists.indices.shape[-1], indices, results[1] if return_lse else None)
+    blocks = block_notes.Blocks("sparse_attention", lists.block_size, lists.indices.shape[-1])
+    block_notes.note(blocks, indices, results[1] if return_lse else None)
     return results

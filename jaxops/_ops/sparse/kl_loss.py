@@ -18,6 +18,7 @@ from jaxops._dispatch.choice import choose
 from jaxops._dispatch.export import refuses_symbolic_sizes
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
+from jaxops._ops import block_notes
 from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.derivative import Operands
 from jaxops._ops.attention.sinks import finite_sinks
@@ -59,7 +60,7 @@ def indexer_kl_loss(
     `scores` has a gradient. No `T * H * K` array is stored, nor one of `T * K * block_size`.
 
     Give it the attention's `block_size` and masks. They mean what they do on `sparse_attention`. A missing
-    `block_size` raises where it shows: if `indices` or `lse` comes straight from an attention over blocks.
+    `block_size` raises where it shows: if `indices` or `lse` comes straight from an operator over blocks.
 
     Args:
         scores: Shaped like `indices`, from `lightning_indexer` or `block_indexer`. What it holds at an empty
@@ -101,7 +102,7 @@ def indexer_kl_loss(
     slots = checks.as_indices("indices", indices)
     lists = MaskedLists.checked(slots, block_size, queries, keys, causal, **given)
     if block_size == 1:
-        loss_checks.check_single_keys(slots.shape[-1], indices=indices, lse=lse)
+        block_notes.check_single_keys(slots.shape[-1], keys.shape[1], indices=indices, lse=lse)
     predicted = checks.as_floats("scores", scores)
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")

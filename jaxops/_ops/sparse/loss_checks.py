@@ -1,36 +1,8 @@
-"""Refuses the calls of the indexer's losses in which it is in doubt what a score stands for.
-
-Indices of blocks look like indices of keys. So `sparse_attention` notes which arrays it took for blocks, for
-as long as they live. An array that has passed through any other operation has no note.
-"""
-
-import weakref
+"""Refuses the calls of the indexer's losses in which it is in doubt what a score stands for."""
 
 from jax import Array
 
 from jaxops._core.sizes import ceil_div
-
-_of_blocks: dict[int, tuple[int, int]] = {}  # A block's size and a list's length, by an array's `id`.
-
-
-def note_blocks(block_size: int, entries: int, *arrays: object) -> None:
-    """`arrays` are the indices and the log-sum-exp of an attention over so many blocks."""
-    for x in arrays:
-        if block_size > 1 and isinstance(x, Array):
-            if id(x) not in _of_blocks:
-                weakref.finalize(x, _of_blocks.pop, id(x), None)
-            _of_blocks[id(x)] = block_size, entries
-
-
-def check_single_keys(entries: int, **arrays: object) -> None:
-    """A longer list than the attention's may well hold the keys of its blocks."""
-    for name, x in arrays.items():
-        block_size, blocks = _of_blocks.get(id(x), (1, 0))
-        if 0 < entries <= blocks:
-            raise ValueError(
-                f"{name} belongs to a sparse_attention over blocks of {block_size}, but the loss would take "
-                f"its indices for single keys; pass block_size={block_size} and the attention's masks"
-            )
 
 
 def check_compression(block_size: int, compression: object, q: Array, k: Array) -> None:
