@@ -50,10 +50,8 @@ def decode(cache, counts):
     cache, _ = cache.extend(counts)
     positions, results = cache.positions((2, 1)), []
     for layer, kind in enumerate(KINDS):
-        parameters, x = (
-            under(f"{kind}/param."),
-            jnp.take_along_axis(FILE[f"{kind}/x"], positions[..., None], 1),
-        )
+        parameters = under(f"{kind}/param.")
+        x = jnp.take_along_axis(FILE[f"{kind}/x"], positions[..., None], 1)
         q, tokens, index_q, weights = v4.before_attention(parameters, x, kind, positions)
         cache = cache.write(layer, tokens)
         parts = [cache.attend(layer, q, sinks=parameters["sinks"], return_lse=True)]

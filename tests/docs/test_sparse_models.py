@@ -220,7 +220,7 @@ def test_the_training_operators_give_the_family(family):
 
     def losses(operands):
         found = trained(family, operands)
-        return sum(jnp.sum(loss) for _, loss in found.values()), found
+        return sum(jnp.float32(loss).sum() for _, loss in found.values()), found
 
     operands = [layer.at(np.arange(TOKENS)[None]) for layer in layers]
     (loss, found), gradients = jax.jit(jax.value_and_grad(losses, has_aux=True))(operands)

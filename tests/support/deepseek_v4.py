@@ -33,7 +33,8 @@ def rms_norm(x):
 def rotate(x, kind, positions):
     """RoPE on adjacent pairs of the last channels of `[..., H, D]`, whose rows stand at `[...]` positions."""
     size = SIZES["R"]
-    angles = positions[..., None, None] * np.float32(ROPE_BASE[kind] ** -(np.arange(0, size, 2) / size))
+    frequencies = np.float32(ROPE_BASE[kind] ** -(np.arange(0, size, 2) / size))
+    angles = positions.astype(np.float32)[..., None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     even, odd = x[..., -size::2], x[..., 1 - size :: 2]
     pairs = jnp.stack([even * cos - odd * sin, odd * cos + even * sin], -1)
