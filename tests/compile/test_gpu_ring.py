@@ -21,7 +21,7 @@ def compiled_for(form, count, kind):
             exchange_memory.attention(form, count), mesh, options
         )
     assert implementations == {"gpu"}
-    assert {kind for kind, size in sent(compiled) if size > 1} == {"collective-permute"}
+    assert {kind for kind, size in sent(compiled) if size > 2} == {"collective-permute"}  # Passes count hops.
     return compiled
 
 

@@ -1,5 +1,6 @@
 """`range_attention` on keys that stay sharded by position: the ring, and a window's halo."""
 
+import functools
 import re
 
 import jax
@@ -281,3 +282,21 @@ def test_a_ring_that_xla_cannot_give_is_reported():
     specs = [P(), OVER_FOUR, OVER_FOUR, P(), P()]
     with pytest.warns(UserWarning, match="gathers its keys: exchange is 'ring'"):
         check("auto", specs)
+
+
+@in_the_rest
+def test_on_automatic_axes_a_capped_16_bit_ring_runs_in_64_bit_mode():
+    """Its float32 backward pass is taken up while XLA compiles, when the caller's contexts have ended."""
+    with jax.enable_x64():
+        assert_only_shards_travel(check("auto", form=dict(dtype=BF16), soft_cap=1.5))
+
+
+@in_the_rest
+@pytest.mark.parametrize("types", ["explicit", "auto"])
+def test_placed_arrays_need_no_jit_and_can_be_exported(types):
+    q, k, v = oracle.operands(1, TOKENS, TOKENS)
+    placed = place([q, k, v], [OVER_FOUR] * 3, make_mesh(*MESHES[types]))
+    attend = functools.partial(jaxops.range_attention, exchange="ring")
+    want = oracle.range_attention(q, k, v, *range_checks.cotangents(q, v))[0]
+    exported = jax.export.export(jax.jit(attend))(*placed)
+    assert_near([attend(*placed), exported.call(*placed)], [want, want], 1e-4)
