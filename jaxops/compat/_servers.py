@@ -270,9 +270,7 @@ def _schedule(
         # If either of these is wrong, no row is known to be a sequence's.
         offsets = offsets[jnp.minimum(jnp.arange(sequences + 1, dtype=jnp.int32), jnp.maximum(live, 0))]
         is_counted = (live >= 0) & (live <= sequences)
-        rises = (live == 0) | ((offsets >= 0) & (offsets <= rules.tokens)).all() & (
-            jnp.diff(offsets) >= 0
-        ).all()
+        rises = (live == 0) | (lax.cummax(offsets.clip(0, rules.tokens)) == offsets).all()
         offsets = jnp.where(is_counted & rises & (live > 0), offsets, 0)
         counts = jnp.diff(offsets)
 

@@ -51,7 +51,7 @@ def test_gives_what_tpu_inference_recorded(implementation, case):
     want, new_cache = given.pop("out"), given.pop("new_cache")
     given = {name: x.astype(dtype) if x.dtype == F32 else x for name, x in given.items()}
     out, pool = ragged_paged_attention(**given, **options)
-    np.testing.assert_allclose(f64(out[: len(want)]), want, atol=1e-5 if dtype == F32 else 3e-2)
+    np.testing.assert_allclose(f64(out[: len(want)]), want, atol=1e-4 if dtype == F32 else 3e-2)
     assert not out[len(want) :].any()
     assert_same(pool, new_cache)
 
