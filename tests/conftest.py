@@ -13,6 +13,7 @@ from hypothesis.internal.conjecture import providers
 from jaxops._dispatch.operator import OPERATORS
 from tests.support import mappings
 from tests.support.implementations import (
+    CPU,
     CPU_OPERATORS,
     KERNELS,
     PORTABLE,
@@ -124,7 +125,7 @@ def compiles_quickly(implementation, item):
     params=[
         pytest.param("reference", marks=pytest.mark.reference),
         "xla",
-        pytest.param("cpu", marks=pytest.mark.cpu),
+        CPU,
         *KERNELS,
         PORTABLE,
     ]

@@ -7,7 +7,7 @@ import pytest
 import jaxops
 from tests.support.attention_checks import problem
 from tests.support.devices import V5E, as_on_a_gpu, on
-from tests.support.implementations import skip_unless_on_a_cpu_with_its_kernels
+from tests.support.implementations import CPU, skip_unless_on_a_cpu_with_its_kernels
 from tests.support.invariance import Sequences
 from tests.support.marks import in_ci, in_the_rest
 from tests.support.oracle import BF16, FP8
@@ -32,7 +32,7 @@ IN_CI = ("attention in a window", "latent attention")
 
 
 @pytest.mark.has_cpu_kernel
-@pytest.mark.parametrize("implementation", ["xla", "cpu"], indirect=True)
+@pytest.mark.parametrize("implementation", ["xla", CPU], indirect=True)
 @pytest.mark.parametrize(
     "name",
     [pytest.param(x, marks=pytest.mark.tier("rest", cpu="ci" if x in IN_CI else "rest")) for x in CALLS],
@@ -60,7 +60,7 @@ def test_the_automatic_choice_on_a_cpu_has_them_only_inside_the_context(name):
 
 @in_ci
 @pytest.mark.has_cpu_kernel
-@pytest.mark.parametrize("implementation", ["cpu"], indirect=True)
+@pytest.mark.parametrize("implementation", [CPU], indirect=True)
 def test_freeing_the_pages_behind_a_window_changes_no_bit(implementation):
     q, k, v, table, lengths = problem([150], 1, page_size=4, dtype=np.float32)
     holed, freed = table.copy(), table.copy()

@@ -18,7 +18,11 @@ from jaxops._cli.cases.inputs import K
 from jaxops.compat import ragged_paged_attention
 from tests.support import meshes
 from tests.support.devices import V5E, on
-from tests.support.implementations import skip_if_jax_is_too_old_for, skip_unless_on_a_cpu_with_its_kernels
+from tests.support.implementations import (
+    CPU,
+    skip_if_jax_is_too_old_for,
+    skip_unless_on_a_cpu_with_its_kernels,
+)
 from tests.support.marks import in_ci, in_the_rest, usual_on
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64
 from tests.support.servers import Step
@@ -30,12 +34,8 @@ CALL = jax.jit(ragged_paged_attention, static_argnames=("sliding_window", "updat
 
 def every_implementation(test):
     """The TPU kernel refuses this pool."""
-    names = [
-        "reference",
-        "xla",
-        "cpu",
-        *(pytest.param(x, marks=pytest.mark.kernel) for x in ("gpu", "portable")),
-    ]
+    kernels = [pytest.param(x, marks=pytest.mark.kernel) for x in ("gpu", "portable")]
+    names = [pytest.param("reference", marks=pytest.mark.reference), "xla", CPU, *kernels]
     marks = pytest.mark.has_cpu_kernel(pytest.mark.has_portable_kernel(test))
     return pytest.mark.parametrize("implementation", names, indirect=True)(marks)
 
@@ -140,7 +140,7 @@ def test_it_is_mapped_scanned_and_exported_and_has_no_derivative():
 
 
 @pytest.mark.has_cpu_kernel
-@pytest.mark.parametrize("implementation", ["cpu"], indirect=True)
+@pytest.mark.parametrize("implementation", [CPU], indirect=True)
 @pytest.mark.parametrize(
     "heads", [pytest.param((6, 3), marks=in_ci), pytest.param((12, 12), marks=in_the_rest)]
 )

@@ -13,6 +13,7 @@ from jaxops._cpu import library
 from jaxops._dispatch.operator import OPERATORS
 
 KERNELS = [pytest.param(name, marks=pytest.mark.kernel) for name in ("gpu", "tpu")]
+CPU = pytest.param("cpu", marks=pytest.mark.cpu)
 PORTABLE = pytest.param("portable", marks=pytest.mark.kernel)
 CPU_OPERATORS = [
     name for name, operator in OPERATORS.items() if operator.has_kernel("cpu") and not operator.forward
