@@ -14,6 +14,7 @@ from jaxops import compat
 from tests.support import oracle
 from tests.support.marks import unusual
 from tests.support.oracle import F16, F32, assert_same, f64, normal
+from tests.support.servers import Step
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -257,6 +258,7 @@ GOOD = {
     "graphcore_kv_cache": {"cache": None, "step": 0, "input": np.ones((1, 3), F32), "max_len": 4},
     "sum_dim": {"inp": QUERY},
     "cudnn_paged_cache_load": {"container": CONTAINER, "seq_len": SEQ_LEN, "page_table": PAGE_TABLE},
+    "ragged_paged_attention": Step([3], [2]).arguments,
 }
 
 
