@@ -14,7 +14,7 @@ from tests.support import indexer_oracle as oracle
 from tests.support.attention_checks import random_trees
 from tests.support.indexer_checks import check_selection
 from tests.support.indexer_oracle import assert_near, assert_selects, grid, operands
-from tests.support.marks import in_ci, in_the_rest, unusual, usual_on
+from tests.support.marks import in_the_rest, unusual, usual_on
 from tests.support.oracle import BF16, F32, FP8, paginate
 
 with_cpu = pytest.mark.has_cpu_kernel
@@ -49,7 +49,7 @@ def test_the_ends_are_taken_with_their_true_scores(implementation, first, last, 
 @pytest.mark.parametrize(
     ("page_size", "dim", "dtype", "block_size"),
     [
-        pytest.param(16, 64, BF16, 16, marks=[in_ci, usual_on("xla", "cpu")]),
+        pytest.param(16, 64, BF16, 16, marks=usual_on("xla", "cpu", "gpu", "tpu")),
         pytest.param(5, 20, F32, 3, marks=in_the_rest),
         pytest.param(32, 128, FP8, 1, marks=in_the_rest),
     ],
