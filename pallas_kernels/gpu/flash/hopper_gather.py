@@ -17,7 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.flash.gatherer import FIRST_PART, Gatherer, GatherRing, choose_stages
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST, TileGeometry
-from jaxops.pallas_kernels.gpu.flash.interfaces import Mask, QueryRows, Scored, add_values, rescaled
+from jaxops.pallas_kernels.gpu.flash.interfaces import (
+    ForEachRows,
+    Mask,
+    QueryRows,
+    Scored,
+    add_values,
+    rescaled,
+)
 from jaxops.pallas_kernels.gpu.lib.launch import block_bytes, load, store
 from jaxops.pallas_kernels.gpu.lib.operands import terms_of
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
@@ -68,15 +75,24 @@ class GatherForward:
         return Scratch(ring, _Handover.scratch(self.geometry) if self.helpers else None)
 
     def run(self, rows: QueryRows[Mask], scratch: "Scratch") -> None:
-        block = _Block(rows, *scratch)
-        roles = [("gatherer", Gatherer(rows.source, block.ring).run), ("scorer", block.score)]
-        roles += [("helper", functools.partial(block.help, i)) for i in range(self.helpers)]
+        def once(attend: Callable[[QueryRows[Mask]], None]) -> None:
+            attend(rows)
 
-        def play(role: str, run: Callable[[], None]) -> None:
+        self.run_each(once, scratch)
+
+    def run_each(self, for_each: ForEachRows[Mask], scratch: "Scratch") -> None:
+        """Each warpgroup keeps its role, and so its registers, from one set of rows to the next."""
+        roles: list[tuple[str, Callable[[_Block[Mask]], None]]] = [
+            ("gatherer", lambda block: Gatherer(block.rows.source, block.ring).run()),
+            ("scorer", _Block.score),
+        ]
+        roles += [("helper", functools.partial(_Block.help, index=i)) for i in range(self.helpers)]
+
+        def play(role: str, run: Callable[[_Block[Mask]], None]) -> None:
             if self.helpers:
                 registers = _REGISTERS[role]
                 plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
-            run()
+            for_each(lambda rows: run(_Block(rows, *scratch)))
 
         # As separate ifs, each role would have to keep in its registers what the later ones need.
         lax.switch(lax.axis_index("warpgroup"), [functools.partial(play, *role) for role in roles])

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Generic, NamedTuple, TypeVar
 
@@ -114,6 +114,10 @@ class QueryRows(abc.ABC, Generic[Mask]):
 
     @abc.abstractmethod
     def write_lse(self, softmax: Softmax) -> None: ...
+
+
+ForEachRows = Callable[[Callable[[QueryRows[Mask]], None]], None]
+"""Calls its argument on each set of rows that a block attends, and has the block meet between two."""
 
 
 def rescaled(out: Array, factor: Array) -> Array:

@@ -24,7 +24,7 @@ from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.mma import Blocks, multiply
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
 from jaxops.pallas_kernels.gpu.lib.ptx import Fragment, Value
-from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Ref
+from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Index, Ref
 
 _DEEPEST = 256  # A longer product is a loop, or ptxas loads so far ahead that it spills.
 _WRITABLE = plgpu.RefType()
@@ -345,15 +345,19 @@ def _for_pairs(ref: Ref, rows: Array, values: Array, instruction: str) -> None:
     emit(ref, plgpu.layout_cast(rows, PER_ROW), plgpu.layout_cast(values, MATRIX))
 
 
-def store_rows(ref: Ref, rows: Array, values: Array, layout: RegisterLayout = MATRIX) -> None:
+def store_rows(
+    ref: Ref, rows: Array, values: Array, layout: RegisterLayout = MATRIX, first_column: Index = 0
+) -> None:
     """Sets `ref[rows] = values` in global memory, but for rows of -1. Other blocks may set other rows.
 
-    In `MATRIX` a row has a multiple of 32 values, and `ref` any stride.
+    In `MATRIX` a row has a multiple of 32 values, and `ref` any stride. In other layouts `ref` is contiguous,
+    and `values` may be a part of each row, from `first_column` on.
     """
     if layout is not MATRIX:
         at = rows = plgpu.layout_cast(lax.broadcast_in_dim(rows, values.shape, [0]), layout)
         if values.ndim == 2:
-            at = rows * values.shape[1] + plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=layout)
+            column = first_column + plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=layout)
+            at = rows * ref.shape[1] + column
         scatter(ref, at, values, layout, rows >= 0)
         return
     if ref.dtype.itemsize != 2:

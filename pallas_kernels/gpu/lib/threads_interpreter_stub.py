@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxops._core.sizes import pad_to
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
-from jaxops.pallas_kernels.gpu.lib.tiles import Ref
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref
 
 
 def blocks_for(items: int) -> int:
@@ -103,8 +103,12 @@ def mma(total: Array, a: Sequence[Tile | Array], b: Tile) -> Array:
     return total + jnp.matmul(sum(map(read, a[1:]), read(a[0])), read(b), precision="highest")
 
 
-def store_rows(ref: Ref, rows: Array, values: Array, layout: RegisterLayout = None) -> None:
+def store_rows(
+    ref: Ref, rows: Array, values: Array, layout: RegisterLayout = None, first_column: Index = 0
+) -> None:
     """Writes no other row, so that races are found. Each write is slow, so a full run of rows is one."""
+    if values.shape[1:] != ref.shape[1:]:
+        ref = ref.at[:, pl.ds(first_column, values.shape[1])]
     size = min(ref.shape[0], len(rows))
     is_run = (rows[0] >= 0) & (rows[:size] == rows[0] + jnp.arange(size)).all() & (rows[size:] < 0).all()
 

@@ -77,8 +77,7 @@ def merge_splits(grid: Grid, partials: Results, dtype: DTypeLike, target: Target
             + plgpu.broadcasted_iota(jnp.int32, (_ROWS,), 0, layout=per_row)
         )
         places = grid.places(tiles.div(unit, grid.row_tiles), head, rows)
-        pieces = jnp.where(places >= 0, places * column_tiles + column_tile, -1)
-        threads.store_rows(out_ref, pieces, out.astype(dtype), layout)
+        threads.store_rows(out_ref, places, out.astype(dtype), layout, column_tile * shape[1])
         lse = running_max + jnp.log(denominator)
         pl.when(column_tile == 0)(lambda: threads.store_rows(lse_ref, places, lse, per_row))
 
@@ -88,7 +87,7 @@ def merge_splits(grid: Grid, partials: Results, dtype: DTypeLike, target: Target
         target=target,
         blocks=grid.units * math.prod(inner),
         out_type=(
-            jax.ShapeDtypeStruct((grid.table_rows * column_tiles, shape[1]), dtype),
+            jax.ShapeDtypeStruct((grid.table_rows, width), dtype),
             jax.ShapeDtypeStruct((grid.table_rows,), jnp.float32),
         ),
         auto_barriers=False,
