@@ -23,6 +23,7 @@ from jaxops._core.args.top_k import TopKArgs
 from jaxops._core.key_lists import KeyLists
 from jaxops._core.pool import Pool
 from jaxops._core.ragged import find_runs
+from jaxops._core.scaled_rows import from_codes
 from jaxops._core.scaling import dequantize
 from jaxops.reference import block_indexer as blocks
 from jaxops.reference import indexer_loss, kv_cache, paged_cache
@@ -68,6 +69,17 @@ def paged_cache_store(args: PagedStoreArgs) -> Pool:
     return args.pool.write_layer(args.layer, pages)
 
 
+def _keys_and_values(args: PagedAttentionArgs | PagedSparseAttentionArgs) -> tuple[Array, Array]:
+    """One layer's pages, `[P, G, page_size, D]`, times any scales that their tokens have."""
+
+    def read(pool: Pool, scales: Pool | None) -> Array:
+        pages = pool.read_layer(args.layer)
+        return pages if scales is None else from_codes(pages, scales.read_layer(args.layer))
+
+    k = read(args.k, args.k_scales)
+    return k, k[..., : args.value_dim] if args.v is None else read(args.v, args.v_scales)
+
+
 def paged_attention(args: PagedAttentionArgs) -> tuple[Array, Array]:
     capacity = args.page_table.shape[1] * args.k.layout.page_size
     visible = _in_range(args.start, args.end, capacity)
@@ -76,8 +88,7 @@ def paged_attention(args: PagedAttentionArgs) -> tuple[Array, Array]:
         visible &= (row < 0) | jnp.take_along_axis(args.tree_mask, jnp.clip(row, 0, args.q.shape[1] - 1), 2)
     return attention.paged_attention(
         args.q,
-        args.k.read_layer(args.layer),
-        args.values.read_layer(args.layer),
+        *_keys_and_values(args),
         args.page_table,
         args.lengths,
         visible,
@@ -185,16 +196,15 @@ def sparse_attention_grad(args: SparseAttentionGradArgs) -> tuple[Array, Array, 
 def paged_sparse_attention(args: PagedSparseAttentionArgs) -> tuple[Array, Array]:
     """The whole layer counts as one sequence, which all the queries share."""
 
-    def as_sequence(pool: Pool) -> Array:
-        tokens = pool.read_layer(args.layer).swapaxes(1, 2).astype(jnp.float32)
+    def as_sequence(pages: Array) -> Array:
+        tokens = pages.swapaxes(1, 2).astype(jnp.float32)
         return tokens.reshape(1, -1, *tokens.shape[2:])
 
     page, offset = args.locate_slots()
     token = (page * args.k.layout.page_size + offset).reshape(1, -1, *page.shape[2:])
     q = args.q.reshape(1, -1, *args.q.shape[2:])
-    v = as_sequence(args.k if args.v is None else args.v)[..., : args.value_dim]
+    k, v = map(as_sequence, _keys_and_values(args))
     v *= args.v_scale.reshape(1, 1, -1, 1)
-    k = as_sequence(args.k)
     out, lse = _for_each_list(
         sparse.sparse_attention,
         q,

@@ -29,7 +29,9 @@ def keep(requirements: Requirements, state: State, rows: Array) -> tuple[State, 
         positions = step.first[:, None] + jnp.maximum(rows, 0)
         start = jnp.where(counts > 0, step.first, -1)
         state = state.with_pools(
-            _move(group, pool, positions, start, counts) if _has_token_rows(group) else pool
+            pool.with_data(_move(group, pool.raw, positions, start, counts).data)
+            if _has_token_rows(group)
+            else pool
             for group, store in state.stores
             for pool in store.pools
         )

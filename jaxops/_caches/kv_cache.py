@@ -39,6 +39,8 @@ class KVCache(Cache):
         dtype: DTypeLike = jnp.bfloat16,
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
+        scale_block: int | None = None,
+        wide_channels: int = 0,
         v_head_dim: LayerSizes | None = None,
         latent: bool = False,
     ) -> Self:
@@ -51,14 +53,20 @@ class KVCache(Cache):
             kv_heads: `G`, the heads of keys and of values. This and the heads' sizes may each have one entry
                 for each layer. A layer with 0 heads stores nothing.
             head_dim: `D`, the size of a key's head.
-            dtype: The stored type: float32, bfloat16, float16 or fp8.
+            dtype: The stored type: float32, bfloat16, float16 or fp8, or with `scale_block` int8 or fp8.
             k_scale: For fp8, a scalar, `[G]` or `[layers, G]` above 0. A key is stored as `real / k_scale`.
             v_scale: The same for values.
+            scale_block: With `n`, each `n` channels of each token and head have a float32 scale, which
+                `write` finds, in place of those two. A block that holds an infinity or a NaN is NaN as a
+                whole.
+            wide_channels: With `scale_block`, how many last channels of each stored key and value stay
+                bfloat16. `scale_block` must divide the others.
             v_head_dim: The size of a value's head, by default `head_dim`.
             latent: Whether the values are the keys' first `v_head_dim` channels, and so are not stored.
         """
         storage.check_sizes(layers=layers, sequences=sequences, max_len=max_len)
-        rows = storage.as_rows(layers, dtype, kv_heads, head_dim, v_head_dim, latent)
+        scaling = storage.as_scaling(scale_block, wide_channels, k_scale, v_scale)
+        rows = storage.as_rows(layers, dtype, kv_heads, head_dim, v_head_dim, latent, scaling)
         group = Group(storage.stores_of(rows, sequences, max_len, contiguous=True), table=None)
         step = Step.empty(sequences, max_len, keeps_dropped=True)
         return cls(storage.empty_state(step, [group], (None,) * layers, k_scale, v_scale))

@@ -54,6 +54,8 @@ class PagedKVCache(Cache):
         dtype: DTypeLike = jnp.bfloat16,
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
+        scale_block: int | None = None,
+        wide_channels: int = 0,
         v_head_dim: LayerSizes | None = None,
         latent: bool = False,
         windows: Sequence[int | None] | None = None,
@@ -72,10 +74,15 @@ class PagedKVCache(Cache):
                 for each layer. A layer with 0 heads stores no keys: it is linear, or attends to another's.
             head_dim: `D`, the size of a key's head.
             page_size: The tokens of a page.
-            dtype: The stored type: float32, bfloat16, float16 or fp8.
+            dtype: The stored type: float32, bfloat16, float16 or fp8, or with `scale_block` int8 or fp8.
             k_scale: For fp8, a scalar, `[G]` or `[layers, G]` above 0. A key is stored as `real / k_scale`.
                 If the layers differ in their heads, a scalar or `[layers, 1]`.
             v_scale: The same for values.
+            scale_block: With `n`, each `n` channels of each token and head have a float32 scale, which
+                `write` finds, in place of those two. A block that holds an infinity or a NaN is NaN as a
+                whole.
+            wide_channels: With `scale_block`, how many last channels of each stored key and value stay
+                bfloat16. `scale_block` must divide the others.
             v_head_dim: The size of a value's head, by default `head_dim`.
             latent: Whether the values are the keys' first `v_head_dim` channels, and so are not stored.
             windows: For each layer, how many positions a query sees, or None for a full layer.
@@ -85,7 +92,8 @@ class PagedKVCache(Cache):
         """
         storage.check_sizes(layers=layers, pages=pages, sequences=sequences, max_len=max_len)
         storage.check_sizes(page_size=page_size)
-        rows = storage.as_rows(layers, dtype, kv_heads, head_dim, v_head_dim, latent)
+        scaling = storage.as_scaling(scale_block, wide_channels, k_scale, v_scale)
+        rows = storage.as_rows(layers, dtype, kv_heads, head_dim, v_head_dim, latent, scaling)
         windows = storage.as_windows(windows, layers)
         prefixes = checks.as_static_int("prefixes", prefixes, 0)
         full = {layer: row for layer, row in rows.items() if not windows[layer]}

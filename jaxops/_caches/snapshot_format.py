@@ -15,6 +15,7 @@ from jaxops._caches.requirements import require
 from jaxops._caches.state import State
 from jaxops._caches.tokens import bits_type
 from jaxops._core.pool import Pool
+from jaxops._core.scaled_rows import ScaledLayout
 from jaxops._dispatch import checks
 from jaxops._parallel.sharding import is_concrete, variance
 
@@ -98,6 +99,8 @@ def _describe_storage(state: State) -> dict[str, object]:
     shapes = {layer: (*x.shape, x.value_dim) for x in state.attention_stores for layer in x.layers}
     if len(shapes) < state.layers or len(set(shapes.values())) > 1:
         found["layer_shapes"] = [shapes.get(layer, (0, 0, 0)) for layer in range(state.layers)]
+    if isinstance(layout := state.main_store.keys.layout, ScaledLayout):
+        found |= {"scale_block": layout.scale_block, "wide_channels": layout.wide_channels}
     for name, (group, store) in state.further_pools.items():
         if len(store.layers) < state.layers:
             found[f"pool_layers.{name}"] = store.layers
@@ -122,6 +125,8 @@ def open_for(state: State, snapshot: Snapshot) -> tuple[list[Array], Span, Array
     model = describe_model(state)
     if missing := sorted(set(_describe_storage(state)) - set(snapshot)):
         raise ValueError(f"the snapshot is damaged or of another model: it has no entry {missing[0]!r}")
+    if "scale_block" in snapshot and "scale_block" not in model:
+        raise ValueError("the snapshot is of another model: it has a scale_block, but the cache has none")
     given = {name: _entry(snapshot, name, x.dtype, x.ndim) for name, x in model.items()}
     _check_size("layers", len(given["windows"]), state.layers)
     _check_size("kv_heads", given["k_scale"].shape[1], state.scale_heads)
@@ -229,5 +234,5 @@ def _tokens(snapshot: Snapshot, part: Part) -> Array:
     x = _entry(snapshot, part.entry, bits_type(pool.dtype), 4)
     _check_size(f"the number of layers of {name}", len(x), len(pool.data))
     _check_size(f"the number of heads of {name}", x.shape[2], pool.heads)
-    _check_size(f"the head_dim of {name}", x.shape[3], pool.layout.head_dim)
+    _check_size(f"the head_dim of {name}", x.shape[3], pool.layout.raw.head_dim)
     return x

@@ -14,6 +14,7 @@ from jaxops._caches.requirements import require
 from jaxops._caches.state import State, Windows
 from jaxops._caches.step import Step
 from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.scaled_rows import ScaledLayout
 from jaxops._core.sizes import ceil_div, round_up
 from jaxops._core.target import find_target
 from jaxops._dispatch import checks
@@ -32,6 +33,61 @@ def check_sizes(**sizes: object) -> None:
         checks.as_static_int(name, size, 1)
 
 
+class Scaling(NamedTuple):
+    """The arguments of `create` that give each token scales of its own."""
+
+    scale_block: int
+    wide_channels: int
+
+    def check(self, name: str, dim: int) -> None:
+        coded = dim - self.wide_channels
+        if coded <= 0:
+            raise ValueError(f"wide_channels is {self.wide_channels}, but {name} is {dim}; expected fewer")
+        if coded % self.scale_block:
+            channels = f"{name}, {dim}" + f", less {self.wide_channels} wide_channels" * (
+                self.wide_channels > 0
+            )
+            raise ValueError(f"scale_block is {self.scale_block}, which does not divide {channels}")
+
+
+def as_scaling(
+    scale_block: int | None, wide_channels: int, k_scale: ArrayLike | None, v_scale: ArrayLike | None
+) -> Scaling | None:
+    wide_channels = checks.as_static_int("wide_channels", wide_channels, 0)
+    if scale_block is None:
+        if wide_channels:
+            raise ValueError(
+                f"wide_channels is {wide_channels}, but only a cache with a scale_block has those"
+            )
+        return None
+    if k_scale is not None or v_scale is not None:
+        raise ValueError(
+            "scale_block was given with k_scale or v_scale; write finds the scales, so drop those"
+        )
+    return Scaling(checks.as_static_int("scale_block", scale_block, 1), wide_channels)
+
+
+def _as_stored_dtype(given: DTypeLike, is_scaled: bool) -> DTypeLike:
+    try:
+        is_int8 = np.dtype(given) == np.int8
+    except TypeError:
+        is_int8 = False
+    if is_int8 and not is_scaled:
+        raise TypeError("dtype is int8, which needs a scale for each token: give create a scale_block")
+    if is_int8:
+        return np.dtype(np.int8)
+    dtype = checks.as_float_dtype("dtype", given)
+    numbers = jnp.finfo(dtype)
+    if numbers.bits < 8 or float(numbers.min) > 0:
+        raise TypeError(
+            f"dtype is {dtype}, but a cache needs a type of at least 8 bits that has zero and negative "
+            "numbers, such as float8_e4m3fn"
+        )
+    if is_scaled and numbers.bits > 8:
+        raise TypeError(f"dtype is {dtype}, but scale_block is for 8 bits; expected int8 or fp8")
+    return dtype
+
+
 class Row(NamedTuple):
     """What a store holds for one token."""
 
@@ -40,22 +96,29 @@ class Row(NamedTuple):
     head_dim: int
     value_dim: int
     latent: bool
+    scaling: Scaling | None = None
 
     @classmethod
-    def of(cls, dtype: DTypeLike, heads: int, head_dim: int, value_dim: int, latent: bool) -> Self:
-        dtype = checks.as_float_dtype("dtype", dtype)
-        numbers = jnp.finfo(dtype)
-        if numbers.bits < 8 or float(numbers.min) > 0:
-            raise TypeError(
-                f"dtype is {dtype}, but a cache needs a type of at least 8 bits that has zero and negative "
-                "numbers, such as float8_e4m3fn"
-            )
+    def of(
+        cls,
+        dtype: DTypeLike,
+        heads: int,
+        head_dim: int,
+        value_dim: int,
+        latent: bool,
+        scaling: Scaling | None = None,
+    ) -> Self:
+        dtype = _as_stored_dtype(dtype, is_scaled=scaling is not None)
         if checks.as_flag("latent", latent) and value_dim > head_dim:
             raise ValueError(
                 f"v_head_dim is {value_dim}, but a latent cache's values are the first channels of its keys, "
                 f"and head_dim is {head_dim}"
             )
-        return cls(dtype, heads, head_dim, value_dim, latent)
+        if scaling:
+            scaling.check("head_dim", head_dim)
+            if not latent:
+                scaling.check("v_head_dim", value_dim)
+        return cls(dtype, heads, head_dim, value_dim, latent, scaling)
 
     def store(self, layers: Iterable[int], pages: int, page_size: int, contiguous: bool = False) -> Store:
         """Zeros, laid out for the default device."""
@@ -63,7 +126,9 @@ class Row(NamedTuple):
 
         def zeros(dim: int) -> Pool:
             layout = PageLayout.plain(self.dtype, page_size, dim)
-            layout = layout.padded(round_up(page_size, _TILE if contiguous else 1), dim)
+            if self.scaling:
+                layout = ScaledLayout.of(self.dtype, page_size, dim, *self.scaling)
+            layout = layout.padded(round_up(page_size, _TILE if contiguous else 1), layout.lanes)
             layout = layout.for_platform(find_target().platform, may_fold=not contiguous)
             return Pool.zeros(len(layers), pages, self.heads, layout, contiguous)
 
@@ -79,6 +144,7 @@ def as_rows(
     head_dim: LayerSizes,
     v_head_dim: LayerSizes | None,
     latent: bool,
+    scaling: Scaling | None,
 ) -> dict[int, Row]:
     """The row of each layer that has keys."""
     given = {"kv_heads": kv_heads, "head_dim": head_dim, "v_head_dim": v_head_dim}
@@ -98,7 +164,7 @@ def as_rows(
         heads = size("kv_heads", layer, 0, default=0) if _is_listed(kv_heads) else size("kv_heads", layer)
         if heads:
             dim = size("head_dim", layer)
-            rows[layer] = Row.of(dtype, heads, dim, size("v_head_dim", layer, default=dim), latent)
+            rows[layer] = Row.of(dtype, heads, dim, size("v_head_dim", layer, default=dim), latent, scaling)
     if not rows:
         raise ValueError(f"kv_heads is {kv_heads!r}; at least one layer must have keys")
     return rows

@@ -68,7 +68,7 @@ def write_first_rows(pool: Pool, layer: Array, pages: Array, rows: Array) -> Arr
 
 
 def _as_bits(layout: PageLayout) -> PageLayout:
-    return dataclasses.replace(layout, dtype=bits_type(layout.dtype), as_bits=False)
+    return dataclasses.replace(layout.raw, dtype=bits_type(layout.dtype), as_bits=False)
 
 
 def _sharding(pool: Pool, spec: jax.P) -> jax.NamedSharding | None:

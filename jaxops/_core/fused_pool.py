@@ -8,7 +8,8 @@ import dataclasses
 from typing import Self
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxops._core.pool import PageLayout, Pool
 
@@ -65,6 +66,13 @@ class FusedPool(Pool):
         """What this view shows of stored tokens, as `[..., heads, head_dim]`."""
         by_head, first = tokens.reshape(*tokens.shape[:-3], -1, self.layout.lanes), self.layout.first_lane
         return by_head[..., : self.heads, first : first + self.layout.head_dim]
+
+    def read_pieces(self, layer: Array, page: Array, slot: Array, piece: int) -> Array:
+        def take(page: Array, slot: Array) -> Array:
+            corner, sizes = (page, slot, *[jnp.int32(0)] * 3), (1, piece, *self.data.shape[2:])
+            return lax.dynamic_slice(self.data, corner, sizes, allow_negative_indices=False)[0]
+
+        return self.shown(lax.collapse(jax.vmap(take)(page, slot), 0, 2)).swapaxes(0, 1)
 
     def read_layer(self, layer: Array) -> Array:
         return self.shown(self.data).swapaxes(1, 2)

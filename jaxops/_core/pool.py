@@ -42,6 +42,22 @@ class PageLayout:
         return jnp.dtype(f"uint{8 * self.dtype.itemsize}") if self.as_bits else self.dtype
 
     @property
+    def real_dtype(self) -> np.dtype[np.generic]:
+        """That of the values which `encode` takes and `decode` gives."""
+        return self.dtype
+
+    @property
+    def raw(self) -> "PageLayout":
+        """The same rows, for what only moves them. `pack` turns tokens into them, and `unpack` back."""
+        return self
+
+    def pack(self, tokens: Array) -> Array:
+        return tokens
+
+    def unpack(self, rows: Array) -> Array:
+        return rows
+
+    @property
     def keeps_alignment(self) -> bool:
         """Whether every page of an aligned GPU buffer is aligned too."""
         return self.rows * self.lanes * self.dtype.itemsize % BUFFER_ALIGNMENT == 0
@@ -139,6 +155,11 @@ class Pool:
         """What the axes of `data` mean, in the notation of the argument records."""
         return "lBHs" if self.own_pages else "lpHs"
 
+    @property
+    def raw(self) -> Self:
+        """The same pool, for what moves tokens and must keep their bits."""
+        return dataclasses.replace(self, layout=self.layout.raw)
+
     def local_table(self, page_table: Array) -> Array:
         """A shard of the table, with the ids that its pages have in this shard of the pool."""
         return jnp.arange(self.pages, dtype=jnp.int32)[:, None] if self.own_pages else page_table
@@ -150,8 +171,19 @@ class Pool:
         """The same pages in another layout. This copies the pool, unless it has that layout already."""
         if layout == self.layout:
             return self
-        data = layout.encode_pages(self.layout.decode_pages(self.data))
+        data = layout.raw.encode_pages(self.layout.raw.decode_pages(self.data))
         return dataclasses.replace(self, data=data, layout=layout)
+
+    def read_pieces(self, layer: Array, page: Array, slot: Array, piece: int) -> Array:
+        """`[G, pieces * piece, D]`: `piece` tokens from each `slot` of each `page`."""
+        layout = self.layout
+
+        def take(page: Array, slot: Array) -> Array:
+            corner = (layer, page, jnp.int32(0), slot // layout.fold, jnp.int32(0))
+            sizes = (1, 1, self.heads, piece // layout.fold, layout.lanes)
+            return lax.dynamic_slice(self.data, corner, sizes, allow_negative_indices=False)[0, 0]
+
+        return lax.collapse(layout.decode(jax.vmap(take, out_axes=1)(page, slot)), 1, 3)
 
     def read_layer(self, layer: Array) -> Array:
         """A copy of one layer, as `[P, G, page_size, D]`."""

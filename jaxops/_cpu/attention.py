@@ -8,7 +8,8 @@ from jax import Array
 from jaxops._core.args.attention import PagedAttentionArgs, PagedAttentionSpec, first_channels
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
 from jaxops._core.fused_pool import FusedLayout
-from jaxops._core.pool import Pool
+from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.scaled_rows import CodeLayout
 from jaxops._core.target import Support, Target
 from jaxops._cpu import library
 
@@ -16,17 +17,23 @@ _MOST_ROWS = 128
 """With more query rows for each key, the products bound the call, and not the memory."""
 
 
+def _unreadable(*layouts: PageLayout) -> str | None:
+    if any(isinstance(layout, CodeLayout) for layout in layouts):
+        return "the kernel does not read pages with a scale for each token"
+    return library.unreadable(*layouts)
+
+
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
     drawback = f"{spec.rows} query rows share each key, so the matmul bounds the call"
     # XLA would have to transpose each block of a fused pool, and to convert the whole of an fp8 one.
     is_slower = spec.rows > _MOST_ROWS and not (target.batch_invariant or isinstance(spec.k, FusedLayout))
-    return Support(library.unreadable(*spec.layouts), drawback if is_slower else None)
+    return Support(_unreadable(*spec.layouts), drawback if is_slower else None)
 
 
 def sparse_support(spec: PagedSparseSpec, target: Target) -> Support:
     if spec.sparse.per_group:
         return Support("the kernel takes one list of indices for all key heads")
-    return Support(library.unreadable(*spec.layouts))
+    return Support(_unreadable(*spec.layouts))
 
 
 def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:

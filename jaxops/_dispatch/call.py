@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxops._core.pool import Pool
+from jaxops._core.scaled_rows import is_code
 from jaxops._core.scaling import is_fp8
 from jaxops._dispatch.plan import Plan
 from jaxops._parallel.sharding import mesh_of
@@ -34,7 +35,7 @@ def call(
             )
         out = wrapped(*primals)
         for x in jax.tree.leaves((primals, out), is_leaf=lambda x: isinstance(x, Pool)):
-            if is_fp8(x.dtype):
+            if is_fp8(x.dtype) or (isinstance(x, Pool) and is_code(x.dtype)):
                 raise TypeError(f"{plan.operator.name} cannot be differentiated through {x.dtype} values")
         reference = functools.partial(run, plan=plan.as_reference)
         return out, jax.jvp(reference, primals, tangents)[1]

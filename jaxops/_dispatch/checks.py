@@ -183,9 +183,11 @@ def as_layer(layer: object, name: str, buffer: Pages) -> Any:
     return index
 
 
-def as_pages(name: str, pages: Any, layer: object) -> tuple[Pages, Array | None]:
-    """The pages and the layer to read."""
-    pages = as_floats(name, pages, fp8=True)
+def as_pages(name: str, pages: Any, layer: object, int8: bool = False) -> tuple[Pages, Array | None]:
+    """The pages and the layer to read. `int8` says whether plain pages may have that type too."""
+    if not isinstance(pages, Pool):
+        pages = as_array(name, pages)
+        pages = pages if int8 and pages.dtype == jnp.int8 else as_floats(name, pages, fp8=True)
     if isinstance(pages, Pool):
         if pages.contiguous:
             raise TypeError(f"{name} belongs to a KVCache; expected pages, or the storage of a PagedKVCache")

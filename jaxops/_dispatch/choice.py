@@ -18,6 +18,7 @@ from jaxops._core.jax_internals import (
     give_gpu_interpreter_its_own_threads,
     synchronise_gpu_interpreter,
 )
+from jaxops._core.scaled_rows import CodeLayout
 from jaxops._core.target import Support, Target, find_mesh, find_target
 from jaxops._dispatch.operator import KERNELS, Args, Name, Operator, Result, Spec
 from jaxops._dispatch.plan import Plan
@@ -207,6 +208,8 @@ def _varies_with_the_batch(name: Name, operator: Operator[Spec, Args, Result], t
 def _support(name: Name, operator: Operator[Spec, Args, Result], target: Target, spec: Spec) -> Support:
     if not operator.has_kernel(name):
         return Support(f"{operator.name} has no {name.upper()} kernel")
+    if name not in operator.scaled_rows and any(isinstance(x, CodeLayout) for x in jax.tree.leaves(spec)):
+        return Support("the kernel does not read pages with a scale for each token")
     what, needed = ("interpreters", INTERPRETERS_NEED) if target.interpret else ("kernels", KERNELS_NEED)
     if name != "cpu" and jax.__version_info__ < needed:
         version = ".".join(map(str, needed))

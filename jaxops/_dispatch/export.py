@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.scaled_rows import ScaledLayout
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -38,7 +39,8 @@ def _as_tuples(value: Any) -> Any:
 
 
 def _layout_from_json(fields: dict[str, Any]) -> PageLayout:
-    return PageLayout(**fields | {"dtype": jnp.dtype(fields["dtype"])})
+    layout = ScaledLayout if "scale_block" in fields else PageLayout
+    return layout(**fields | {"dtype": jnp.dtype(fields["dtype"])})
 
 
 serializable(Pool)

@@ -78,6 +78,8 @@ class Operator(Generic[Spec, Args, Result]):
     """
     invariant: tuple[Name, ...] = ()
     """The implementations that heed `Target.batch_invariant`, with `xla`. With none, the call ignores it."""
+    scaled_rows: tuple[Name, ...] = ()
+    """The kernels that know of pages with a scale for each token. The others are never given those."""
 
     def __post_init__(self) -> None:
         OPERATORS[self.name] = self

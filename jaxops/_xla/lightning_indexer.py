@@ -23,7 +23,7 @@ from jaxops._core.ranks import HIDDEN, rank, unrank
 from jaxops._core.sizes import ceil_div, floor_pow2, round_up
 from jaxops._core.target import Target
 from jaxops._xla import listed_keys
-from jaxops._xla.steps import as_operand, gather_pieces, piece_of_page, product
+from jaxops._xla.steps import as_operand, piece_of_page, product
 from jaxops._xla.top_k import select, select_within
 
 
@@ -78,7 +78,7 @@ class KeyStep(NamedTuple):
         position = step * self.keys + jnp.arange(self.pieces, dtype=jnp.int32) * piece
         entry, slot = jnp.divmod(position, page_size)
         page = table.at[entry].get(mode="clip")
-        k = gather_pieces(part.k, part.layer, page, slot, piece)[0]
+        k = part.k.read_pieces(part.layer, page, slot, piece)[0]
         if page_size % piece:  # The last piece was moved back to fit.
             k = jnp.roll(k, jnp.minimum(page_size - piece - slot[0], 0), 0)
         scores = score(k)

@@ -17,10 +17,12 @@ from jax import Array, lax
 
 from jaxops._core.args.attention import PagedAttentionArgs, group_queries, ungroup_queries
 from jaxops._core.config import config_for, setting
+from jaxops._core.pool import Pool
+from jaxops._core.scaled_rows import from_codes
 from jaxops._core.sizes import ceil_div, ceil_pow2, pad_to
 from jaxops._core.target import Target
 from jaxops._xla.flash import Block, Queries
-from jaxops._xla.steps import gather_pieces, piece_of_page
+from jaxops._xla.steps import piece_of_page
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,10 +111,10 @@ class _Pages(NamedTuple):
             step_row = position - args.step_starts[self.sequence]
             visible &= (step_row < 0)[None] | jnp.take(self.tree_mask, step_row, 1, mode="clip")
 
-        k = gather_pieces(args.k, args.layer, page, slot, piece)
-        v = (
-            k[..., : args.value_dim]
-            if args.v is None
-            else gather_pieces(args.v, args.layer, page, slot, piece)
-        )
+        def gather(pool: Pool, scales: Pool | None = None) -> Array:
+            tokens = pool.read_pieces(args.layer, page, slot, piece)
+            return tokens if scales is None else from_codes(tokens, gather(scales))
+
+        k = gather(args.k, args.k_scales)
+        v = k[..., : args.value_dim] if args.v is None else gather(args.v, args.v_scales)
         return Block(first, k, jnp.where(is_seen, v, jnp.zeros((), v.dtype)), visible)

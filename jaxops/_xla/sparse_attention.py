@@ -22,6 +22,7 @@ from jaxops._core.args.sparse import (
 from jaxops._core.chunks import Chunk, chunk_shape, map_chunks, scan_chunks
 from jaxops._core.config import config_for, setting
 from jaxops._core.pool import Pool
+from jaxops._core.scaled_rows import from_codes
 from jaxops._core.sizes import pad_to
 from jaxops._core.soft_cap import scaled_logits, through_cap
 from jaxops._core.target import Target
@@ -52,9 +53,9 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tu
         q = part.q
         page, offset = map(_by_list, part.locate_slots())
         gather = functools.partial(_gather_from_pages, args.layer, page, offset, target)
-        k = gather(args.k)
+        k = gather(args.k, args.k_scales)
         filled = page >= 0
-        v = k[..., : args.value_dim] if args.v is None else gather(args.v)
+        v = k[..., : args.value_dim] if args.v is None else gather(args.v, args.v_scales)
         logits = _logits(q, k, filled, args.logit_scale, args.soft_cap, target)
         out, lse = _attend(logits, v, args.sinks, q.dtype, target)
         return lax.collapse(out * args.v_scale.reshape(1, 1, -1, 1, 1), 2, 4).astype(q.dtype), lse
@@ -155,9 +156,14 @@ def _gather(x: Array, rows: Array, filled: Array, target: Target) -> Array:
     return _operand(lax.collapse(x, 0, 3).at[rows].get(mode="clip"), filled, target)
 
 
-def _gather_from_pages(layer: Array, page: Array, offset: Array, target: Target, pool: Pool) -> Array:
+def _gather_from_pages(
+    layer: Array, page: Array, offset: Array, target: Target, pool: Pool, scales: Pool | None
+) -> Array:
     group = jnp.arange(pool.heads, dtype=jnp.int32).reshape(1, 1, -1, 1)
-    return _operand(gather_tokens(pool, layer, page, group, offset), page >= 0, target)
+    tokens = gather_tokens(pool, layer, page, group, offset)
+    if scales is not None:
+        tokens = from_codes(tokens, gather_tokens(scales, layer, page, group, offset))
+    return _operand(tokens, page >= 0, target)
 
 
 def _operand(rows: Array, filled: Array, target: Target) -> Array:

@@ -1,13 +1,9 @@
 """Steps that the jnp implementations share."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import fixed_point
-from jaxops._core.fused_pool import FusedPool
 from jaxops._core.jax_internals import CPU_MULTIPLIES_BFLOAT16
 from jaxops._core.pool import Pool
 from jaxops._core.sizes import largest_divisor
@@ -35,21 +31,6 @@ def piece_of_page(most: int, *pools: Pool) -> int:
     return page_size if piece < 16 or any(piece % pool.layout.fold for pool in pools) else piece
 
 
-def gather_pieces(pool: Pool, layer: Array, page: Array, slot: Array, piece: int) -> Array:
-    """`[G, pieces * piece, D]`: `piece` tokens from each `slot` of each `page`."""
-    if isinstance(pool, FusedPool):
-        tokens = jax.vmap(functools.partial(_fused_piece, pool.data, piece))(page, slot)
-        return pool.shown(lax.collapse(tokens, 0, 2)).swapaxes(0, 1)
-    layout = pool.layout
-
-    def take(page: Array, slot: Array) -> Array:
-        corner = (layer, page, jnp.int32(0), slot // layout.fold, jnp.int32(0))
-        sizes = (1, 1, pool.heads, piece // layout.fold, layout.lanes)
-        return lax.dynamic_slice(pool.data, corner, sizes, allow_negative_indices=False)[0, 0]
-
-    return lax.collapse(layout.decode(jax.vmap(take, out_axes=1)(page, slot)), 1, 3)
-
-
 def gather_tokens(pool: Pool, layer: Array, page: Array, head: Array | int, offset: Array) -> Array:
     """`[..., D]`: one head of single tokens, for indices that broadcast to `[...]`."""
     layout = pool.layout
@@ -59,11 +40,6 @@ def gather_tokens(pool: Pool, layer: Array, page: Array, head: Array | int, offs
     for phase in range(1, layout.fold):
         found = jnp.where((offset % layout.fold == phase)[..., None], tokens[..., phase, :], found)
     return found
-
-
-def _fused_piece(data: Array, piece: int, page: Array, slot: Array) -> Array:
-    corner = (page, slot, *[jnp.int32(0)] * 3)
-    return lax.dynamic_slice(data, corner, (1, piece, *data.shape[2:]), allow_negative_indices=False)[0]
 
 
 def add_rows(total: Array, index: Array, rows: Array, deterministic: bool, target: Target) -> Array:

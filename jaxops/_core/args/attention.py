@@ -89,6 +89,10 @@ class PagedAttentionArgs(Record):
     """What gave the ranges, if the lengths were enough. An implementation need not look at it."""
     soft_cap: float | None = static()
     value_dim: int = static()
+    k_scales: Pool | None = axes(_by_page, name="k_scale, for each token,", default=None)
+    """The scales of `k` if its layout is a bare `CodeLayout`. A `ScaledLayout` has them in its rows."""
+    v_scales: Pool | None = axes(_by_page, name="v_scale, for each token,", default=None)
+    """The same for `v`. Values that are the keys' first channels have the keys' scales."""
 
     @property
     def result_axes(self) -> ResultAxes:

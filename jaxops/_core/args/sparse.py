@@ -150,6 +150,9 @@ class PagedSparseAttentionArgs(Record):
     """As in `KeyLists`, and within the lengths. Blocks have one, and single keys none."""
     block_size: int = static(default=1)
     soft_cap: float | None = static(default=None)
+    k_scales: Pool | None = axes(lambda self: self.k.labels, name="k_scale, for each token,", default=None)
+    """As in `PagedAttentionArgs`, like `v_scales`."""
+    v_scales: Pool | None = axes(lambda self: self.k.labels, name="v_scale, for each token,", default=None)
 
     @property
     def result_axes(self) -> ResultAxes:

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core.args.attention import LengthRule, PagedAttentionArgs, PagedAttentionSpec
-from jaxops._core.pool import Pages, as_pool, layout_of
+from jaxops._core.pool import Pages
 from jaxops._core.sizes import ceil_div, floor_pow2
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
@@ -21,6 +21,7 @@ from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.operators import PAGED_ATTENTION
 from jaxops._ops.attention.sinks import with_finite_sinks
+from jaxops._ops.attention.stored import Stored, as_stored
 from jaxops._ops.masks import MaskKeywords
 from jaxops._ops.packed import PackedChunks, most_chunks
 from jaxops._ops.paged_step import Step, as_step
@@ -135,7 +136,8 @@ def paged_attention(
         compression: How many tokens a key stands for, as in `range_attention`. Static; needs `q_positions`.
         soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
         sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
-        k_scale: A scalar or `[G]`; real keys are `stored * k_scale`.
+        k_scale: A scalar or `[G]`; real keys are `stored * k_scale`. For plain fp8 or int8 pages it may be
+            float32 `[P, G, page_size, D // n]`, one for each `n` channels of each token. int8 needs that.
         v_scale: The same for values. If they are a part of the keys, it is `k_scale` by default.
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         layer: Which entry of the pages' leading layer axis to read. It may be traced.
@@ -150,14 +152,8 @@ def paged_attention(
         6.0
     """
     queries = checks.as_floats("q", q)
-    k_pages, index = checks.as_pages("k_pages", k_pages, layer)
-    values = None
-    value_dim = checks.as_channels("v_pages", v_pages, k_pages.shape[-1])
-    if value_dim is None:
-        values, _ = checks.as_pages("v_pages", v_pages, layer)
-        value_dim = values.shape[-1]
-    elif v_scale is None:
-        v_scale = k_scale
+    stored, index = as_stored(k_pages, v_pages, k_scale, v_scale, layer)
+    k_pages = stored.keys.pages
     step = as_step(
         queries,
         k_pages,
@@ -173,13 +169,11 @@ def paged_attention(
         q_positions=q_positions,
         compression=compression,
     )
-    _check_heads(queries, k_pages, values)
+    _check_heads(queries, k_pages)
     heads, head_dim = queries.shape[-2:]
     groups = k_pages.shape[-3]
     factors = (
         checks.as_per_head("scale", max(head_dim, 1) ** -0.5 if scale is None else scale),
-        checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
-        checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
         checks.as_per_head("sinks", sinks, heads, "q"),
     )
     soft_cap = attention_checks.as_soft_cap(soft_cap)
@@ -190,9 +184,9 @@ def paged_attention(
     tree_size = 0 if step.tree_mask is None else step.tree_mask.shape[1]
     spec = PagedAttentionSpec(
         queries.dtype,
-        layout_of(k_pages),
-        None if values is None else layout_of(values),
-        value_dim,
+        stored.keys.layout,
+        None if stored.values is None else stored.values.layout,
+        stored.value_dim,
         max_pages=max_pages,
         rows=(tree_size or each) * heads // groups,
         pool_heads=math.prod(k_pages.shape[:-2]),
@@ -200,19 +194,13 @@ def paged_attention(
         rule=_rule(step),
     )
     plan = choose(PAGED_ATTENTION, implementation, (queries, k_pages), spec)
-    arrays = (queries, k_pages, values, step, factors)
-    out, lse = call(_attend, plan, (soft_cap, value_dim), *arrays, differentiable=False)
+    out, lse = call(_attend, plan, soft_cap, queries, stored, step, factors, differentiable=False)
     return (out, lse) if return_lse else out
 
 
-def _check_heads(q: Array, k_pages: Pages, v_pages: Pages | None) -> None:
+def _check_heads(q: Array, k_pages: Pages) -> None:
     heads, head_dim = q.shape[-2:]
     groups = k_pages.shape[-3]
-    if v_pages is not None and k_pages.shape[:-1] != v_pages.shape[:-1]:
-        raise ValueError(
-            f"k_pages has shape {k_pages.shape} but v_pages has {v_pages.shape}; "
-            "only the last axis may differ"
-        )
     if head_dim != k_pages.shape[-1] or head_dim == 0:
         raise ValueError(
             f"q has heads of size {head_dim} and k_pages of size {k_pages.shape[-1]}; "
@@ -231,16 +219,15 @@ def _rule(step: Step) -> LengthRule | None:
 
 def _attend(
     plan: _Plan,
-    options: tuple[float | None, int],
+    soft_cap: float | None,
     q: Array,
-    k_pages: Pages,
-    v_pages: Pages | None,
+    stored: Stored,
     step: Step,
-    factors: tuple[Array, Array, Array, Array | None],
+    factors: tuple[Array, Array | None],
 ) -> tuple[Array, Array]:
-    soft_cap, value_dim = options
-    k = as_pool(k_pages)
-    scale, k_scale, v_scale, given_sinks = factors
+    scale, given_sinks = factors
+    operands = stored.operands(scale)
+    k, value_dim = operands["k"], stored.value_dim
     sinks = jnp.broadcast_to(np.float32(-np.inf) if given_sinks is None else given_sinks, q.shape[-2:-1])
     if 0 in (q.size, step.page_table.size, k.data.size, value_dim):
         return jnp.zeros((*q.shape[:-1], value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
@@ -248,14 +235,10 @@ def _attend(
     visible = step.visible(q, k)
     args = PagedAttentionArgs(
         q=q,
-        k=k,
-        v=None if v_pages is None else as_pool(v_pages),
         page_table=visible.page_table,
         lengths=visible.lengths,
         q_lengths=visible.q_lengths,
         layer=visible.layer,
-        logit_scale=jnp.broadcast_to(scale * k_scale, (k.heads,)),
-        v_scale=jnp.broadcast_to(v_scale, (k.heads,)),
         sinks=sinks,
         start=visible.start,
         end=visible.end,
@@ -263,7 +246,7 @@ def _attend(
         tree_mask=visible.tree_mask,
         rule=_rule(step),
         soft_cap=soft_cap,
-        value_dim=value_dim,
+        **operands,
     )
     on_shard = None if visible.starts is None else functools.partial(_attend_packed, plan)
     if given_sinks is None:

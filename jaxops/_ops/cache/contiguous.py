@@ -64,7 +64,7 @@ def kv_cache_update(
     buffer, rows, step, layer, axis = _check(cache, update, step, layer, axis)
     head_axis = max((a for a in range(rows.ndim - 1) if a != axis), default=None)
     scale = checks.as_per_head("scale", scale, 1 if head_axis is None else rows.shape[head_axis], "update")
-    if scale is not None and not jnp.issubdtype(buffer.dtype, jnp.floating):
+    if scale is not None and not jnp.issubdtype(_real_dtype(buffer), jnp.floating):
         raise TypeError(f"scale was given but cache is {buffer.dtype}; a scale needs a floating-point cache")
     plan = choose(KV_CACHE_UPDATE, implementation, (buffer, rows), _spec(buffer, layer, axis))
     return call(_update, plan, _Options(axis, head_axis), buffer, rows, step, scale, layer)
@@ -114,13 +114,17 @@ def _check(
     if update.ndim != len(shape) or any(update.shape[a] != n for a, n in enumerate(shape) if a != axis):
         source = "the cache's" if layer is None else "that of one layer of the cache"
         raise ValueError(f"update has shape {update.shape}; expected {source}, {shape}, but for axis {axis}")
-    if jnp.issubdtype(update.dtype, jnp.inexact) and not jnp.issubdtype(cache.dtype, jnp.inexact):
+    if jnp.issubdtype(update.dtype, jnp.inexact) and not jnp.issubdtype(_real_dtype(cache), jnp.inexact):
         raise TypeError(f"update is {update.dtype} but cache is {cache.dtype}; round it first, or use fp8")
 
     step = checks.as_per_sequence("step", position, shape[0], f"cache has {shape[0]} entries along axis 0")
     if step.ndim and axis == 0:
         raise ValueError(f"step has shape {step.shape}; with axis=0 there is no batch axis, so pass a scalar")
     return cache, update, step, layer, axis
+
+
+def _real_dtype(cache: Pages) -> jnp.dtype:
+    return cache.layout.real_dtype if isinstance(cache, Pool) else cache.dtype
 
 
 def _spec(cache: Pages, layer: Array | None, axis: int) -> KVCacheSpec:
@@ -143,14 +147,14 @@ def _update(
         scale = scale.reshape([-1 if a == options.head_axis else 1 for a in range(update.ndim)])
     length = cache.shape[options.axis + (layer is not None)]
     step = checks.clamp_step(step, update.shape[options.axis], length)
-    return _write(plan, cache, quantize(update, scale, cache.dtype), step, layer, options.axis)
+    return _write(plan, cache, quantize(update, scale, _real_dtype(cache)), step, layer, options.axis)
 
 
 def _shift(
     plan: _Plan, options: _Options, cache: Pages, update: Array, step: Array, layer: Array | None
 ) -> Pages:
     step = checked(step, step >= -1, "step is below -1")
-    return _write(plan, cache, cast(update, cache.dtype), step, layer, options.axis)
+    return _write(plan, cache, cast(update, _real_dtype(cache)), step, layer, options.axis)
 
 
 def _write(plan: _Plan, cache: Pages, update: Array, step: Array, layer: Array | None, axis: int) -> Pages:

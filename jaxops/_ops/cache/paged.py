@@ -8,8 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._core.args.cache import Layout, PagedLoadArgs, PagedLoadSpec, PagedStoreArgs, PagedStoreSpec
-from jaxops._core.pool import Pages, Pool, as_pool, layout_of
-from jaxops._core.scaling import quantize
+from jaxops._core.pool import PageLayout, Pages, Pool, as_pool, layout_of
+from jaxops._core.scaled_rows import ScaledLayout
+from jaxops._core.scaling import dequantize, quantize
 from jaxops._core.sizes import ceil_div
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
@@ -54,7 +55,7 @@ def paged_cache_load(
         table_offsets: `[B + 1]`. The table is then one-dimensional, sequence `b` owns its entries from
             `table_offsets[b]` up to `table_offsets[b + 1]`, and `max_len` is required.
         scale: A scalar or `[G]`; the result is `stored * scale`.
-        dtype: The result's type; by default the pages' own, or float32 with a `scale`.
+        dtype: The result's type; by default the pages' own, or float32 if they or the call have scales.
         layer: Which entry of a leading layer axis of `pages` to read. It may be traced.
         implementation: `"gpu"`, `"tpu"`, `"xla"`, `"reference"`, or None to choose by device.
 
@@ -87,10 +88,13 @@ def paged_cache_load(
     if layout not in get_args(Layout):
         raise ValueError(f"layout is {layout!r}; expected one of {get_args(Layout)}")
     scale = checks.as_per_head("scale", scale, heads, "pages")
+    stored = layout_of(pages)
     if dtype is None:
-        dtype = pages.dtype if scale is None else jnp.float32
+        dtype = stored.real_dtype if scale is None else jnp.float32
     options = _LoadOptions(max_len, layout, checks.as_float_dtype("dtype", dtype))
-    spec = PagedLoadSpec(layout_of(pages), options.dtype, scale is not None, max_len)
+    spec = PagedLoadSpec(stored, options.dtype, scale is not None, max_len)
+    if isinstance(stored, ScaledLayout):
+        spec = PagedLoadSpec(stored.raw, stored.raw.dtype, False, max_len)
     plan = choose(PAGED_CACHE_LOAD, implementation, pages, spec)
     return call(_load, plan, options, pages, table, lengths, offsets, scale, layer)
 
@@ -123,7 +127,13 @@ def _load(
     page_table = checks.check_page_ids(page_table, pool.pages, page_size, 0, lengths)
     if scale is not None:
         scale = jnp.broadcast_to(scale, (pool.heads,))
-    return plan.run(PagedLoadArgs(pool, page_table, lengths, layer, scale, *options))
+    if not isinstance(pool.layout, ScaledLayout):
+        return plan.run(PagedLoadArgs(pool, page_table, lengths, layer, scale, *options))
+    raw = pool.raw  # The implementation gathers the rows' bytes, as it stores them.
+    rows = plan.run(PagedLoadArgs(raw, page_table, lengths, layer, None, options.max_len, "BSGD", raw.dtype))
+    scale = None if scale is None else scale.reshape(1, 1, -1, 1)
+    tokens = dequantize(pool.layout.unpack(rows), scale, options.dtype)
+    return tokens.transpose(["BSGD".index(axis) for axis in options.layout])
 
 
 @refuses_symbolic_sizes
@@ -147,7 +157,7 @@ def paged_cache_store(
         pages: `[P, G, page_size, D]`, or the storage of a `PagedKVCache`.
         page_table: `[B, max_pages]`. An id outside `[0, P)` is a missing page.
         update: `[B, T, G, D]`, or `[tokens, G, D]` with `q_offsets`. It is cast to the pages' type; fp8
-            saturates.
+            saturates. A cache with a `scale_block` finds each token's scales. Plain int8 pages take int8.
         step: A scalar or `[B]`. A negative step writes nothing.
         counts: `[B]`, how many of its rows each sequence writes; by default all `T`.
         q_offsets: `[B + 1]`, in place of `counts`, for packed rows: sequence `b` writes those from
@@ -161,17 +171,27 @@ def paged_cache_store(
         >>> jaxops.paged_cache_store(jnp.zeros((2, 1, 2, 1)), [[1, 0]], rows, step=1).ravel().tolist()
         [8.0, 0.0, 0.0, 7.0]
     """
-    buffer, layer = checks.as_pages("pages", pages, layer)
+    buffer, layer = checks.as_pages("pages", pages, layer, int8=True)
     table, source = checks.as_page_table(page_table)
-    rows = checks.as_floats("update", update, fp8=True)
+    rows = _as_update(update, layout_of(buffer), scale)
     counts, q_offsets = checks.as_rows("update", rows, "G", "counts", counts, q_offsets, len(table), source)
     heads, _, head_dim = buffer.shape[-3:]
     if rows.shape[-2:] != (heads, head_dim):
         raise ValueError(f"update has shape {rows.shape} but pages hold {heads} heads of size {head_dim}")
     step = checks.as_per_sequence("step", step, len(table), source)
     scale = checks.as_per_head("scale", scale, heads, "pages")
-    plan = choose(PAGED_CACHE_STORE, implementation, (buffer, rows), PagedStoreSpec(layout_of(buffer)))
+    plan = choose(PAGED_CACHE_STORE, implementation, (buffer, rows), PagedStoreSpec(layout_of(buffer).raw))
     return call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
+
+
+def _as_update(update: ArrayLike, layout: PageLayout, scale: ArrayLike | None) -> Array:
+    if layout.real_dtype != jnp.int8:
+        return checks.as_floats("update", update, fp8=True)
+    codes = checks.as_array("update", update)
+    if codes.dtype != jnp.int8 or scale is not None:
+        given = f"update is {codes.dtype}" if scale is None else "scale was given"
+        raise TypeError(f"{given}, but pages is int8; scale and round the update to int8 first")
+    return codes
 
 
 def _store(
@@ -205,6 +225,8 @@ def _store(
     page_table = checks.check_page_ids(page_table, pool.pages, page_size, step, step + counts)
 
     scale = None if scale is None else scale.reshape(*[1] * (update.ndim - 2), -1, 1)
-    rows = quantize(update, scale, pool.dtype)
-    pool = plan.run(PagedStoreArgs(pool, rows, page_table, starts, counts, jnp.maximum(step, 0), layer))
-    return pool if isinstance(pages, Pool) else pool.data.reshape(pages.shape)
+    rows = pool.layout.pack(quantize(update, scale, pool.layout.real_dtype))
+    data = plan.run(
+        PagedStoreArgs(pool.raw, rows, page_table, starts, counts, jnp.maximum(step, 0), layer)
+    ).data
+    return pool.with_data(data) if isinstance(pages, Pool) else data.reshape(pages.shape)

@@ -56,10 +56,12 @@ def attend_packed(
         v_scale="H",
         sinks="H",
         key_range="t",
+        k_scales=pages,
+        v_scales=pages,
     )
     out, lse = attend(
         *(args.q, args.k, args.v, args.layer, args.page_table, args.lengths, args.indices, starts, counts),
-        *(args.logit_scale, args.v_scale, args.sinks, args.key_range),
+        *(args.logit_scale, args.v_scale, args.sinks, args.key_range, args.k_scales, args.v_scales),
     )
     return out, lse
 
@@ -82,6 +84,8 @@ def _attend_as_one_sequence(
     v_scale: Array,
     sinks: Array,
     key_range: Array | None,
+    k_scales: Pool | None,
+    v_scales: Pool | None,
 ) -> tuple[Array, Array]:
     page_table = k.local_table(page_table)
     width = _width(page_table.shape[1], k.layout.page_size, block_size)
@@ -108,6 +112,8 @@ def _attend_as_one_sequence(
         sinks,
         value_dim,
         soft_cap=soft_cap,
+        k_scales=k_scales,
+        v_scales=v_scales,
     )
     if key_range is not None:
         args = args.replace(key_range=(key_range + sequence[:, None] * capacity)[None], block_size=block_size)

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec, SparseSpec
 from jaxops._core.key_lists import KeyLists
-from jaxops._core.pool import Pages, as_pool, layout_of
+from jaxops._core.pool import Pages
 from jaxops._dispatch import checks
 from jaxops._dispatch.call import call
 from jaxops._dispatch.choice import choose
@@ -17,6 +17,7 @@ from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation
 from jaxops._ops.attention import attention_checks
 from jaxops._ops.attention.sinks import with_finite_sinks
+from jaxops._ops.attention.stored import Stored, as_stored
 from jaxops._ops.masks import MaskKeywords, cuts_lists
 from jaxops._ops.paged_step import Step, as_step
 from jaxops._ops.sparse.operators import PAGED_SPARSE_ATTENTION
@@ -134,7 +135,8 @@ def paged_sparse_attention(
         scale: The logits' factor, by default `D ** -0.5`.
         soft_cap: Scaled logits `x` become `soft_cap * tanh(x / soft_cap)`. Static.
         sinks: `[H]`, one more logit per head that joins the softmax's denominator only.
-        k_scale: A scalar or `[G]`; real keys are `stored * k_scale`.
+        k_scale: A scalar or `[G]`; real keys are `stored * k_scale`. For plain fp8 or int8 pages it may be
+            float32 `[P, G, page_size, D // n]`, one for each `n` channels of each token. int8 needs that.
         v_scale: The same for values. If they are a part of the keys, it is `k_scale` by default.
         return_lse: Whether to return the natural log-sum-exp too: float32 `[B, T, H]`, sinks included.
         layer: Which entry of the pages' leading layer axis to read. It may be traced.
@@ -149,7 +151,8 @@ def paged_sparse_attention(
         4.0
     """
     queries = checks.as_floats("q", q)
-    keys, index = checks.as_pages("k_pages", k_pages, layer)
+    stored, index = as_stored(k_pages, v_pages, k_scale, v_scale, layer)
+    keys, values = stored.keys.pages, None if stored.values is None else stored.values.pages
     block_size = checks.as_static_int("block_size", block_size, 1)
     given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
     is_tree = tree_mask is not None
@@ -171,39 +174,25 @@ def paged_sparse_attention(
             f"q has heads of size {queries.shape[-1]} and k_pages of size {dim}; expected one size"
         )
     attention_checks.check_heads(queries, groups, "k_pages ([P, G, page_size, D])")
-    values = None
-    value_dim = checks.as_channels("v_pages", v_pages, dim)
-    if value_dim is None:
-        values, _ = checks.as_pages("v_pages", v_pages, layer)
-        attention_checks.check_values("v_pages", values, "k_pages", keys)
-        value_dim = values.shape[-1]
-    elif v_scale is None:
-        v_scale = k_scale
     slots, block_size = attention_checks.as_lists(indices, block_size, queries, groups)
     if step.q_offsets is not None:
         check_room(step.page_table.shape, keys.shape[-2], block_size)
-    factors = (
-        *attention_checks.as_softmax(scale, sinks, queries),
-        checks.as_per_head("k_scale", 1 if k_scale is None else k_scale, groups, "k_pages"),
-        checks.as_per_head("v_scale", 1 if v_scale is None else v_scale, groups, "v_pages"),
-    )
+    factors = attention_checks.as_softmax(scale, sinks, queries)
     soft_cap = attention_checks.as_soft_cap(soft_cap)
     return_lse = checks.as_flag("return_lse", return_lse)
 
     entry_size = 1 if is_tree else block_size  # A tree can hide any key of a block.
     entries = slots.shape[-1] * block_size // entry_size
-    sizes = SparseSpec.of(queries, keys, values, value_dim, entries, groups, soft_cap)
+    sizes = SparseSpec.of(queries, keys, values, stored.value_dim, entries, groups, soft_cap)
     sizes = sizes.with_lists(entry_size, slots.ndim == queries.ndim, has_range=entry_size > 1)
-    layouts = [layout_of(pages) for pages in (keys, values) if pages is not None]
-    spec = PagedSparseSpec(attention_checks.on_one_device(sizes, queries), layouts)
+    spec = PagedSparseSpec(attention_checks.on_one_device(sizes, queries), stored.layouts)
     plan = choose(PAGED_SPARSE_ATTENTION, implementation, (queries, keys), spec)
-    options = _Options(value_dim, block_size, soft_cap, has_sinks=sinks is not None)
-    out, lse = call(_attend, plan, options, queries, keys, values, step, slots, factors)
+    options = _Options(block_size, soft_cap, has_sinks=sinks is not None)
+    out, lse = call(_attend, plan, options, queries, stored, step, slots, factors)
     return (out, lse) if return_lse else out
 
 
 class _Options(NamedTuple):
-    value_dim: int
     block_size: int
     soft_cap: float | None
     has_sinks: bool
@@ -225,16 +214,16 @@ def _attend(
     plan: Plan[PagedSparseAttentionArgs, tuple[Array, Array]],
     options: _Options,
     q: Array,
-    k_pages: Pages,
-    v_pages: Pages | None,
+    stored: Stored,
     step: Step,
     indices: Array,
-    factors: tuple[Array, Array, Array, Array],
+    factors: tuple[Array, Array],
 ) -> tuple[Array, Array]:
-    k = as_pool(k_pages)
-    scale, sinks, k_scale, v_scale = factors
+    scale, sinks = factors
+    operands = stored.operands(scale)
+    k = operands["k"]
     if 0 in (indices.size, step.page_table.size, k.data.size):
-        return jnp.zeros((*q.shape[:-1], options.value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
+        return jnp.zeros((*q.shape[:-1], stored.value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
 
     visible = step.visible(q, k)
     block_size = options.block_size
@@ -247,19 +236,15 @@ def _attend(
         indices = _within(indices, visible.start, visible.end)
     args = PagedSparseAttentionArgs(
         q=q,
-        k=k,
-        v=None if v_pages is None else as_pool(v_pages),
         layer=visible.layer,
         page_table=visible.page_table,
         lengths=visible.lengths,
         indices=indices,
-        logit_scale=jnp.broadcast_to(scale * k_scale, (k.heads,)),
-        v_scale=jnp.broadcast_to(v_scale, (k.heads,)),
         sinks=sinks,
-        value_dim=options.value_dim,
         key_range=None if block_size == 1 else jnp.stack([visible.start, visible.end], -1),
         block_size=block_size,
         soft_cap=options.soft_cap,
+        **operands,
     )
 
     def attend(sinks: Array) -> tuple[Array, Array]:

@@ -21,11 +21,11 @@ from jax.typing import DTypeLike
 
 from jaxops._core.args.cache import PagedLoadArgs, PagedLoadSpec
 from jaxops._core.config import config_for, setting
-from jaxops._core.pool import TPU_LANES, Pool, copy_drawback
+from jaxops._core.pool import TPU_LANES, Pool
 from jaxops._core.scaling import cast
 from jaxops._core.sizes import largest_divisor
 from jaxops._core.target import Support, Target
-from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch, refusal
+from jaxops.pallas_kernels.tpu.lib.launch import Ref, launch, pages_drawback, refusal
 from jaxops.pallas_kernels.tpu.lib.tiles import div, in_token_range, rem, rows_within_a_page, widen
 
 _MOST_ENTRIES = 1 << 17  # The page table's entries in one launch, which take half of scalar memory.
@@ -43,7 +43,7 @@ def support(spec: PagedLoadSpec, target: Target) -> Support:
         )
     return Support(
         refusal(target, spec.layout.dtype, spec.dtype),
-        copy_drawback(spec.layout, spec.layout.tiled_for_tpu()),
+        pages_drawback(spec.layout),
     )
 
 

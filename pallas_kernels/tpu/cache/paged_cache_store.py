@@ -19,12 +19,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
 from jaxops._core.config import config_for
 from jaxops._core.fused_pool import FusedLayout
-from jaxops._core.pool import PageLayout, Pool, copy_drawback
+from jaxops._core.pool import PageLayout, Pool
 from jaxops._core.ragged import Writes, find_runs, starts_of
 from jaxops._core.sizes import largest_divisor, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.tpu.lib import tiles
-from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, refusal
+from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, pages_drawback, refusal
 
 _MOST_WINDOWS = 1 << 15  # Per launch: their coordinates must fit in scalar memory, with room to spare.
 _WIDEST = 1 << 16
@@ -53,9 +53,7 @@ def support(spec: PagedStoreSpec, target: Target) -> Support:
         return Support(
             f"rows of {spec.layout.lanes} elements do not fit in vector memory; the limit is {_WIDEST}"
         )
-    return Support(
-        refusal(target, spec.layout.dtype), copy_drawback(spec.layout, spec.layout.tiled_for_tpu())
-    )
+    return Support(refusal(target, spec.layout.dtype), pages_drawback(spec.layout))
 
 
 def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from jaxops._core.pool import TPU_LANES
+from jaxops._core.pool import TPU_LANES, PageLayout, copy_drawback
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.common import types
 
@@ -43,6 +43,13 @@ def refusal(target: Target, *dtypes: DTypeLike) -> str | None:
         if jnp.dtype(dtype).name not in _TYPES:
             return f"a TPU kernel cannot load {jnp.dtype(dtype)} values"
     return None
+
+
+def pages_drawback(layout: PageLayout) -> str | None:
+    """Returns why a kernel that moves these pages runs only when it is named, if it does."""
+    if layout.dtype == jnp.int8:
+        return "for int8 pages the kernel has not been through the TPU compiler; name it to run it"
+    return copy_drawback(layout, layout.tiled_for_tpu())
 
 
 def resident_room(target: Target) -> int:
