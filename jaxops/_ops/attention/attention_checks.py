@@ -46,13 +46,13 @@ def as_values(v: object, k: Array) -> tuple[Array | None, int]:
     if (channels := checks.as_channels("v", v, k.shape[3])) is not None:
         return None, channels
     values = checks.as_floats("v", v)
-    check_values("v", values, "k", k)
+    check_same_tokens("v", values, "k", k)
+    if values.shape[3] == 0:
+        raise ValueError(f"v has shape {values.shape}; expected heads of a size above 0")
     return values, values.shape[3]
 
 
-def check_values(name: str, v: Pages, k_name: str, k: Pages) -> None:
-    if k.shape[:-1] == v.shape[:-1] and v.shape[-1] == 0:
-        raise ValueError(f"{name} has shape {v.shape}; expected heads of a size above 0")
+def check_same_tokens(name: str, v: Pages, k_name: str, k: Pages) -> None:
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(
             f"{name} has shape {v.shape} but {k_name} has {k.shape}; only the last axis may differ"

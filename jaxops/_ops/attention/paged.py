@@ -152,8 +152,7 @@ def paged_attention(
         6.0
     """
     queries = checks.as_floats("q", q)
-    stored, index = as_stored(k_pages, v_pages, k_scale, v_scale, layer)
-    k_pages = stored.keys.pages
+    k_pages, index = checks.as_pages("k_pages", k_pages, layer, int8=True)
     step = as_step(
         queries,
         k_pages,
@@ -170,6 +169,7 @@ def paged_attention(
         compression=compression,
     )
     _check_heads(queries, k_pages)
+    stored = as_stored(k_pages, v_pages, k_scale, v_scale, layer)
     heads, head_dim = queries.shape[-2:]
     groups = k_pages.shape[-3]
     factors = (

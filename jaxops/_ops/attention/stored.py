@@ -79,26 +79,23 @@ def as_stored(
     k_scale: ArrayLike | None,
     v_scale: ArrayLike | None,
     layer: ArrayLike | None,
-) -> tuple[Stored, Array | None]:
-    """Also gives the layer to read."""
-    pages, index = checks.as_pages("k_pages", k_pages, layer, int8=True)
-    keys = _as_side("k", pages, k_scale)
-    value_dim = checks.as_channels("v_pages", v_pages, pages.shape[-1])
+) -> Stored:
+    """`k_pages` has been through `checks.as_pages`."""
+    keys = _as_side("k", k_pages, k_scale)
+    value_dim = checks.as_channels("v_pages", v_pages, k_pages.shape[-1])
     if value_dim is None:
         value_pages, _ = checks.as_pages("v_pages", v_pages, layer, int8=True)
-        attention_checks.check_values("v_pages", value_pages, "k_pages", pages)
+        attention_checks.check_same_tokens("v_pages", value_pages, "k_pages", k_pages)
         values = _as_side("v", value_pages, v_scale)
-        return Stored(keys, values, values.head_scale, value_pages.shape[-1]), index
+        return Stored(keys, values, values.head_scale, value_pages.shape[-1])
     if v_scale is None:
-        return Stored(keys, None, keys.head_scale, value_dim), index
+        return Stored(keys, None, keys.head_scale, value_dim)
     if keys.token_scales is not None or _is_for_tokens(checks.as_given("v_scale", v_scale)):
         raise ValueError(
             f"v_scale was given, but the values are the keys' first {value_dim} channels, and cannot have "
             "other scales for each token than those; pass k_scale alone"
         )
-    return Stored(
-        keys, None, checks.as_per_head("v_scale", v_scale, pages.shape[-3], "k_pages"), value_dim
-    ), index
+    return Stored(keys, None, checks.as_per_head("v_scale", v_scale, k_pages.shape[-3], "k_pages"), value_dim)
 
 
 def _is_for_tokens(scale: Array) -> bool:

@@ -151,8 +151,7 @@ def paged_sparse_attention(
         4.0
     """
     queries = checks.as_floats("q", q)
-    stored, index = as_stored(k_pages, v_pages, k_scale, v_scale, layer)
-    keys, values = stored.keys.pages, None if stored.values is None else stored.values.pages
+    keys, index = checks.as_pages("k_pages", k_pages, layer, int8=True)
     block_size = checks.as_static_int("block_size", block_size, 1)
     given = MaskKeywords(window=window, key_range=key_range, q_positions=q_positions, compression=compression)
     is_tree = tree_mask is not None
@@ -174,6 +173,8 @@ def paged_sparse_attention(
             f"q has heads of size {queries.shape[-1]} and k_pages of size {dim}; expected one size"
         )
     attention_checks.check_heads(queries, groups, "k_pages ([P, G, page_size, D])")
+    stored = as_stored(keys, v_pages, k_scale, v_scale, layer)
+    values = None if stored.values is None else stored.values.pages
     slots, block_size = attention_checks.as_lists(indices, block_size, queries, groups)
     if step.q_offsets is not None:
         check_room(step.page_table.shape, keys.shape[-2], block_size)
@@ -222,7 +223,7 @@ def _attend(
     scale, sinks = factors
     operands = stored.operands(scale)
     k = operands["k"]
-    if 0 in (indices.size, step.page_table.size, k.data.size):
+    if 0 in (indices.size, step.page_table.size, k.data.size, stored.value_dim):
         return jnp.zeros((*q.shape[:-1], stored.value_dim), q.dtype), jnp.broadcast_to(sinks, q.shape[:-1])
 
     visible = step.visible(q, k)
