@@ -12,9 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import jaxops
 from jaxops._core.target import Target
 from jaxops.pallas_kernels.gpu.flash.geometry import TileGeometry
-from jaxops.pallas_kernels.gpu.flash.ranges.grid import Grid
-from jaxops.pallas_kernels.gpu.flash.ranges.splits import find_share
-from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.flash.ranges.grid import Grid, Split
+from jaxops.pallas_kernels.gpu.flash.ranges.splits import Share
+from jaxops.pallas_kernels.gpu.lib.launch import launch, warps_for
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
 from jaxops.pallas_kernels.gpu.lib.pages import Paging
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
@@ -158,27 +158,25 @@ def keys_with_an_offset():
 
 @scenario("the split of more sequences than a warpgroup has threads")
 def split_of_many_sequences():
-    """Whole attention over these would take 600 blocks, so a kernel only plans some of them."""
+    """Whole attention over these would take long, so a kernel only finds where each share starts."""
     target = Target("gpu", "NVIDIA H100")
     geometry = TileGeometry(Operands.of(target, *[np.dtype(BF16)] * 3), (), 64)
     sizes = dict(page_size=128, sequences=600, queries=1, heads=1, ratio=1, tile_rows=8)
-    grid = Grid(geometry=geometry, paging=Paging(128, 128, 1), parts=8, **sizes)
-    lengths = np.ones(600, np.int32)
-    lengths[555] = 128 * 601  # Half of all tiles, so it is cut in four.
-
-    def kernel(small, shares, sums):
-        block = jax.lax.axis_index("block")
-        for i, x in enumerate(find_share(grid, small, small.read("items", block), sums)):
-            shares[block, i] = x
-
-    items = np.int32([0, 554, 555, 558, 559, 602, 603])
-    small = SmallArrays.of(hull_start=np.zeros_like(lengths), hull_end=lengths, items=items)
-    out_type, scratch = jax.ShapeDtypeStruct((7, 3), np.int32), [plgpu.SMEM((4,), np.int32)]
-    shares = launch(kernel, name="plan", target=target, blocks=7, out_type=out_type, scratch_types=scratch)(
-        small
+    grid = Grid(
+        geometry=geometry, warps=warps_for(target), paging=Paging(128, 128, 1), split=Split(8, 1, 8), **sizes
     )
-    assert shares[:6].tolist() == [[0, 0, 1], [554, 0, 1], [555, 0, 4], [555, 3, 4], [556, 0, 1], [599, 0, 1]]
-    assert shares[6, 0] == -1
+    lengths = np.ones(600, np.int32)
+    lengths[555] = 128 * 601  # Half of all tiles. A share has 150.
+
+    def kernel(small, starts, sums):
+        block = jax.lax.axis_index("block")
+        for i, x in enumerate(Share.find(grid, small, block, sums).first_job):
+            starts[block, i] = x
+
+    small = SmallArrays.of(span_start=np.zeros_like(lengths), span_end=lengths)
+    out_type, scratch = jax.ShapeDtypeStruct((8, 2), np.int32), [plgpu.SMEM((4,), np.int32)]
+    find = launch(kernel, name="plan", target=target, blocks=8, out_type=out_type, scratch_types=scratch)
+    assert find(small).tolist() == [[job, job] for job in (0, 150, 300, 450, 555, 555, 555, 555)]
 
 
 @scenario("the servers' pool by TMA", page_size=16)

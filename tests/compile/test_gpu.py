@@ -34,6 +34,10 @@ def test_h100(name):
                 assert report.count(r"STG?\.E\.128") and report.count(r"LDG?\.E\.(128|64)")
 
 
+def launches(compiled):
+    return len(re.findall(r" (fusion|custom-call|copy)\(", compiled.as_text().partition("ENTRY")[2]))
+
+
 def launches_of_decode(layers_from):
     """Counts a step's launches. `layers_from` gets a traced number, and returns the layers to run."""
 
@@ -49,18 +53,22 @@ def launches_of_decode(layers_from):
     compiled = compile_for_buffers(
         Case(step, lambda _: (pages, pages, q, rows, rows, ints(8, 16), ints(8), ints()), 2)
     )
-    program = compiled.as_text().partition("ENTRY")[2]
-    return len(re.findall(r" (fusion|custom-call|copy)\(", program))
+    return launches(compiled)
 
 
-def test_a_layer_of_decode_takes_four_launches_and_a_step_two_more():
-    """Two stores, attention and its merge. The layers share the fusions that prepare their small inputs."""
-    assert launches_of_decode(lambda _: range(3)) == 4 * 3 + 2
+def test_a_decode_call_takes_two_launches():
+    """One fusion makes the small inputs and the counters' zeros, and the kernel merges its own splits."""
+    assert launches(compile_for_buffers(CASES["attention-decode-64x8K"])) == 2
 
 
-def test_a_traced_layer_of_decode_takes_seven_launches():
-    """It shares no fusion with other layers, and its number is clamped in a third."""
-    assert launches_of_decode(lambda traced: [traced]) == 7
+def test_a_layer_of_decode_takes_three_launches_and_a_step_two_more():
+    """Two stores and attention. One fusion serves all the stores, and one makes each attention's inputs."""
+    assert launches_of_decode(lambda _: range(3)) == 3 * 3 + 2
+
+
+def test_a_traced_layer_of_decode_takes_six_launches():
+    """It shares no fusion with other layers, and the stores' layer is clamped in one more."""
+    assert launches_of_decode(lambda traced: [traced]) == 6
 
 
 @pytest.mark.parametrize(("dim", "stored"), [(576, FP8), (320, F16)])

@@ -23,6 +23,7 @@ NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-com
 # The bytes that the few kernels spill which do, all on Blackwell.
 SPILLS = {
     ("b200", "training-latent-32K", "sparse_attention_grad"): 8 if jax.__version_info__ >= (0, 12) else 56,
+    ("b200", "attention-decode-page256-d256", "paged_attention"): 12,
     ("b200", "range-grouped-32K", "range_dq"): 16,
     ("rtx5090", "range-grouped-32K", "range_dq"): 24,
 }

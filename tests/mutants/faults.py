@@ -91,6 +91,9 @@ GPU = {
     "merge_splits": Fault(
         "paged_attention", "flash/ranges/merge_splits.py", "step * in_flight + i", "step * 0 + i"
     ),
+    "splits": Fault(
+        "paged_attention", "flash/ranges/splits.py", "job + 1, jnp.int32(0),", "job + 1, jnp.int32(1),"
+    ),
     "paged_cache_load": Fault(
         "paged_cache", "cache/paged_cache_load.py", "find_page(self.first + start)", "find_page(self.first)"
     ),

@@ -32,6 +32,8 @@ from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Ref, barriers, shared, 
 
 # Four warpgroups start with 128 registers each. With 104, the scorer's mask spills under jax 0.11.
 _REGISTERS = {"gatherer": 48, "scorer": 112, "helper": 176}
+# A gatherer that widens its rows needs more to keep its place among several sets of rows.
+_REGISTERS_TO_REPEAT = _REGISTERS | {"gatherer": 56, "scorer": 104}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,8 @@ class GatherForward:
     parts: int
     most_blocks: int
     """On one SM. Rows whose masks take many registers leave none for a second."""
+    repeats: bool = False
+    """Whether a block may attend several sets of rows."""
     block_kv = TILE
 
     @classmethod
@@ -90,7 +94,8 @@ class GatherForward:
 
         def play(role: str, run: Callable[[_Block[Mask]], None]) -> None:
             if self.helpers:
-                registers = _REGISTERS[role]
+                is_tight = self.repeats and self.geometry.widens_in_place
+                registers = (_REGISTERS_TO_REPEAT if is_tight else _REGISTERS)[role]
                 plgpu.set_max_registers(registers, action="increase" if registers > 128 else "decrease")
             for_each(lambda rows: run(_Block(rows, *scratch)))
 

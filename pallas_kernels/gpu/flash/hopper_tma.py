@@ -5,6 +5,7 @@ online softmax with wgmma.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from jaxops.pallas_kernels.gpu.flash.tma_consumer import Consumer
 from jaxops.pallas_kernels.gpu.flash.tma_plan import TmaPlan
 from jaxops.pallas_kernels.gpu.flash.tma_producer import PageRing, Producer
 from jaxops.pallas_kernels.gpu.lib.stages import run_roles
-from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, barriers, shared
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, barriers, shared, unhoistable
 
 
 class Scratch(NamedTuple):
@@ -28,6 +29,11 @@ class Scratch(NamedTuple):
     """Each stage's `TilePages.present`, which the consumers read with its keys."""
     turn: Ref
 
+    def for_item(self, job: Array) -> "Scratch":
+        """The same buffers, whose descriptors cannot be made before the loop over a block's items."""
+        k, v = (ring._replace(tiles=unhoistable(ring.tiles, job)) for ring in (self.k, self.v))
+        return self._replace(q=unhoistable(self.q, job), k=k, v=v)
+
 
 @dataclasses.dataclass(frozen=True)
 class TmaForward(TmaPlan):
@@ -37,21 +43,26 @@ class TmaForward(TmaPlan):
         q = geometry.buffer(self.consumers, self.operands.q_terms, geometry.lanes)
         return Scratch(q, k, v, shared((round_up(self.operand_stages, 4),), jnp.int32), barriers(2))
 
-    def run(self, find_rows: Callable[[Index], RangeRows], scratch: Scratch) -> None:
-        """`find_rows` gives those of one consumer."""
+    def run(self, for_each: Callable[[Index, Callable[[RangeRows], None]], None], scratch: Scratch) -> None:
+        """Given a consumer, `for_each` is a `ForEachRows` of that consumer's rows."""
 
-        def produce() -> None:
-            Producer(self, find_rows(0).work, scratch.k, scratch.v, scratch.present).run()
+        def produce(rows: RangeRows) -> None:
+            Producer(self, rows.work, scratch.k, scratch.v, scratch.present).run()
 
-        def consume(index: Array) -> None:
-            rows = find_rows(index)
-            q = scratch.q.at[index]
+        def consume(index: Array, rows: RangeRows) -> None:
+            own = scratch.for_item(rows.work.item.job) if rows.work.grid.split else scratch
+            q = own.q.at[index]
             rows.fetch_queries(q)
             self.operands.wait_for_fetches()
             q_scale = self.operands.fit_queries(q)
-            out, softmax = Consumer(self, rows, index, q, q_scale, *scratch[1:]).run()
+            out, softmax = Consumer(self, rows, index, q, q_scale, *own[1:]).run()
             rows.write(out, rows.normalizer(softmax), slice(0, self.geometry.value_lanes))
             rows.write_lse(softmax)
 
         # A producer that converts pages needs 56 registers, and one that only starts TMAs 40.
-        run_roles(self.consumers, 112 if self.operands.staged else 128, produce, consume)
+        run_roles(
+            self.consumers,
+            112 if self.operands.staged else 128,
+            lambda: for_each(0, produce),
+            lambda index: for_each(index, functools.partial(consume, index)),
+        )

@@ -48,6 +48,13 @@ def threads_for(target: Target) -> ModuleType:
     return threads_interpreter_stub if target.interpret else threads
 
 
+def warps_for(target: Target) -> ModuleType:
+    """Likewise for the module `warps`."""
+    from jaxops.pallas_kernels.gpu.lib import warps, warps_interpreter_stub
+
+    return warps_interpreter_stub if target.interpret else warps
+
+
 def launch(
     body: Callable[..., None],
     *,
@@ -98,18 +105,19 @@ def launch(
 
 
 def launch_in_place(
-    body: Callable[..., None], *, out_type: Sequence[jax.ShapeDtypeStruct] = (), **options: Any
-) -> Callable[..., tuple[Any, list[Array]]]:
+    body: Callable[..., None], *, out_type: Sequence[object] = (), **options: Any
+) -> Callable[..., tuple[Any, list[Any]]]:
     """Like `launch`, for a kernel that updates its last operand. It returns that, then its other results."""
     kernel = launch(body, out_type=list(out_type), **options)
 
-    def run(*operands: object) -> tuple[Any, list[Array]]:
+    def run(*operands: object) -> tuple[Any, list[Any]]:
         def update(refs: tuple[Any, list[Any]]) -> None:
             # Only refs leave `run_state`. These are assigned whole, so they alias nothing.
-            for ref, result in zip(refs[1], kernel(*operands[:-1], refs[0]), strict=True):
+            results = kernel(*operands[:-1], refs[0])
+            for ref, result in zip(jax.tree.leaves(refs[1]), jax.tree.leaves(results), strict=True):
                 ref[...] = result
 
-        empty = [lax.empty(x.shape, x.dtype) for x in out_type]
+        empty = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), list(out_type))
         updated, results = pl.run_state(update)((kept_apart(operands[-1]), empty))
         return kept_apart(updated), results
 

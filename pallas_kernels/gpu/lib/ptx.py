@@ -48,11 +48,18 @@ def barrier(warpgroups: int = 1) -> None:
         gpu.barrier()
 
 
+def count_in_warpgroup(holds: Fragment) -> Fragment:
+    """Waits for this warpgroup, as `barrier` does, and returns in how many threads `holds` is True."""
+    number = mgpu.utils.warpgroup_barrier_idx(sync=False)
+    return integer(asm("bar.red.popc.u32 $0, $1, 128, $2;", number, holds, result_bits=32))
+
+
 def _emit(result: ir.Type, values: list[Value], text: str, constraints: list[str]) -> Any:
     emitted = llvm.InlineAsmOp(
         result, values, text, ",".join([*constraints, "~{memory}"]), has_side_effects=True
     )
-    if ".sync." in text:  # The whole warp must run it together, so LLVM may not copy it into branches.
+    # The whole warp must run these together, so LLVM may not copy them into branches.
+    if ".sync." in text or text.startswith("bar."):
         emitted.attributes["convergent"] = ir.UnitAttr.get()
     return emitted.res
 

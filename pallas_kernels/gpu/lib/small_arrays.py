@@ -1,8 +1,8 @@
 """Hands a kernel its lengths, scales and other small inputs as one array.
 
 XLA launches a kernel for each operand that it must clamp or fill in, and a launch takes a tenth of a short
-decode step. It makes their concatenation in one. The layer's number is left out, so that the layers of an
-unrolled model share that launch.
+decode step. It makes their concatenation in one. The layer's number is left out where the layers of an
+unrolled model can then share that launch.
 """
 
 import dataclasses
@@ -39,6 +39,10 @@ class SmallArrays:
     def read(self, name: str, index: Index = 0) -> Array:
         first, dtype = self._find(name)
         return lax.bitcast_convert_type(self.words[first + index], dtype)
+
+    def place_of(self, name: str, index: Index) -> Index:
+        """Returns where an element is among the words."""
+        return self._find(name)[0] + index
 
     def gather(self, name: str, index: Array, layout: RegisterLayout, threads: ModuleType) -> Array:
         first, dtype = self._find(name)

@@ -6,10 +6,10 @@ from tests.support.ptx.races import SEEN, new_clock
 
 
 class NamedBarrier:
-    """One use of `bar.sync`."""
+    """One use of `bar.sync`, or of `bar.red`, which also counts votes."""
 
     def __init__(self, threads):
-        self.missing, self.clock = threads, new_clock()
+        self.missing, self.clock, self.votes = threads, new_clock(), 0
 
     def arrive(self, observer):
         """Returns what to wait for."""

@@ -51,6 +51,8 @@ class Block:
         self.shared = shared_noise().copy()
         self.history = SharedHistory(len(self.shared), threads // 32)
         self.mbarriers, self.named_barriers = {}, {}
+        self.acquired = []
+        """For each fence: its warp, its time, and what it brought from other blocks."""
 
     def named_barrier(self, number, threads=None):
         """The use of this barrier that is still open."""
@@ -82,13 +84,18 @@ def run(warp, program, labels):
             yield condition
 
 
+def in_order(blocks):
+    """The order in which blocks run. A test may replace it."""
+    return range(blocks)
+
+
 def execute(ptx, inputs, results, tensor_maps, blocks):
     """Runs a kernel. `inputs` and `results` are arrays, by the names of its parameters."""
     threads = int(re.search(r"\.maxntid (\d+)", ptx)[1])
     constants = dict.fromkeys(re.findall(r"(\w+_param_\d+)\[", ptx), 0) | {"__dynamic_shmem__0": SHARED_BASE}
     constants |= {name: (i + 1) << BUFFER_SHIFT for i, name in enumerate(inputs | results)}
     buffers = [Buffer.of(x, is_result=name in results) for name, x in (inputs | results).items()]
-    for index in range(blocks):
+    for index in in_order(blocks):
         block = Block(index, buffers, tensor_maps, threads)
         warps = (Warp(block, constants | {"%ctaid.x": index}, i) for i in range(threads // 32))
         waiting = {run(warp, *parse(ptx)): lambda: True for warp in warps}

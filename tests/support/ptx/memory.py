@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.support.ptx.races import ANY_LANE, GlobalHistory, cells_of
+from tests.support.ptx.races import ANY_LANE, GlobalHistory, GlobalObserver, cells_of
 
 SHARED_BASE, SHARED_BYTES, BUFFER_SHIFT = 1024, 227 << 10, 40
 
@@ -41,7 +41,7 @@ class Memory:
 
     def __init__(self, block, observer):
         self.spaces, self.observer = [Buffer(block.shared, None), *block.buffers], observer
-        self.warp = 1 + block.index * block.threads // 32 + observer.index
+        self.warp = GlobalObserver(block, observer)
 
     def locate(self, addresses, size, alignment=None):
         space = int(addresses[0]) >> BUFFER_SHIFT
@@ -85,6 +85,19 @@ class Memory:
         else:
             self._history_of(buffer).atomic(where)
         np.add.at(buffer.data.view(values.dtype), where[:, :: values.itemsize] // values.itemsize, values)
+
+    def count(self, address, amount):
+        """One lane's atomic addition to a counter in global memory. Returns what was there."""
+        buffer, where = self.locate(address, amount.nbytes)
+        before = buffer.data[where].view(amount.dtype)
+        self.add(address, amount, amount.nbytes)
+        buffer.history.pass_through(where[0, 0], self.warp)
+        return before
+
+    def check_is_constant(self, addresses, size):
+        buffer, where = self.locate(addresses, size)
+        is_written = buffer.history and buffer.history.writer[where].any()
+        assert not is_written, "a load through the read-only cache of what the kernel writes"
 
     @staticmethod
     def _history_of(buffer):

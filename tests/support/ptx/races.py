@@ -170,27 +170,80 @@ class Observer:
                 reads[cells, self.index] = time
 
 
+class GlobalObserver:
+    """What a warp knows of other blocks' stores to global memory.
+
+    A fence, and then an atomic, leave with a counter all that the warp has heard of. An atomic on that
+    counter, and then a fence, bring it to another block, whose barriers pass it on.
+    """
+
+    def __init__(self, block, observer):
+        self.block, self.observer = block, observer
+        self.number = 1 + block.index * observer.history.warps + observer.index
+        """This warp's among all of the grid's."""
+        self.released, self.found = {}, {}
+
+    def heard(self):
+        """How far all of this warp's lanes have heard of each block's warps."""
+        seen = self.observer.clock[SEEN]
+        known = {self.block.index: seen.copy()}
+        for warp, time, found in self.block.acquired:
+            if time <= seen[warp]:
+                known = _joined(known, found)
+        return known
+
+    def fence(self):
+        self.released = self.heard()
+        self.block.acquired.append((self.observer.index, self.observer.now, self.found))
+
+    def pass_through(self, left):
+        """Takes what earlier atomics have `left` with a counter, and returns what is left after this one."""
+        self.found = _joined(self.found, left)
+        return _joined(left, self.released)
+
+    def follows(self, writers, times):
+        """Whether the warp has heard of all these stores, each by a warp of the grid at a time of its own."""
+        known = self.heard()
+        places = (divmod(writer - 1, self.observer.history.warps) for writer in writers)
+        return all(b in known and t <= known[b][warp] for (b, warp), t in zip(places, times, strict=True))
+
+
+def _joined(a, b):
+    return {block: np.maximum(a.get(block, 0), b.get(block, 0)) for block in a | b}
+
+
 class GlobalHistory:
-    """Which warp of the grid has touched each byte of a result. No kernel passes data on through one."""
+    """Which warp of the grid has touched each byte of a result. Only a load may follow another's store."""
 
     SEVERAL = -1
 
     def __init__(self, size):
-        self.writer, self.reader = np.zeros(size, np.int32), np.zeros(size, np.int32)
+        self.writer, self.written, self.reader = (np.zeros(size, np.int32) for _ in range(3))
+        self.left = {}
+        """What atomics have left with each counter, by its first byte."""
 
     def load(self, where, warp):
-        assert self._is_none_but(self.writer[where], warp).all(), "race: a load of what another warp writes"
-        self.reader[where] = np.where(self._is_none_but(self.reader[where], warp), warp, self.SEVERAL)
+        foreign = where[~self._is_none_but(self.writer[where], warp.number)]
+        if foreign.size:
+            stores = np.unique([self.writer[foreign], self.written[foreign]], axis=1)
+            assert warp.follows(*stores), "race: a load of what another warp writes"
+        is_alone = self._is_none_but(self.reader[where], warp.number)
+        self.reader[where] = np.where(is_alone, warp.number, self.SEVERAL)
 
     def store(self, where, warp, changes):
-        is_own = self._is_none_but(self.writer[where], warp) & self._is_none_but(self.reader[where], warp)
+        is_own = self._is_none_but(self.writer[where], warp.number)
+        is_own &= self._is_none_but(self.reader[where], warp.number)
         assert (is_own | ~changes).all(), "race: a store over what another warp reads or writes"
-        self.writer[where] = np.where(is_own, warp, self.SEVERAL)
+        self.writer[where] = np.where(is_own, warp.number, self.SEVERAL)
+        self.written[where] = warp.observer.now
 
     def atomic(self, where):
         is_plain = (self.writer[where] > 0) | (self.reader[where] != 0)
         assert not is_plain.any(), "race: an atomic on what a warp loads or stores"
         self.writer[where] = self.SEVERAL
+
+    def pass_through(self, counter, warp):
+        self.left[counter] = warp.pass_through(self.left.get(counter, {}))
 
     @staticmethod
     def _is_none_but(warps, warp):

@@ -83,6 +83,8 @@ class Warp(Arithmetic):
             return self.set(to, self.get(where.strip("[]"), "u64"))
         names, dtype = as_list(to), TYPES[options[-1]]
         values = np.zeros((32, len(names)), dtype)
+        if "nc" in options:
+            self.memory.check_is_constant(self.address(where), values[0].nbytes)
         values[self.on] = self.memory.read(self.address(where), values[0].nbytes, self.lanes).view(dtype)
         for name, value in zip(names, values.T, strict=True):
             self.set(name, value)
@@ -94,6 +96,11 @@ class Warp(Arithmetic):
         assert options[1] == "add"
         values = self.vectors(names, options[-1])
         self.memory.add(self.address(where), values, values[0].nbytes)
+
+    def do_atom(self, options, to, where, amount):
+        assert options[:4] == ["relaxed", "gpu", "global", "add"] and self.on.sum() == 1
+        before = self.memory.count(self.address(where), self.vectors(amount, options[-1]))
+        self.set(to, np.full(32, before.item(), before.dtype))
 
     def do_ldmatrix(self, options, names, where):
         rows = self.memory.read(self.address(where)[: 8 * len(names)], 16)
@@ -108,12 +115,28 @@ class Warp(Arithmetic):
     def do_bar(self, options, *operands):
         if options[0] == "warp":
             return NamedBarrier(32).arrive(self.observer)
+        if options[0] == "red":
+            return self.count_at_barrier(options, *operands)
         assert options[-1] in ("sync", "aligned")
         return self.block.named_barrier(*(int(self.get(x, "s32")[0]) for x in operands)).arrive(self.observer)
 
     do_barrier = do_bar
 
+    def count_at_barrier(self, options, to, number, threads, holds):
+        assert options[1] == "popc"
+        barrier = self.block.named_barrier(*(int(self.get(x, "s32")[0]) for x in (number, threads)))
+        barrier.votes += self.get(holds, "pred").sum()
+        has_passed = barrier.arrive(self.observer)
+
+        def has_counted():
+            self.set(to, np.full(32, barrier.votes, np.uint32))
+            return has_passed()
+
+        return has_counted
+
     def do_fence(self, options):
+        if options == ["acq_rel", "gpu"]:
+            return self.memory.warp.fence()
         assert options[:2] == ["proxy", "async"]
         self.observer.fence()
 

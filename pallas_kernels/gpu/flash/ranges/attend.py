@@ -1,20 +1,21 @@
 """Chooses a forward loop and a grid for queries that each see a range of pages, and launches them.
 
 A block owns up to 128 rows of one key head, so a page is read once for all the heads that share it. Decode is
-bound by memory bandwidth: its keys are split over blocks, and a second kernel merges the parts. Prefill is
-bound by the tensor cores, and takes no split once it fills the GPU. So is latent decode with 128 heads.
+bound by memory bandwidth: its keys are split evenly over one wave of blocks, and the parts are merged.
+Prefill is bound by the tensor cores, and takes no split once it fills the GPU. So is latent decode with 128
+heads.
 
 Tiles start at multiples of their size, and one that a row does not see leaves its sums as they are. So with
 no split, a row's bits do not depend on the others.
 """
 
 import dataclasses
-from typing import NamedTuple, cast
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from jaxops._core.config import config_for
 from jaxops._core.fused_pool import FusedLayout, FusedPool
@@ -27,18 +28,18 @@ from jaxops.pallas_kernels.gpu.flash.hopper_gather import GatherForward
 from jaxops.pallas_kernels.gpu.flash.hopper_tma import TmaForward
 from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
 from jaxops.pallas_kernels.gpu.flash.ranges import block, tree
-from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Inputs, Results
+from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Inputs
 from jaxops.pallas_kernels.gpu.flash.ranges.fused import FusedPages, FusedTokens
 from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config, Grid, readable, tiled_rows
-from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import merge_splits
+from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import Outputs, Results, counters, merge_splits
 from jaxops.pallas_kernels.gpu.flash.ranges.rows import RangeRows
-from jaxops.pallas_kernels.gpu.flash.ranges.splits import Share, choose_parts, find_share
+from jaxops.pallas_kernels.gpu.flash.ranges.splits import Item, Share, split_keys
 from jaxops.pallas_kernels.gpu.flash.tma_plan import WIDEST_COPY
 from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN, card_for
-from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, launch
+from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, launch, launch_in_place, warps_for
 from jaxops.pallas_kernels.gpu.lib.pages import Paging
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
-from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, block_index, move_support, shared
+from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, barriers, move_support, shared
 
 _Forward = PortableForward | GatherForward | TmaForward
 _Scratch = portable.Scratch | hopper_gather.Scratch | hopper_tma.Scratch
@@ -107,7 +108,7 @@ def _choose_forward(shapes: Shapes, num_rows: int, target: Target) -> _Forward |
     stored = tuple(Stored(round_up(x.head_dim, multiple), x.dtype) for x in shapes.layouts)
     operands = paged_operands(target, shapes.q_dtype, stored, may_share_queries=is_latent)
     geometry = TileGeometry(operands, stored, round_up(shapes.value_dim, multiple))
-    if is_latent and is_portable:  # The other buffer is that of `find_share`'s sums.
+    if is_latent and is_portable:  # The other buffer is that of `Share.find`'s sums.
         return PortableForward.choose(geometry, other_bytes=BUFFER_GRAIN)
     if shapes.gathers_rows(target) and not is_portable:
         return GatherForward.choose(geometry, most_blocks=1)
@@ -149,6 +150,7 @@ def attend(
     by_token = bool(shapes.fused) and not isinstance(forward, TmaForward)
     grid = Grid(
         geometry=forward.geometry,
+        warps=warps_for(target),
         paging=Paging(forward.block_kv, forward.block_kv if by_token else k.layout.rows, k.pages),
         page_size=forward.block_kv if by_token else k.layout.page_size,
         sequences=batch,
@@ -161,24 +163,28 @@ def attend(
         fused=shapes.fused,
     )
     if may_split and not target.batch_invariant:
-        grid = _split(grid, forward.resident_blocks, keys.page_table.shape[1] * k.layout.rows, target)
+        grid = split_keys(grid, forward.resident_blocks, keys.page_table.shape[1] * k.layout.rows, target)
 
     masks = block.bounds(grid, start, end, None if drafts is None else drafts.step_starts)
     if drafts is not None:
         masks |= tree.small_arrays(grid, drafts)
+    small = dict(logit_scale=keys.logit_scale, v_scale=keys.v_scale, sinks=sinks, **masks)
+    if grid.merges_in_last_block:
+        # The fusion that makes the small arrays also gives the counters their zero. The kernel uses those up,
+        # so no other layer can share that fusion, and the layer's number may as well come with it.
+        small = counters(grid) | small | {"layer": keys.layer}
     rows = pad_to(q, {-1: round_up(k.layout.head_dim, 32)}).reshape(grid.table_rows, -1)
     inputs = Inputs(
         q=jnp.stack(grid.geometry.operands.split_outside_kernel(rows)),
         pools=[_as_operand(pool, forward) for pool in pools],
         page_table=keys.page_table,
-        small=SmallArrays.of(logit_scale=keys.logit_scale, v_scale=keys.v_scale, sinks=sinks, **masks),
-        layer=keys.layer[None],
+        layer=None if "layer" in small else keys.layer[None],
+        small=SmallArrays.of(**small),
     )
-    results = _launch(forward, grid, inputs, round_up(value_dim, 32), q.dtype, target)
-    out, lse = (
-        merge_splits(grid, results, q.dtype, target) if grid.split else (results.out[...], results.lse[...])
-    )
-    return out.reshape(*q.shape[:3], -1)[..., :value_dim], lse.reshape(q.shape[:3])
+    shapes_of_whole = Results.shapes(grid.table_rows, round_up(value_dim, 32), q.dtype)
+    outputs = _launch(forward, grid, inputs, Outputs.shapes(grid, shapes_of_whole), target)
+    out, lse = outputs.whole or merge_splits(grid, outputs, shapes_of_whole, target)
+    return out[...].reshape(*q.shape[:3], -1)[..., :value_dim], lse[...].reshape(q.shape[:3])
 
 
 def _as_operand(pool: Pool, forward: _Forward) -> Array:
@@ -187,20 +193,7 @@ def _as_operand(pool: Pool, forward: _Forward) -> Array:
     return lax.collapse(pool.data, 2) if isinstance(pool, FusedPool) else pool.data
 
 
-def _split(grid: Grid, resident_blocks: int, most_slots: int, target: Target) -> Grid:
-    blocks_at_once = card_for(target).multiprocessors * resident_blocks
-    # A prefill that leaves only a few SMs idle would lose more to its partial results.
-    is_prefill = grid.queries > 1 and grid.queries * grid.ratio > TILE
-    if is_prefill and 8 * grid.blocks >= 7 * blocks_at_once:
-        return grid
-    most_tiles = pl.cdiv(most_slots, grid.paging.block_kv)
-    parts = choose_parts(grid.units, grid.heads, most_tiles, blocks_at_once, config_for(Config, target))
-    return dataclasses.replace(grid, parts=parts)
-
-
-def _launch(
-    forward: _Forward, grid: Grid, inputs: Inputs, value_lanes: int, dtype: jnp.dtype, target: Target
-) -> Results:
+def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, target: Target) -> Outputs:
     is_latent = len(inputs.pools) == 1
     scratch = forward.scratch(grid.paging.pieces) if isinstance(forward, TmaForward) else forward.scratch()
     sums: Ref | None = shared((forward.warpgroups, 4), jnp.int32)
@@ -209,39 +202,36 @@ def _launch(
         scratch, sums = scratch._replace(q=cast(Ref, RefUnion(scratch.q, sums))), None
 
     fused_work = FusedPages if isinstance(forward, TmaForward) else FusedTokens
-    work = fused_work if grid.fused else BlockWork
+    work_type = fused_work if grid.fused else BlockWork
     name = "gathered_attention" if isinstance(forward, GatherForward) else "paged_attention"
+    threads = grid.geometry.operands.threads
 
-    def kernel(refs: Inputs, results: Results, scratch: _Scratch, sums: Ref | None) -> None:
-        share, scratch = _find_share(grid, refs, scratch, sums)
+    def run_block(
+        number: Array, refs: Inputs, outputs: Outputs, scratch: _Scratch, sums: Ref | None, item_done: Ref
+    ) -> None:
+        share, scratch = _find_share(grid, refs, scratch, sums, number)
 
-        def find_rows(consumer: Index) -> RangeRows:
-            return RangeRows.of(work.find(grid, refs, share), results, consumer)
+        def for_each(consumer: Index, attend: Callable[[RangeRows], None]) -> None:
+            def take(item: Item) -> None:
+                work = work_type.find(grid, refs, item)
+                attend(RangeRows.of(work, outputs, consumer))
+                if grid.split:  # The next item starts the loop afresh, in the same shared memory.
+                    work.meet(item_done, forward.warpgroups)
 
-        @pl.when(share.unit >= 0)
-        def _() -> None:
-            if isinstance(forward, TmaForward):
-                forward.run(find_rows, cast(hopper_tma.Scratch, scratch))
-            elif isinstance(forward, GatherForward):
-                forward.run(find_rows(0), cast(hopper_gather.Scratch, scratch))
-            else:
-                forward.run(find_rows(0), cast(portable.Scratch, scratch))
+            share.for_items(take)
 
-    rows = grid.blocks * grid.tile_rows if grid.split else grid.table_rows
-    shapes = Results._make(
-        [
-            jax.ShapeDtypeStruct((rows, value_lanes), jnp.float32 if grid.split else dtype),
-            jax.ShapeDtypeStruct((rows,), jnp.float32),
-            jax.ShapeDtypeStruct((grid.units, 2), jnp.int32) if grid.split else None,
-        ]
-    )
-    (results,) = launch(
-        kernel,
+        if isinstance(forward, TmaForward):
+            forward.run(for_each, cast(hopper_tma.Scratch, scratch))
+        elif isinstance(forward, GatherForward):
+            repeating = dataclasses.replace(forward, repeats=grid.split is not None)
+            repeating.run_each(functools.partial(for_each, 0), cast(hopper_gather.Scratch, scratch))
+        else:
+            for_each(0, functools.partial(forward.run, scratch=cast(portable.Scratch, scratch)))
+
+    options: dict[str, Any] = dict(
         name="latent_attention" if is_latent else name,
         target=target,
-        blocks=grid.blocks,
-        out_type=(shapes,),
-        scratch_types=(scratch, sums),
+        scratch_types=(scratch, sums, barriers(arrivals=forward.warpgroups)),
         pools=inputs.pools,
         resident_blocks=forward.resident_blocks,
         num_threads=forward.warpgroups,
@@ -249,18 +239,34 @@ def _launch(
         approx_math=grid.geometry.operands.q_terms == 1,
         # The TMA producer writes shared memory with plain stores, around which Mosaic has its warps meet.
         auto_barriers=isinstance(forward, TmaForward),
-    )(inputs)
-    return results
+    )
+    if not grid.merges_in_last_block:
+
+        def kernel(*refs: Any) -> None:
+            run_block(lax.axis_index("block"), *refs)
+
+        return launch(kernel, blocks=grid.blocks, out_type=(shapes,), **options)(inputs)[0]
+
+    # The kernel counts in its small arrays, so XLA must know that it writes them.
+    def counting_kernel(others: tuple[Any, ...], small: SmallArrays, *refs: Any) -> None:
+        given = Inputs._make([*others, small])
+        threads.for_own_items(grid.blocks, lambda number: run_block(number, given, *refs))
+
+    in_place = launch_in_place(
+        counting_kernel, blocks=threads.blocks_for(grid.blocks), out_type=[shapes], **options
+    )
+    return in_place(inputs[:-1], inputs.small)[1][0]
 
 
-def _find_share(grid: Grid, refs: Inputs, scratch: _Scratch, sums: Ref | None) -> tuple[Share, _Scratch]:
+def _find_share(
+    grid: Grid, refs: Inputs, scratch: _Scratch, sums: Ref | None, number: Array
+) -> tuple[Share, _Scratch]:
     """Without `sums`, those lie over the portable loop's queries. Returns that loop's own scratch too."""
-    item = block_index(grid.heads)[0]
     if sums is not None:
-        return find_share(grid, refs.small, item, sums.at[lax.axis_index("warpgroup")]), scratch
+        return Share.find(grid, refs.small, number, sums.at[lax.axis_index("warpgroup")]), scratch
     assert isinstance(scratch, portable.Scratch)
     q, over_queries = cast(tuple[Ref, Ref], scratch.q)
-    share = find_share(grid, refs.small, item, over_queries.at[0])
-    if grid.split and grid.units > 1:
+    share = Share.find(grid, refs.small, number, over_queries.at[0])
+    if grid.split and grid.teams > 1:
         grid.geometry.operands.threads.sync()  # Every warp has read the sums, over which the queries land.
     return share, scratch._replace(q=q)

@@ -1,6 +1,8 @@
-"""What one block works on: its rows, its tiles of keys and their pages."""
+"""What a block works on for one item: its rows, its tiles of keys and their pages."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,10 +13,10 @@ from jaxops._core.sizes import ceil_div
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.flash.interfaces import KeySource
 from jaxops.pallas_kernels.gpu.flash.ranges.grid import Grid
-from jaxops.pallas_kernels.gpu.flash.ranges.splits import Share, own_tiles
+from jaxops.pallas_kernels.gpu.flash.ranges.splits import Item, span_of
 from jaxops.pallas_kernels.gpu.lib.pages import TilePages
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
-from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, block_index, div
+from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div
 
 _NO_SLOT = 2**31 - 1
 
@@ -25,25 +27,17 @@ class Inputs(NamedTuple):
     pools: list[Ref]
     """The keys, and the values if they are stored apart. To gather, each is a table `[1, rows, lanes]`."""
     page_table: Ref
+    layer: Ref | None
+    """None if it is among the small arrays."""
     small: SmallArrays
-    """`logit_scale`, `v_scale` and `sinks`, what `bounds` returns, and any tree."""
-    layer: Ref
-
-
-class Results(NamedTuple):
-    """A row of these is a row of the queries' table or, if the keys are split, one of a block's own."""
-
-    out: Ref
-    lse: Ref
-    items: Ref | None
-    """Each unit's first item and its number of items, `[units, 2]`, if the keys are split."""
+    """`logit_scale`, `v_scale` and `sinks`, what `bounds` returns, any tree, and the merge's counters."""
 
 
 def bounds(grid: Grid, start: Array, end: Array, unmasked_end: Array | None) -> dict[str, Array]:
     """Returns the `[B, T]` ranges in slots, and for each unit the slots that any row sees and that all do.
 
     A row that sees nothing does not count among all, since its results are replaced when they are stored.
-    From `unmasked_end`, `[B]`, a tree hides more.
+    From `unmasked_end`, `[B]`, a tree hides more. A team's *span* holds the hulls of all its units.
     """
     start, end = grid.slot_of(start), grid.slot_of(end)
     starts, ends = (_by_unit(grid, x) for x in (start, end))
@@ -51,14 +45,24 @@ def bounds(grid: Grid, start: Array, end: Array, unmasked_end: Array | None) -> 
     common_end = jnp.where(ends > 0, ends, _NO_SLOT).min(2)
     if unmasked_end is not None:
         common_end = jnp.minimum(common_end, grid.slot_of(jnp.maximum(unmasked_end, 0))[:, None])
-    return {
+    earliest = jnp.where(ends > 0, starts, _NO_SLOT).min(2)
+    found = {
         "start": start,
         "end": end,
-        "hull_start": jnp.minimum(jnp.where(ends > 0, starts, _NO_SLOT).min(2), hull_end),
+        "hull_start": jnp.minimum(earliest, hull_end),
         "hull_end": hull_end,
         "common_start": starts.max(2),
         "common_end": common_end,
     }
+    if grid.split:
+        found["span_end"] = _by_team(grid, jnp.maximum, hull_end)
+        found["span_start"] = jnp.minimum(_by_team(grid, jnp.minimum, earliest), found["span_end"])
+    return found
+
+
+def _by_team(grid: Grid, combine: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Combines the `[B, row_tiles]` entries of each team's units. A reduction could cost XLA a launch."""
+    return functools.reduce(combine, [x[:, member :: grid.team] for member in range(grid.team)])
 
 
 def _by_unit(grid: Grid, x: Array) -> Array:
@@ -73,11 +77,11 @@ def _by_unit(grid: Grid, x: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class BlockWork(KeySource):
-    """A step counts tiles from the block's first. Their size is the grid's."""
+    """A step counts tiles from the item's first. Their size is the grid's."""
 
     grid: Grid
     refs: Inputs
-    share: Share
+    item: Item
     kv_head: Array
     sequence: Array
     first_row: Array
@@ -89,22 +93,25 @@ class BlockWork(KeySource):
     """The slots that each of its rows sees."""
 
     @classmethod
-    def find(cls, grid: Grid, refs: Inputs, share: Share) -> "BlockWork":
+    def find(cls, grid: Grid, refs: Inputs, item: Item) -> "BlockWork":
+        unit, kv_head = grid.unit_and_head(item.job, item.member)
         hull, common = (
-            (refs.small.read(f"{name}_start", share.unit), refs.small.read(f"{name}_end", share.unit))
+            (refs.small.read(f"{name}_start", unit), refs.small.read(f"{name}_end", unit))
             for name in ("hull", "common")
         )
-        first_tile, num_tiles = (
-            own_tiles(share, *grid.tiles_of(*hull)) if grid.split else grid.tiles_of(*hull)
-        )
+        first_tile, num_tiles = grid.tiles_of(*hull)
+        if item.part is not None:
+            origin = span_of(grid, refs.small, item.job)[0]
+            start, end = (jnp.clip(origin + x, first_tile, first_tile + num_tiles) for x in item.part.tiles)
+            first_tile, num_tiles = start, end - start
         return cls(
             geometry=grid.geometry,
             grid=grid,
             refs=refs,
-            share=share,
-            kv_head=block_index(grid.heads)[1],
-            sequence=div(share.unit, grid.row_tiles),
-            first_row=grid.first_row(share.unit),
+            item=item,
+            kv_head=kv_head,
+            sequence=div(unit, grid.row_tiles),
+            first_row=grid.first_row(unit),
             first_tile=first_tile,
             num_tiles=num_tiles,
             hull=hull,
@@ -114,6 +121,10 @@ class BlockWork(KeySource):
     @property
     def stored(self) -> list[Ref]:
         return self.refs.pools
+
+    @property
+    def layer(self) -> Array:
+        return self.refs.small.read("layer") if self.refs.layer is None else self.refs.layer[0]
 
     def tiles(self, size: int = TILE) -> Array:
         return self.num_tiles
@@ -135,13 +146,13 @@ class BlockWork(KeySource):
         return (key >= start) & (key < end) & self.grid.paging.is_present(found.present, key)
 
     def boxes(self, found: TilePages, index: int) -> list[Ref]:
-        return self.grid.paging.boxes(found, self.refs.pools[index], self.refs.layer[0], self.kv_head)
+        return self.grid.paging.boxes(found, self.refs.pools[index], self.layer, self.kv_head)
 
     def load_slots(self, tile: Index, size: int = TILE) -> Array:
         """A slot is given as its row in the pool's table, or as -1 if it is not live."""
         paging = self.grid.paging
         found = self.look_up(tile)
-        first_page = self.refs.layer[0] * paging.num_pages
+        first_page = self.layer * paging.num_pages
         rows = paging.rows(found, lambda page: (first_page + page) * self.grid.heads + self.kv_head)
         key = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
         return jnp.where(self.is_live(tile, found, key), rows, -1)

@@ -1,6 +1,8 @@
 """The static sizes of a call: how its rows become units, and its positions slots."""
 
 import dataclasses
+from types import ModuleType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,13 +15,17 @@ from jaxops.pallas_kernels.gpu.flash.geometry import TileGeometry
 from jaxops.pallas_kernels.gpu.lib.pages import Paging
 from jaxops.pallas_kernels.gpu.lib.tiles import div, rem
 
+# The most results of a unit that one warpgroup merges. A job can have over 100 parts, and for larger units
+# reading them all through one multiprocessor would take longer than a launch.
+_MERGED_BY_ONE = 16 * 128
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
     keys: int = setting(128, (64, 128))
     stages: int = setting(4, (2, 3, 4))
     waves: int | None = setting(None, (1, 2, 4))
-    """The waves of blocks when keys are split. The default is one, or two if the parts' sizes can differ."""
+    """The waves of blocks when keys are split. The default is one."""
     overlap: int = setting(1, (0, 1))
     """Whether a warpgroup on Hopper starts a tile's products before it adds the values of the tile before."""
 
@@ -36,9 +42,21 @@ def readable(layout: PageLayout) -> PageLayout:
     return layout.padded(tiled_rows(layout.rows * layout.fold), round_up(layout.head_dim, 32))
 
 
+class Split(NamedTuple):
+    """The blocks among which the keys are shared out, counted in teams."""
+
+    across: int
+    """The shares that give each multiprocessor one block."""
+    deep: int
+    """The blocks that each multiprocessor gets."""
+    shares: int
+    """Their product, or fewer if the page tables cannot hold a tile for each."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Grid:
     geometry: TileGeometry
+    warps: ModuleType
     paging: Paging
     page_size: int
     sequences: int
@@ -53,12 +71,9 @@ class Grid:
     has_tree: bool = False
     fused: tuple[FusedLayout, ...] = ()
     """The keys' layout and the values', if they lie in the servers' pool."""
-    parts: int = 0
-    """About how many parts the live keys of all units are cut into."""
-
-    @property
-    def split(self) -> bool:
-        return self.parts > 1
+    team: int = 1
+    """The units of a team. It divides `row_tiles`."""
+    split: Split | None = None
 
     @property
     def row_tiles(self) -> int:
@@ -69,9 +84,21 @@ class Grid:
         return self.sequences * self.row_tiles
 
     @property
+    def teams(self) -> int:
+        return self.units // self.team
+
+    @property
+    def jobs(self) -> int:
+        return self.teams * self.heads
+
+    @property
     def blocks(self) -> int:
-        """Each unit's last part can be short."""
-        return (self.units + self.parts - 1 if self.split else self.units) * self.heads
+        return (self.split.shares if self.split else self.jobs) * self.team
+
+    @property
+    def merges_in_last_block(self) -> bool:
+        """Whether the block that ends a job's last part merges them all. Otherwise a second kernel does."""
+        return self.split is not None and self.tile_rows * self.geometry.value_lanes <= _MERGED_BY_ONE
 
     @property
     def table_rows(self) -> int:
@@ -90,6 +117,10 @@ class Grid:
         """Returns the first tile that holds any of the slots `[start, end)`, and how many do."""
         first = div(start, self.paging.block_kv)
         return first, div(end + (self.paging.block_kv - 1), self.paging.block_kv) - first
+
+    def unit_and_head(self, job: Array, member: Array) -> tuple[Array, Array]:
+        """Returns what one block of a job's team attends."""
+        return div(job, self.heads) * self.team + member, rem(job, self.heads)
 
     def first_row(self, unit: Array) -> Array:
         """The last rows of a causal prefill have the most keys, so they come first."""

@@ -1,6 +1,7 @@
 """The mask and the results of one warpgroup's 64 rows, each of which sees a range of keys."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,11 +12,19 @@ from jaxops.pallas_kernels.common.softmax import LOG2_E
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.flash.interfaces import KeySource, QueryRows, Scored, rescaled
 from jaxops.pallas_kernels.gpu.flash.ranges import tree
-from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Results
+from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork
+from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import (
+    Outputs,
+    Results,
+    first_partial_row,
+    merge_if_last,
+    note_shares,
+)
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_ROW, Index, Ref, block_index, broadcast_along, rem
+from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_ROW, Index, Ref, broadcast_along, rem
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
+_LANE_BITS = 0b110  # Those of a column of `MATRIX` that depend on the thread.
 
 
 def _across(per_row: Array, columns: int) -> Array:
@@ -28,14 +37,14 @@ class RangeRows(QueryRows[Array]):
     """What its mask needs of a tile is `TilePages.present`."""
 
     work: BlockWork
-    results: Results
+    outputs: Outputs
     first_row: Array
     logit_scale: Array
 
     @classmethod
-    def of(cls, work: BlockWork, results: Results, warpgroup: Index) -> "RangeRows":
+    def of(cls, work: BlockWork, outputs: Outputs, warpgroup: Index) -> "RangeRows":
         logit_scale = work.refs.small.read("logit_scale", work.kv_head)
-        return cls(work, results, work.first_row + warpgroup * TILE, logit_scale)
+        return cls(work, outputs, work.first_row + warpgroup * TILE, logit_scale)
 
     @property
     def source(self) -> KeySource:
@@ -44,6 +53,9 @@ class RangeRows(QueryRows[Array]):
     def fetch_queries(self, q: Ref) -> None:
         for term in range(q.shape[0]):
             self.work.threads.fetch_rows(self.work.refs.q.at[term], self._places(), q.at[term])
+        # Done once for these rows, and before the loop, through which it would have to keep its registers.
+        if (shares := self.outputs.shares) is not None:
+            pl.when(self.first_row == self.work.first_row)(lambda: note_shares(shares, self.work.item))
 
     def start(self) -> Softmax:
         return Softmax.start(self._sinks())
@@ -78,24 +90,44 @@ class RangeRows(QueryRows[Array]):
 
     def write(self, out: Array, normalizer: Array, columns: slice) -> None:
         """A tile's lanes may be padded further than the results' are."""
-        ref = self.results.out.at[:, columns.start : min(columns.stop, self.results.out.shape[1])]
-        out = out[:, : ref.shape[1]]
-        out = jnp.where(
-            _across(self._bound("end", self._numbers()), out.shape[1]) > 0, rescaled(out, normalizer), 0.0
-        )
-        self.work.threads.store_rows(ref, self._result_rows(), out.astype(ref.dtype))
+        sees_keys = _across(self._bound("end", self._numbers()), out.shape[1]) > 0
+        out = jnp.where(sees_keys, rescaled(out, normalizer), 0.0)
+
+        def store(results: Results, rows: Array) -> None:
+            ref = results.out.at[:, columns.start : min(columns.stop, results.out.shape[1])]
+            self.work.threads.store_rows(ref, rows, out[:, : ref.shape[1]].astype(ref.dtype))
+
+        self._to_results(store)
 
     def write_lse(self, softmax: Softmax) -> None:
-        """Stores the natural log-sum-exp, and tells the merge which items a unit has."""
+        """Stores the natural log-sum-exp. Every loop does so last, so this also sees to the merge."""
         work = self.work
         lse = jnp.where(self._bound("end", self._numbers()) > 0, softmax.lse, self._sinks())
-        work.threads.store_rows(self.results.lse, self._result_rows(), lse, PER_ROW)
-        if (items := self.results.items) is not None:
+        self._to_results(lambda results, rows: work.threads.store_rows(results.lse, rows, lse, PER_ROW))
+        if work.grid.merges_in_last_block:
+            merge_if_last(work.grid, work.refs.small, self.outputs, work.item)
 
-            @pl.when((work.share.part == 0) & (work.kv_head == 0) & (self.first_row == work.first_row))
-            def _() -> None:
-                items[work.share.unit, 0] = block_index(work.grid.heads)[0]
-                items[work.share.unit, 1] = work.share.parts
+    def _to_results(self, store: Callable[[Results, Array], None]) -> None:
+        """Calls `store` with the results that these rows go to, and their places there."""
+        work, (whole, partial, _) = self.work, self.outputs
+        job, member, part = work.item
+
+        def as_whole() -> None:
+            assert whole is not None
+            store(whole, self._places())
+
+        def as_part() -> None:
+            assert part is not None and partial is not None
+            first = first_partial_row(work.grid, job, member, part.share)
+            own = self._numbers() - work.first_row
+            store(partial, jnp.where(own < work.grid.tile_rows, first + own, -1))
+
+        if part is None:
+            as_whole()
+        elif whole is None:
+            as_part()
+        else:
+            lax.cond(part.is_first & part.is_last, as_whole, as_part)
 
     def _numbers(self) -> Array:
         return self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
@@ -104,18 +136,12 @@ class RangeRows(QueryRows[Array]):
         """Returns each row's place in the queries' table, or -1 for padding."""
         return self.work.grid.places(self.work.sequence, self.work.kv_head, self._numbers())
 
-    def _result_rows(self) -> Array:
-        grid = self.work.grid
-        if not grid.split:
-            return self._places()
-        own = self._numbers() - self.work.first_row
-        return jnp.where(own < grid.tile_rows, lax.axis_index("block") * grid.tile_rows + own, -1)
-
     def _sinks(self) -> Array:
         work = self.work
         heads = work.kv_head * work.grid.ratio + rem(self._numbers(), work.grid.ratio)
         sinks = work.refs.small.gather("sinks", heads, PER_ROW, work.threads)
-        return jnp.where(work.share.part == 0, sinks, -jnp.inf)  # A sink counts once, in the first split.
+        part = work.item.part  # A sink counts once, in the first.
+        return sinks if part is None else jnp.where(part.is_first, sinks, -jnp.inf)
 
     def _bound(self, name: str, rows: Array) -> Array:
         """Loads each row's `"start"` or `"end"`. Few tiles need them, so they are not kept in registers."""
@@ -135,8 +161,10 @@ class RangeRows(QueryRows[Array]):
         key = plgpu.broadcasted_iota(jnp.int32, (TILE, size), 1, layout=MATRIX)
         # The shift gives 0. Without it ptxas finds the rows' addresses before the loop, and spills them.
         rows = self._numbers() + (step >> 24)
-        start, end = (_across(self._bound(name, rows) - first, size) for name in ("start", "end"))
-        visible = (key >= start) & (key < end) & grid.paging.is_present(present, key)
+        # With a lane's own bits moved to the bounds, the keys are constants, and take no registers.
+        own, constant = key & _LANE_BITS, key & ~_LANE_BITS
+        start, end = (_across(self._bound(name, rows) - first, size) - own for name in ("start", "end"))
+        visible = (constant >= start) & (constant < end) & grid.paging.is_present(present, key)
         if grid.has_tree:
             visible &= tree.look_up(self.work, rows, step)
         if grid.has_padded_pages:
