@@ -1,9 +1,12 @@
 """RMSNorm and quantisation in one pass.
 
-One block owns whole rows: one of 4096 channels or more, or several shorter ones, so that a thread holds 32
-to 64 values. It issues all its 16-byte loads, and the rows wait in registers while their squares, and then
+A *band* is whole rows: one of 4096 channels or more, or several shorter ones, so that a thread holds 32 to
+64 values. A block issues a band's 16-byte loads, and the rows wait in registers while their squares, and then
 their largest results, are reduced. The part of a row beyond 8192 channels waits in shared memory. Each byte
 is read once and written once, so memory bandwidth bounds it; several blocks per SM hide the reductions.
+
+`gamma` and `beta` can have more bytes than a row. So where they fit in registers too, a block loads them
+once and goes through many bands, and loads each band while it works on the one before.
 
 Mosaic GPU has no masked load, so a ragged end is a tile that overlaps the one before. Its repeated channels
 are left out of the squares, and its repeated results are written twice by one block, with the same bits.
@@ -12,7 +15,7 @@ are left out of the squares, and its repeated results are written twice by one b
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +29,7 @@ from jaxops._core.args.norm import NormArgs, NormResults, NormSpec
 from jaxops._core.config import config_for, setting
 from jaxops._core.norm_steps import add, row_scale, sum_type
 from jaxops._core.rounding import fp8_bits, round_to, saturate
-from jaxops._core.sizes import ceil_pow2, floor_pow2
+from jaxops._core.sizes import ceil_pow2, floor_pow2, round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.lib.card import card_for
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout, launch, load, row_major_layout, store
@@ -37,6 +40,8 @@ _WIDEST = 32768
 _WIDEST_IN_ONE_XLA_FUSION = 16384
 _IN_REGISTERS = 8192
 _CHUNK = 4096
+_REGISTERS = 200  # Of a thread's 255, those for the parameters and two bands.
+_BLOCKS_PER_SM = 6  # An SM holds two or three blocks that keep their parameters, so these are whole waves.
 _PARAMETER_TYPES = ("float32", "bfloat16", "float16", "int8", "int32")
 
 
@@ -58,7 +63,7 @@ def support(spec: NormSpec, target: Target) -> Support:
 
 
 class _Blocking(NamedTuple):
-    """How a block's rows are divided among its threads, its registers and shared memory."""
+    """How a band is divided among a block's threads, its registers and shared memory."""
 
     rows: int
     unit: int
@@ -79,6 +84,16 @@ class _Blocking(NamedTuple):
         rest = self.width % self.unit
         whole = [(start, self.width - rest - start, 0)]
         return whole + [(self.width - self.unit, self.unit, self.unit - rest)] * (rest > 0)
+
+    @property
+    def spans(self) -> list[pl.Slice]:
+        return [pl.ds(start, size) for start, size, _ in self.pieces_in_registers()]
+
+    def has_room_to_keep(self, parameters: int, loaded_bytes: int) -> bool:
+        """Whether registers hold so many parameters, a band, and the next with so many bytes a channel."""
+        channels = round_up(self.width, self.unit) // self.unit * self.vector
+        values = max(channels, self.rows * round_up(self.width, self.unit) // 128)
+        return not self.chunks and parameters * channels + values * (1 + loaded_bytes / 4) <= _REGISTERS
 
 
 def _choose_blocking(num_rows: int, width: int, dtype: DTypeLike, elements: int) -> _Blocking:
@@ -108,6 +123,10 @@ class _Refs(NamedTuple):
     waiting: Ref | None = None
 
 
+_Loaded = list[list[Array]]
+"""For some spans of a band: the tiles of `x`, and then those of any residual."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Rows:
     """Normalises the rows in `band`."""
@@ -116,10 +135,22 @@ class _Rows:
     refs: _Refs
     band: pl.Slice
     dtype: DTypeLike
+    kept: Mapping[tuple[str, Index], Array] = dataclasses.field(default_factory=dict)
+    """The parameters that are in registers already, by their name and first channel."""
 
-    def run(self) -> None:
-        squares, held = self.read()
-        inverse_rms = lax.rsqrt(squares / self.blocking.width + self.refs.eps[0])
+    def keeping_parameters(self) -> "_Rows":
+        kept = {
+            (name, columns.start): self.load_parameter(name, columns)
+            for name in ("gamma", "beta", "scale", "offset", "eps")
+            if getattr(self.refs, name) is not None
+            for columns in self.blocking.spans
+        }
+        return dataclasses.replace(self, kept=kept)
+
+    def run(self, loaded: _Loaded | None = None) -> None:
+        """`loaded` has the pieces that stay in registers, if they were asked for earlier."""
+        squares, held = self.read(loaded)
+        inverse_rms = lax.rsqrt(squares / self.blocking.width + self.parameter("eps", self.blocking.spans[0]))
         held = [(columns, self.normalize(columns, tile, inverse_rms)) for columns, tile in held]
 
         def waiting_chunk(i: Array) -> tuple[pl.Slice, Array]:
@@ -141,11 +172,12 @@ class _Rows:
             self.write(columns, y, inverse)
         self.over_chunks(lambda i, _: self.write(*waiting_chunk(i), inverse), None)
 
-    def read(self) -> tuple[Array, list[tuple[pl.Slice, Array]]]:
+    def read(self, loaded: _Loaded | None) -> tuple[Array, list[tuple[pl.Slice, Array]]]:
         """Returns each row's sum of squares, and the pieces that stay in registers."""
 
         def read_chunk(i: Array, squares: Array) -> Array:
-            (tile,) = self.fetch([pl.ds(i * _CHUNK, _CHUNK)])
+            spans = [pl.ds(i * _CHUNK, _CHUNK)]
+            (tile,) = self.summed(spans, self.fetch(spans))
             assert self.refs.waiting is not None
             store(self.refs.waiting.at[:, pl.ds(i * _CHUNK, _CHUNK)], tile)
             return squares + jnp.square(tile.astype(jnp.float32)).sum(1)
@@ -155,8 +187,9 @@ class _Rows:
         squares = plgpu.layout_cast(jnp.zeros(self.blocking.rows, jnp.float32), layout.reduce(1))
         squares = self.over_chunks(read_chunk, squares)
         held = []
-        spans = [pl.ds(start, size) for start, size, _ in register_pieces]
-        for columns, (_, _, repeated), tile in zip(spans, register_pieces, self.fetch(spans), strict=True):
+        spans = self.blocking.spans
+        tiles = self.summed(spans, loaded or self.fetch(spans))
+        for columns, (_, _, repeated), tile in zip(spans, register_pieces, tiles, strict=True):
             tile = tile.astype(jnp.float32)
             held.append((columns, tile))
             if repeated:
@@ -165,31 +198,33 @@ class _Rows:
             squares += jnp.square(tile).sum(1)
         return squares, held
 
-    def fetch(self, spans: list[pl.Slice]) -> list[Array]:
-        """Returns tiles of `x`, or of its sum with the residual, which it also writes.
+    def fetch(self, spans: list[pl.Slice]) -> _Loaded:
+        """All the loads come first, so that no store holds one up."""
+        terms = (ref for ref in (self.refs.x, self.refs.residual) if ref is not None)
+        return [[self.load(ref, self.band, columns) for columns in spans] for ref in terms]
 
-        All the loads come first, so that no store holds one up.
-        """
-        tiles = [self.load(self.refs.x, self.band, columns) for columns in spans]
-        if self.refs.residual is not None:
-            tiles = list(map(add, tiles, [self.load(self.refs.residual, self.band, c) for c in spans]))
-            for columns, tile in zip(spans, tiles, strict=True):
-                store_result(self.refs.total.at[self.band, columns], tile)
+    def summed(self, spans: list[pl.Slice], loaded: _Loaded) -> list[Array]:
+        """Returns tiles of `x`, or of its sum with the residual, which it also writes."""
+        if self.refs.residual is None:
+            return loaded[0]
+        tiles = list(map(add, *loaded))
+        for columns, tile in zip(spans, tiles, strict=True):
+            store_result(self.refs.total.at[self.band, columns], tile)
         return tiles
 
     def normalize(self, columns: pl.Slice, x: Array, inverse_rms: Array) -> Array:
         # In this order, since `x * gamma` can overflow where `y` does not.
-        y = x * self.broadcast_along(inverse_rms, 0, columns) * self.parameter(self.refs.gamma, columns)
-        return y if self.refs.beta is None else y + self.parameter(self.refs.beta, columns)
+        y = x * self.broadcast_along(inverse_rms, 0, columns) * self.parameter("gamma", columns)
+        return y if self.refs.beta is None else y + self.parameter("beta", columns)
 
     def write(self, columns: pl.Slice, y: Array, row_inverse: Array | None) -> None:
         if row_inverse is not None:
             y *= self.broadcast_along(row_inverse, 0, columns)
         else:
-            scale = self.parameter(self.refs.scale, columns)
+            scale = self.parameter("scale", columns)
             y *= scale if scale.ndim else 1 / scale  # One for each channel comes inverted.
             if self.refs.offset is not None:
-                y += self.parameter(self.refs.offset, columns)
+                y += self.parameter("offset", columns)
             y = saturate(y, self.dtype)
         values = round_to(y, self.dtype) if self.refs.values.dtype == self.dtype else fp8_bits(y)
         store_result(self.refs.values.at[self.band, columns], values)
@@ -200,15 +235,33 @@ class _Rows:
     def load(self, ref: Ref, rows: slice | pl.Slice, columns: pl.Slice) -> Array:
         return load(ref.at[rows, columns], self.blocking.layout)
 
-    def parameter(self, ref: Ref, columns: pl.Slice) -> Array:
-        if ref.shape == (1,):
-            return ref[0].astype(jnp.float32)
-        row = load(ref.at[columns], self.blocking.layout.reduce(0))
-        return self.broadcast_along(row.astype(jnp.float32), 1, columns)
+    def load_parameter(self, name: str, columns: pl.Slice) -> Array:
+        ref = getattr(self.refs, name)
+        values = ref[0] if ref.shape == (1,) else load(ref.at[columns], self.blocking.layout.reduce(0))
+        return values.astype(jnp.float32)
+
+    def parameter(self, name: str, columns: pl.Slice) -> Array:
+        values = self.kept[name, columns.start] if self.kept else self.load_parameter(name, columns)
+        return self.broadcast_along(values, 1, columns) if values.ndim else values
 
     def broadcast_along(self, vector: Array, axis: int, columns: pl.Slice) -> Array:
         tile = lax.broadcast_in_dim(vector, (self.blocking.rows, columns.size), [axis])
         return plgpu.layout_cast(tile, self.blocking.layout)
+
+
+def _run_bands(rows: _Rows, band: Callable[[Array], pl.Slice], first: Array, end: Array) -> None:
+    """Normalises the bands `[first, end)`. `rows` are the first's."""
+    spans = rows.blocking.spans
+    loaded = rows.fetch(spans)
+    rows = rows.keeping_parameters()
+
+    def step(i: Array, loaded: _Loaded) -> _Loaded:
+        following = dataclasses.replace(rows, band=band(i + 1))
+        ahead = lax.cond(i + 1 < end, lambda: following.fetch(spans), lambda: loaded)
+        dataclasses.replace(rows, band=band(i)).run(loaded)
+        return ahead
+
+    lax.fori_loop(first, end, step, loaded)
 
 
 def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
@@ -216,21 +269,32 @@ def quant_rms_norm(args: NormArgs, target: Target) -> NormResults:
     num_rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     held_type = x.dtype if args.residual is None else sum_type(x.dtype, args.residual.dtype)
     blocking = _choose_blocking(num_rows, width, x.dtype, config_for(Config, target).elements)
-    blocks = num_rows // blocking.rows
-    converts_to_fp8 = card_for(target).converts_fp8 and blocking.vector > 1
+    card = card_for(target)
+    converts_to_fp8 = card.converts_fp8 and blocking.vector > 1
+    per_channel = sum(p is not None and p.size > 1 for p in (args.gamma, args.beta, args.scale, args.offset))
+    loaded_bytes = sum(term.dtype.itemsize for term in (x, args.residual) if term is not None)
+    blocks = bands = num_rows // blocking.rows
+    if per_channel and blocking.has_room_to_keep(per_channel, loaded_bytes):
+        blocks = min(bands, _BLOCKS_PER_SM * card.multiprocessors)
 
     def body(*refs: Ref) -> None:
         named = _Refs(*jax.tree.unflatten(tree, refs))
         block = lax.axis_index("block")
+        first, end = (b * (bands // blocks) + jnp.minimum(b, bands % blocks) for b in (block, block + 1))
+        is_ragged = num_rows % blocking.rows > 0
+        if is_ragged:
+            end = jnp.where(block == blocks - 1, end + 1, end)
 
-        def normalize(first: Index) -> None:
-            _Rows(blocking, named, pl.ds(first, blocking.rows), args.dtype).run()
+        def band(i: Array) -> pl.Slice:
+            return pl.ds(jnp.minimum(i * blocking.rows, num_rows - blocking.rows), blocking.rows)
 
-        if num_rows % blocking.rows:
-            end = jnp.where(block == blocks - 1, blocks + 1, block + 1)
-            pl.loop(block, end)(lambda i: normalize(jnp.minimum(i * blocking.rows, num_rows - blocking.rows)))
+        rows = _Rows(blocking, named, band(first), args.dtype)
+        if blocks < bands:
+            _run_bands(rows, band, first, end)
+        elif is_ragged:
+            pl.loop(first, end)(lambda i: dataclasses.replace(rows, band=band(i)).run())
         else:
-            normalize(block * blocking.rows)
+            rows.run()
 
     flat = jax.tree.map(lambda a: a.reshape(num_rows, width), (x, args.residual))
     scale = args.scale

@@ -294,6 +294,7 @@ compared("store", lambda: jaxops.paged_cache_store(pages(0), [[3, 1]], normal(1,
 compared("update", lambda: jaxops.kv_cache_update(normal(0, (2, 9, 20)), normal(1, (2, 3, 20)), [1, 7]), 0)
 compared("shift", lambda: jaxops.kv_cache_shift(normal(0, (2, 9, 33), FP8), normal(1, (2, 2, 33)), [0, 4]), 0)
 compared("norm across warps", lambda: add_and_norm(1, 8192 + 1000, np.int8), 1 / 127)
+compared("norm, several rows in a block", lambda: add_and_norm(15, 4096, np.int8), 1 / 127, multiprocessors=1)
 compared("norm within warps", lambda: add_and_norm(9, 576, FP8), 1 / 14)
 compared("sum in two stages", lambda: jaxops.sum(normal(0, 40_001) + 1), 1e-5)
 compared("sum of columns", lambda: jaxops.sum(np.arange(-3000, 3000).reshape(50, 120).astype(np.int8), 0), 0)

@@ -4,11 +4,15 @@ import re
 
 import pytest
 
+import jaxops
 from jaxops._cli.cases.inputs import BF16
 from jaxops.pallas_kernels.gpu import sum as gpu_sum
 from tests.compile.cases import cases_of, each_of
 from tests.compile.gpu_compiler import compile_on
 from tests.compile.stream_cases import PAST_32_BITS, assert_one_pass, norm, passes, total
+from tests.support.marks import in_the_rest
+from tests.support.oracle import normal
+from tests.support.ptx.traffic import issued_bytes
 
 CASES = cases_of("streams", "gpu")
 
@@ -23,6 +27,14 @@ def test_h100(name):
     assert not any(report.count(r"(ATOM|RED)G?\.E") for report in reports)
     if case.tuned:  # The reports come in no fixed order, and a second stage may be narrow.
         assert any(report.count(r"LDG?\.E\.128") >= 4 for report in reports)
+
+
+@in_the_rest
+def test_the_norm_moves_at_most_1_3_times_the_least():
+    """One multiprocessor gets the rows that each of an H100's has in `norm/4096`."""
+    x = normal(0, (32768 // 132, 4096), BF16)
+    issued = issued_bytes(lambda: jaxops.quant_rms_norm(x, x[0], x[1], 0.05, 3), multiprocessors=1)
+    assert 1 <= issued / (3 * x.size) <= 1.3
 
 
 @pytest.mark.parametrize(("name", "row_bytes"), [("sum-whole", 2**31), ("sum-outer", 2**16), ("norm", 2**13)])

@@ -16,8 +16,8 @@ from jaxops._cli.cases.indexer import backward, forward
 from jaxops._cli.cases.inputs import K
 from tests.compile.cases import GROUPS, cases_of, for_compiler
 from tests.compile.gpu_compiler import GPUS, compile_on
-from tests.gaps.traffic import issued_bytes
 from tests.support.oracle import BF16, normal
+from tests.support.ptx.traffic import issued_bytes
 
 FLOPS, HBM, L2 = 990e12, 3.35e12, 5.5e12  # The first two are NVIDIA's for an H100 SXM; the last is a guess.
 CASES = {name: case for group in GROUPS for name, case in cases_of(group, "gpu").items()}
@@ -31,7 +31,7 @@ class Work(NamedTuple):
 def streams():
     """Each row's benchmark case, and a small call of the same kernel with the bytes that it must move."""
     pages, table = normal(0, (16, 8, 64, 128), BF16), np.arange(16).reshape(1, 16)
-    rows, x = normal(1, (1, 128, 8, 128), BF16), normal(2, (64, 4 * K), BF16)
+    rows, x = normal(1, (1, 128, 8, 128), BF16), normal(2, (248, 4 * K), BF16)
     q, gamma, norm = normal(3, (1, 1, 32, 128), BF16), x[0], jaxops.quant_rms_norm
     return {
         "attention/decode": (
@@ -145,7 +145,8 @@ def print_kernels(case):
 def main():
     print(f"{'H100, from executed PTX':28}{'least MB':>10}{'issued':>10}{'ratio':>8}")
     for name, (case, least, call) in streams().items():
-        issued = issued_bytes(call)
+        # On one multiprocessor, the norm's blocks have as many rows as its case gives them on an H100.
+        issued = issued_bytes(call, multiprocessors=1 if name.startswith("norm") else 4)
         print(f"{name:28}{least / 1e6:10.3f}{issued / 1e6:10.3f}{issued / least:8.2f}")
         print_kernels(case)
 

@@ -107,6 +107,7 @@ GPU = {
         "self.refs.waiting.at[:, pl.ds(i * _CHUNK, _CHUNK)]",
         "self.refs.waiting.at[:, pl.ds(0, _CHUNK)]",
     ),
+    "quant_rms_norm_bands": Fault("quant_rms_norm", "norm.py", "band(i + 1)", "band(first + 1)"),
     "sum": Fault("sum", "sum.py", "place, tile, step, wide", "place, tile, split * per_split, wide"),
     "top_k": Fault(
         "top_k", "top_k/entries.py", "jnp.minimum(tile + 1, num_tiles - 1)", "jnp.minimum(1, num_tiles - 1)"

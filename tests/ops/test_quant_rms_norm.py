@@ -75,6 +75,7 @@ def check(shape, dtype, out, form):
         ((70, 83), F32, FP8, "plain"),
         pytest.param((33, 32_768), BF16, INT8, "channels", marks=unusual),
         pytest.param((5, 2880), BF16, INT8, "add channels", marks=unusual),
+        pytest.param((405, 576), BF16, INT8, "dynamic", marks=unusual),
         pytest.param((16, 3, 128), F32, FP8, "dynamic", marks=unusual),
         pytest.param((2100, 2), BF16, INT8, "dynamic plain", marks=unusual),
         pytest.param((1, 1), F32, FP8, "add dynamic", marks=unusual),

@@ -12,7 +12,7 @@ from tests.support.ptx.memory import BUFFER_SHIFT, Memory
 SECTOR = 32  # The bytes that L2 moves at once.
 
 
-def issued_bytes(fn, *args):
+def issued_bytes(fn, *args, multiprocessors=4):
     """Each instruction of a warp counts the sectors that it touches."""
     sectors, locate = [], Memory.locate
 
@@ -21,6 +21,7 @@ def issued_bytes(fn, *args):
             sectors.append(len(np.unique((addresses[:, None] + np.arange(size)) // SECTOR)))
         return locate(memory, addresses, size, alignment)
 
-    with as_ptx(), jaxops.use_implementation("gpu"), mock.patch.object(Memory, "locate", counting):
+    machine = as_ptx(multiprocessors=multiprocessors)
+    with machine, jaxops.use_implementation("gpu"), mock.patch.object(Memory, "locate", counting):
         jax.block_until_ready(fn(*args))
     return SECTOR * sum(sectors)
