@@ -66,9 +66,9 @@ def test_a_layer_of_decode_takes_three_launches_and_a_step_two_more():
     assert launches_of_decode(lambda _: range(3)) == 3 * 3 + 2
 
 
-def test_a_traced_layer_of_decode_takes_six_launches():
-    """It shares no fusion with other layers, and the stores' layer is clamped in one more."""
-    assert launches_of_decode(lambda traced: [traced]) == 6
+def test_a_traced_layer_of_decode_takes_five_launches():
+    """It shares no fusion with other layers. Its two also clamp its number."""
+    assert launches_of_decode(lambda traced: [traced]) == 5
 
 
 @pytest.mark.parametrize(("dim", "stored"), [(576, FP8), (320, F16)])

@@ -97,6 +97,8 @@ class PagedStoreArgs(Record):
     counts: Array = axes(_by_sequence)
     step: Array = axes(_by_sequence)
     layer: Array = axes("")
+    layer_is_traced: bool = static(default=False)
+    """Whether the caller's layer is no constant, as under `scan`. Only the speed may depend on it."""
 
     def rows_and_writes(self) -> tuple[Array, Writes]:
         """The update as packed rows, and where they go."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, TypeVar, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -171,6 +172,7 @@ def paged_cache_store(
         >>> jaxops.paged_cache_store(jnp.zeros((2, 1, 2, 1)), [[1, 0]], rows, step=1).ravel().tolist()
         [8.0, 0.0, 0.0, 7.0]
     """
+    layer_is_traced = isinstance(layer, jax.core.Tracer)
     buffer, layer = checks.as_pages("pages", pages, layer, int8=True)
     table, source = checks.as_page_table(page_table)
     rows = _as_update(update, layout_of(buffer), scale)
@@ -181,7 +183,7 @@ def paged_cache_store(
     step = checks.as_per_sequence("step", step, len(table), source)
     scale = checks.as_per_head("scale", scale, heads, "pages")
     plan = choose(PAGED_CACHE_STORE, implementation, (buffer, rows), PagedStoreSpec(layout_of(buffer).raw))
-    return call(_store, plan, None, buffer, table, rows, step, counts, q_offsets, scale, layer)
+    return call(_store, plan, layer_is_traced, buffer, table, rows, step, counts, q_offsets, scale, layer)
 
 
 def _as_update(update: ArrayLike, layout: PageLayout, scale: ArrayLike | None) -> Array:
@@ -196,7 +198,7 @@ def _as_update(update: ArrayLike, layout: PageLayout, scale: ArrayLike | None) -
 
 def _store(
     plan: Plan[PagedStoreArgs, Pool],
-    _: None,
+    layer_is_traced: bool,
     pages: Pages,
     page_table: Array,
     update: Array,
@@ -226,7 +228,8 @@ def _store(
 
     scale = None if scale is None else scale.reshape(*[1] * (update.ndim - 2), -1, 1)
     rows = pool.layout.pack(quantize(update, scale, pool.layout.real_dtype))
+    step = jnp.maximum(step, 0)
     data = plan.run(
-        PagedStoreArgs(pool.raw, rows, page_table, starts, counts, jnp.maximum(step, 0), layer)
+        PagedStoreArgs(pool.raw, rows, page_table, starts, counts, step, layer, layer_is_traced)
     ).data
     return pool.with_data(data) if isinstance(pages, Pool) else data.reshape(pages.shape)

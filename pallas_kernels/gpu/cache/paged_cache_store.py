@@ -72,12 +72,12 @@ def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
     tile_heads = floor_pow2(min(num_heads, budget // tile_width, reach))
     block_tokens = min(budget // (tile_heads * tile_width), config.block_tokens, num_rows)
 
-    def body(rows_ref: Ref, small: SmallArrays, layer_ref: Ref, pool_ref: Ref) -> None:
+    def body(rows_ref: Ref, small: SmallArrays, layer_ref: Ref | None, pool_ref: Ref) -> None:
         (block,) = block_index()
         ids = [block * block_tokens + i for i in range(block_tokens)]
         safe_ids = [jnp.minimum(i, num_rows - 1) for i in ids]
         places = [(small.read("page", i), small.read("slot", i)) for i in safe_ids]
-        layer = layer_ref[0]
+        layer = small.read("layer") if layer_ref is None else layer_ref[0]
 
         def move(head_range: pl.Slice, columns: pl.Slice) -> None:
             tiles = [load_tile(rows_ref.at[i, head_range, columns], vector) for i in safe_ids]
@@ -96,5 +96,8 @@ def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
     kernel = launch_in_place(
         body, name="paged_cache_store", target=target, blocks=blocks, auto_barriers=False
     )
-    data, _ = kernel(rows, SmallArrays.of(page=page, slot=slot), args.layer[None], stored.data)
+    if args.layer_is_traced:  # As an operand of its own, it would take a launch to clamp.
+        data, _ = kernel(rows, SmallArrays.of(page=page, slot=slot, layer=args.layer), None, stored.data)
+    else:
+        data, _ = kernel(rows, SmallArrays.of(page=page, slot=slot), args.layer[None], stored.data)
     return stored.with_data(data).converted(args.pool.layout)
