@@ -23,7 +23,7 @@ NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-com
 # The bytes that the few kernels spill which do, all on Blackwell.
 SPILLS = {
     ("b200", "training-latent-32K", "sparse_attention_grad"): 8 if jax.__version_info__ >= (0, 12) else 56,
-    ("b200", "attention-decode-page256-d256", "paged_attention"): 12,
+    ("b200", "attention-decode-page256-d256", "paged_attention"): 8 * (jax.__version_info__ < (0, 12)),
     ("b200", "range-grouped-32K", "range_dq"): 16,
     ("rtx5090", "range-grouped-32K", "range_dq"): 24,
 }
@@ -62,10 +62,11 @@ def test_builds_with_no_spills_and_no_copy(card, name):
 
 
 @pytest.mark.parametrize("card", EVERY_PLAN)
-def test_an_sm_holds_two_blocks_of_decode_with_heads_of_128(card):
+def test_decode_with_heads_of_128_has_two_blocks_on_an_sm_and_128_products_a_tile(card):
     _, reports = compile_on(card, CASES["attention-decode-64x8K"])
     (report,) = (x for x in reports if x.name == "paged_attention")
     assert report.resident_blocks(GPUS[card][3]) == 2
+    assert 0 < 4 * report.count("HMMA") <= 128  # Each of four warps runs each instruction once a tile.
 
 
 DESCRIBED_A100 = """

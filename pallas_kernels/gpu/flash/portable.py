@@ -93,6 +93,10 @@ class PortableForward:
         copies = CopyRing(source.operands, self.ring.steps, meet, fetches=index == 0)
         return TileRing(self.ring, scratch.ring, source.stored, rows_of, tiles, copies)
 
+    def finish(self, softmax: Softmax, out: Array, scratch: Scratch) -> tuple[Softmax, Array]:
+        """Returns the rows' sums, given the loop's."""
+        return softmax, out
+
     def _attend(self, rows: QueryRows[Mask], scratch: Scratch, index: int) -> None:
         """Runs one warpgroup, which owns some channels of the output. The first also fetches."""
         operands = self.geometry.operands
@@ -122,6 +126,7 @@ class PortableForward:
         start = (rows.start(), zeros(TILE, columns.stop - columns.start))
         softmax, out = lax.fori_loop(jnp.int32(0), tiles, step, start)
         ring.end()
+        softmax, out = self.finish(softmax, out, scratch)
         rows.write(out, rows.normalizer(softmax), columns)
         if index == 0:
             rows.write_lse(softmax)

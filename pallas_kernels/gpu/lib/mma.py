@@ -19,7 +19,10 @@ from jaxops.pallas_kernels.gpu.lib import ptx
 class Blocks:
     """Loads blocks of a stored tile, for one side of a product whose operand may be its transpose."""
 
-    def __init__(self, ref: ptx.Value, is_left: bool, transposed: bool, first_column: int = 0) -> None:
+    def __init__(
+        self, ref: ptx.Value, is_left: bool, transposed: bool, first_column: int = 0, own_rows: int = 0
+    ) -> None:
+        """With `own_rows`, each warp's operand is another so many of the stored rows."""
         self.transposed = transposed
         self.first_column = first_column
         self.stride = ptx.row_stride(ref)  # From 8 rows to the next. Within them, 64 columns take 512.
@@ -29,7 +32,11 @@ class Blocks:
         down, across = (lane >> 3) & 1, lane >> 4
         if is_left:
             down += warp * 2
+        if own_rows == 8 and not transposed:  # The operand is one quarter deep, so they all go across.
+            down, across = lane * 0, lane >> 3
         band, chunk = (across, down) if transposed else (down, across)
+        if own_rows:
+            band += warp * (own_rows // 8)
         row = lane & 7
         self.start = ptx.integer(ptx.address(ref, band * self.stride + row * 64 + (chunk ^ row) * 8))
 
@@ -56,16 +63,21 @@ def _left_block(term: Blocks | ptx.Fragment, k: int) -> list[ptx.Value]:
 def multiply(
     total: ptx.Fragment, left: list[Blocks | ptx.Fragment], right: Blocks, depth: int, dtype: jnp.dtype
 ) -> ptx.Fragment:
-    """Returns `total + sum(left) @ right`. A term is `Blocks`, or an array with the layout of `total`."""
+    """Returns `total + sum(left) @ right`. A term is `Blocks`, or an array with the layout of `total`.
+
+    `depth` is a multiple of 16, or else 8, which is padded with zeros.
+    """
     kind = "f16" if dtype == jnp.float16 else "bf16"
     instruction = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"
     instruction += " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     sums = [value for (value,) in ptx.elements(total)]  # Four for each 8 columns.
-    width = total.shape[1]
+    width, zero = total.shape[1], mgpu.c(0, ptx.int_type(32))
     for k in range(0, depth, 16):
-        blocks = [_left_block(term, k) for term in left]
-        for n in range(0, width, 16):
+        blocks = [_left_block(term, k) + [zero] * (2 if depth == 8 else 0) for term in left]
+        for n in range(0, width, 32 if depth == 8 else 16):
             b = right.load(k, n, quarters=min(width - n, 16) // 4)
+            if depth == 8:
+                b = [x for quarter in b for x in (quarter, zero)]
             for a, half in itertools.product(blocks, range(len(b) // 2)):
                 own = slice(n // 2 + 4 * half, n // 2 + 4 * half + 4)
                 operands = (*a, *b[2 * half : 2 * half + 2], *sums[own])

@@ -28,6 +28,8 @@ MATRIX = plgpu.Layout.WGMMA
 PER_ROW, PER_COLUMN = MATRIX.reduce(1), MATRIX.reduce(0)
 BLOCKED = plgpu.Layout.TILED(plgpu.Tiling(((128, 4), (32, 4))), (-4,), (-2,), -1)
 """In this layout, thread `i` of the warpgroup holds row `i` of 128."""
+WARPS, WARP_ROWS = 4, 16
+"""Each warp of a warpgroup holds so many consecutive rows of a `MATRIX`."""
 
 Index = Array | int
 Ref = types.Ref

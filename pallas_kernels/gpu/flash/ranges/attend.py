@@ -6,7 +6,7 @@ Prefill is bound by the tensor cores, and takes no split once it fills the GPU. 
 heads.
 
 Tiles start at multiples of their size, and one that a row does not see leaves its sums as they are. So with
-no split, a row's bits do not depend on the others.
+no split, and without `portable_decode`, a row's bits do not depend on the others.
 """
 
 import dataclasses
@@ -27,12 +27,13 @@ from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST, Stored, TileG
 from jaxops.pallas_kernels.gpu.flash.hopper_gather import GatherForward
 from jaxops.pallas_kernels.gpu.flash.hopper_tma import TmaForward
 from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
+from jaxops.pallas_kernels.gpu.flash.portable_decode import DecodeForward
 from jaxops.pallas_kernels.gpu.flash.ranges import block, tree
 from jaxops.pallas_kernels.gpu.flash.ranges.block import BlockWork, Inputs
 from jaxops.pallas_kernels.gpu.flash.ranges.fused import FusedPages, FusedTokens
 from jaxops.pallas_kernels.gpu.flash.ranges.grid import Config, Grid, readable, tiled_rows
 from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import Outputs, Results, counters, merge_splits
-from jaxops.pallas_kernels.gpu.flash.ranges.rows import RangeRows
+from jaxops.pallas_kernels.gpu.flash.ranges.rows import RangeRows, RowsByWarp
 from jaxops.pallas_kernels.gpu.flash.ranges.splits import Item, Share, split_keys
 from jaxops.pallas_kernels.gpu.flash.tma_plan import WIDEST_COPY
 from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN, card_for
@@ -146,6 +147,8 @@ def attend(
     shapes = Shapes(q.dtype, tuple(pool.layout for pool in pools), value_dim, drafts is not None)
     forward = _choose_forward(shapes, num_queries * ratio, target)
     assert forward is not None
+    if isinstance(forward, PortableForward) and drafts is None and not target.batch_invariant:
+        forward = DecodeForward.instead_of(forward, num_queries * ratio, warps_for(target))
     consumers = forward.consumers if isinstance(forward, TmaForward) else 1
     by_token = bool(shapes.fused) and not isinstance(forward, TmaForward)
     grid = Grid(
@@ -203,6 +206,7 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
 
     fused_work = FusedPages if isinstance(forward, TmaForward) else FusedTokens
     work_type = fused_work if grid.fused else BlockWork
+    rows_type = RowsByWarp if isinstance(forward, DecodeForward) else RangeRows
     name = "gathered_attention" if isinstance(forward, GatherForward) else "paged_attention"
     threads = grid.geometry.operands.threads
 
@@ -214,7 +218,7 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
         def for_each(consumer: Index, attend: Callable[[RangeRows], None]) -> None:
             def take(item: Item) -> None:
                 work = work_type.find(grid, refs, item)
-                attend(RangeRows.of(work, outputs, consumer))
+                attend(rows_type.of(work, outputs, consumer))
                 if grid.split:  # The next item starts the loop afresh, in the same shared memory.
                     work.meet(item_done, forward.warpgroups)
 

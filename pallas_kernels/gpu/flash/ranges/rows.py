@@ -21,7 +21,17 @@ from jaxops.pallas_kernels.gpu.flash.ranges.merge_splits import (
     note_shares,
 )
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
-from jaxops.pallas_kernels.gpu.lib.tiles import MATRIX, PER_ROW, Index, Ref, broadcast_along, rem
+from jaxops.pallas_kernels.gpu.lib.tiles import (
+    MATRIX,
+    PER_ROW,
+    WARP_ROWS,
+    WARPS,
+    Index,
+    Ref,
+    broadcast_along,
+    div,
+    rem,
+)
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
 _LANE_BITS = 0b110  # Those of a column of `MATRIX` that depend on the thread.
@@ -30,6 +40,15 @@ _LANE_BITS = 0b110  # Those of a column of `MATRIX` that depend on the thread.
 def _across(per_row: Array, columns: int) -> Array:
     """Repeats each row's value across `columns`. A scalar is left as it is."""
     return broadcast_along(per_row, (TILE, columns), 0) if per_row.ndim else per_row
+
+
+def _columns(count: int) -> tuple[Array, Array]:
+    column = plgpu.broadcasted_iota(jnp.int32, (TILE, count), 1, layout=MATRIX)
+    return column & _LANE_BITS, column & ~_LANE_BITS
+
+
+def _row_in_warpgroup() -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +149,7 @@ class RangeRows(QueryRows[Array]):
             lax.cond(part.is_first & part.is_last, as_whole, as_part)
 
     def _numbers(self) -> Array:
-        return self.first_row + plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
+        return self.first_row + _row_in_warpgroup()
 
     def _places(self) -> Array:
         """Returns each row's place in the queries' table, or -1 for padding."""
@@ -154,15 +173,18 @@ class RangeRows(QueryRows[Array]):
         in_range = (work.first_slot(step) >= work.common[0]) & (work.first_slot(step + 1) <= work.common[1])
         return in_range & work.grid.paging.is_whole(present)
 
+    def _keys(self) -> tuple[Array, Array]:
+        """Returns each product's key in the tile, as the bits that depend on the thread and the others."""
+        return _columns(self.work.grid.paging.block_kv)
+
     def _visible(self, step: Array, present: Array) -> Array:
         grid = self.work.grid
-        size = grid.paging.block_kv
         first = self.work.first_slot(step)
-        key = plgpu.broadcasted_iota(jnp.int32, (TILE, size), 1, layout=MATRIX)
+        own, constant = self._keys()
+        key, size = own | constant, constant.shape[1]
         # The shift gives 0. Without it ptxas finds the rows' addresses before the loop, and spills them.
         rows = self._numbers() + (step >> 24)
-        # With a lane's own bits moved to the bounds, the keys are constants, and take no registers.
-        own, constant = key & _LANE_BITS, key & ~_LANE_BITS
+        # With a thread's own part moved to the bounds, the keys take no registers.
         start, end = (_across(self._bound(name, rows) - first, size) - own for name in ("start", "end"))
         visible = (constant >= start) & (constant < end) & grid.paging.is_present(present, key)
         if grid.has_tree:
@@ -170,3 +192,22 @@ class RangeRows(QueryRows[Array]):
         if grid.has_padded_pages:
             visible &= rem(first + key, grid.paging.page_rows) < grid.page_size
         return visible
+
+
+class RowsByWarp(RangeRows):
+    """For `portable_decode`: each warp has the same 16 rows, and its own keys. The first stands for all."""
+
+    def start(self) -> Softmax:
+        return Softmax.start(jnp.where(_row_in_warpgroup() < WARP_ROWS, self._sinks(), -jnp.inf))
+
+    def _numbers(self) -> Array:
+        return self.first_row + (_row_in_warpgroup() & (WARP_ROWS - 1))
+
+    def _keys(self) -> tuple[Array, Array]:
+        each = self.work.grid.paging.block_kv // WARPS
+        own, constant = _columns(each)
+        return own | _across(div(_row_in_warpgroup(), WARP_ROWS) * each, each), constant
+
+    def _to_results(self, store: Callable[[Results, Array], None]) -> None:
+        is_first = _row_in_warpgroup() < WARP_ROWS
+        super()._to_results(lambda results, rows: store(results, jnp.where(is_first, rows, -1)))
