@@ -38,6 +38,10 @@ def _result_labels(args: "IndexerArgs | UnpagedIndexerArgs") -> ResultAxes:
     return ("BTH", "BTH") if args.weights is None else ("BT", "BT")
 
 
+def scale_labels(k_scale: Pages | None) -> str:
+    return "lp*s" if isinstance(k_scale, Pool) else "lps"
+
+
 class IndexerArgs(Record):
     """No array is empty. Keys that are not paged are one page for each sequence."""
 
@@ -52,7 +56,7 @@ class IndexerArgs(Record):
     page_table: Array = axes("B*")
     """Pages may be missing."""
     layer: Array = axes("")
-    k_scale: Pages | None = axes("lp")
+    k_scale: Pages | None = axes(lambda self: scale_labels(self.k_scale))
     """A factor for each key of `k`: a pool with one head of size 1, or `[layers, pages, page_size]`."""
     selection: Selection = static()
     candidates: Array | None = axes("BT", default=None)

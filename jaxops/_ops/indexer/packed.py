@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.args.indexer import IndexerArgs
+from jaxops._core.args.indexer import IndexerArgs, scale_labels
 from jaxops._core.args.record import Record, ResultAxes, axes
 from jaxops._core.pool import Pages, Pool
 from jaxops._core.sizes import ceil_div
@@ -36,7 +36,7 @@ class _PackedArgs(Record):
     k: Pool = axes(lambda self: "lb*s" if self.k.own_pages else "lp*s", name="k_pages")
     page_table: Array = axes("**")
     layer: Array = axes("")
-    k_scale: Pages | None = axes("lp")
+    k_scale: Pages | None = axes(lambda self: scale_labels(self.k_scale))
     starts: Array = axes("*", name="q_offsets")
     counts: Array = axes("*", name="q_lengths")
 
