@@ -16,6 +16,7 @@ from jaxops._caches.page_table import first_needed
 from jaxops._caches.requirements import Requirements, jit_with_requirements
 from jaxops._caches.state import State
 from jaxops._core.pool import is_pool
+from jaxops._parallel.page_share import PageShare
 from jaxops._parallel.sharding import gathered, is_concrete, sharded_like, variance, vary
 
 Result = TypeVar("Result")
@@ -46,6 +47,7 @@ def table_step(fn: Callable[..., tuple[State, Result]]) -> Callable[..., tuple[S
                 f"the cache is a stack of caches, with lengths of shape {state.step.lengths.shape}; "
                 "call its methods under jax.vmap"
             )
+        PageShare.of(state)  # This raises in a `shard_map` that divides the pages' slots.
         changed, result = changes(state, *arguments)
         return jax.tree.map(lambda old, new: old if new is None else new, state, changed), result
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches import appending, bookkeeping, drafts, layers, placement, snapshots, step_rows
 from jaxops._caches.appending import LayerRows
-from jaxops._caches.further import as_name
+from jaxops._caches.further import as_optional_name
 from jaxops._caches.placement import MeshAxes
 from jaxops._caches.requirements import as_scalar
 from jaxops._caches.state import State
@@ -207,7 +207,7 @@ class Cache:
             What that operator returns. The rows of a failed sequence are NaN. Under `jit`, so are those of a
                 sequence with too few rows in `q`, and those of the whole step if the layer does not exist.
         """
-        return layers.attend(self._state, None if pool is None else as_name(pool), layer, q, indices, options)
+        return layers.attend(self._state, as_optional_name(pool), layer, q, indices, options)
 
     @refuses_symbolic_sizes
     def append(
@@ -352,17 +352,22 @@ class Cache:
                 raise ValueError(f"{name} is not what an operator returns for this cache's {name}")
         return type(self)(self._state.with_store(store.replace(**given)))
 
-    def partition_specs(self, *, heads: MeshAxes = None, sequences: MeshAxes = None) -> Self:
+    def partition_specs(
+        self, *, heads: MeshAxes = None, sequences: MeshAxes = None, positions: MeshAxes = None
+    ) -> Self:
         """Says how a mesh divides the cache. Under `jax.set_mesh`, an uneven division raises with the fix.
 
         Args:
             heads: The mesh axis, or axes, that divide the key heads. Storage with one head is replicated.
             sequences: Those that divide the sequences of a `KVCache`.
+            positions: Those that divide each sequence's tokens, in a `PagedKVCache`. Each device holds an
+                equal part of every page, so their number must divide `page_size`. States are replicated.
 
         Returns:
-            The same pytree with a `jax.P` for each array, for `jax.device_put`, `jit` or `shard_map`.
+            The same pytree with a `jax.P` for each array, for `jax.device_put`, `jit` or `shard_map`. Inside
+                a `shard_map` over the axes of `positions`, the cache's methods raise.
         """
-        return type(self)(placement.partition_specs(self._state, heads, sequences))
+        return type(self)(placement.partition_specs(self._state, heads, sequences, positions))
 
     def _per_sequence(self, name: str, x: ArrayLike) -> Array:
         return checks.as_per_sequence(name, x, self.sequences, f"the cache has {self.sequences} sequences")

@@ -30,7 +30,7 @@ def keep(requirements: Requirements, state: State, rows: Array) -> tuple[State, 
         start = jnp.where(counts > 0, step.first, -1)
         state = state.with_pools(
             pool.with_data(_move(group, pool.raw, positions, start, counts).data)
-            if _has_token_rows(group)
+            if group.has_token_rows
             else pool
             for group, store in state.stores
             for pool in store.pools
@@ -38,10 +38,6 @@ def keep(requirements: Requirements, state: State, rows: Array) -> tuple[State, 
     lost = step.pending - counts
     step = step.end(step.granted > 0).shorten(lost > 0, step.lengths - lost)
     return state.trimmed_to(step.fail(~is_valid)), None
-
-
-def _has_token_rows(group: Group) -> bool:
-    return group.kind != "states" and group.compression == 1
 
 
 def _spares_what_cannot_move(requirements: Requirements, state: State, rows: Array, is_kept: Array) -> Array:

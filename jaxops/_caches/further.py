@@ -28,6 +28,11 @@ def as_name(name: str) -> str:
     return name
 
 
+def as_optional_name(name: str | None) -> str | None:
+    """None stands for the attention's keys."""
+    return None if name is None else as_name(name)
+
+
 def as_layers(layers: Iterable[int] | None, count: int) -> tuple[int, ...]:
     if layers is None:
         return tuple(range(count))

@@ -18,7 +18,7 @@ from jaxops._parallel.sharding import gathered, mesh_of
 
 
 def new_entries(state: State, name: str, size: int) -> tuple[Array, Array]:
-    if layers.find_pool(state, name)[0].compression == 1:
+    if state.find("pool", name)[0].compression == 1:
         raise ValueError(f"name is {name!r}, which has no compression, and so has a row for each token")
     step = layers.step_of(state, name)
     needed = gathered(step.requested).sum()
@@ -29,7 +29,7 @@ def new_entries(state: State, name: str, size: int) -> tuple[Array, Array]:
 
 
 def read_pool(state: State, name: str, layer: ArrayLike, sequences: ArrayLike, positions: ArrayLike) -> Array:
-    group, store = layers.find_pool(state, name)
+    group, store = state.find("pool", name)
     indices = checks.as_indices("sequences", sequences), checks.as_indices("positions", positions)
     try:
         np.broadcast_shapes(*(x.shape for x in indices))
@@ -41,7 +41,7 @@ def read_pool(state: State, name: str, layer: ArrayLike, sequences: ArrayLike, p
 
 
 def read_state(state: State, name: str, layer: ArrayLike) -> Array:
-    group, store = _find_state(state, name)
+    group, store = state.find("state", name)
     taken, count = routes.find(state, name, layer), state.step.sequences
     rows = _read(state.step, group, store, taken.each[0].layer, taken.exists, np.arange(count), np.int32(0))
     with mesh_of(rows):
@@ -49,7 +49,7 @@ def read_state(state: State, name: str, layer: ArrayLike) -> Array:
 
 
 def write_state(state: State, name: str, layer: ArrayLike, value: ArrayLike) -> State:
-    group, store = _find_state(state, name)
+    group, store = state.find("state", name)
     step, pool = state.step, store.keys
     given, expected = checks.as_array("value", value), (step.sequences, *_local_shape(store))
     if given.shape != expected:
@@ -62,12 +62,6 @@ def write_state(state: State, name: str, layer: ArrayLike, value: ArrayLike) -> 
     data = _write_state(step, group, store, taken.each[0].layer, taken.exists, given)
     unserved = step_rows.find_unserved(step, taken.exists, shapes=())
     return state.with_store(store.replace(keys=pool.with_data(data))).replace(step=step.fail(unserved))
-
-
-def _find_state(state: State, name: str) -> tuple[Group, Store]:
-    if name not in state.states:
-        raise ValueError(f"name is {name!r}, but the states added by with_state are {list(state.states)}")
-    return state.states[name]
 
 
 def _local_shape(store: Store) -> tuple[int, ...]:

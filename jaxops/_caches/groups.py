@@ -69,6 +69,11 @@ class Group(Node):
         """The `window` of `with_pool`: the tokens that it keeps from before a step."""
         return self.window - 1 if self.window and self.kind == "pools" else None
 
+    @property
+    def has_token_rows(self) -> bool:
+        """Whether each token has a row of its own."""
+        return self.kind != "states" and self.compression == 1
+
     def rows_for(self, tokens: IntOrArray) -> IntOrArray:
         """How many rows stand for the first so many tokens of a sequence."""
         if self.kind != "states":

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._caches import routes, step_rows
-from jaxops._caches.groups import Group, Store
+from jaxops._caches.groups import Store
 from jaxops._caches.routes import Route, Routes
 from jaxops._caches.state import State
 from jaxops._caches.step import Step
@@ -72,15 +72,7 @@ def write(
 
 def step_of(state: State, name: str | None) -> Step:
     """The step, counted in the rows of the attention's keys or of a further pool."""
-    return state.step if name is None else state.step.in_entries(find_pool(state, name)[0].compression)
-
-
-def find_pool(state: State, name: str) -> tuple[Group, Store]:
-    if name not in state.further_pools:
-        raise ValueError(
-            f"name is {name!r}, but the pools added by with_pool are {list(state.further_pools)}"
-        )
-    return state.further_pools[name]
+    return state.step if name is None else state.step.in_entries(state.find("pool", name)[0].compression)
 
 
 def read(
@@ -129,7 +121,7 @@ def attend(
         return paged_sparse_attention(q, *pages, indices, **options)
 
     # A further pool takes its layer's window only if it slides with that layer.
-    group = None if name is None else find_pool(state, name)[0]
+    group = None if name is None else state.find("pool", name)[0]
     by_window = group is None or (group.kind == "layers" and bool(group.window))
     taken = _find_for_queries(state, name, layer, q, by_window)
     k_scale, v_scale = _scales(state, name, taken.layer)
@@ -146,7 +138,7 @@ def select(
     options: Options,
 ) -> tuple[Array, Array]:
     """Runs a paged indexer over a further pool, or with no `name` over the first head of the keys."""
-    by_window = name is None or find_pool(state, name)[0].kind == "layers"
+    by_window = name is None or state.find("pool", name)[0].kind == "layers"
     taken = _find_for_queries(state, name, layer, q, by_window, grouped=False)
     k_scale, _ = _scales(state, name, taken.layer)
 

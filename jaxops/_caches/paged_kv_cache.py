@@ -13,7 +13,7 @@ from jaxops._caches import further, gathering, storage
 from jaxops._caches import layers as layer_calls
 from jaxops._caches import prefixes as saved_prefixes
 from jaxops._caches.cache import Cache
-from jaxops._caches.further import as_name
+from jaxops._caches.further import as_name, as_optional_name
 from jaxops._caches.groups import Group
 from jaxops._caches.page_table import PageTable
 from jaxops._caches.requirements import as_scalar
@@ -316,8 +316,9 @@ class PagedKVCache(Cache):
             The scores, and the `indices` that `attend` takes. A failed sequence gets `(-inf, -1)`.
         """
         options |= {"weights": weights, "top_k": top_k, "sorted": sorted}
-        name = None if name is None else as_name(name)
-        return layer_calls.select(self._state, name, layer, q, paged_lightning_indexer, options)
+        return layer_calls.select(
+            self._state, as_optional_name(name), layer, q, paged_lightning_indexer, options
+        )
 
     @refuses_symbolic_sizes
     def select_blocks(

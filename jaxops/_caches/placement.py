@@ -7,33 +7,44 @@ from jax.sharding import AbstractMesh
 
 from jaxops._caches.groups import Store
 from jaxops._caches.state import State
-from jaxops._core.pool import Pool, is_pool
+from jaxops._core.pool import Pool
 from jaxops._core.sizes import round_up
 from jaxops._core.target import find_mesh
+from jaxops._parallel.page_share import layout_of_share
 from jaxops._parallel.partition import names_of
 
 MeshAxes = str | tuple[str, ...] | None
 
 
-def partition_specs(state: State, heads: MeshAxes, sequences: MeshAxes) -> State:
+def partition_specs(state: State, heads: MeshAxes, sequences: MeshAxes, positions: MeshAxes) -> State:
     if sequences is not None and state.tables:
         raise ValueError(
             f"sequences is {sequences!r}, but a PagedKVCache's sequences share their pages. Shard it by "
-            "head, or give each device a cache of its own, under jax.vmap or jax.shard_map."
+            "head or by position, or give each device a cache of its own, under jax.vmap or jax.shard_map."
+        )
+    if positions is not None and not state.tables:
+        raise ValueError(
+            f"positions is {positions!r}, but a KVCache has no pages to divide. Shard it by head or by "
+            "sequence, or use a PagedKVCache."
         )
     mesh = find_mesh(state)
-    for _, store in state.stores:
+    pools = []
+    for group, store in state.stores:
+        slots = None if group.kind == "states" else positions
         _check_heads(store, heads, mesh)
+        _check_positions(store, heads, slots, mesh)
+        pools += [_pool_specs(pool, sequences, heads, slots) for pool in store.pools]
     _check_sequences(state.step.sequences, sequences, mesh)
-
-    def spec(x: object) -> object:
-        if isinstance(x, Pool):
-            return jax.tree.map(lambda _: jax.P(None, sequences, heads if x.heads > 1 else None), x)
-        return jax.P(sequences)
 
     per_head = jax.P(None, heads if state.scale_heads > 1 else None)
     k_scale, v_scale = jax.tree.map(lambda _: per_head, (state.k_scale, state.v_scale))
-    return jax.tree.map(spec, state, is_leaf=is_pool).replace(k_scale=k_scale, v_scale=v_scale)
+    specs = jax.tree.map(lambda _: jax.P(sequences), state)
+    return specs.with_pools(pools).replace(k_scale=k_scale, v_scale=v_scale)
+
+
+def _pool_specs(pool: Pool, sequences: MeshAxes, heads: MeshAxes, slots: MeshAxes) -> Pool:
+    axes = (None, sequences, heads if pool.heads > 1 else None)
+    return jax.tree.map(lambda _: jax.P(*axes) if slots is None else jax.P(*axes, slots), pool)
 
 
 def _devices(axes: MeshAxes, mesh: AbstractMesh) -> int:
@@ -56,6 +67,16 @@ def _check_heads(store: Store, heads: MeshAxes, mesh: AbstractMesh) -> None:
     raise ValueError(
         f"heads is {heads!r}, which has {devices} devices, but {cause} the heads over fewer devices."
     )
+
+
+def _check_positions(store: Store, heads: MeshAxes, positions: MeshAxes, mesh: AbstractMesh) -> None:
+    if store.keys.heads > 1 and set(names_of(heads)) & set(names_of(positions)):
+        raise ValueError(
+            f"heads is {heads!r} and positions is {positions!r}, but one mesh axis cannot divide both in "
+            f"storage with {store.keys.heads} heads. Give each axes of its own."
+        )
+    for pool in store.pools:
+        layout_of_share(pool.layout, _devices(positions, mesh))
 
 
 def _check_sequences(count: int, sequences: MeshAxes, mesh: AbstractMesh) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -68,15 +68,21 @@ class State(Node):
 
     @property
     def further_pools(self) -> dict[str, tuple[Group, Store]]:
-        return {
-            x.name: (group, x) for group, x in self.stores if x.name is not None and group.kind != "states"
-        }
+        return self._named_stores("layers", "pools")
 
     @property
     def states(self) -> dict[str, tuple[Group, Store]]:
-        return {
-            x.name: (group, x) for group, x in self.stores if x.name is not None and group.kind == "states"
-        }
+        return self._named_stores("states")
+
+    def _named_stores(self, *kinds: str) -> dict[str, tuple[Group, Store]]:
+        return {x.name: (group, x) for group, x in self.stores if x.name is not None and group.kind in kinds}
+
+    def find(self, what: Literal["pool", "state"], name: str) -> tuple[Group, Store]:
+        """The further pool, or the state, of this name."""
+        known = self.states if what == "state" else self.further_pools
+        if name not in known:
+            raise ValueError(f"name is {name!r}, but the {what}s added by with_{what} are {list(known)}")
+        return known[name]
 
     @property
     def scale_heads(self) -> int:

@@ -1,6 +1,8 @@
 """Reads single tokens out of a pool and writes whole pages into it, in any layout."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.target import automatic_devices, find_mesh
+from jaxops._parallel.axes import has_slots
+from jaxops._parallel.page_share import PageShare, count_shares
+from jaxops._parallel.per_shard import per_shard
 
 
 def bits_type(dtype: DTypeLike) -> np.dtype[np.generic]:
@@ -26,6 +32,25 @@ def read(
     pool: Pool, table: Array, layer: Array, sequence: Array, positions: Array, as_bits: bool = False
 ) -> Array:
     """`[..., G, D]`, for indices that broadcast to `[...]`. `positions` has that rank."""
+    on_shard: Callable[..., Array] = functools.partial(_read_shard, as_bits=as_bits)
+    # Along automatic axes XLA would add up the devices' rows, which keeps their values but not all their
+    # bits.
+    is_automatic = as_bits and has_slots(pool.labels) and automatic_devices(find_mesh(pool)) > 1
+    if is_automatic or count_shares(pool) > 1:
+        labels = {"pages": pool.labels, "page_table": "**", "layer": "", "sequence": "", "positions": ""}
+        on_shard = per_shard("read", on_shard, labels, "*" * positions.ndim + "H", is_reference=not as_bits)
+    return on_shard(pool, table, layer, sequence, positions)
+
+
+def _read_shard(
+    pool: Pool, table: Array, layer: Array, sequence: Array, positions: Array, as_bits: bool
+) -> Array:
+    if share := PageShare.of(pool):
+        own = share.to_own(positions)
+        rows = _read_shard(share.own_pool(pool), table, layer, sequence, jnp.maximum(own, 0), as_bits)
+        is_own = jnp.broadcast_to(own >= 0, rows.shape[:-2])
+        return share.combine(_from_holders, (rows, is_own), is_own.shape)[0]
+
     entry, slot = jnp.divmod(positions, pool.layout.page_size)
     page = find_pages(pool, table, sequence, entry)
     layout = _as_bits(pool.layout) if as_bits else pool.layout
@@ -41,6 +66,11 @@ def read(
             (slot % layout.fold == phase)[..., None, None], side_by_side[..., phase, :], tokens
         )
     return tokens
+
+
+def _from_holders(rows: Array, is_own: Array) -> list[Array]:
+    """Each of `[devices, n, G, D]` rows, from the device that holds it."""
+    return [rows[is_own.argmax(0), jnp.arange(rows.shape[1])]]
 
 
 def write_pages(pool: Pool, pages: Array, tokens: Array) -> Array:

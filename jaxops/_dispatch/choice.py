@@ -23,6 +23,8 @@ from jaxops._core.target import Support, Target, find_mesh, find_target
 from jaxops._dispatch.operator import KERNELS, Args, Name, Operator, Result, Spec
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.tuning import Implementation, Tuned, settings_for
+from jaxops._parallel.by_position import spec_of_share
+from jaxops._parallel.page_share import count_shares
 
 # User contexts are part of jit's cache key, so a function traced in one is traced again in another.
 _named = jax.make_user_context(None)
@@ -125,10 +127,7 @@ def resumed(plan: Plan[Args, Result]) -> Iterator[Plan[Args, Result]]:
 def _confirm(plan: Plan[Args, Result]) -> Plan[Args, Result]:
     """Raises the plan's refusal, tells `explain` of it, or logs that it is a fallback."""
     operator = plan.operator.name
-    if plan.refusal:
-        raise UnsupportedError(
-            f"{operator} cannot use implementation={plan.implementation!r}: {plan.refusal}"
-        )
+    plan.raise_if_refused()
     if _recorder.value is not None:
         _recorder.value.choices.append(Choice(operator, plan.implementation, plan.reason))
     elif plan.is_fallback:
@@ -149,6 +148,7 @@ def choose_for_later(
     """Plans a backward pass. It may never run, so nothing is raised or recorded until it is `resumed`."""
     _check_name(implementation)
     target = find_target(operands)
+    whole_spec, spec = spec, spec_of_share(spec, count_shares(operands))
     if _invariant.value and operator.invariant:
         target = dataclasses.replace(target, batch_invariant=True)
     name = implementation or _named.value
@@ -176,7 +176,7 @@ def choose_for_later(
                 if find_mesh(operands).size > 1:
                     synchronise_gpu_interpreter()
     precision = jax.config.jax_default_matmul_precision
-    return Plan(operator, name, target, reason, refusal, precision, is_automatic)
+    return Plan(operator, name, target, reason, refusal, precision, is_automatic, whole_spec)
 
 
 def named_kernel(implementation: Implementation | None) -> Name | None:

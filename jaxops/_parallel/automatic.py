@@ -9,8 +9,9 @@ from jax import Array
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, AxisType, use_abstract_mesh
 
+from jaxops._core.args.record import POSITIONS
 from jaxops._core.jax_internals import spec_reader
-from jaxops._parallel.axes import Axes, FlatFunction, holds_keys, is_cache, is_split
+from jaxops._parallel.axes import Axes, FlatFunction, has_slots, holds_keys, is_cache, is_split
 from jaxops._parallel.exported import unless_exported
 from jaxops._parallel.joint import joining, joint_axes
 from jaxops._parallel.partition import partition
@@ -60,7 +61,8 @@ def on_automatic_shards(
         def factors(place: str, labels: str, shape: Sequence[int]) -> ArrayMapping:
             """Axes count from the last, since `vmap` may add one to a gradient and not to its keys."""
             found = zip(labels.ljust(len(shape), "d"), shape, range(len(shape), 0, -1), strict=False)
-            return ArrayMapping(*(f"x{ord(x)}_{n}" if is_split(x) else f"{place}_{i}" for x, n, i in found))
+            shared = {x for x in labels if is_split(x) or (x == POSITIONS and has_slots(labels))}
+            return ArrayMapping(*(f"x{ord(x)}_{n}" if x in shared else f"{place}_{i}" for x, n, i in found))
 
         def place_of(result: int) -> str:
             """The gradient of keys is sharded as they are."""

@@ -27,6 +27,11 @@ def is_large(labels: str) -> bool:
     return is_cache(labels) or POSITIONS in labels
 
 
+def has_slots(labels: str) -> bool:
+    """Whether the array is a pool whose positions are the slots of its pages, which devices may share."""
+    return "lp" in labels
+
+
 def holds_keys(labels: str) -> bool:
     """Whether the array holds keys outside a cache, which may come sharded by position."""
     return POSITIONS in labels and not is_cache(labels)

@@ -1,4 +1,4 @@
-"""Tells an implementation which mesh axes divide the heads that it adds up across devices itself."""
+"""Tells an implementation which mesh axes divide the heads or the slots that it joins across devices."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,14 +6,15 @@ from typing import Any
 
 import jax
 
-from jaxops._core.args.record import JOINT
+from jaxops._core.args.record import JOINT, POSITIONS
 
 _joined = jax.make_user_context(())  # Pairs of a label and a mesh axis.
 
 
 def joint_axes() -> dict[str, tuple[Any, ...]]:
-    """The mesh axes that divide each of the labels in `JOINT`, in the call that is being traced on shards."""
-    return {label: tuple(name for owner, name in _joined.value if owner == label) for label in JOINT}
+    """The mesh axes that divide each label in `JOINT`, and a page's slots, in the call being traced."""
+    labels = (*JOINT, POSITIONS)
+    return {label: tuple(name for owner, name in _joined.value if owner == label) for label in labels}
 
 
 def joining(split: Mapping[str, tuple[Any, ...]]) -> contextlib.AbstractContextManager[Any]:

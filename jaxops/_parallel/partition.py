@@ -10,7 +10,7 @@ import jax
 from jax import Array, lax
 
 from jaxops._core.args.record import GATHERED, JOINT, POSITIONS, WHOLE
-from jaxops._parallel.axes import Axes, FlatFunction, holds_keys, is_cache, is_large, is_split
+from jaxops._parallel.axes import Axes, FlatFunction, has_slots, holds_keys, is_cache, is_large, is_split
 from jaxops._parallel.joint import joining
 from jaxops._parallel.ring import Ring
 
@@ -32,6 +32,8 @@ class Partition(NamedTuple):
     """
     ring: Ring = Ring()
     """If this has axes, all keys and their gradients stay sharded over them, and `positions` is empty."""
+    slots: Names = ()
+    """The mesh axes that divide the slots of each page. They are in no entry of `split`."""
 
     def gathered_by_xla(self) -> "Partition":
         return self._replace(gathered=((),) * len(self.gathered))
@@ -43,17 +45,24 @@ class Partition(NamedTuple):
     def result_specs(self) -> list[jax.P]:
         return [self._spec(labels, self._scattered(index)) for index, labels in enumerate(self.axes.results)]
 
+    def specs_for_caller(self, first: Any) -> list[jax.P]:
+        """`result_specs`, but sharded as the `first` operand was before it was gathered along `slots`."""
+        given = zip(self.axes.operands[0], map(names_of, first.sharding.spec.partitions), strict=False)
+        split = {label: names for label, names in given if is_split(label) and set(names) & set(self.slots)}
+        return self._replace(split=self.split | split).result_specs()
+
     def run(self, fn: FlatFunction, *shards: Array) -> list[Array]:
         """`fn` of one device's shards and whole keys. Each result is summed over the labels that it lacks."""
         whole = [
             lax.all_gather(x, names, axis=labels.index(POSITIONS), tiled=True) if names else x
             for x, labels, names in zip(shards, self.axes.operands, self.gathered, strict=True)
         ]
-        with joining({label: self.split.get(label, ()) for label in JOINT}), self.ring.entered():
+        joint = {label: self.split.get(label, ()) for label in JOINT} | {POSITIONS: self.slots}
+        with joining(joint), self.ring.entered():
             return [self._add_up(index, x) for index, x in enumerate(fn(*whole))]
 
     def _spec(self, labels: str, positions: Names) -> jax.P:
-        split = self.split | {POSITIONS: positions or self.ring.axes}
+        split = self.split | {POSITIONS: self.slots if has_slots(labels) else positions or self.ring.axes}
         return jax.P(*(split.get(label) or None for label in labels))
 
     def _add_up(self, index: int, x: Array) -> Array:
@@ -88,6 +97,10 @@ class _Axis(NamedTuple):
         return self.label == POSITIONS and holds_keys(self.labels)
 
     @property
+    def is_slots(self) -> bool:
+        return self.label == POSITIONS and has_slots(self.labels)
+
+    @property
     def may_be_gathered(self) -> bool:
         return self.label in (GATHERED, *JOINT) or self.is_key_positions
 
@@ -106,7 +119,7 @@ def partition(axes: Axes, operands: Sequence[Any], sizes: Mapping[Any, int], *, 
     """Each label follows the first operand that shards it, caches and keys first. No cache is ever moved.
 
     Other operands are sliced to match. They are gathered only if the shardings are XLA's and not `explicit`,
-    if their labels allow it, or to be written into a cache.
+    if their labels allow it, to be written into a cache, or along the axes that divide its slots.
     """
     found = [
         _Axis(name, labels, label, size, names_of(entry))
@@ -122,8 +135,19 @@ def partition(axes: Axes, operands: Sequence[Any], sizes: Mapping[Any, int], *, 
     def dividing(names: Names) -> Names:
         return tuple(name for name in names if sizes[name] > 1)
 
+    def is_even(axis: _Axis) -> bool:
+        return axis.size % math.prod(sizes[name] for name in axis.names) == 0
+
     def refuse(problem: str, fix: str) -> ValueError:
         return ValueError(f"{axes.operator} cannot run on these shards: {problem}. {fix}")
+
+    # Every device that holds some of a sequence's tokens needs all of its queries.
+    sharing = next((x for x in found if x.is_slots and dividing(x.names) and is_even(x)), None)
+    slots = dividing(sharing.names) if sharing else ()
+    found = [
+        x if is_cache(x.labels) else x._replace(names=tuple(name for name in x.names if name not in slots))
+        for x in found
+    ]
 
     leaders: dict[str, _Axis] = {}
     for axis in found:
@@ -150,7 +174,7 @@ def partition(axes: Axes, operands: Sequence[Any], sizes: Mapping[Any, int], *, 
             raise refuse(f"{axis}, but {rival}", f"Shard {axis.operand} another way with jax.reshard.")
 
     for axis in found:
-        leader = leaders.get(axis.label)
+        leader = sharing if axis.is_slots else leaders.get(axis.label)
         if axis.may_be_gathered or dividing(axis.names) == dividing(leader.names if leader else ()):
             continue
         problem = f"{axis}, but {leader}" if leader else f"{axis}, and each device needs that axis whole"
@@ -172,12 +196,12 @@ def partition(axes: Axes, operands: Sequence[Any], sizes: Mapping[Any, int], *, 
     def stays_sharded(axis: _Axis) -> bool:
         """Keys are resharded if another of their axes needs these devices, or XLA's shards are uneven."""
         is_taken = any(name in axis.names for label in axis.labels for name in split.get(label, ()))
-        return not is_taken and axis.size % math.prod(sizes[name] for name in axis.names) == 0
+        return not is_taken and is_even(axis)
 
     sharded = {x.operand: x.names for x in found if x.is_key_positions and stays_sharded(x)}
     positions = tuple(sharded.get(name, ()) for name in axes.names)
     if axes.travel is None:
-        return Partition(axes, split, positions, gathered=positions)
+        return Partition(axes, split, positions, gathered=positions, slots=slots)
 
     by_query = dividing(split.get("T", ()))
     ring = by_query if by_query in map(dividing, sharded.values()) else ()
@@ -205,7 +229,8 @@ def _fix_for_cache(axes: Axes, axis: _Axis, leader: _Axis | None) -> str:
     if leader:
         return f"Shard {axis.operand} the same way when it is made, or else each call would copy it."
     if axis.label == "p":
-        return "Shard it by head, or give each device its own pool and table, with jax.vmap or jax.shard_map."
+        ways = "by head, or by position within each page" if has_slots(axis.labels) else "by head"
+        return f"Shard it {ways}, or give each device its own pool and table, with jax.vmap or jax.shard_map."
     if axis.label == "b":
         return "Packed rows cannot be divided by sequence: pad them to [B, T, ...], or shard by head."
     return f"Make the cache with that axis unsharded{_alternatives(axes, ', and shard by')}."

@@ -48,7 +48,8 @@ def _on_explicit_shards(
     if not unchecked or automatic_devices(mesh) > 1:  # Not every axis becomes manual.
         parts = parts.gathered_by_xla()
     specs = tuple(parts.operand_specs(arrays))
-    names = unchecked or {name for names in parts.split.values() for name in names}
+    names = unchecked or {name for names in (*parts.split.values(), parts.slots) for name in names}
+    first_type = jax.typeof(arrays[0])
     with mesh_of(arrays):
         arrays = list(map(_resharded, arrays, specs))
         if not names:
@@ -58,13 +59,14 @@ def _on_explicit_shards(
             # Otherwise a formula's own `vjp` would sum the gradient of a shared operand, before `run` does.
             return parts.run(fn, *(shards if unchecked else vary(shards, frozenset(names))))
 
-        return jax.shard_map(
+        results = jax.shard_map(
             on_shard,
             in_specs=specs,
             out_specs=parts.result_specs(),
             axis_names=names,
             check_vma=not unchecked,
         )(*arrays)
+        return list(map(_resharded, results, parts.specs_for_caller(first_type))) if parts.slots else results
 
 
 def _on_automatic_shards(axes: Axes, fn: FlatFunction, *arrays: Array) -> list[Array]:

@@ -319,6 +319,25 @@ TRANSFORMS = {
     "shift_over_heads": TransformFault(
         "context_parallel", "any_sharding", "_core/divergence.py", "jax.lax.pmax(shift, shards)", "shift"
     ),
+    "sink_on_every_device": TransformFault(
+        "pages_by_position", "dense", "_parallel/by_position.py", "share.first_slot == 0", "True"
+    ),
+    "tree_by_position": TransformFault(
+        "pages_by_position", "dense", "_parallel/by_position.py", "share.to_positions(columns)", "columns"
+    ),
+    "range_by_position": TransformFault(
+        "pages_by_position", "sparse", "_parallel/page_share.py", "slot - self.first_slot, 0", "slot, 0"
+    ),
+    "ties_between_devices": TransformFault(
+        "pages_by_position",
+        "is_exact",
+        "_parallel/by_position.py",
+        "(order, indices, scores), num_keys=2",
+        "(order, indices, scores), num_keys=1",
+    ),
+    "block_on_two_devices": TransformFault(
+        "pages_by_position", "of_blocks", "_parallel/by_position.py", "units.size < block_size", "False"
+    ),
 }
 
 GROUPS = {"gpu": GPU, "tpu": TPU, "transforms": TRANSFORMS}

@@ -1,11 +1,10 @@
 """Puts calls on a mesh, and reads what the compiled program sends between devices."""
 
-import math
-import re
-
 import jax
 import pytest
 from jax.sharding import AxisType
+
+from jaxops._cli.bench.collectives import collectives_of
 
 # Which mesh axis each of the table's axes is sharded over.
 BY_HEAD = {"B": "x", "H": "y", "G": "y"}
@@ -32,15 +31,5 @@ def place(arguments, specs, mesh):
 
 
 def sent(compiled):
-    """Each collective's kind, and how many elements its largest result has.
-
-    An asynchronous one counts where it is done, since the type of its start has its operand too.
-    """
-    pattern = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
-
-    def largest(types):
-        return max(
-            math.prod(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[(.*?)\]", types)
-        )
-
-    return [(kind, largest(types)) for types, kind in re.findall(pattern, compiled.as_text())]
+    """Each collective's kind, and how many elements its largest result has."""
+    return [(x.kind, x.largest) for x in collectives_of(compiled)]

@@ -53,7 +53,11 @@ def compile_with(name, kind, shardings, **changes):
             "q has its sequences sharded over 'y', but k_pages",
         ),
         ("paged_cache_load", {"pages": P("x")}, "pages has its layers sharded over 'x'"),
-        ("paged_cache_store", {"pages": P(None, None, "x")}, "pages has its positions sharded over 'x'"),
+        (
+            "paged_attention",
+            {"k_pages": P(None, None, None, "x")},
+            "v_pages has its positions unsharded, but k_pages .* the same way",
+        ),
         ("kv_cache_update", {"cache": P(None, None, "x")}, "cache has its positions .* Make the cache with"),
         ("lightning_indexer", {"k": P(None, None, "x")}, r"k has an inner axis .* jax.reshard\(k, "),
         ("lightning_indexer", {"q": P("x"), "weights": P("y")}, "weights .* over 'y', but q .* the same way"),

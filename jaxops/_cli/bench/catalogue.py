@@ -11,6 +11,7 @@ from jaxops._cli.bench import (
     invariance,
     layer_memory,
     servers,
+    sharded_cache,
     whole_command,
 )
 from jaxops._cli.bench.case import Case
@@ -36,6 +37,8 @@ ON_REQUEST: dict[str, Callable[[], Case]] = {
     "layer/memory-warm-up-128K": layer_memory.warm_up_on_eight_cpus,
     "layer/memory-exchange-CPU": exchange_memory.on_cpus,
     "layer/memory-exchange-H100": exchange_memory.on_h100s,
+    "sharded-cache/CPU": sharded_cache.on_cpus,
+    "sharded-cache/H100": sharded_cache.on_h100s,
     "servers/scratch": partial(servers.scratch, LARGE),
     "servers/scratch-H100": partial(servers.scratch, LARGE, "h100"),
 }

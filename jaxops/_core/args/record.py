@@ -8,7 +8,7 @@ with one character for each axis:
 - A small letter is an axis that each part needs whole, and that is not gathered unasked. `WHOLE` lists them.
   An array with `l` or `p` is a cache. Axes past the end of the string are `d`.
 - `s`, outside a cache, is the positions of keys. It is gathered, and a result that is laid out like those
-  keys is reduce-scattered back.
+  keys is reduce-scattered back. After `lp` it is the slots of each page, which may stay divided.
 - `A` and `I` are heads that the implementation itself adds up across devices, so the parts are not
   independent: the attention's and the indexer's. They are gathered if they cannot be divided.
 - `*` is an axis that each part needs whole, and that is cheap enough to gather.
