@@ -28,6 +28,7 @@ from tests.support import (
     sparse_oracle,
 )
 from tests.support import indexer_oracle as oracle
+from tests.support import oracle as attention_oracle
 from tests.support.indexer_oracle import hard_rows, operands
 from tests.support.oracle import BF16, F32, FP8, f64, normal
 from tests.support.ptx.launch import as_ptx
@@ -199,6 +200,20 @@ def attend(queries, dtype, length):
 def attend_in_turns():
     with jaxops.use_implementation(jaxops.Tuned("gpu", overlap=0, stages=2)):
         return attend(20, BF16, 700)
+
+
+@scenario("latent attention in a cluster", dim=320, multiprocessors=1)
+@scenario("a cluster that shares its tiles", dim=64, multiprocessors=1)
+@scenario("a cluster that converts its tiles", dim=64, stored=FP8, multiprocessors=1)
+def attend_in_clusters(dim, stored=BF16):
+    """Two units share each tile. A missing page, and the end, give tiles that each block mends."""
+    heads, is_latent = (66, True) if dim > 256 else (130, False)
+    q, k, v, table, lengths = attention_checks.problem([260], 1, (heads, 1), 32, (dim, dim), BF16, stored)
+    table[0, 2] = -1
+    with jaxops.use_implementation(jaxops.Tuned("gpu", cluster=2, stages=2, keys=64)):
+        got = jaxops.paged_attention(q, k, dim if is_latent else v, table, lengths, return_lse=True)
+    want = attention_oracle.paged_attention(q, k, k if is_latent else v, table, lengths)
+    attention_checks.assert_close(got, want, BF16)
 
 
 def attend_ragged():

@@ -35,7 +35,8 @@ def test_each_setting_changes_the_program(name, operator):
     sizes = {"T": 8192, "N": 4096, "H": 64, "G": 8} | SIZES.get(operator, {})
 
     def program(**settings):
-        call, arguments = at_size(operator, USUAL | sizes)
+        prefill = {"T": 256} if "cluster" in settings else {}  # In decode no two blocks read the same tile.
+        call, arguments = at_size(operator, USUAL | sizes | prefill)
         if operator == "sum":
             call, arguments = jaxops.sum, (arguments[1]["x"],)
         with on(DEVICES[name]), jaxops.use_implementation(jaxops.Tuned(name, **settings)):

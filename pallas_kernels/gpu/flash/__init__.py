@@ -21,6 +21,7 @@ There are three loops, since the cards and the two ways of fetching really diffe
                                                         \\-> two helpers: weights·v, half the channels each
 
 `portable_decode.py` is the first for few rows, with a tile's keys divided among the warps.
+`hopper_latent.py` is the third for blocks in a cluster, which share whole tiles by TMA.
 
 `ranges/` runs them for queries that each see a range of paged keys. `../sparse/` runs them on lists.
 """

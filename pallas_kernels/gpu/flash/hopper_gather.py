@@ -19,6 +19,7 @@ from jaxops.pallas_kernels.gpu.flash.gatherer import FIRST_PART, Gatherer, Gathe
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST, TileGeometry
 from jaxops.pallas_kernels.gpu.flash.interfaces import (
     ForEachRows,
+    KeySource,
     Mask,
     QueryRows,
     Scored,
@@ -78,6 +79,9 @@ class GatherForward:
         ring = GatherRing.scratch(self.geometry, self.stages, self.helpers or 1, self.parts)
         return Scratch(ring, _Handover.scratch(self.geometry) if self.helpers else None)
 
+    def gather(self, source: KeySource, ring: GatherRing) -> None:
+        Gatherer(source, ring).run()
+
     def run(self, rows: QueryRows[Mask], scratch: "Scratch") -> None:
         def once(attend: Callable[[QueryRows[Mask]], None]) -> None:
             attend(rows)
@@ -87,7 +91,7 @@ class GatherForward:
     def run_each(self, for_each: ForEachRows[Mask], scratch: "Scratch") -> None:
         """Each warpgroup keeps its role, and so its registers, from one set of rows to the next."""
         roles: list[tuple[str, Callable[[_Block[Mask]], None]]] = [
-            ("gatherer", lambda block: Gatherer(block.rows.source, block.ring).run()),
+            ("gatherer", lambda block: self.gather(block.rows.source, block.ring)),
             ("scorer", _Block.score),
         ]
         roles += [("helper", functools.partial(_Block.help, index=i)) for i in range(self.helpers)]

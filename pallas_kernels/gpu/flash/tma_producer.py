@@ -3,6 +3,7 @@
 It hands the consumers 16-bit tiles in which every value row that is not a live token is zero: a masked
 weight of 0 would not remove a stale NaN from a product. Most tiles go from TMA straight to the consumers.
 Edge tiles, and all tiles of pages that need converting, pass through this warpgroup's registers.
+In a cluster it fetches each tile together with the other block's producer.
 """
 
 import dataclasses
@@ -68,19 +69,22 @@ class Producer:
 
     def pass_tile(self, step: Array) -> None:
         """Fetches a tile that needs no conversion straight into the consumers' ring."""
-        found = self.work.look_up(step)
+        found, cluster = self.work.look_up(step), self.work.cluster
         self.k.handoff.wait_until_free(step)
         self.tell_present(step, found)
-        TmaRing(self.k.tiles, self.k.handoff.full).fetch(step, self.work.boxes(found, 0))
+        cluster.meet(0)
+        TmaRing(self.k.tiles, self.k.handoff.full).fetch(step, self.work.boxes(found, 0), among=cluster.axis)
         self.v.handoff.wait_until_free(step)
+        cluster.meet(1)
         values = self.work.boxes(found, 1)
-        is_edge = self.is_edge(step, found)
-        pl.when(~is_edge)(lambda: TmaRing(self.v.tiles, self.v.handoff.full).fetch(step, values))
+        is_edge = self.work.is_edge(step, found)
+        straight = TmaRing(self.v.tiles, self.v.handoff.full)
+        pl.when(~is_edge)(lambda: straight.fetch(step, values, among=cluster.axis))
 
         @pl.when(is_edge)
         def _() -> None:
             to_mend = TmaRing(self.v.tiles, self.v.edge)
-            to_mend.fetch(step, values)
+            to_mend.fetch(step, values, among=cluster.axis)
             to_mend.wait(step)
             self.zero_dead_rows(step, found)
             plgpu.commit_smem()
@@ -91,7 +95,8 @@ class Producer:
         found = self.work.look_up(step)
         for index, ring in enumerate((self.k, self.v)):
             assert ring.raw is not None
-            ring.raw.fetch(step, self.work.boxes(found, index))
+            self.work.cluster.meet(index)
+            ring.raw.fetch(step, self.work.boxes(found, index), among=self.work.cluster.axis)
 
     def convert_tile(self, step: Array) -> None:
         """Converts a fetched tile to 16-bit terms, and starts the fetch that reuses its buffer."""
@@ -104,7 +109,7 @@ class Producer:
             if ring is self.k:
                 self.tell_present(step, found)
             else:
-                pl.when(self.is_edge(step, found))(lambda: self.zero_dead_rows(step, found))
+                pl.when(self.work.is_edge(step, found))(lambda: self.zero_dead_rows(step, found))
             plgpu.commit_smem()  # Orders the writes before wgmma, and the reads before the next TMA.
             ring.handoff.announce(step)
         ahead = step + self.plan.stages
@@ -112,10 +117,6 @@ class Producer:
 
     def tell_present(self, step: Array, found: TilePages) -> None:
         self.present_ref[rem(step, self.plan.operand_stages)] = found.present
-
-    def is_edge(self, step: Array, found: TilePages) -> Array:
-        start, end = self.work.live_keys(step)
-        return (start > 0) | (end < self.plan.block_kv) | ~self.work.grid.paging.is_whole(found.present)
 
     def for_bands(self, ring: PageRing, body: Callable[[Index, int, RegisterLayout], None]) -> None:
         """Calls `body(first_row, rows, layout)` on bands of a tile that fit this warpgroup's registers."""

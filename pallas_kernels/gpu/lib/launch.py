@@ -27,6 +27,7 @@ SHORT_OF_REGISTERS = jax.__version_info__ < (0, 11, 1)
 # Buffers that share their memory. jax 0.12.2 moved it.
 RefUnion = getattr(pl, "RefUnion", None) or plgpu.RefUnion
 _MBARRIER_BYTES = 8
+CLUSTER_AXIS = "member"
 RegisterLayout = Any
 """Says which thread holds which element of an array. `plgpu.Layout`'s kinds have no public base class."""
 
@@ -55,6 +56,11 @@ def warps_for(target: Target) -> ModuleType:
     return warps_interpreter_stub if target.interpret else warps
 
 
+def cluster_for(target: Target, blocks: int) -> int:
+    """Returns the size of a cluster that shares its copies. The interpreter cannot, so there it is 1."""
+    return 1 if target.interpret else blocks
+
+
 def launch(
     body: Callable[..., None],
     *,
@@ -67,12 +73,14 @@ def launch(
     approx_math: bool = False,
     auto_barriers: bool = True,
     reduction_bytes: int = 0,
+    cluster: int = 1,
     **options: Any,
 ) -> Callable[..., Any]:
     """Returns a kernel whose grid has the one axis `"block"`, since CUDA limits the other two to 65,535.
 
     `pools` are the operands that must not be copied: see `pointers`. `resident_blocks` is how many blocks on
-    one SM the kernel's plan counts on, if it counts them.
+    one SM the kernel's plan counts on, if it counts them. With a `cluster` of several blocks, `"block"`
+    counts the clusters, and `CLUSTER_AXIS` the blocks in one.
     """
     card = card_for(target)
     check_room(
@@ -86,10 +94,13 @@ def launch(
         unsafe_no_auto_barriers=not auto_barriers,
     )
 
+    if cluster > 1:
+        options |= {"cluster": (cluster,), "cluster_names": (CLUSTER_AXIS,)}
+
     def kernel_of(body: Callable[..., None]) -> Callable[..., Any]:
         kernel = plgpu.kernel(
             body,
-            grid=(blocks,),
+            grid=(blocks // cluster,),
             grid_names=("block",),
             kernel_name=name,
             scratch_types=scratch_types,
@@ -128,7 +139,7 @@ def block_bytes(scratch_types: object) -> int:
     """Returns the shared memory that Mosaic asks the driver for, to hold these buffers and barriers."""
     total = 0
     for x in jax.tree.leaves(scratch_types):
-        if isinstance(x, plgpu.Barrier):
+        if isinstance(x, plgpu.Barrier | plgpu.ClusterBarrier):
             total += _MBARRIER_BYTES * int(np.prod(x.num_barriers))
         elif isinstance(x, RefUnion):
             total += max(map(block_bytes, x.refs))

@@ -57,6 +57,11 @@ class Paging(NamedTuple):
         """Returns the pieces for TMA, from `[layers, pages, heads, rows, lanes]`."""
         return [pool.at[layer, page, head, pl.ds(row, self.piece)] for page, row in found.places]
 
+    def boxes_in_table(self, found: TilePages, table: Ref, place_of: Callable[[Array], Array]) -> list[Ref]:
+        """Returns the same from the pool as a table. `place_of` numbers a page in it."""
+        firsts = (place_of(page) * self.page_rows + row for page, row in found.places)
+        return [table.at[pl.ds(first, self.piece)] for first in firsts]
+
     def rows(self, found: TilePages, place_of: Callable[[Array], Array]) -> Array:
         """Returns each key's row in the pool as a table, in `PER_ROW`. `place_of` numbers a page in it."""
         key = plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=PER_ROW)

@@ -29,13 +29,15 @@ class TmaRing(NamedTuple):
     def at(self, step: Array) -> Ref:
         return self.tiles.at[rem(step, self.tiles.shape[0])]
 
-    def fetch(self, step: Array, pieces: Sequence[Ref], term: int = 0) -> None:
-        """Starts to copy the boxes in global memory that make up one term of a tile."""
+    def fetch(self, step: Array, pieces: Sequence[Ref], term: int = 0, among: str | None = None) -> None:
+        """Starts to copy the boxes in global memory that make up one term of a tile.
+
+        `among` is the axis of a `Cluster` whose blocks all do so.
+        """
         size = self.tiles.shape[2] // len(pieces)
         for i, piece in enumerate(pieces):
-            plgpu.copy_gmem_to_smem(
-                piece, self.at(step).at[term, pl.ds(i * size, size)], self._landed_at(step)
-            )
+            place = self.at(step).at[term, pl.ds(i * size, size)]
+            plgpu.copy_gmem_to_smem(piece, place, self._landed_at(step), collective_axes=among)
 
     def wait(self, step: Array) -> None:
         plgpu.barrier_wait(self._landed_at(step))

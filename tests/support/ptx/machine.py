@@ -12,7 +12,7 @@ import re
 import numpy as np
 
 from tests.support.ptx.barriers import NamedBarrier
-from tests.support.ptx.memory import BUFFER_SHIFT, SHARED_BASE, Buffer, shared_noise
+from tests.support.ptx.memory import BUFFER_SHIFT, Buffer, shared_noise
 from tests.support.ptx.races import SharedHistory
 from tests.support.ptx.warp import Warp
 
@@ -46,19 +46,22 @@ def parse(ptx):
 
 
 class Block:
-    def __init__(self, index, buffers, tensor_maps, threads):
+    """A block, or all the blocks of a cluster, whose warps and shared memory are then numbered as one."""
+
+    def __init__(self, index, buffers, tensor_maps, threads, cluster):
         self.index, self.buffers, self.tensor_maps, self.threads = index, buffers, tensor_maps, threads
-        self.shared = shared_noise().copy()
-        self.history = SharedHistory(len(self.shared), threads // 32)
+        self.shared = shared_noise(cluster).copy()
+        self.history = SharedHistory(len(self.shared), cluster * threads // 32)
         self.mbarriers, self.named_barriers = {}, {}
         self.acquired = []
         """For each fence: its warp, its time, and what it brought from other blocks."""
+        self.cluster_arrivals = 0
 
-    def named_barrier(self, number, threads=None):
+    def named_barrier(self, rank, number, threads=None):
         """The use of this barrier that is still open."""
-        if number not in self.named_barriers or not self.named_barriers[number].missing:
-            self.named_barriers[number] = NamedBarrier(threads or self.threads)
-        return self.named_barriers[number]
+        if (rank, number) not in self.named_barriers or not self.named_barriers[rank, number].missing:
+            self.named_barriers[rank, number] = NamedBarrier(threads or self.threads)
+        return self.named_barriers[rank, number]
 
 
 def run(warp, program, labels):
@@ -90,14 +93,15 @@ def in_order(blocks):
 
 
 def execute(ptx, inputs, results, tensor_maps, blocks):
-    """Runs a kernel. `inputs` and `results` are arrays, by the names of its parameters."""
+    """Runs `blocks` blocks, or clusters. `inputs` and `results` are arrays, by their parameters' names."""
     threads = int(re.search(r"\.maxntid (\d+)", ptx)[1])
-    constants = dict.fromkeys(re.findall(r"(\w+_param_\d+)\[", ptx), 0) | {"__dynamic_shmem__0": SHARED_BASE}
+    cluster = int((re.findall(r"\.reqnctapercluster (\d+)", ptx) or [1])[0])
+    constants = dict.fromkeys(re.findall(r"(\w+_param_\d+)\[", ptx), 0)
     constants |= {name: (i + 1) << BUFFER_SHIFT for i, name in enumerate(inputs | results)}
     buffers = [Buffer.of(x, is_result=name in results) for name, x in (inputs | results).items()]
     for index in in_order(blocks):
-        block = Block(index, buffers, tensor_maps, threads)
-        warps = (Warp(block, constants | {"%ctaid.x": index}, i) for i in range(threads // 32))
+        block = Block(index, buffers, tensor_maps, threads, cluster)
+        warps = (Warp(block, constants, i, cluster) for i in range(cluster * threads // 32))
         waiting = {run(warp, *parse(ptx)): lambda: True for warp in warps}
         while waiting:
             ready = next((warp for warp, condition in waiting.items() if condition()), None)

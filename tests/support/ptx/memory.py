@@ -9,6 +9,8 @@ import numpy as np
 from tests.support.ptx.races import ANY_LANE, GlobalHistory, GlobalObserver, cells_of
 
 SHARED_BASE, SHARED_BYTES, BUFFER_SHIFT = 1024, 227 << 10, 40
+WINDOW = 256 << 10
+"""From one block's shared memory to the next's in a cluster. A wgmma's descriptor has only the bits below."""
 
 
 def swizzle(addresses, span):
@@ -17,9 +19,11 @@ def swizzle(addresses, span):
 
 
 @functools.cache
-def shared_noise():
-    """What shared memory holds when a block starts."""
-    return np.random.default_rng(0).integers(0, 256, SHARED_BASE + SHARED_BYTES, np.uint8)
+def shared_noise(blocks):
+    """What shared memory holds when a cluster of so many blocks starts."""
+    return np.random.default_rng(0).integers(
+        0, 256, (blocks - 1) * WINDOW + SHARED_BASE + SHARED_BYTES, np.uint8
+    )
 
 
 class Buffer(NamedTuple):
@@ -30,6 +34,11 @@ class Buffer(NamedTuple):
     @classmethod
     def of(cls, array, is_result):
         return cls(array.reshape(-1).view(np.uint8), GlobalHistory(array.nbytes) if is_result else None)
+
+
+def in_block(addresses, rank):
+    """The same place in the shared memory of another block of the cluster."""
+    return addresses % WINDOW + rank * WINDOW
 
 
 def is_shared(addresses):

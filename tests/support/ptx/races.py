@@ -12,7 +12,7 @@ accesses that are known to be fenced.
 import numpy as np
 
 SEEN, FENCED = 0, 1
-AGENTS = 64
+AGENTS = 96
 IN_FLIGHT = np.iinfo(np.int32).max  # The time of an asynchronous access until it is waited for.
 CELL = 2  # The bytes that are tracked as one.
 ANY_LANE = -1
@@ -137,6 +137,7 @@ class Observer:
 
     def start_tma(self, cells, barrier):
         seen = self._seen()
+        assert seen[barrier.agent] == barrier.phase, "race: a TMA may count for the phase before"
         self._check_against_writes("a TMA", cells, seen)
         self._check_against_reads("a TMA", cells, seen)
         self._check_writes_are_fenced("a TMA", cells)

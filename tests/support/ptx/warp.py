@@ -8,7 +8,7 @@ import numpy as np
 from tests.support.ptx import tensor_cores
 from tests.support.ptx.arithmetic import LANE, TYPES, Arithmetic, as_list
 from tests.support.ptx.barriers import MBarrier, NamedBarrier
-from tests.support.ptx.memory import Memory, swizzle
+from tests.support.ptx.memory import SHARED_BASE, WINDOW, Memory, in_block, swizzle
 from tests.support.ptx.races import Observer, cells_of
 
 
@@ -34,7 +34,7 @@ class Groups:
 
 
 @functools.cache
-def operand_addresses(descriptor, rows, transposed):
+def operand_addresses(descriptor, rows, transposed, rank):
     """Of each 16 bytes of wgmma's operand: row by row, or if it is transposed, column by column."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     span = 256 >> (descriptor >> 62)
@@ -44,13 +44,16 @@ def operand_addresses(descriptor, rows, transposed):
     else:
         row, byte = np.ix_(rows, [0, 16])
         address = start + row // 8 * stride + row % 8 * span + byte
-    addresses = swizzle(address, span).ravel()
+    addresses = in_block(swizzle(address, span).ravel(), rank)
     return addresses, cells_of(addresses, 16)
 
 
 class Warp(Arithmetic):
-    def __init__(self, block, constants, index):
-        super().__init__(constants | {"%tid.x": index * 32 + LANE, "%laneid": LANE})
+    def __init__(self, block, constants, index, cluster):
+        self.rank, own = divmod(index, block.threads // 32)
+        place = {"%ctaid.x": block.index * cluster + self.rank, "%cluster_ctaid.x": self.rank}
+        place |= {"__dynamic_shmem__0": SHARED_BASE + self.rank * WINDOW}
+        super().__init__(constants | place | {"%tid.x": own * 32 + LANE, "%laneid": LANE})
         self.block, self.index, self.observer = block, index, Observer(block.history, index)
         self.memory = Memory(block, self.observer)
         self.fetches = Groups()
@@ -117,14 +120,31 @@ class Warp(Arithmetic):
             return NamedBarrier(32).arrive(self.observer)
         if options[0] == "red":
             return self.count_at_barrier(options, *operands)
+        if options[0] == "cluster":
+            return self.meet_cluster(options)
         assert options[-1] in ("sync", "aligned")
-        return self.block.named_barrier(*(int(self.get(x, "s32")[0]) for x in operands)).arrive(self.observer)
+        return self.named_barrier(*operands).arrive(self.observer)
 
     do_barrier = do_bar
 
+    def named_barrier(self, *operands):
+        return self.block.named_barrier(self.rank, *(int(self.get(x, "s32")[0]) for x in operands))
+
+    def meet_cluster(self, options):
+        """Mosaic does so once, when the mbarriers are made. It is relaxed, and so passes on no clock."""
+        block = self.block
+        if options[1:3] == ["arrive", "relaxed"]:
+            block.cluster_arrivals += 1
+            return None
+        assert options[1] == "wait" and block.cluster_arrivals <= block.history.warps
+        return lambda: block.cluster_arrivals == block.history.warps
+
+    def do_mapa(self, options, to, address, rank):
+        self.set(to, in_block(self.get(address, "u32"), self.get(rank, "u32")))
+
     def count_at_barrier(self, options, to, number, threads, holds):
         assert options[1] == "popc"
-        barrier = self.block.named_barrier(*(int(self.get(x, "s32")[0]) for x in (number, threads)))
+        barrier = self.named_barrier(number, threads)
         barrier.votes += self.get(holds, "pred").sum()
         has_passed = barrier.arrive(self.observer)
 
@@ -141,13 +161,16 @@ class Warp(Arithmetic):
         self.observer.fence()
 
     def do_mbarrier(self, options, *operands):
-        barriers, address = self.block.mbarriers, self.address(operands[options[0] != "init"])[0]
+        barriers, addresses = self.block.mbarriers, self.address(operands[options[0] != "init"])
+        address = addresses[0]
         amounts = self.get(operands[-1] if operands[-1][0] != "[" else "1", "s32")[self.on]
         if options[0] == "init":
             barriers[address] = MBarrier(amounts[0], agent=self.block.history.warps + len(barriers))
         elif options[0] == "arrive":
-            counts = (len(amounts), amounts.sum()) if "expect_tx" in options else (amounts.sum(),)
-            barriers[address].arrive(self.observer, *counts)
+            for address in np.unique(addresses):  # In a cluster, lanes arrive in different blocks.
+                own = amounts[addresses == address]
+                counts = (len(own), own.sum()) if "expect_tx" in options else (own.sum(),)
+                barriers[address].arrive(self.observer, *counts)
         else:
             assert options[0] in ("try_wait", "test_wait") and options[1] == "parity"
             self.set(operands[0], self.on)
@@ -196,15 +219,17 @@ class Warp(Arithmetic):
 
         self.fetches.open.append(finish)
 
-    def fetch_box(self, to, tensor, barrier):
+    def fetch_box(self, to, tensor, barrier, multicast=None):
         assert self.on.sum() == 1
         descriptor, *corner = (
             int(self.get(x, "s32")[self.on][0]) for x in re.findall(r"[^][{},\s]+", tensor)
         )
         source, to = self.block.tensor_maps[descriptor // 128].pair(corner[::-1], self.address(to)[0])
-        barrier = self.block.mbarriers[self.address(barrier)[0]]
-        barrier.copies.append(self.start_copy(to, source))
-        self.observer.start_tma(cells_of(to, 16), barrier)
+        mask = 1 << self.rank if multicast is None else int(self.get(multicast, "u16")[self.on][0])
+        for rank in (x for x in range(16) if mask >> x & 1):
+            counter = self.block.mbarriers[in_block(self.address(barrier)[0], rank)]
+            counter.copies.append(self.start_copy(in_block(to, rank), source))
+            self.observer.start_tma(cells_of(in_block(to, rank), 16), counter)
 
     def add_in_bulk(self, to, source, size, dtype):
         def finish():
@@ -221,7 +246,8 @@ class Warp(Arithmetic):
 
     def read_operand(self, descriptor, rows, dtype, transposed):
         """These `rows` of a matrix in shared memory whose other axis is 32 bytes of the contraction."""
-        addresses, cells = operand_addresses(int(self.get(descriptor, "u64")[0]), rows, transposed == "1")
+        descriptor = int(self.get(descriptor, "u64")[0])
+        addresses, cells = operand_addresses(descriptor, rows, transposed == "1", self.rank)
         values = self.memory.peek(addresses, 16).view(dtype).astype("f4")
         self.observer.start_product(cells)
         self.products.open.append(cells)

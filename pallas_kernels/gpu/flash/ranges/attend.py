@@ -25,6 +25,7 @@ from jaxops._core.target import Target
 from jaxops.pallas_kernels.gpu.flash import hopper_gather, hopper_tma, portable
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST, Stored, TileGeometry, paged_operands
 from jaxops.pallas_kernels.gpu.flash.hopper_gather import GatherForward
+from jaxops.pallas_kernels.gpu.flash.hopper_latent import LatentForward
 from jaxops.pallas_kernels.gpu.flash.hopper_tma import TmaForward
 from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
 from jaxops.pallas_kernels.gpu.flash.portable_decode import DecodeForward
@@ -37,7 +38,15 @@ from jaxops.pallas_kernels.gpu.flash.ranges.rows import RangeRows, RowsByWarp
 from jaxops.pallas_kernels.gpu.flash.ranges.splits import Item, Share, split_keys
 from jaxops.pallas_kernels.gpu.flash.tma_plan import WIDEST_COPY
 from jaxops.pallas_kernels.gpu.lib.card import BUFFER_GRAIN, card_for
-from jaxops.pallas_kernels.gpu.lib.launch import RefUnion, launch, launch_in_place, warps_for
+from jaxops.pallas_kernels.gpu.lib.cluster import Cluster
+from jaxops.pallas_kernels.gpu.lib.launch import (
+    CLUSTER_AXIS,
+    RefUnion,
+    cluster_for,
+    launch,
+    launch_in_place,
+    warps_for,
+)
 from jaxops.pallas_kernels.gpu.lib.pages import Paging
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, barriers, move_support, shared
@@ -165,6 +174,7 @@ def attend(
         has_tree=drafts is not None,
         fused=shapes.fused,
     )
+    forward, grid = _in_clusters(forward, grid, shapes, target)
     if may_split and not target.batch_invariant:
         grid = split_keys(grid, forward.resident_blocks, keys.page_table.shape[1] * k.layout.rows, target)
 
@@ -190,6 +200,21 @@ def attend(
     return out[...].reshape(*q.shape[:3], -1)[..., :value_dim], lse[...].reshape(q.shape[:3])
 
 
+def _in_clusters(forward: _Forward, grid: Grid, shapes: Shapes, target: Target) -> tuple[_Forward, Grid]:
+    """Has neighbouring units fetch together, if the setting asks for it and TMA can copy their pages."""
+    size = config_for(Config, target).cluster
+    # Each block copies whole swizzles of 8 rows from each piece.
+    if size == 1 or grid.row_tiles == 1 or grid.paging.piece < 8 * size:
+        return forward, grid
+    keys, geometry = shapes.layouts[0], grid.geometry
+    is_as_stored = (keys.dtype, keys.lanes) == (geometry.operands.dtype, geometry.lanes) and not grid.fused
+    if isinstance(forward, GatherForward) and shapes.is_latent and is_as_stored:
+        forward = LatentForward.instead_of(forward, grid.paging.pieces)
+    elif not isinstance(forward, TmaForward):
+        return forward, grid
+    return forward, dataclasses.replace(grid, team=size, cluster=size)
+
+
 def _as_operand(pool: Pool, forward: _Forward) -> Array:
     if not isinstance(forward, TmaForward):
         return pool.data.reshape(1, -1, pool.layout.lanes)
@@ -208,16 +233,22 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
     work_type = fused_work if grid.fused else BlockWork
     rows_type = RowsByWarp if isinstance(forward, DecodeForward) else RangeRows
     name = "gathered_attention" if isinstance(forward, GatherForward) else "paged_attention"
-    threads = grid.geometry.operands.threads
+    threads, together = grid.geometry.operands.threads, cluster_for(target, grid.cluster)
 
     def run_block(
-        number: Array, refs: Inputs, outputs: Outputs, scratch: _Scratch, sums: Ref | None, item_done: Ref
+        number: Array,
+        refs: Inputs,
+        outputs: Outputs,
+        scratch: _Scratch,
+        sums: Ref | None,
+        item_done: Ref,
+        cluster: Cluster,
     ) -> None:
         share, scratch = _find_share(grid, refs, scratch, sums, number)
 
         def for_each(consumer: Index, attend: Callable[[RangeRows], None]) -> None:
             def take(item: Item) -> None:
-                work = work_type.find(grid, refs, item)
+                work = work_type.find(grid, refs, item, cluster)
                 attend(rows_type.of(work, outputs, consumer))
                 if grid.split:  # The next item starts the loop afresh, in the same shared memory.
                     work.meet(item_done, forward.warpgroups)
@@ -235,7 +266,8 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
     options: dict[str, Any] = dict(
         name="latent_attention" if is_latent else name,
         target=target,
-        scratch_types=(scratch, sums, barriers(arrivals=forward.warpgroups)),
+        scratch_types=(scratch, sums, barriers(arrivals=forward.warpgroups), Cluster.scratch(together)),
+        cluster=together,
         pools=inputs.pools,
         resident_blocks=forward.resident_blocks,
         num_threads=forward.warpgroups,
@@ -247,7 +279,8 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
     if not grid.merges_in_last_block:
 
         def kernel(*refs: Any) -> None:
-            run_block(lax.axis_index("block"), *refs)
+            member = lax.axis_index(CLUSTER_AXIS) if together > 1 else 0
+            run_block(lax.axis_index("block") * together + member, *refs)
 
         return launch(kernel, blocks=grid.blocks, out_type=(shapes,), **options)(inputs)[0]
 

@@ -14,6 +14,7 @@ from jaxops.pallas_kernels.gpu.flash.geometry import TILE
 from jaxops.pallas_kernels.gpu.flash.interfaces import KeySource
 from jaxops.pallas_kernels.gpu.flash.ranges.grid import Grid
 from jaxops.pallas_kernels.gpu.flash.ranges.splits import Item, span_of
+from jaxops.pallas_kernels.gpu.lib.cluster import Cluster
 from jaxops.pallas_kernels.gpu.lib.pages import TilePages
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
 from jaxops.pallas_kernels.gpu.lib.tiles import PER_ROW, Index, Ref, div
@@ -54,9 +55,11 @@ def bounds(grid: Grid, start: Array, end: Array, unmasked_end: Array | None) -> 
         "common_start": starts.max(2),
         "common_end": common_end,
     }
-    if grid.split:
+    if grid.split or grid.cluster > 1:
         found["span_end"] = _by_team(grid, jnp.maximum, hull_end)
         found["span_start"] = jnp.minimum(_by_team(grid, jnp.minimum, earliest), found["span_end"])
+    if grid.cluster > 1:
+        found |= {f"hull_{x}": jnp.repeat(found[f"span_{x}"], grid.team, 1) for x in ("start", "end")}
     return found
 
 
@@ -82,6 +85,7 @@ class BlockWork(KeySource):
     grid: Grid
     refs: Inputs
     item: Item
+    cluster: Cluster
     kv_head: Array
     sequence: Array
     first_row: Array
@@ -93,7 +97,7 @@ class BlockWork(KeySource):
     """The slots that each of its rows sees."""
 
     @classmethod
-    def find(cls, grid: Grid, refs: Inputs, item: Item) -> "BlockWork":
+    def find(cls, grid: Grid, refs: Inputs, item: Item, cluster: Cluster) -> "BlockWork":
         unit, kv_head = grid.unit_and_head(item.job, item.member)
         hull, common = (
             (refs.small.read(f"{name}_start", unit), refs.small.read(f"{name}_end", unit))
@@ -109,6 +113,7 @@ class BlockWork(KeySource):
             grid=grid,
             refs=refs,
             item=item,
+            cluster=cluster,
             kv_head=kv_head,
             sequence=div(unit, grid.row_tiles),
             first_row=grid.first_row(unit),
@@ -141,6 +146,11 @@ class BlockWork(KeySource):
         """Returns the hull, counted from this tile's start."""
         return self.hull[0] - self.first_slot(step), self.hull[1] - self.first_slot(step)
 
+    def is_edge(self, step: Index, found: TilePages) -> Array:
+        """Returns whether any key of a tile is not live."""
+        start, end = self.live_keys(step)
+        return (start > 0) | (end < self.grid.paging.block_kv) | ~self.grid.paging.is_whole(found.present)
+
     def is_live(self, step: Index, found: TilePages, key: Array) -> Array:
         start, end = self.live_keys(step)
         return (key >= start) & (key < end) & self.grid.paging.is_present(found.present, key)
@@ -148,11 +158,14 @@ class BlockWork(KeySource):
     def boxes(self, found: TilePages, index: int) -> list[Ref]:
         return self.grid.paging.boxes(found, self.refs.pools[index], self.layer, self.kv_head)
 
+    def place_of(self, page: Array) -> Array:
+        """Numbers this head of a page among all in the pool."""
+        return (self.layer * self.grid.paging.num_pages + page) * self.grid.heads + self.kv_head
+
     def load_slots(self, tile: Index, size: int = TILE) -> Array:
         """A slot is given as its row in the pool's table, or as -1 if it is not live."""
         paging = self.grid.paging
         found = self.look_up(tile)
-        first_page = self.layer * paging.num_pages
-        rows = paging.rows(found, lambda page: (first_page + page) * self.grid.heads + self.kv_head)
+        rows = paging.rows(found, self.place_of)
         key = plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=PER_ROW)
         return jnp.where(self.is_live(tile, found, key), rows, -1)

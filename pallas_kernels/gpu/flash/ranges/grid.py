@@ -28,6 +28,8 @@ class Config:
     """The waves of blocks when keys are split. The default is one."""
     overlap: int = setting(1, (0, 1))
     """Whether a warpgroup on Hopper starts a tile's products before it adds the values of the tile before."""
+    cluster: int = setting(1, (1, 2))
+    """The blocks on Hopper that share each tile by multicast, where a sequence has rows for several."""
 
 
 def tiled_rows(rows: int) -> int:
@@ -73,11 +75,13 @@ class Grid:
     """The keys' layout and the values', if they lie in the servers' pool."""
     team: int = 1
     """The units of a team. It divides `row_tiles`."""
+    cluster: int = 1
+    """The blocks that fetch together. It divides `team`, whose units then all go through the same tiles."""
     split: Split | None = None
 
     @property
     def row_tiles(self) -> int:
-        return ceil_div(self.queries * self.ratio, self.tile_rows)
+        return round_up(ceil_div(self.queries * self.ratio, self.tile_rows), self.cluster)
 
     @property
     def units(self) -> int:
@@ -98,7 +102,8 @@ class Grid:
     @property
     def merges_in_last_block(self) -> bool:
         """Whether the block that ends a job's last part merges them all. Otherwise a second kernel does."""
-        return self.split is not None and self.tile_rows * self.geometry.value_lanes <= _MERGED_BY_ONE
+        is_small = self.tile_rows * self.geometry.value_lanes <= _MERGED_BY_ONE
+        return self.split is not None and is_small and self.cluster == 1
 
     @property
     def table_rows(self) -> int:

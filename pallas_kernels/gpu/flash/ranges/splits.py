@@ -41,11 +41,12 @@ def split_keys(grid: Grid, resident_blocks: int, most_slots: int, target: Target
     if is_prefill and 8 * grid.blocks >= 7 * multiprocessors * resident_blocks:
         return grid
     most_tiles = pl.cdiv(most_slots, grid.paging.block_kv)
-    if most_tiles < _SHORTEST or grid.units > _MOST_UNITS or grid.jobs * most_tiles >= 1 << 30:
+    if most_tiles < _SHORTEST or grid.units > _MOST_UNITS or grid.blocks * most_tiles >= 1 << 30:
         return grid
-    team = max(n for n in range(1, min(_LARGEST_TEAM, multiprocessors) + 1) if grid.row_tiles % n == 0)
+    sizes = range(grid.cluster, min(_LARGEST_TEAM, multiprocessors) + 1, grid.cluster)
+    team = max((n for n in sizes if grid.row_tiles % n == 0), default=grid.cluster)
     across, deep = multiprocessors // team, resident_blocks * (config_for(Config, target).waves or 1)
-    shares = min(across * deep, grid.jobs // team * most_tiles)
+    shares = min(across * deep, grid.blocks // team * most_tiles)
     return dataclasses.replace(grid, team=team, split=Split(across, deep, shares)) if shares > 1 else grid
 
 
