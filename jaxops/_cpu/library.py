@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import importlib.util
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import Array
 from jaxops._core.config import config_for
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.fused_pool import FusedLayout
-from jaxops._core.pool import PageLayout
+from jaxops._core.pool import PageLayout, Pool
 from jaxops._core.target import Target
 
 FORMATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2)))
@@ -29,6 +29,25 @@ _HANDLERS = ("jaxops_attention", "jaxops_indexer", "jaxops_store", "jaxops_top_k
 class Config:
     most_lanes: int = 16
     """The widest vector to use, if there is one: 16 floats for AVX-512, 8 for AVX2, 4 for any other."""
+
+
+class Layout(NamedTuple):
+    """Where an array's tokens lie, as in `native/pages.h`."""
+
+    dtype: np.dtype[np.generic]
+    dim: int
+    page_size: int
+    pages: int
+    heads: int
+    first_byte: int
+    token_bytes: int
+    head_bytes: int
+    page_bytes: int
+
+    def as_attribute(self) -> dict[str, np.int64]:
+        fields = self._asdict()
+        fields["format"] = FORMATS.index(fields.pop("dtype"))
+        return {name: np.int64(value) for name, value in fields.items()}
 
 
 @functools.cache
@@ -55,19 +74,22 @@ def unreadable(*layouts: PageLayout) -> str | None:
     return None
 
 
-def describe(layout: PageLayout) -> dict[str, np.int64]:
-    """The `Layout` of `native/pages.h`."""
-    fused = layout if isinstance(layout, FusedLayout) else None
-    fields = {
-        "format": FORMATS.index(layout.dtype),
-        "page_size": layout.page_size,
-        "dim": layout.head_dim,
-        "fold": layout.fold,
-        "is_fused": fused is not None,
-        "first_lane": fused.first_lane if fused else 0,
-        "spare_heads": fused.spare_heads if fused else 0,
-    }
-    return {name: np.int64(value) for name, value in fields.items()}
+def describe(pool: Pool) -> Layout:
+    layout, item = pool.layout, pool.data.dtype.itemsize
+    if isinstance(layout, FusedLayout):
+        head = layout.lanes * item
+        token = (pool.heads + layout.spare_heads) * head
+        places = (layout.first_lane * item, token, head, layout.page_size * token)
+    else:
+        head = layout.rows * layout.lanes * item
+        places = (0, layout.lanes // layout.fold * item, head, pool.heads * head)
+    return Layout(layout.dtype, layout.head_dim, layout.page_size, pool.pages, pool.heads, *places)
+
+
+def describe_sequences(x: Array) -> Layout:
+    """A `[B, S, G, D]` array, as one page for each sequence."""
+    (batch, length, heads, dim), head = x.shape, x.shape[3] * x.dtype.itemsize
+    return Layout(x.dtype, dim, length, batch, heads, 0, heads * head, head, length * heads * head)
 
 
 def most_lanes(target: Target) -> np.int64:
@@ -75,7 +97,8 @@ def most_lanes(target: Target) -> np.int64:
 
 
 def call(handler: str, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array, **options: Any) -> Any:
-    return jax.ffi.ffi_call(handler, results)(*arrays, **options)
+    attributes = {name: x.as_attribute() if isinstance(x, Layout) else x for name, x in options.items()}
+    return jax.ffi.ffi_call(handler, results)(*arrays, **attributes)
 
 
 # A compiled program that another process saved calls the handlers without being traced here. Registering them

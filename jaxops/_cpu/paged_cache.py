@@ -1,7 +1,5 @@
 """Binds `paged_cache_store`, for the pools that XLA's CPU back end would convert whole to write one row."""
 
-import dataclasses
-
 import jax
 
 from jaxops._core.args.cache import PagedStoreArgs, PagedStoreSpec
@@ -23,5 +21,5 @@ def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
     store = jax.ffi.ffi_call("jaxops_store", result, input_output_aliases={0: 0})
     operands = (pool.data, args.layer, pool.layout.encode(rows), page, slot)
     # It only moves bytes, so it takes types that the library has no format for.
-    layout = library.describe(dataclasses.replace(pool.layout, dtype=library.FORMATS[0]))
+    layout = library.describe(pool)._replace(dtype=library.FORMATS[0]).as_attribute()
     return pool.with_data(store(*operands, layout=layout))

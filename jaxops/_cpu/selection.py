@@ -78,6 +78,7 @@ def _index(
 ) -> list[Array]:
     """With `listed` positions or a `block_size`, the second result is their ranks."""
     weights = jnp.zeros(0, jnp.float32) if args.weights is None else args.head_weights
+    scales = _float32_scales(args)
     return library.call(
         "jaxops_indexer",
         results,
@@ -90,8 +91,9 @@ def _index(
             args.start,
             args.end,
         ),
-        *(jnp.zeros(0, jnp.int32) if listed is None else listed, _float32_scales(args)),
-        layout=library.describe(args.k.layout),
+        *(jnp.zeros(0, jnp.int32) if listed is None else listed, scales.data),
+        layout=library.describe(args.k),
+        scale_layout=library.describe(scales),
         block_size=np.int64(block_size),
         sorted=args.selection.sorted,
         batch_invariant=target.batch_invariant,
@@ -114,12 +116,12 @@ def _select(selection: Selection, x: Array, ranges: Array) -> tuple[Array, Array
     return values, indices
 
 
-def _float32_scales(args: IndexerArgs) -> Array:
-    """A pool's data, which is empty for no scales. Of another type, only this layer is converted."""
+def _float32_scales(args: IndexerArgs) -> Pool:
+    """A pool, which is empty for no scales. Of another type, only this layer is converted."""
     if args.k_scale is None:
-        return jnp.zeros((0,) * 5, jnp.float32)
+        return as_pool(jnp.zeros((0,) * 5, jnp.float32))
     pool = args.k_scale if isinstance(args.k_scale, Pool) else as_pool(args.k_scale[:, :, None, :, None])
-    return pool.data if pool.dtype == jnp.float32 else pool.read_layer(args.layer).astype(jnp.float32)[None]
+    return pool if pool.dtype == jnp.float32 else as_pool(pool.read_layer(args.layer).astype(jnp.float32))
 
 
 def top_k(args: TopKArgs, target: Target) -> tuple[Array, Array]:

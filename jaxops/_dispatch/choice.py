@@ -156,7 +156,7 @@ def choose_for_later(
     refusal = None
     if name is None:
         name, reason = _automatic(operator, target, spec)
-    elif name == "cpu" and not implementation and not operator.has_kernel("cpu"):
+    elif name == "cpu" and not operator.has_kernel("cpu") and (not implementation or _follows_cpu(operator)):
         name, reason = "xla", f"{operator.name} has no CPU kernel"
     else:
         reason = "named in the call" if implementation else "named by use_implementation"
@@ -177,6 +177,11 @@ def choose_for_later(
                     synchronise_gpu_interpreter()
     precision = jax.config.jax_default_matmul_precision
     return Plan(operator, name, target, reason, refusal, precision, is_automatic, whole_spec)
+
+
+def _follows_cpu(operator: Operator[Spec, Args, Result]) -> bool:
+    """Whether it is the backward pass of a CPU kernel. Those cover forward passes alone."""
+    return operator.forward is not None and operator.forward.has_kernel("cpu")
 
 
 def named_kernel(implementation: Implementation | None) -> Name | None:

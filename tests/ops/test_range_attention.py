@@ -16,7 +16,7 @@ from tests.support.operator_table import only_xla
 from tests.support.oracle import BF16, F16, F32, f64, normal
 from tests.support.range_checks import assert_agrees, cotangents, run
 
-pytestmark = pytest.mark.has_portable_kernel
+pytestmark = [pytest.mark.has_portable_kernel, pytest.mark.has_cpu_kernel]
 
 FORMS = {
     "grouped": dict(heads=(4, 2), dims=(64, 64), dtype=BF16),

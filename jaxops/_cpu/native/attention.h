@@ -47,16 +47,18 @@ struct Attention {
   Part (*attend)(const Attention&, Unit, Range);
 
   int64_t ratio() const { return heads / k.heads; }
-  int64_t block_q() const { return indices ? 1 : std::clamp<int64_t>(64 / ratio(), 1, num_queries); }
+  // A unit's queries and sums stay in the L2 cache.
+  int64_t most_rows() const { return std::clamp<int64_t>((1 << 16) / (k.dim + v.dim), 64, 256); }
+  int64_t block_q() const { return indices ? 1 : std::clamp<int64_t>(most_rows() / ratio(), 1, num_queries); }
   int64_t blocks() const { return (num_queries + block_q() - 1) / block_q(); }
   int64_t units() const { return batch * k.heads / heads_together * blocks(); }
   int64_t work_per_key() const {
-    return std::max<int64_t>(block_q() * ratio(), 8) * heads_together * k.layout.dim * 2;
+    return std::max<int64_t>(block_q() * ratio(), 8) * heads_together * k.dim * 2;
   }
 
-  // From 16 parts on, each doubling of the position adds eight.
+  // From 16 parts on, each doubling of the position adds eight. Many queries make enough units with fewer.
   int64_t part_end(Range, int64_t start) const {
-    int64_t size = kLeastPartKeys;
+    int64_t size = kLeastPartKeys * (batch_invariant || indices ? 1 : std::min<int64_t>(blocks(), 4));
     while (16 * size <= start) size *= 2;
     return (start / size + 1) * size;
   }
@@ -75,8 +77,7 @@ struct Attention {
 
   // Whether the values are the keys' first channels.
   bool is_latent() const {
-    return v.data == k.data && v.layout.format == k.layout.format && v.token_bytes == k.token_bytes &&
-           v.layout.dim <= k.layout.dim;
+    return v.data == k.data && v.format == k.format && v.token_bytes == k.token_bytes && v.dim <= k.dim;
   }
 
   TileStream stream(const Unit& unit, Range range) const {
@@ -89,6 +90,21 @@ struct Attention {
 
   Range keys(int64_t index) const { return indices ? Range{0, slots} : hull(start, end, unit(index).queries); }
 
+  // The stretches of `range` that some query sees. A key between them may hold anything, NaN too.
+  std::vector<Range> stretches(const Unit& unit, Range range) const {
+    if (indices) return {range};
+    std::vector<Range> seen, joined;
+    for (int64_t query = unit.queries.start; query < unit.queries.end; query++) {
+      seen.push_back({std::max<int64_t>(start[query], range.start), std::min<int64_t>(end[query], range.end)});
+    }
+    std::sort(seen.begin(), seen.end(), [](Range a, Range b) { return a.start < b.start; });
+    for (Range next : seen) {
+      if (joined.empty() || joined.back().end < next.start) joined.push_back(next);
+      joined.back().end = std::max(joined.back().end, next.end);
+    }
+    return joined;
+  }
+
   Part work(int64_t index, Range keys) const {
     Unit live = unit(index);
     while (live.queries.size() && start[live.queries.end - 1] >= end[live.queries.end - 1]) {
@@ -99,7 +115,7 @@ struct Attention {
 
   void finish(int64_t index, std::vector<Part>& parts) const {
     Unit whole = unit(index);
-    int64_t dim = v.layout.dim, live_rows = parts[0].max.size();
+    int64_t dim = v.dim, live_rows = parts[0].max.size();
     for (int64_t row = 0; row < whole.queries.size() * ratio() * heads_together; row++) {
       int64_t at = place(whole, row);
       float* result = out + at * dim;
@@ -119,7 +135,7 @@ struct Attention {
       lse[at] = max + std::log(weight);
       for (Part& part : parts) {
         if (part.denominator[row] == 0) continue;
-        float share = std::exp(part.max[row] - max) / weight * v_scale[at % heads / ratio()];
+        float share = std::exp(part.max[row] - max) / weight * v_scale[at % heads / ratio()] * v.gain();
         const float* partial = part.out[row];
         for (int64_t i = 0; i < dim; i++) result[i] += share * partial[i];
       }

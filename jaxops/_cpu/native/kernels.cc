@@ -10,7 +10,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 4")
-#define UNROLL_WIDE _Pragma("GCC unroll 12")
+#define UNROLL_WIDE _Pragma("GCC unroll 16")
 
 // The library is built for any processor of its kind. Only the functions between these may use more.
 #define PRAGMA(text) _Pragma(#text)
@@ -57,11 +57,10 @@ namespace jaxops::portable {
 #undef LANES
 }
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::Layout, StructMember<int64_t>("format"),
-                                      StructMember<int64_t>("page_size"), StructMember<int64_t>("dim"),
-                                      StructMember<int64_t>("fold"), StructMember<int64_t>("is_fused"),
-                                      StructMember<int64_t>("first_lane"),
-                                      StructMember<int64_t>("spare_heads"));
+#define FIELD(name) StructMember<int64_t>(#name)
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::Layout, FIELD(format), FIELD(dim), FIELD(page_size), FIELD(pages),
+                                      FIELD(heads), FIELD(first_byte), FIELD(token_bytes), FIELD(head_bytes),
+                                      FIELD(page_bytes));
 
 namespace jaxops {
 namespace {
@@ -102,15 +101,16 @@ Selection selection_into(ffi::Result<F32> values, ffi::Result<S32> indices, bool
           .indices = indices->typed_data()};
 }
 
-ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer, S32 table,
-                      S32 start, S32 end, S32 indices, F32 logit_scale, F32 v_scale, F32 sinks,
+ffi::Future attention(ffi::ThreadPool pool, F32 q, F32 sinks, ffi::AnyBuffer k, ffi::AnyBuffer v, S32 layer,
+                      S32 table, F32 logit_scale, F32 v_scale, S32 start, S32 end, S32 indices,
                       ffi::RemainingArgs tree, ffi::Result<F32> out, ffi::Result<F32> lse, Layout k_layout,
                       Layout v_layout, float soft_cap, bool batch_invariant, int64_t most_lanes) {
   auto shape = q.dimensions();
   Pages keys(k, k_layout, *layer.typed_data());
-  // A fused pool's heads share their memory pages, so they are read together if each thread still gets parts.
+  // Heads that share their memory pages are read together, if their rows are few and each thread gets parts.
   int64_t seen = std::accumulate(end.typed_data(), end.typed_data() + end.element_count(), int64_t{0});
-  bool is_shared = k_layout.is_fused && seen >= 4 * kLeastPartKeys * pool.num_threads();
+  bool is_shared = keys.head_bytes < keys.token_bytes && shape[1] * shape[2] <= 64 * keys.heads &&
+                   seen >= 4 * kLeastPartKeys * pool.num_threads();
   return run(pool, Attention{
       .k = keys,
       .v = Pages(v, v_layout, *layer.typed_data()),
@@ -138,11 +138,10 @@ ffi::Future attention(ffi::ThreadPool pool, F32 q, ffi::AnyBuffer k, ffi::AnyBuf
 
 ffi::Future indexer(ffi::ThreadPool pool, F32 q, F32 weights, ffi::AnyBuffer k, S32 layer, S32 table,
                     S32 start, S32 end, S32 listed, ffi::AnyBuffer k_scale, ffi::Result<F32> scores,
-                    ffi::Result<S32> indices, Layout layout, int64_t block_size, bool sorted,
-                    bool batch_invariant, int64_t most_lanes) {
+                    ffi::Result<S32> indices, Layout layout, Layout scale_layout, int64_t block_size,
+                    bool sorted, bool batch_invariant, int64_t most_lanes) {
   auto shape = q.dimensions();
   int32_t scale_layer = k_scale.dimensions()[0] > 1 ? *layer.typed_data() : 0;  // It may come alone.
-  Layout scale_layout{.format = kFloat32, .page_size = layout.page_size, .dim = 1, .fold = 1};
   return run(pool, Indexer{
       .k = Pages(k, layout, *layer.typed_data()),
       .k_scale = Pages(k_scale, scale_layout, scale_layer),
@@ -179,7 +178,7 @@ ffi::Error store(ffi::AnyBuffer, S32 layer, ffi::AnyBuffer rows, S32 page, S32 s
   for (size_t i = 0; i < page.element_count() * pages.heads; i++) {
     int64_t row = i / pages.heads, id = page.typed_data()[row];
     const char* source = static_cast<const char*>(rows.untyped_data()) + i * size;
-    if (id < pages.count) std::memcpy(pages.token(id, i % pages.heads, slot.typed_data()[row]), source, size);
+    if (id < pages.pages) std::memcpy(pages.token(id, i % pages.heads, slot.typed_data()[row]), source, size);
   }
   return ffi::Error::Success();
 }
@@ -191,9 +190,8 @@ ffi::Error store(ffi::AnyBuffer, S32 layer, ffi::AnyBuffer rows, S32 page, S32 s
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxops_attention, attention,
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
-        .Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>()
-        .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>().RemainingArgs()
-        .Ret<F32>().Ret<F32>()
+        .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>()
+        .Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>().Arg<S32>().RemainingArgs().Ret<F32>().Ret<F32>()
         .Attr<Layout>("k_layout").Attr<Layout>("v_layout").Attr<float>("soft_cap")
         .Attr<bool>("batch_invariant").Attr<int64_t>("most_lanes"));
 
@@ -202,7 +200,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()
         .Arg<F32>().Arg<F32>().Arg<ffi::AnyBuffer>().Arg<S32>().Arg<S32>().Arg<S32>().Arg<S32>()
         .Arg<S32>().Arg<ffi::AnyBuffer>().Ret<F32>().Ret<S32>()
-        .Attr<Layout>("layout").Attr<int64_t>("block_size").Attr<bool>("sorted")
+        .Attr<Layout>("layout").Attr<Layout>("scale_layout").Attr<int64_t>("block_size").Attr<bool>("sorted")
         .Attr<bool>("batch_invariant").Attr<int64_t>("most_lanes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

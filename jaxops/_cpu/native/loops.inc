@@ -3,7 +3,7 @@
 #include "vectors.inc"
 #include "tiles.inc"
 #include "logits.inc"
-#include "latent.inc"
+#include "wide.inc"
 
 // One step of the online softmax for one vector of a block of `rows` rows, whose logits are `width` apart.
 // It turns them into weights, and returns the factor on earlier sums.
@@ -26,7 +26,7 @@ INLINE Floats update_softmax(float* logits, Floats& running_max, Floats& denomin
 
 // Attention's one loop. `Blocks` holds the unit's rows, in blocks of `kBlockRows`, and does the two products:
 //
-//     q(row, c), out(row, c)    a channel of a row's query and of its sum, in the order of `loaded_place`
+//     take_sums()               gives the rows' sums. Like the queries, they have their channels as `load` does
 //     read(tile, next)          takes a tile's keys and values; the first block's products prefetch `next`
 //     multiply(block, logits)   finds `logits[key * kBlockRows + row]`
 //     add(block, weights, count, rescale)    rescales the block's sums, and adds `count` weighted values
@@ -34,47 +34,48 @@ template <class Blocks>
 Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range range) {
   constexpr int kBlockRows = Blocks::kBlockRows, kWidth = std::max(kBlockRows, kLanes);
   int64_t rows = unit.queries.size() * job.ratio(), count = (rows + kBlockRows - 1) / kBlockRows;
-  Layout k = job.k.layout, v = job.v.layout;
+  const Pages &k = job.k, &v = job.v;
   int64_t ratio = job.ratio(), all_rows = rows * job.heads_together, all_blocks = count * job.heads_together;
   // Each key head has `count` blocks of its own.
   auto in_blocks = [&](int64_t row) {
     int64_t query = row / ratio / job.heads_together, turn = row / ratio % job.heads_together;
     return turn * count * kBlockRows + query * ratio + row % ratio;
   };
-  Blocks blocks(k, v, job.is_latent(), rows, all_blocks);
+  Matrix q(all_blocks * kBlockRows, k.dim);
   for (int64_t row = 0; row < all_rows; row++) {
-    const float* query = job.q + job.place(unit, row) * k.dim;
-    int64_t at = in_blocks(row);
-    for (int64_t c = 0; c < k.dim; c++) blocks.q(at, loaded_place(k.format, c)) = query[c];
+    reorder(k.format, job.q + job.place(unit, row) * k.dim, k.dim, q[in_blocks(row)]);
   }
+  Blocks blocks(k, v, job.is_latent(), rows, all_blocks, std::move(q));
   Matrix max(all_blocks, kWidth), denominator(all_blocks, kWidth);
   // A finite floor keeps `running_max - max` defined while a row has seen nothing.
   for (int64_t block = 0; block < all_blocks; block++) std::fill_n(max[block], kWidth, -FLT_MAX);
 
-  Masks masks(job, unit, count * kBlockRows);
-  TileStream stream = job.stream(unit, range);
+  Masks<kBlockRows> masks(job, unit, count);
   alignas(64) float logits[kTile * kBlockRows];
-  Tile tiles[2], *tile = tiles, *next = tiles + 1;
-  for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
-    stream.fill(*next);
-    blocks.read(*tile, *next);
-    for (int64_t first = tile->turn * count, block = first; block < first + count; block++) {
-      blocks.multiply(block, logits);
-      scale_logits<kBlockRows>(job, unit.head + tile->turn, logits);
-      masks.hide<kBlockRows>(*tile, (block - first) * kBlockRows, logits);
-      Floats rescale[kWidth / kLanes];
-      for (int at = 0; at < kWidth; at += kLanes) {
-        rescale[at / kLanes] = update_softmax<kBlockRows, kWidth>(logits + at, vector_at(max[block] + at),
-                                                                  vector_at(denominator[block] + at));
+  for (Range stretch : job.stretches(unit, range)) {
+    for (Tiles tiles(job.stream(unit, stretch)); tiles.advance();) {
+      const Tile& tile = *tiles.now;
+      blocks.read(tile, *tiles.next);
+      for (int64_t first = tile.turn * count, block = first; block < first + count; block++) {
+        if (masks.misses(tile, block - first)) continue;
+        blocks.multiply(block, logits);
+        scale_logits<kBlockRows>(job, unit.head + tile.turn, logits);
+        masks.hide(tile, block - first, logits);
+        Floats rescale[kWidth / kLanes];
+        for (int at = 0; at < kWidth; at += kLanes) {
+          rescale[at / kLanes] = update_softmax<kBlockRows, kWidth>(logits + at, vector_at(max[block] + at),
+                                                                    vector_at(denominator[block] + at));
+        }
+        blocks.add(block, logits, tile.count, rescale);
       }
-      blocks.add(block, logits, tile->count, rescale);
     }
   }
 
+  Matrix sums = blocks.take_sums();
   Attention::Part part{std::vector<float>(all_rows), std::vector<float>(all_rows), Matrix(all_rows, v.dim)};
   for (int64_t row = 0; row < all_rows; row++) {
     int64_t at = in_blocks(row);
-    for (int64_t c = 0; c < v.dim; c++) part.out[row][c] = blocks.out(at, loaded_place(v.format, c));
+    reorder</* back= */ true>(v.format, sums[at], v.dim, part.out[row]);
     part.max[row] = max[at / kBlockRows][at % kBlockRows];
     for (int lane = at % kBlockRows; lane < kWidth; lane += kBlockRows) {
       part.denominator[row] += denominator[at / kBlockRows][lane];
@@ -85,18 +86,17 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
 
 inline Attention::Part attend(const Attention& job, Attention::Unit unit, Range range) {
   int64_t queries = job.batch_invariant ? 1 : unit.queries.size();
-  bool is_wide = job.is_latent() && fills_wide_blocks(queries * job.ratio());
+  bool is_wide = fills_wide_blocks(queries * job.ratio());
   return is_wide ? attend_in<WideBlocks>(job, unit, range) : attend_in<NarrowBlocks>(job, unit, range);
 }
 
 // The ranks of `Σ_h weights[h] * relu(q[h] · k[s]) * k_scale[s]` for a `range` of positions, or of indices.
 inline Ranks score_keys(const Indexer& job, int64_t query, Range range) {
-  int64_t blocks = padded_rows(job.heads) / kRows, dim = job.k.layout.dim;
+  int64_t blocks = padded_rows(job.heads) / kRows, dim = job.k.dim;
   // A row of padding is not added, since its product with an infinite key is NaN.
   Matrix q(blocks * kRows, dim), weights(blocks, kLanes), is_head(blocks, kLanes);
   for (int64_t head = 0; head < job.heads; head++) {
-    const float* channels = job.q + (query * job.heads + head) * dim;
-    for (int64_t c = 0; c < dim; c++) q[head][loaded_place(job.k.layout.format, c)] = channels[c];
+    reorder(job.k.format, job.q + (query * job.heads + head) * dim, dim, q[head]);
     for (int lane = head % kRows; lane < kLanes; lane += kRows) {
       weights[head / kRows][lane] = job.weights ? job.weights[query * job.heads + head] : 1;
       is_head[head / kRows][lane] = 1;
@@ -107,10 +107,9 @@ inline Ranks score_keys(const Indexer& job, int64_t query, Range range) {
   TileStream stream = job.stream(query, range);
   Floats floor = splat(job.weights ? 0.f : -INFINITY);
   int64_t slot = range.start;
-  Reader reader(job.k.layout, job.heads);
-  Tile tiles[2], *tile = tiles, *next = tiles + 1;
-  for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
-    stream.fill(*next);
+  Reader reader(job.k, job.heads);
+  for (Tiles tiles(stream); tiles.advance();) {
+    const Tile *tile = tiles.now, *next = tiles.next;
     Operand keys = reader.read(tile->keys, next->count ? next->keys : nullptr);
     alignas(64) float products[kTile * kRows], sums[kTile * kRows] = {};
     for (int64_t block = 0; block < blocks; block++) {
@@ -138,21 +137,17 @@ template <class Blocks>
 Ranks score_blocks(const Indexer& job, Range queries, Range range) {
   constexpr int kBlockRows = Blocks::kBlockRows;
   int64_t rows = queries.size(), count = (rows + kBlockRows - 1) / kBlockRows;
-  Layout k = job.k.layout, no_values = {.format = k.format, .page_size = 0, .dim = 0, .fold = 1};
-  Blocks blocks(k, no_values, /* is_latent= */ true, rows, count);
-  for (int64_t row = 0; row < rows; row++) {
-    const float* query = job.q + (queries.start + row) * k.dim;
-    for (int64_t c = 0; c < k.dim; c++) blocks.q(row, loaded_place(k.format, c)) = query[c];
-  }
+  const Pages& k = job.k;
+  Matrix q(count * kBlockRows, k.dim);
+  for (int64_t row = 0; row < rows; row++) reorder(k.format, job.q + (queries.start + row) * k.dim, k.dim, q[row]);
+  Blocks blocks(k, /* no values */ {}, /* is_latent= */ true, rows, count, std::move(q));
   Range seen = hull(job.start, job.end, queries);
   uint32_t size = job.block_size, first = seen.start / size;
   Ranks best(((seen.end - 1) / size + 1 - first) * rows, kHidden);
-  TileStream stream = job.stream(queries.start, range);
   alignas(64) float products[kTile * kBlockRows];
-  Tile tiles[2], *tile = tiles, *next = tiles + 1;
-  for (stream.fill(*tile); tile->count; std::swap(tile, next)) {
-    stream.fill(*next);
-    blocks.read(*tile, *next);
+  for (Tiles tiles(job.stream(queries.start, range)); tiles.advance();) {
+    const Tile* tile = tiles.now;
+    blocks.read(*tile, *tiles.next);
     for (int64_t row = 0; row < rows; row += kBlockRows) {
       blocks.multiply(row / kBlockRows, products);
       int live = std::min<int64_t>(rows - row, kBlockRows);

@@ -12,35 +12,25 @@ namespace jaxops {
 namespace ffi = xla::ffi;
 
 // `FORMATS` in library.py lists these in the same order.
-enum Format : int64_t { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kFloat8E5M2 };
+enum Format : int64_t { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kFloat8E5M2, kInt8 };
 
-// What a `PageLayout` says beyond the shape of its pool.
+// Where an array's tokens lie. `describe` in library.py works it out for every kind of pool.
 struct Layout {
-  int64_t format, page_size, dim, fold;
-  int64_t is_fused = 0, first_lane = 0, spare_heads = 0;  // For a `FusedLayout`.
+  int64_t format, dim, page_size, pages, heads, first_byte, token_bytes, head_bytes, page_bytes;
 };
 
-// One layer of a `[layers, pages, heads, rows, lanes]` pool, or a view of the servers' fused pool.
-struct Pages {
-  Pages(ffi::AnyBuffer pool, Layout layout, int32_t layer) : layout(layout) {
-    auto shape = pool.dimensions();
-    int64_t item_bytes = ffi::ByteWidth(pool.element_type()), row_bytes = shape[4] * item_bytes;
-    bool fused = layout.is_fused;
-    count = shape[fused ? 0 : 1];
-    heads = fused ? shape[2] * shape[3] / 2 - layout.spare_heads : shape[2];
-    token_bytes = fused ? shape[2] * shape[3] * row_bytes : row_bytes / layout.fold;
-    head_bytes = row_bytes * (fused ? 2 : shape[3]);
-    page_bytes = fused ? shape[1] * token_bytes : heads * head_bytes;
-    data = (char*)pool.untyped_data() + layer * count * page_bytes + layout.first_lane * item_bytes;
-  }
+// One layer of a pool.
+struct Pages : Layout {
+  Pages(ffi::AnyBuffer pool, Layout layout, int32_t layer)
+      : Layout(layout), data((char*)pool.untyped_data() + layer * pages * page_bytes + first_byte) {}
 
   char* token(int64_t page, int64_t head, int64_t slot) const {
     return data + page * page_bytes + head * head_bytes + slot * token_bytes;
   }
+  // The factor that the loads leave out. It goes on the results, which are fewer.
+  float gain() const { return format == kFloat8E4M3 ? 256 : 1; }
 
-  Layout layout;
   char* data;
-  int64_t count, heads, token_bytes, head_bytes, page_bytes;
 };
 
 // The keys of one step. At 128 float32 channels they fill half of a 32 KiB L1 cache.
@@ -72,7 +62,7 @@ struct TileStream {
   bool aligned = false;
 
   void fill(Tile& tile) {
-    int64_t page_size = keys.layout.page_size, count = 0, first = next;
+    int64_t page_size = keys.page_size, count = 0, first = next;
     while (next < end && count < kTile) {
       int64_t position = indices ? indices[next] : next, place = aligned ? position % kTile : count;
       if (position < 0 || position >= length) {
@@ -82,7 +72,7 @@ struct TileStream {
       int64_t entry = uint32_t(position) / uint32_t(page_size);  // A 64-bit division is three times slower.
       int64_t page = table[entry], slot = position - entry * page_size;
       int64_t run = indices ? 1 : std::min({page_size - slot, end - next, kTile - place});
-      if (page < 0 || page >= keys.count) {
+      if (page < 0 || page >= keys.pages) {
         if (aligned && count) break;
         next += run;
         continue;
@@ -102,6 +92,20 @@ struct TileStream {
       tile.set(i, tile.position[count - 1], tile.keys[count - 1], tile.values[count - 1]);
     }
   }
+};
+
+// Goes through a stream's tiles, and knows the one after, so that its tokens can be prefetched.
+struct Tiles {
+  explicit Tiles(TileStream source) : stream(source) { stream.fill(*next); }
+
+  bool advance() {
+    std::swap(now, next);
+    if (now->count) stream.fill(*next);
+    return now->count;
+  }
+
+  TileStream stream;
+  Tile both[2], *now = both, *next = both + 1;
 };
 
 // Zeroed float32 rows. Each starts on a cache line, and is padded to whole pairs of vectors of any width.

@@ -129,7 +129,7 @@ struct Indexer {
   int64_t units() const { return batch * groups(); }
   int64_t most_parts() const { return kMostParts / (block_size ? groups() : 1); }
   int64_t part_end(Range keys, int64_t start) const { return start + even_part(keys, most_parts()); }
-  int64_t work_per_key() const { return std::max<int64_t>(queries(0).size() * heads, 8) * k.layout.dim; }
+  int64_t work_per_key() const { return std::max<int64_t>(queries(0).size() * heads, 8) * k.dim; }
   Range keys(int64_t unit) const { return indices ? Range{0, width} : hull(start, end, queries(unit)); }
   Part work(int64_t unit, Range keys) const { return keys.size() ? score(*this, queries(unit), keys) : Part{}; }
 
@@ -140,11 +140,13 @@ struct Indexer {
 
   // The stream finds a key's scale as it would its value.
   TileStream stream(int64_t query, Range keys) const {
-    return {.keys = k, .values = k_scale.count ? k_scale : k, .table = table + query / num_queries * table_width,
+    return {.keys = k, .values = k_scale.pages ? k_scale : k, .table = table + query / num_queries * table_width,
             .indices = indices ? indices + query * width : nullptr, .head = 0, .length = INT32_MAX,
             .next = keys.start, .end = keys.end};
   }
-  float scale(const Tile& tile, int key) const { return k_scale.count ? *(const float*)tile.values[key] : 1; }
+  float scale(const Tile& tile, int key) const {
+    return k.gain() * (k_scale.pages ? *(const float*)tile.values[key] : 1);
+  }
 
   void finish(int64_t unit, std::vector<Part>& parts) const {
     if (!indices && !block_size) return selection.select(unit, start[unit], parts);

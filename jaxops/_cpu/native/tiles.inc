@@ -43,16 +43,19 @@ struct Prefetcher {
     case kFloat16: return function<kFloat16>(__VA_ARGS__);            \
     case kFloat8E4M3: return function<kFloat8E4M3>(__VA_ARGS__);      \
     case kFloat8E5M2: return function<kFloat8E5M2>(__VA_ARGS__);      \
+    case kInt8: return function<kInt8>(__VA_ARGS__);                  \
   }
 
 // Gives tokens to the products. Most are read where they lie. They are first copied out as float32 if many
-// rows would each convert them, or if they end inside a pair of vectors.
+// rows would each convert them, if they lie so far apart that they would evict each other from the L1 cache,
+// or if they end inside a pair of vectors.
 class Reader {
  public:
   Reader(Layout layout, int64_t rows)
       : format_(Format(layout.format)),
         dim_(layout.dim),
-        copies_(dim_ % kPair || (format_ != kFloat32 && rows > (format_ <= kFloat16 ? 8 : 4))),
+        copies_(dim_ % kPair || (rows > (format_ <= kFloat16 ? 8 : 4) &&
+                                 (format_ != kFloat32 || layout.token_bytes > 4 * dim_))),
         scratch_(copies_ ? kTile : 0, dim_) {
     for (int i = 0; copies_ && i < kTile; i++) copied_[i] = (const char*)scratch_[i];
   }
@@ -173,18 +176,17 @@ class NarrowBlocks {
  public:
   static constexpr int kBlockRows = kRows;
 
-  NarrowBlocks(Layout k, Layout v, bool is_latent, int64_t rows, int64_t blocks)
+  NarrowBlocks(Layout k, Layout v, bool is_latent, int64_t rows, int64_t blocks, Matrix q)
       : key_reader_(k, rows),
         value_reader_(v, rows),
         value_dim_(padded_dim(v.dim)),
         is_latent_(is_latent),
-        alternates_(!is_latent && !k.is_fused && !key_reader_.copies() && v.dim == k.dim &&
+        alternates_(!is_latent && k.token_bytes <= k.head_bytes && !key_reader_.copies() && v.dim == k.dim &&
                     v.format == k.format),
-        q_(blocks * kRows, k.dim),
+        q_(std::move(q)),
         out_(blocks * kRows, v.dim) {}
 
-  float& q(int64_t row, int64_t c) { return q_[row][c]; }
-  float out(int64_t row, int64_t c) { return out_[row][c]; }
+  Matrix take_sums() { return std::move(out_); }
 
   INLINE void read(const Tile& tile, const Tile& next) {
     keys_ = key_reader_.read(tile.keys, next.count ? next.keys : nullptr);

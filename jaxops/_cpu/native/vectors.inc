@@ -6,15 +6,28 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_ali
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
+// These hold the numbers of two vectors.
+typedef uint16_t HalfPair __attribute__((vector_size(4 * kLanes)));
+typedef int8_t BytePair __attribute__((vector_size(2 * kLanes), aligned(1), may_alias));
 
 #if LANES == 16
-INLINE Halves widen(Bytes x) { return (Halves)_mm256_cvtepi8_epi16((__m128i)x); }
+INLINE HalfPair widen(BytePair x) { return (HalfPair)_mm512_cvtepi8_epi16((__m256i)x); }
+INLINE Ints widen(Bytes x) { return (Ints)_mm512_cvtepi8_epi32((__m128i)x); }
+INLINE Halves half_of(HalfPair x, int i) {
+  return (Halves)(i ? _mm512_extracti64x4_epi64((__m512i)x, 1) : _mm512_castsi512_si256((__m512i)x));
+}
 INLINE Floats from_float16(Halves x) { return (Floats)_mm512_cvtph_ps((__m256i)x); }
 #elif LANES == 8
-INLINE Halves widen(Bytes x) { return (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE HalfPair widen(BytePair x) { return (HalfPair)_mm256_cvtepi8_epi16((__m128i)x); }
+INLINE Ints widen(Bytes x) { return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE Halves half_of(HalfPair x, int i) {
+  return (Halves)(i ? _mm256_extracti128_si256((__m256i)x, 1) : _mm256_castsi256_si128((__m256i)x));
+}
 INLINE Floats from_float16(Halves x) { return (Floats)_mm256_cvtph_ps((__m128i)x); }
 #else
-INLINE Halves widen(Bytes x) { return __builtin_convertvector(x, Halves); }
+INLINE HalfPair widen(BytePair x) { return __builtin_convertvector(x, HalfPair); }
+INLINE Ints widen(Bytes x) { return __builtin_convertvector(x, Ints); }
+INLINE Halves half_of(HalfPair x, int i) { return ((const Halves*)&x)[i]; }
 // XLA's threads flush subnormal floats to zero, so a subnormal half goes through an integer.
 INLINE Floats from_float16(Halves x) {
   Words wide = __builtin_convertvector(x, Words);
@@ -30,16 +43,6 @@ constexpr int item_size(int64_t format) { return format == kFloat32 ? 4 : format
 template <Format format>
 constexpr int kItemSize = item_size(format);
 
-template <Format format>
-INLINE Floats convert(const char* at) {
-  if (format == kFloat32) return *(const Floats*)at;
-  if (format == kFloat16) return from_float16(*(const Halves*)at);
-  if (format == kFloat8E5M2) return from_float16(widen(*(const Bytes*)at) << 8);
-  // Placed as a half's, e4m3's bits are worth a 256th. Only NaN's, all ones, carry into the spare bit.
-  Halves bits = (widen(*(const Bytes*)at) << 7) & 0xBF80;
-  return from_float16(bits | ((bits + 0x80) & 0x4000)) * 256.f;
-}
-
 constexpr int kPair = 2 * kLanes;
 
 // Vector `half` of the pair that holds a token's channels from `channel` on. bfloat16 comes as the even
@@ -47,14 +50,25 @@ constexpr int kPair = 2 * kLanes;
 template <Format format>
 INLINE Floats load(const char* token, int64_t channel, int half) {
   const char* at = token + channel * kItemSize<format>;
-  if (format != kBFloat16) return convert<format>(at + half * kLanes * kItemSize<format>);
-  Words both = *(const Words*)at;
-  return (Floats)(half ? both & 0xFFFF0000 : both << 16);
+  if (format == kFloat32) return ((const Floats*)at)[half];
+  if (format == kFloat16) return from_float16(((const Halves*)at)[half]);
+  if (format == kBFloat16) return (Floats)(half ? *(const Words*)at & 0xFFFF0000 : *(const Words*)at << 16);
+  if (format == kInt8) return __builtin_convertvector(widen(((const Bytes*)at)[half]), Floats);
+  HalfPair bits = widen(*(const BytePair*)at) << (format == kFloat8E5M2 ? 8 : 7);
+  // Placed as a half's, e4m3's bits are worth a 256th: see `Pages::gain`. The exponent's spare bit holds a
+  // copy of the sign, and must be set only in a NaN, whose other bits are all ones and so carry into it.
+  if (format == kFloat8E4M3) bits ^= (bits + 0x80) & 0x4000;
+  return from_float16(half_of(bits, half));
 }
 
-// Where `load` puts a channel.
-INLINE int64_t loaded_place(int64_t format, uint64_t channel) {
-  return format == kBFloat16 ? channel / kPair * kPair + channel % 2 * kLanes + channel % kPair / 2 : channel;
+// Copies a row's channels into the order in which `load` gives them, or back out of it.
+template <bool back = false>
+INLINE void reorder(int64_t format, const float* from, int64_t dim, float* to) {
+  if (format != kBFloat16) return (void)std::copy_n(from, dim, to);
+  for (uint32_t c = 0; c < dim; c++) {
+    uint32_t loaded = c / kPair * kPair + c % 2 * kLanes + c % kPair / 2;
+    to[back ? c : loaded] = from[back ? loaded : c];
+  }
 }
 
 INLINE Floats& vector_at(float* x) { return *(Floats*)x; }
@@ -88,17 +102,31 @@ INLINE Floats sum_each(const Floats* x) {
   }
 }
 
+// `to[c][r] = from[r][c]`, for sides that are multiples of `kLanes`.
+inline void transpose(const float* from, int64_t rows, int64_t columns, float* to) {
+  for (int64_t r = 0; r < rows; r += kLanes) {
+    for (int64_t c = 0; c < columns; c += kLanes) {
+      Floats x[kLanes], y[kLanes];
+      UNROLL_WIDE for (int i = 0; i < kLanes; i++) x[i] = *(const Floats*)(from + (r + i) * columns + c);
+      UNROLL for (int sorted = 1; sorted < kLanes; sorted *= 2) {
+        UNROLL_WIDE for (int i = 0; i < kLanes / 2; i++) {
+          y[i] = pick<0, 2>(x[2 * i], x[2 * i + 1], EachLane{});
+          y[i + kLanes / 2] = pick<1, 2>(x[2 * i], x[2 * i + 1], EachLane{});
+        }
+        UNROLL_WIDE for (int i = 0; i < kLanes; i++) x[i] = y[i];
+      }
+      UNROLL_WIDE for (int i = 0; i < kLanes; i++) vector_at(to + (c + i) * rows + r) = x[i];
+    }
+  }
+}
+
 // For `x <= 0`, to 2e-7 of the result. It keeps a NaN, and gives 0 where the result would be subnormal.
 INLINE Floats exp_of(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves a number's nearest integer in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves the nearest exponent in the low bits.
   Floats power = x * 1.44269504f, rounded = power + kRounder, fraction = power - (rounded - kRounder);
-  // The Taylor series of 2 ** fraction.
-  Floats y = splat(1.52527338e-5f);
-  for (float c :
-       {1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 0.240226507f, 0.693147181f, 1.f}) {
-    y = y * fraction + c;
-  }
-  return power < -125.f ? Floats{} : y * (Floats)(((Words)rounded + 127) << 23);
+  Floats y = splat(0.00132647273f);  // The minimax polynomial for 2 ** fraction that is 1 at 0.
+  for (float c : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f}) y = y * fraction + c;
+  return power < -125.f ? Floats{} : y * (Floats)((Words)rounded << 23);
 }
 
 INLINE Floats tanh_of(Floats x) {

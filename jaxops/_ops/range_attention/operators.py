@@ -13,6 +13,7 @@ RANGE_ATTENTION = Operator(
     xla_config=xla.Config,
     gpu=LazyKernel("range_attention.forward:range_attention", config="flash.ranges.grid:Config"),
     tpu=LazyKernel("range_attention.forward:range_attention", support="range_attention.tiling:support"),
+    cpu=LazyKernel("attention:range_attention", support="range_support"),
     multiplies=True,
 )
 

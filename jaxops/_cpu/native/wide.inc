@@ -1,4 +1,4 @@
-// The two products of many rows with latent keys, whose first channels are the values. They bound the call.
+// The two products of many rows, as in a prompt or over latent keys. They bound the call.
 //
 // Here a vector holds one channel, or one key's logit, of `kLanes` rows, and a key's numbers are broadcast
 // one at a time. So both products are the outer-product step of a matrix multiplication (Goto and van de
@@ -59,25 +59,39 @@ class WideBlocks {
  public:
   static constexpr int kBlockRows = kWideRows;
 
-  WideBlocks(Layout k, Layout v, bool /* is_latent */, int64_t rows, int64_t blocks)
-      : reader_(k, rows),  // For so many rows, it gives float32.
+  WideBlocks(Layout k, Layout v, bool is_latent, int64_t rows, int64_t blocks, Matrix q)
+      : key_reader_(k, rows),  // For so many rows, they give float32.
+        value_reader_(v, is_latent ? 0 : rows),
+        is_latent_(is_latent),
+        blocks_(blocks),
         item_size_(item_size(k.format)),
+        value_bytes_(v.dim * item_size(v.format)),
         channels_(padded_dim(v.dim)),
-        q_(blocks, padded_dim(k.dim) * kWideRows),
-        out_(blocks, channels_ * kWideRows) {}
+        q_(blocks * kWideRows, k.dim),
+        out_(blocks * kWideRows, v.dim) {
+    for (int64_t at = 0; at < blocks * kWideRows; at += kWideRows) transpose(q[at], kWideRows, q.stride(), q_[at]);
+  }
 
-  float& q(int64_t row, int64_t c) { return q_[row / kWideRows][c * kWideRows + row % kWideRows]; }
-  float out(int64_t row, int64_t c) { return out_[row / kWideRows][c * kWideRows + row % kWideRows]; }
+  Matrix take_sums() {
+    Matrix sums(blocks_ * kWideRows, channels_);
+    for (int64_t at = 0; at < blocks_ * kWideRows; at += kWideRows) {
+      transpose(out_[at], out_.stride(), kWideRows, sums[at]);
+    }
+    return sums;
+  }
 
   INLINE void read(const Tile& tile, const Tile& next) {
-    keys_ = reader_.read(tile.keys, nullptr);
+    values_ = keys_ = key_reader_.read(tile.keys, nullptr);
     keys_.ahead = next.count ? next.keys : nullptr;
+    if (is_latent_) return;
+    values_ = value_reader_.read(tile.values, nullptr);
+    values_.ahead = next.count ? next.values : nullptr;
   }
 
   INLINE void multiply(int64_t block, float* logits) {
     Operand keys = keys_;
     Prefetcher ahead{std::exchange(keys_.ahead, nullptr), keys.dim * item_size_};
-    float* q = q_[block];
+    float* q = q_[block * kWideRows];
     int64_t step = kPair * item_size_;
     static_assert(kTile == 2 * 6 + 4 * 5);
     int key = 0;
@@ -90,16 +104,20 @@ class WideBlocks {
   }
 
   INLINE void add(int64_t block, float* weights, int count, const Floats* rescale) {
-    const char* const* values = keys_.tokens;
-    float* out = out_[block];
+    const char *const *values = values_.tokens, *const *ahead = std::exchange(values_.ahead, nullptr);
+    float* out = out_[block * kWideRows];
     int64_t c = 0, channels = channels_;
-    for (; c + 6 <= channels; c += 6) add_wide<6>(weights, count, values, rescale, out, c);
+    for (int64_t key = 0; c + 6 <= channels; c += 6) {
+      for (; ahead && key * (channels - 5) < (c + 6) * kTile && key < kTile; key++) prefetch(ahead[key], value_bytes_);
+      add_wide<6>(weights, count, values, rescale, out, c);
+    }
     for (; c < channels; c += 2) add_wide<2>(weights, count, values, rescale, out, c);
   }
 
  private:
-  Reader reader_;
-  int64_t item_size_, channels_;
+  Reader key_reader_, value_reader_;
+  bool is_latent_;
+  int64_t blocks_, item_size_, value_bytes_, channels_;
   Matrix q_, out_;
-  Operand keys_;
+  Operand keys_, values_;
 };
