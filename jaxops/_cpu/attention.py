@@ -17,7 +17,8 @@ from jaxops._cpu import library
 
 class _Stored(NamedTuple):
     arrays: tuple[Array, ...]
-    """The keys, the values, the layer, the page table, and each key head's scale of its logits and values."""
+    """The keys, the values, the layer, the page table, each key head's scale of its logits and of its values,
+    and the keys' and the values' scales for each token, which are empty unless they come beside the pages."""
     k: library.Layout
     v: library.Layout
 
@@ -62,13 +63,15 @@ def range_attention(args: RangeAttentionArgs, target: Target) -> tuple[Array, Ar
     k, v = args.k, args.k if args.v is None else args.v
     table, ones = jnp.arange(len(k), dtype=jnp.int32)[:, None], jnp.ones(k.shape[2], jnp.float32)
     layouts = library.describe_sequences(k), library.describe_sequences(v)._replace(dim=args.value_dim)
-    stored = _Stored((k, v, jnp.int32(0), table, args.scale * ones, ones), *layouts)
+    stored = _Stored((k, v, jnp.int32(0), table, args.scale * ones, ones, ones[:0], ones[:0]), *layouts)
     return _attend(args, stored, _Seen(args.start, args.end), target)
 
 
 def _paged(args: PagedAttentionArgs | PagedSparseAttentionArgs, v: Pool) -> _Stored:
     arrays = (args.k.data, v.data, args.layer, args.page_table, args.logit_scale, args.v_scale)
-    return _Stored(arrays, library.describe(args.k), library.describe(v))
+    beside = (args.k_scales, args.k_scales if args.v is None else args.v_scales)
+    scales = (jnp.zeros(0, jnp.float32) if x is None else x.data for x in beside)
+    return _Stored((*arrays, *scales), library.describe(args.k), library.describe(v))
 
 
 def _attend(

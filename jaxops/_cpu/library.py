@@ -17,9 +17,12 @@ from jaxops._core.config import config_for
 from jaxops._core.errors import UnsupportedError
 from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.scaled_rows import CodeLayout, ScaledLayout
 from jaxops._core.target import Target
 
-FORMATS = tuple(map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2)))
+FORMATS = tuple(
+    map(jnp.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int8))
+)
 """The types of the keys and values that the kernels read, in the order of `Format` in `native/pages.h`."""
 
 _HANDLERS = ("jaxops_attention", "jaxops_indexer", "jaxops_store", "jaxops_top_k")
@@ -43,6 +46,9 @@ class Layout(NamedTuple):
     token_bytes: int
     head_bytes: int
     page_bytes: int
+    scale_block: int = 0
+    coded: int = 0
+    wide: int = 0
 
     def as_attribute(self) -> dict[str, np.int64]:
         fields = self._asdict()
@@ -83,7 +89,11 @@ def describe(pool: Pool) -> Layout:
     else:
         head = layout.rows * layout.lanes * item
         places = (0, layout.lanes // layout.fold * item, head, pool.heads * head)
-    return Layout(layout.dtype, layout.head_dim, layout.page_size, pool.pages, pool.heads, *places)
+    described = Layout(layout.dtype, layout.head_dim, layout.page_size, pool.pages, pool.heads, *places)
+    if not isinstance(layout, CodeLayout):
+        return described
+    wide = layout.wide_channels if isinstance(layout, ScaledLayout) else 0
+    return described._replace(scale_block=layout.scale_block, coded=layout.coded, wide=wide)
 
 
 def describe_sequences(x: Array) -> Layout:

@@ -21,6 +21,7 @@ from tests.support.implementations import CPU_OPERATORS, skip_unless_on_a_cpu_wi
 from tests.support.marks import in_ci
 from tests.support.operator_table import ALL, assert_close, by_reference
 from tests.support.oracle import BF16, F16, F32, FP8, assert_same, f64, normal
+from tests.support.scaled_rows import Problem
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("quick_compiles")]
 FORMATS = [F32, BF16, F16, FP8, jnp.float8_e5m2]
@@ -74,9 +75,53 @@ def test_split_keys_keep_float32s_precision(stored, queries, heads, page_size, d
     ],
 )
 def test_many_rows_over_latent_keys(stored, queries, heads, dims, options):
-    """They have products of their own, in blocks of 8, 16 or 32 rows."""
     q, k, _, table, lengths = problem([2100, 33], queries, heads, 48, dims, F32, stored)
     check((q, k, dims[1], table, lengths), tolerance=5e-6, **options)
+
+
+@in_ci
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize(
+    ("stored", "heads", "dims", "options"),
+    [(F32, (6, 2), (64, 80), {}), (BF16, (1, 1), (20, 7), {"window": 90, "q_lengths": [300, 31]})],
+)
+def test_prompts(stored, heads, dims, options):
+    """Many rows have products of their own, in blocks of 8, 16 or 32. The last queries have two parts."""
+    check(problem([4200, 33], 300, heads, 48, dims, F32, stored), tolerance=5e-6, **options)
+
+
+@in_ci
+@pytest.mark.usefixtures("each_instruction_set")
+@pytest.mark.parametrize(
+    ("queries", "options"),
+    [
+        (1, {}),
+        (32, {"form": "plain", "codes": FP8}),
+        (32, {"dims": (13, 8), "block": 5, "wide": 3, "codes": FP8}),
+    ],
+)
+def test_scales_for_each_token(queries, options):
+    Problem((1100, 37), queries=queries, dtype=F32, **options).check_attention()
+
+
+def test_keys_and_values_may_be_one_array_with_different_scales():
+    codes, scales = np.ones((1, 1, 2, 4), np.int8), F32([1, 3]).reshape(1, 1, 2, 1)
+
+    @jax.jit
+    def attend(codes):
+        q = np.zeros((1, 1, 1, 4), F32)
+        return jaxops.paged_attention(
+            q,
+            codes,
+            codes,
+            [[0]],
+            2,
+            k_scale=np.ones((1, 1, 2, 2), F32),
+            v_scale=scales,
+            implementation="cpu",
+        )
+
+    assert attend(codes).ravel().tolist() == [2, 2, 2, 2]
 
 
 @pytest.mark.usefixtures("each_instruction_set")
@@ -152,11 +197,11 @@ def test_a_saved_executable_runs_in_a_process_that_only_imports_the_package(subp
     ("queries", "stored", "name", "reason"),
     [
         (1, BF16, "cpu", "supports"),
-        (512, BF16, "xla", "matmul"),
+        (512, BF16, "cpu", "supports"),
         (1, jnp.float8_e4m3fnuz, "xla", "float8_e4m3fnuz"),
     ],
 )
-def test_the_automatic_choice_takes_the_calls_that_memory_bounds(queries, stored, name, reason):
+def test_the_automatic_choice_takes_every_call_that_it_can_read(queries, stored, name, reason):
     (choice,) = jaxops.explain(jaxops.paged_attention, *problem([600], queries, kv_dtype=stored))
     assert choice.implementation == name and reason in choice.reason
 

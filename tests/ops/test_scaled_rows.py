@@ -9,11 +9,12 @@ import jaxops
 from tests.support import oracle
 from tests.support.attention_checks import random_trees
 from tests.support.devices import H100, V5E, laid_out_for, on
+from tests.support.implementations import CPU
 from tests.support.marks import in_ci, in_the_rest, needs_the_kernels
 from tests.support.oracle import BF16, F16, F32, FP8, f64, normal
 from tests.support.scaled_rows import E5M2, INT8, Problem
 
-READERS = [pytest.param("reference", marks=pytest.mark.reference), "xla"]
+READERS = [pytest.param("reference", marks=pytest.mark.reference), "xla", CPU]
 """The implementations of the two attentions that read such pages."""
 on_each_reader = pytest.mark.parametrize("implementation", READERS, indirect=True)
 
@@ -70,7 +71,8 @@ def test_masks_blocks_and_packed_queries(implementation, form):
 
 
 @in_the_rest
-@pytest.mark.parametrize("implementation", ["reference", "xla"], indirect=True)
+@pytest.mark.has_cpu_kernel
+@pytest.mark.parametrize("implementation", ["reference", "xla", CPU], indirect=True)
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_rows_of_any_size_in_each_device_s_layout(implementation, platform):
     with laid_out_for(platform):

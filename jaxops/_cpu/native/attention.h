@@ -77,7 +77,8 @@ struct Attention {
 
   // Whether the values are the keys' first channels.
   bool is_latent() const {
-    return v.data == k.data && v.format == k.format && v.token_bytes == k.token_bytes && v.dim <= k.dim;
+    return v.data == k.data && v.scales == k.scales && v.scale_block == k.scale_block && v.format == k.format &&
+           v.token_bytes == k.token_bytes && v.dim <= k.dim;
   }
 
   TileStream stream(const Unit& unit, Range range) const {

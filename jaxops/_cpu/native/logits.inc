@@ -9,6 +9,18 @@ INLINE void scale_logits(const Attention& job, int64_t head, float* logits) {
   }
 }
 
+// Multiplies each token's logits, or its weights, by its scale if it has just one.
+template <int rows>
+INLINE void scale_by_token(const Pages& pages, Tokens tokens, float* x) {
+  if (!pages.has_one_scale()) return;
+  float scales[kTile + kLanes] = {};
+  for (int key = 0; key < kTile; key++) scales[key] = pages.scale(tokens[key]);
+  for (int i = 0; i < kTile * rows; i += kLanes) {
+    Floats some = vector_at(scales + i / rows);
+    vector_at(x + i) *= pick<0, 1, rows>(some, some, EachLane{});
+  }
+}
+
 // What each row of a unit sees, in blocks of `rows`. A row of padding sees nothing.
 template <int rows>
 class Masks {

@@ -48,7 +48,7 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
   Blocks blocks(k, v, job.is_latent(), rows, all_blocks, std::move(q));
   Matrix max(all_blocks, kWidth), denominator(all_blocks, kWidth);
   // A finite floor keeps `running_max - max` defined while a row has seen nothing.
-  for (int64_t block = 0; block < all_blocks; block++) std::fill_n(max[block], kWidth, -FLT_MAX);
+  std::fill_n(max[0], all_blocks * max.stride(), -FLT_MAX);
 
   Masks<kBlockRows> masks(job, unit, count);
   alignas(64) float logits[kTile * kBlockRows];
@@ -59,6 +59,7 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
       for (int64_t first = tile.turn * count, block = first; block < first + count; block++) {
         if (masks.misses(tile, block - first)) continue;
         blocks.multiply(block, logits);
+        scale_by_token<kBlockRows>(k, tile.keys, logits);
         scale_logits<kBlockRows>(job, unit.head + tile.turn, logits);
         masks.hide(tile, block - first, logits);
         Floats rescale[kWidth / kLanes];
@@ -66,6 +67,7 @@ Attention::Part attend_in(const Attention& job, Attention::Unit unit, Range rang
           rescale[at / kLanes] = update_softmax<kBlockRows, kWidth>(logits + at, vector_at(max[block] + at),
                                                                     vector_at(denominator[block] + at));
         }
+        scale_by_token<kBlockRows>(v, tile.values, logits);
         blocks.add(block, logits, tile.count, rescale);
       }
     }
@@ -137,10 +139,10 @@ template <class Blocks>
 Ranks score_blocks(const Indexer& job, Range queries, Range range) {
   constexpr int kBlockRows = Blocks::kBlockRows;
   int64_t rows = queries.size(), count = (rows + kBlockRows - 1) / kBlockRows;
-  const Pages& k = job.k;
+  const Pages &k = job.k, no_values = {};
   Matrix q(count * kBlockRows, k.dim);
-  for (int64_t row = 0; row < rows; row++) reorder(k.format, job.q + (queries.start + row) * k.dim, k.dim, q[row]);
-  Blocks blocks(k, /* no values */ {}, /* is_latent= */ true, rows, count, std::move(q));
+  for (int64_t i = 0; i < rows; i++) reorder(k.format, job.q + (queries.start + i) * k.dim, k.dim, q[i]);
+  Blocks blocks(k, no_values, /* is_latent= */ true, rows, count, std::move(q));
   Range seen = hull(job.start, job.end, queries);
   uint32_t size = job.block_size, first = seen.start / size;
   Ranks best(((seen.end - 1) / size + 1 - first) * rows, kHidden);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
@@ -13,24 +14,43 @@ namespace ffi = xla::ffi;
 
 // `FORMATS` in library.py lists these in the same order.
 enum Format : int64_t { kFloat32, kBFloat16, kFloat16, kFloat8E4M3, kFloat8E5M2, kInt8 };
+constexpr int item_size(int64_t format) { return format == kFloat32 ? 4 : format <= kFloat16 ? 2 : 1; }
 
 // Where an array's tokens lie. `describe` in library.py works it out for every kind of pool.
 struct Layout {
   int64_t format, dim, page_size, pages, heads, first_byte, token_bytes, head_bytes, page_bytes;
+  // As in `_core/scaled_rows.py`, or 0. A token's `wide` bfloat16 channels follow its `coded` ones.
+  int64_t scale_block, coded, wide;
 };
 
-// One layer of a pool.
+// One layer of a pool. Its scales are in its rows, unless they come `beside` it.
 struct Pages : Layout {
-  Pages(ffi::AnyBuffer pool, Layout layout, int32_t layer)
-      : Layout(layout), data((char*)pool.untyped_data() + layer * pages * page_bytes + first_byte) {}
+  Pages() = default;
+  Pages(ffi::AnyBuffer pool, Layout layout, int32_t layer, const float* beside = nullptr)
+      : Layout(layout), data((char*)pool.untyped_data() + layer * pages * page_bytes + first_byte) {
+    scales_ratio = beside ? 4.0 / scale_block : 1;
+    scales = beside ? (char*)(beside + layer * pages * page_bytes / scale_block) : data + coded + 2 * wide;
+  }
 
   char* token(int64_t page, int64_t head, int64_t slot) const {
     return data + page * page_bytes + head * head_bytes + slot * token_bytes;
   }
-  // The factor that the loads leave out. It goes on the results, which are fewer.
-  float gain() const { return format == kFloat8E4M3 ? 256 : 1; }
+  float scale(const char* token, int64_t block = 0) const {
+    float x;
+    std::memcpy(&x, scales + int64_t((token - data) * scales_ratio + 0.5) + 4 * block, 4);
+    return x;
+  }
+  // A token's only scale goes on its logit or its weight. Several go on its channels, as they are copied.
+  bool has_one_scale() const { return scale_block && scale_block == coded + wide; }
+  bool has_several_scales() const { return scale_block && !has_one_scale(); }
+  int64_t row_bytes() const { return scale_block ? token_bytes : dim * item_size(format); }
+  // The factor that the loads leave out, and what is left of it for the results.
+  float load_gain() const { return format == kFloat8E4M3 ? 256 : 1; }
+  float gain() const { return has_several_scales() ? 1 : load_gain(); }
 
   char* data;
+  const char* scales;
+  double scales_ratio;  // The bytes from a token's scales to the next one's, over `token_bytes`.
 };
 
 // The keys of one step. At 128 float32 channels they fill half of a 32 KiB L1 cache.

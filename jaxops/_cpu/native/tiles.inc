@@ -14,18 +14,19 @@ INLINE void prefetch(const char* start, int64_t bytes) {
   }
 }
 
+using Tokens = const char* const*;
+
 // Where a product finds a tile's tokens, and those to prefetch, if any.
 struct Operand {
   Format format;
   int64_t dim;  // A multiple of `kPair`.
-  const char* const* tokens;
-  const char* const* ahead;
+  Tokens tokens, ahead;
 };
 
 // Prefetches a tile's tokens a little at a time, in the order of their addresses. In the order in which a
 // product reads them, the processor sees no stream to follow, and a Zen 3 takes 1.5 times as long.
 struct Prefetcher {
-  const char* const* tokens;
+  Tokens tokens;
   int64_t token_bytes, offset = 0;
 
   INLINE void advance(int64_t bytes) {
@@ -46,50 +47,59 @@ struct Prefetcher {
     case kInt8: return function<kInt8>(__VA_ARGS__);                  \
   }
 
-// Gives tokens to the products. Most are read where they lie. They are first copied out as float32 if many
-// rows would each convert them, if they lie so far apart that they would evict each other from the L1 cache,
-// or if they end inside a pair of vectors.
+// Gives tokens to the products. Most are read where they lie. They are first copied out as float32 if they
+// have several scales or end inside a pair of vectors, or if many rows would each convert them, or find them
+// so far apart that they evict each other from the L1 cache.
 class Reader {
  public:
-  Reader(Layout layout, int64_t rows)
-      : format_(Format(layout.format)),
-        dim_(layout.dim),
-        copies_(dim_ % kPair || (rows > (format_ <= kFloat16 ? 8 : 4) &&
-                                 (format_ != kFloat32 || layout.token_bytes > 4 * dim_))),
-        scratch_(copies_ ? kTile : 0, dim_) {
+  Reader(const Pages& pages, int64_t rows) : pages_(pages), format_(Format(pages.format)), dim_(pages.dim) {
+    bool is_ready = format_ == kFloat32 && pages.token_bytes <= 4 * dim_;
+    copies_ = pages.has_several_scales() || dim_ % kPair || (!is_ready && rows > (format_ <= kFloat16 ? 8 : 4));
+    scratch_ = Matrix(copies_ ? kTile : 0, dim_);
     for (int i = 0; copies_ && i < kTile; i++) copied_[i] = (const char*)scratch_[i];
   }
 
   bool copies() const { return copies_; }
 
-  Operand read(const char* const* tokens, const char* const* ahead) {
+  Operand read(Tokens tokens, Tokens ahead) {
     if (!copies_) return {format_, dim_, tokens, ahead};
     copy(tokens, ahead);
     return {kFloat32, padded_dim(dim_), copied_, nullptr};
   }
 
  private:
-  void copy(const char* const* tokens, const char* const* ahead) {
-    CALL_FOR_FORMAT(format_, copy_as, tokens, ahead)
-  }
+  void copy(Tokens tokens, Tokens ahead) { CALL_FOR_FORMAT(format_, copy_as, tokens, ahead) }
 
   template <Format format>
-  void copy_as(const char* const* tokens, const char* const* ahead) {
+  void copy_as(Tokens tokens, Tokens ahead) {
     int64_t whole = dim_ / kPair * kPair;
     for (int64_t i = 0; i < kTile; i++) {
       auto* target = (Floats*)scratch_[i];
       const char* token = tokens[i];
-      if (ahead) prefetch(ahead[i], dim_ * kItemSize<format>);
+      if (ahead) prefetch(ahead[i], pages_.row_bytes());
       for (int64_t c = 0; c < whole; c += kPair) {
         for (int half : {0, 1}) *target++ = load<format>(token, c, half);
       }
-      if (whole == dim_) continue;
-      alignas(4) char tail[4 * kPair] = {};
-      std::memcpy(tail, token + whole * kItemSize<format>, (dim_ - whole) * kItemSize<format>);
-      for (int half : {0, 1}) *target++ = load<format>(tail, 0, half);
+      if (whole < dim_) {
+        alignas(4) char tail[4 * kPair] = {};
+        std::memcpy(tail, token + whole * item_size(format), (dim_ - whole) * item_size(format));
+        for (int half : {0, 1}) *target++ = load<format>(tail, 0, half);
+      }
+      if (item_size(format) == 1 && pages_.has_several_scales()) finish_scaled(token, scratch_[i]);
     }
   }
 
+  // `channels` has every byte as if it were a code.
+  INLINE void finish_scaled(const char* token, float* __restrict channels) const {
+    int64_t coded = std::min(pages_.coded, dim_), c = 0;
+    for (int64_t block = 0; c < coded; block++) {
+      float scale = pages_.scale(token, block) * pages_.load_gain();
+      for (int64_t end = std::min(c + pages_.scale_block, coded); c < end; c++) channels[c] *= scale;
+    }
+    for (auto* wide = (const LooseHalf*)(token + c); c < dim_; c++) ((Word*)channels)[c] = Word{*wide++} << 16;
+  }
+
+  const Pages& pages_;
   Format format_;
   int64_t dim_;
   bool copies_;
@@ -100,13 +110,13 @@ class Reader {
 template <Format format>
 void multiply_keys_as(float* q, int64_t stride, Operand keys, float* logits) {
   constexpr int kAtOnce = std::max(kKeys, 2);  // Fewer than eight sums would wait for each other.
-  Prefetcher ahead{keys.ahead, keys.dim * kItemSize<format>};
+  Prefetcher ahead{keys.ahead, keys.dim * item_size(format)};
   for (int64_t first = 0; first < kTile; first += kAtOnce) {
     Floats sums[kAtOnce * kRows] = {};
     int64_t c = 0;
     do {
       UNROLL for (int key = 0; key < kAtOnce; key++) {
-        ahead.advance(kPair * kItemSize<format>);
+        ahead.advance(kPair * item_size(format));
         UNROLL for (int half = 0; half < 2; half++) {
           Floats k = load<format>(keys.tokens[first + key], c, half);
           UNROLL for (int row = 0; row < kRows; row++) {
@@ -138,7 +148,7 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
   }
   int64_t key = 0;
   do {
-    ahead.advance(width * kLanes * kItemSize<format>);
+    ahead.advance(width * kLanes * item_size(format));
     UNROLL for (int i = 0; i < width; i++) {
       Floats v = load<format>(values.tokens[key], c + i / 2 * kPair, i % 2);
       UNROLL for (int row = 0; row < kRows; row++) sums[row][i] += weights[key * kRows + row] * v;
@@ -152,7 +162,7 @@ INLINE void add_channels(const float* weights, int count, const Operand& values,
 template <Format format>
 void add_values_as(const float* weights, int count, Operand values, Floats rescale, float* out,
                    int64_t stride) {
-  Prefetcher ahead{values.ahead, values.dim * kItemSize<format>};
+  Prefetcher ahead{values.ahead, values.dim * item_size(format)};
   int64_t c = 0;
   // Only AVX-512 has the registers for 16 sums.
   for (; kLanes == 16 && c + 4 * kLanes <= values.dim; c += 4 * kLanes) {
@@ -176,9 +186,9 @@ class NarrowBlocks {
  public:
   static constexpr int kBlockRows = kRows;
 
-  NarrowBlocks(Layout k, Layout v, bool is_latent, int64_t rows, int64_t blocks, Matrix q)
+  NarrowBlocks(const Pages& k, const Pages& v, bool is_latent, int64_t rows, int64_t blocks, Matrix q)
       : key_reader_(k, rows),
-        value_reader_(v, rows),
+        value_reader_(v, is_latent ? 0 : rows),
         value_dim_(padded_dim(v.dim)),
         is_latent_(is_latent),
         alternates_(!is_latent && k.token_bytes <= k.head_bytes && !key_reader_.copies() && v.dim == k.dim &&

@@ -6,6 +6,8 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_ali
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
+typedef uint32_t Word __attribute__((may_alias));
+typedef uint16_t LooseHalf __attribute__((aligned(1), may_alias));
 // These hold the numbers of two vectors.
 typedef uint16_t HalfPair __attribute__((vector_size(4 * kLanes)));
 typedef int8_t BytePair __attribute__((vector_size(2 * kLanes), aligned(1), may_alias));
@@ -38,24 +40,19 @@ INLINE Floats from_float16(Halves x) {
 }
 #endif
 
-constexpr int item_size(int64_t format) { return format == kFloat32 ? 4 : format <= kFloat16 ? 2 : 1; }
-
-template <Format format>
-constexpr int kItemSize = item_size(format);
-
 constexpr int kPair = 2 * kLanes;
 
 // Vector `half` of the pair that holds a token's channels from `channel` on. bfloat16 comes as the even
 // channels and then the odd ones, which takes one instruction each where the plain order would take two.
 template <Format format>
 INLINE Floats load(const char* token, int64_t channel, int half) {
-  const char* at = token + channel * kItemSize<format>;
+  const char* at = token + channel * item_size(format);
   if (format == kFloat32) return ((const Floats*)at)[half];
   if (format == kFloat16) return from_float16(((const Halves*)at)[half]);
   if (format == kBFloat16) return (Floats)(half ? *(const Words*)at & 0xFFFF0000 : *(const Words*)at << 16);
   if (format == kInt8) return __builtin_convertvector(widen(((const Bytes*)at)[half]), Floats);
   HalfPair bits = widen(*(const BytePair*)at) << (format == kFloat8E5M2 ? 8 : 7);
-  // Placed as a half's, e4m3's bits are worth a 256th: see `Pages::gain`. The exponent's spare bit holds a
+  // Placed as a half's, e4m3's bits are worth a 256th: see `load_gain`. The exponent's spare bit holds a
   // copy of the sign, and must be set only in a NaN, whose other bits are all ones and so carry into it.
   if (format == kFloat8E4M3) bits ^= (bits + 0x80) & 0x4000;
   return from_float16(half_of(bits, half));
@@ -75,13 +72,13 @@ INLINE Floats& vector_at(float* x) { return *(Floats*)x; }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// Lane `i` is lane `first + step * i` of `a` followed by `b`.
-template <int first, int step, int... i>
+// Lane `i` is lane `first + step * i / repeats` of `a` followed by `b`.
+template <int first, int step, int repeats = 1, int... i>
 INLINE Floats pick(Floats a, Floats b, std::integer_sequence<int, i...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (first + step * i)...);
+  return __builtin_shufflevector(a, b, (first + step * i / repeats)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(first + step * i)...});
+  return __builtin_shuffle(a, b, Ints{(first + step * i / repeats)...});
 #endif
 }
 using EachLane = std::make_integer_sequence<int, kLanes>;

@@ -13,8 +13,7 @@ inline bool fills_wide_blocks(int64_t rows) {
 
 // The logits of `count` keys. For each pair of vectors that it reads of a key, it prefetches `step` bytes.
 template <int count>
-INLINE void multiply_wide(float* q, const char* const* keys, int64_t dim, float* logits, Prefetcher& ahead,
-                          int64_t step) {
+INLINE void multiply_wide(float* q, Tokens keys, int64_t dim, float* logits, Prefetcher& ahead, int64_t step) {
   Floats sums[count][2] = {};
   for (int64_t first = 0; first < dim; first += kPair) {
     for (int key = 0; ahead.tokens && key < count; key++) ahead.advance(step);
@@ -35,8 +34,7 @@ INLINE void multiply_wide(float* q, const char* const* keys, int64_t dim, float*
 
 // Adds the weighted values of `keys` keys to the `count` channels from `c` on.
 template <int count>
-INLINE void add_wide(float* weights, int keys, const char* const* values, const Floats* rescale, float* out,
-                     int64_t c) {
+INLINE void add_wide(float* weights, int keys, Tokens values, const Floats* rescale, float* out, int64_t c) {
   Floats sums[count][2];
   out += c * kWideRows;
   UNROLL_WIDE for (int i = 0; i < 2 * count; i++) {
@@ -59,24 +57,22 @@ class WideBlocks {
  public:
   static constexpr int kBlockRows = kWideRows;
 
-  WideBlocks(Layout k, Layout v, bool is_latent, int64_t rows, int64_t blocks, Matrix q)
+  WideBlocks(const Pages& k, const Pages& v, bool is_latent, int64_t rows, int64_t blocks, Matrix q)
       : key_reader_(k, rows),  // For so many rows, they give float32.
         value_reader_(v, is_latent ? 0 : rows),
         is_latent_(is_latent),
-        blocks_(blocks),
-        item_size_(item_size(k.format)),
-        value_bytes_(v.dim * item_size(v.format)),
+        rows_(blocks * kWideRows),
+        key_bytes_(k.row_bytes()),
+        value_bytes_(v.row_bytes()),
         channels_(padded_dim(v.dim)),
-        q_(blocks * kWideRows, k.dim),
-        out_(blocks * kWideRows, v.dim) {
-    for (int64_t at = 0; at < blocks * kWideRows; at += kWideRows) transpose(q[at], kWideRows, q.stride(), q_[at]);
+        q_(rows_, k.dim),
+        out_(rows_, v.dim) {
+    for (int64_t at = 0; at < rows_; at += kWideRows) transpose(q[at], kWideRows, q.stride(), q_[at]);
   }
 
   Matrix take_sums() {
-    Matrix sums(blocks_ * kWideRows, channels_);
-    for (int64_t at = 0; at < blocks_ * kWideRows; at += kWideRows) {
-      transpose(out_[at], out_.stride(), kWideRows, sums[at]);
-    }
+    Matrix sums(rows_, channels_);
+    for (int64_t at = 0; at < rows_; at += kWideRows) transpose(out_[at], out_.stride(), kWideRows, sums[at]);
     return sums;
   }
 
@@ -90,9 +86,9 @@ class WideBlocks {
 
   INLINE void multiply(int64_t block, float* logits) {
     Operand keys = keys_;
-    Prefetcher ahead{std::exchange(keys_.ahead, nullptr), keys.dim * item_size_};
+    int64_t pairs = keys.dim / kPair, step = (key_bytes_ + pairs - 1) / pairs;
+    Prefetcher ahead{std::exchange(keys_.ahead, nullptr), step * pairs};
     float* q = q_[block * kWideRows];
-    int64_t step = kPair * item_size_;
     static_assert(kTile == 2 * 6 + 4 * 5);
     int key = 0;
     for (; key < 2 * 6; key += 6) {
@@ -104,11 +100,11 @@ class WideBlocks {
   }
 
   INLINE void add(int64_t block, float* weights, int count, const Floats* rescale) {
-    const char *const *values = values_.tokens, *const *ahead = std::exchange(values_.ahead, nullptr);
+    Tokens values = values_.tokens, ahead = std::exchange(values_.ahead, nullptr);
     float* out = out_[block * kWideRows];
-    int64_t c = 0, channels = channels_;
+    int64_t c = 0, channels = channels_, bytes = value_bytes_;
     for (int64_t key = 0; c + 6 <= channels; c += 6) {
-      for (; ahead && key * (channels - 5) < (c + 6) * kTile && key < kTile; key++) prefetch(ahead[key], value_bytes_);
+      while (ahead && key < std::min<int64_t>((c + 11) * kTile / channels, kTile)) prefetch(ahead[key++], bytes);
       add_wide<6>(weights, count, values, rescale, out, c);
     }
     for (; c < channels; c += 2) add_wide<2>(weights, count, values, rescale, out, c);
@@ -117,7 +113,7 @@ class WideBlocks {
  private:
   Reader key_reader_, value_reader_;
   bool is_latent_;
-  int64_t blocks_, item_size_, value_bytes_, channels_;
+  int64_t rows_, key_bytes_, value_bytes_, channels_;
   Matrix q_, out_;
   Operand keys_, values_;
 };
