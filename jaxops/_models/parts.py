@@ -34,11 +34,13 @@ def rotate(x: Array, cos: Array, sin: Array) -> Array:
 
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     rows = x.reshape(-1, x.shape[-1])
-    if jax.default_backend() == "cpu" and x.dtype == jnp.float32 and len(rows) <= 32:
-        # XLA's CPU matmul repacks its right operand, which for a few rows costs more than the product. For
-        # a single row it takes a loop that is three times slower than two rows are.
-        padded = jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0)))
-        product = jax.lax.optimization_barrier(weight @ padded.T).T[: len(rows)]
+    is_few = jax.default_backend() == "cpu" and x.dtype == jnp.float32 and len(rows) <= 32
+    if is_few and len(rows) == 1:
+        # XLA's CPU back end runs this at the speed of reading `weight`, and as a matmul at a third of that.
+        product = (weight * rows).sum(1)[None]
+    elif is_few:
+        # Its matmul repacks the right operand, which for a few rows costs more than the product.
+        product = jax.lax.optimization_barrier(weight @ rows.T).T
     elif jax.__version_info__ < (0, 12):  # Its CPU back end lacks some products of mixed widths.
         product = rows @ weight.T
     else:
