@@ -25,6 +25,7 @@ ON_REQUEST: dict[str, Callable[[], Case]] = {
     "generate/1-prompt": partial(generation.generate, 1),
     "generate/4-prompts": partial(generation.generate, 4),
     "generate/command": partial(whole_command.command, sentences=1, rounds=3),
+    "generate/decode": partial(whole_command.command, sentences=1, rounds=3, only_decode=True),
     "generate/command-after-4K": partial(whole_command.command, sentences=190, rounds=1),
     "generate/decode-after-4K": partial(whole_command.command, sentences=190, rounds=1, only_decode=True),
     "families/memory-1M": families.memory,

@@ -1,4 +1,4 @@
-"""The cases of the whole `jaxops generate` command, from its start to its exit, beside transformers."""
+"""The cases of the whole `jaxops generate` command, from its start to its exit, beside its peers."""
 
 import functools
 import importlib.util
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops._cli.bench import pytorch
+from jaxops._cli.bench import llama_cpp, pytorch
 from jaxops._cli.bench.case import Case, Contender
 from jaxops._cli.bench.generation import NEW_TOKENS, model_folder
 
@@ -55,6 +55,15 @@ def command(sentences: int, rounds: int, only_decode: bool = False) -> Case:
             raise ModuleNotFoundError(name="torch")
         return _run(["-P", str(_PEER), folder, pytorch.device(), str(NEW_TOKENS), prompt])
 
+    def native_peer(flash: bool) -> _Run:
+        from jaxops._models.hugging_face import files, text
+
+        model = pathlib.Path(scratch.name, "model.gguf")
+        if not model.exists():
+            llama_cpp.write_model(pathlib.Path(folder), model)
+        answer, *seconds = llama_cpp.complete(model, prompt, NEW_TOKENS, flash)
+        return _Run(text.Text(files.Folder(pathlib.Path(folder))).encode(answer), *seconds)
+
     def contender(run: Callable[[], _Run]) -> Contender:
         def timed() -> tuple[object, list[float]]:
             runs = [run() for _ in range(rounds)]
@@ -64,9 +73,12 @@ def command(sentences: int, rounds: int, only_decode: bool = False) -> Case:
 
     runs: dict[str, Callable[[], _Run]] = {"jaxops*, first run": functools.partial(ours, prompt, None)}
     runs |= {} if only_decode else {"jaxops*, later run": later_run}
+    runs["transformers"] = peer
+    runs["llama.cpp"] = functools.partial(native_peer, flash=False)
+    runs["llama.cpp, flash attention"] = functools.partial(native_peer, flash=True)
     return Case(
         f"SmolLM2-135M in float32, about {sentences * _SENTENCE_TOKENS} tokens and {NEW_TOKENS} new ones",
-        {name: functools.partial(contender, run) for name, run in (runs | {"transformers": peer}).items()},
+        {name: functools.partial(contender, run) for name, run in runs.items()},
         lambda: np.array(ours(prompt, None, "--implementation=xla").ids),
         tokens=NEW_TOKENS - only_decode,
     )

@@ -60,7 +60,10 @@ def _drawn(d: Draw) -> Call:
 
 def _timed(platform: str) -> Timed:
     if platform == "cpu":
-        calls = {"causal-4K": attention(1, 4 * K, 4 * K, Heads(8, 2, 64), F32, sinks=False)}
+        calls = {
+            "causal-4K": attention(1, 4 * K, 4 * K, Heads(8, 2, 64), F32, sinks=False),
+            "causal-1K-d128": attention(1, K, K, Heads(32, 8, 128), F32, sinks=False),
+        }
     else:
         calls = {
             "causal-8K": attention(1, 8 * K, 8 * K, GROUPED, sinks=False),
