@@ -77,7 +77,7 @@ def _index(
     block_size: int = 0,
 ) -> list[Array]:
     """With `listed` positions or a `block_size`, the second result is their ranks."""
-    weights = jnp.zeros(0, jnp.float32) if args.weights is None else args.head_weights
+    weights = jnp.zeros(0, jnp.float32) if args.selects_blocks else args.head_weights
     scales = _float32_scales(args)
     return library.call(
         "jaxops_indexer",

@@ -27,6 +27,6 @@ def _rank_slots(args: IndexerArgs, target: Target) -> Array:
     places = Places.of(args)
     k = as_operand(gather_tokens(args.k, args.layer, places.page, 0, places.offset), target)
     products = product("bthd,btsd->bths", as_operand(args.q, target), k, target)
-    if args.weights is None:
+    if args.selects_blocks:
         return places.ranks(args, products[:, :, 0])
     return places.ranks(args, (jnp.maximum(products, 0) * args.head_weights[..., None]).sum(2))

@@ -69,6 +69,11 @@ class IndexerArgs(Record):
         return _result_labels(self)
 
     @property
+    def selects_blocks(self) -> bool:
+        """Whether each head selects blocks by its own products. Otherwise the heads' sum selects keys."""
+        return self.weights is None
+
+    @property
     def head_weights(self) -> Array:
         assert self.weights is not None
         return self.weights.astype(jnp.float32)

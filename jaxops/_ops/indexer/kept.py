@@ -37,7 +37,7 @@ def select(run: Callable[[IndexerArgs], Found], request: Request, args: IndexerA
     if not request.kept:
         return run(args)
 
-    size = args.block_size if args.weights is None else 1
+    size = args.block_size if args.selects_blocks else 1
     first, last = (min(x, ceil_div(args.capacity, size)) for x in (request.keep_first, request.keep_last))
     middle_start = jnp.clip((args.start // size + first) * size, args.start, args.end)
     middle_end = jnp.clip((ceil_div(args.end, size) - last) * size, middle_start, args.end)

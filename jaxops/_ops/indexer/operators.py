@@ -1,5 +1,7 @@
 """The implementations of the indexers and of their gradients."""
 
+import dataclasses
+
 from jaxops._core.args.indexer import IndexerGradSpec, IndexerSpec
 from jaxops._dispatch.operator import LazyKernel, Operator
 from jaxops._xla import block_indexer as xla_blocks
@@ -63,18 +65,12 @@ BLOCK_INDEXER = Operator(
 )
 
 
-PAGED_BLOCK_INDEXER = Operator(
-    "paged_block_indexer",
-    spec=IndexerSpec,
-    reference=reference.block_indexer,
-    xla=xla_blocks.block_indexer,
+PAGED_BLOCK_INDEXER = dataclasses.replace(
+    BLOCK_INDEXER,
+    name="paged_block_indexer",
     gpu=LazyKernel(
         "indexer.block_indexer:block_indexer", support="paged_support", config="indexer.score_tiling:Config"
     ),
-    tpu=LazyKernel("indexer.block_indexer:block_indexer"),
-    cpu=LazyKernel("selection:block_indexer", support="any_rows_support"),
-    xla_config=xla.Config,
-    multiplies=True,
     invariant=("gpu", "cpu", "xla"),
 )
 

@@ -84,7 +84,7 @@ def _rank_slots(args: IndexerArgs, target: Target) -> Array:
     inputs = _Inputs(
         q=jnp.stack(tiling.operands.split_outside_kernel(q)),
         weights=None
-        if args.weights is None
+        if args.selects_blocks
         else pad_to(args.head_weights, {2: tiling.heads}).reshape(queries, -1),
         k=args.k.data.reshape(1, -1, tiling.k.lanes),
         rows=pad_to(rows, {1: round_up(slots, BLOCK_KV)}, -1),

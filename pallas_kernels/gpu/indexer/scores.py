@@ -117,7 +117,7 @@ class ScoreGrid:
         q = pad_to(args.q, sizes | {3: tiling.k.lanes}).reshape(batch, -1, tiling.k.lanes)
         return Inputs(
             q=jnp.stack(tiling.operands.split_outside_kernel(q)),
-            weights=None if args.weights is None else pad_to(args.head_weights, sizes).reshape(batch, -1),
+            weights=None if args.selects_blocks else pad_to(args.head_weights, sizes).reshape(batch, -1),
             k=args.k.data.reshape(1, -1, tiling.k.lanes) if tiling.ring else args.k.data,
             k_scale=stored_keys.scales(args, self.width),
             page_table=args.page_table,

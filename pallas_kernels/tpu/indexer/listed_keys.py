@@ -69,7 +69,7 @@ def _rank_slots(args: IndexerArgs, target: Target) -> Array:
     pages = args.layer * args.k.pages + jnp.maximum(places.page, 0)
     lists = SlotLists.of(geometry, pages, places.offset, places.page >= 0)
     per_query = [geometry.by_group(jnp.tile(args.q, layout.fold), layout.lanes)]
-    if args.weights is not None:
+    if not args.selects_blocks:
         per_query.append(geometry.by_group(args.head_weights[..., None], 1))
 
     def kernel(gather: AnyGather, q_ref: Ref, *refs: Ref) -> None:

@@ -185,7 +185,7 @@ def run_on_tiles(
             pltpu.VMEM((2, tiling.pieces, tiling.piece, k.lanes), k.dtype),
             pltpu.VMEM((2, 2, tiling.block_kv), jnp.float32),
             pltpu.VMEM((2, *ranks_of_block), jnp.int32),
-            None if args.weights is None else pltpu.VMEM((per_row.shape[3], TPU_LANES), jnp.float32),
+            None if args.selects_blocks else pltpu.VMEM((per_row.shape[3], TPU_LANES), jnp.float32),
             pltpu.VMEM((tiling.block_kv, k.lanes), jnp.float32) if k.fold > 1 else None,
             pltpu.SemaphoreType.DMA((2, 2)),
         ],
