@@ -53,7 +53,7 @@ class Layout(NamedTuple):
     def as_attribute(self) -> dict[str, np.int64]:
         fields = self._asdict()
         fields["format"] = FORMATS.index(fields.pop("dtype"))
-        return {name: np.int64(value) for name, value in fields.items()}
+        return {name: np.int64(int(value)) for name, value in fields.items()}
 
 
 @functools.cache

@@ -72,7 +72,9 @@ def test_freeing_the_pages_behind_a_window_changes_no_bit(implementation):
 
 def test_the_choice_does_not_follow_the_rows_and_a_jitted_function_is_traced_again():
     skip_unless_on_a_cpu_with_its_kernels()
-    prefill, call = problem([600], 512), jax.jit(lambda *arrays: jaxops.paged_attention(*arrays))
+    q, k, _, *step = problem([600], 512, (4, 1))
+    prefill = (q, k, q[..., 0], *step)
+    call = jax.jit(lambda *arrays: jaxops.paged_lightning_indexer(*arrays, top_k=8))
     assert "custom_call @jaxops_" not in call.lower(*prefill).as_text()
     with jaxops.batch_invariant():
         assert "custom_call @jaxops_" in call.lower(*prefill).as_text()
