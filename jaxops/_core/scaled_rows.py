@@ -115,10 +115,13 @@ class ScaledLayout(CodeLayout):
     def raw(self) -> PageLayout:
         return PageLayout(self.stored_dtype, self.page_size, self.row_bytes, self.rows, self.lanes)
 
+    def for_tpu(self, may_fold: bool = True) -> Self:
+        tiled = self.raw.for_tpu(may_fold=False)
+        return self.padded(tiled.rows, tiled.lanes)
+
     def for_platform(self, platform: str, may_fold: bool = True) -> Self:
         if platform == "tpu":
-            tiled = self.raw.for_tpu(may_fold=False)
-            return self.padded(tiled.rows, tiled.lanes)
+            return self.for_tpu()
         return self.padded(self.rows, round_up(self.row_bytes, GPU_COPY_BYTES if platform == "gpu" else 1))
 
     def pack(self, tokens: Array) -> Array:

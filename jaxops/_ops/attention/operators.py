@@ -16,5 +16,5 @@ PAGED_ATTENTION = Operator(
     cpu=LazyKernel("attention:paged_attention"),
     multiplies=True,
     invariant=("gpu", "cpu", "xla"),
-    scaled_rows=("cpu",),
+    scaled_rows=("gpu", "tpu", "cpu"),
 )

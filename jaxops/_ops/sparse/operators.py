@@ -43,7 +43,7 @@ PAGED_SPARSE_ATTENTION = Operator(
     cpu=LazyKernel("attention:paged_sparse_attention", support="sparse_support"),
     multiplies=True,
     invariant=("gpu", "cpu", "xla"),
-    scaled_rows=("cpu",),
+    scaled_rows=("gpu", "tpu", "cpu"),
 )
 
 

@@ -12,19 +12,23 @@ from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.flash.ranges.attend import PagedKeys, Shapes, attend, refusal
 from jaxops.pallas_kernels.gpu.flash.ranges.grid import readable
 from jaxops.pallas_kernels.gpu.flash.ranges.tree import Tree
+from jaxops.pallas_kernels.gpu.lib.scaled_table import scaling_refusal
 
 
 def support(spec: PagedAttentionSpec, target: Target) -> Support:
     shapes = Shapes(spec.q_dtype, spec.layouts, spec.value_dim, spec.has_tree)
     drawbacks = (copy_drawback(layout, readable(layout)) for layout in spec.layouts)
-    return Support(refusal(shapes, spec.pool_heads, target), next(filter(None, drawbacks), None))
+    refused = scaling_refusal(spec.layouts) or refusal(shapes, spec.pool_heads, target)
+    return Support(refused, next(filter(None, drawbacks), None))
 
 
 def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Array]:
     pools = [pool for pool in (args.k, args.v) if pool is not None]
     return attend(
         args.q,
-        PagedKeys(pools, args.page_table, args.layer, args.logit_scale, args.v_scale),
+        PagedKeys(
+            pools, args.page_table, args.layer, args.logit_scale, args.v_scale, (args.k_scales, args.v_scales)
+        ),
         args.start,
         args.end,
         target,

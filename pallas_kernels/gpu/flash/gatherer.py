@@ -10,6 +10,7 @@ from jaxops.pallas_kernels.gpu.flash.geometry import TILE, Stored, TileGeometry
 from jaxops.pallas_kernels.gpu.flash.interfaces import KeySource
 from jaxops.pallas_kernels.gpu.lib import copy_pipeline
 from jaxops.pallas_kernels.gpu.lib.copy_pipeline import CopyRing
+from jaxops.pallas_kernels.gpu.lib.scaled_table import ScaledTable
 from jaxops.pallas_kernels.gpu.lib.stages import Handoff
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, rem, shared
 
@@ -28,7 +29,9 @@ def choose_stages(geometry: TileGeometry, other_bytes: int = 0) -> int:
     raw = _RAW_STAGES * TILE * sum(lanes * dtype.itemsize for lanes, dtype in _converted(geometry))
     fixed = other_bytes + geometry.query_bytes + raw
     stage = 2 * TILE * operands.kv_terms * sum(geometry.stored_lanes)
-    room = operands.card.smem_bytes // operands.card.resident_blocks(fixed + 2 * stage)
+    # Codes fill only half of a stage, so it takes a deeper ring to have as many bytes on their way.
+    blocks = 1 if operands.scaled else operands.card.resident_blocks(fixed + 2 * stage)
+    room = operands.card.smem_bytes // blocks
     return max(min((room - fixed) // stage, 2 if raw else 4), 0)
 
 
@@ -96,9 +99,13 @@ class Gatherer:
         self.work.fetch_slots(slots, self.buffers(step, part), columns)
 
     def widen(self, step: Array, part: int) -> None:
-        if self.work.geometry.widens_in_place:
-            for buffer, table in zip(self.buffers(step, part), self.work.stored, strict=True):
-                self.work.threads.widen_rows(buffer.at[0], table.dtype)
+        work = self.work
+        for index, table in enumerate(work.stored):
+            if isinstance(table, ScaledTable):
+                buffer, first = self.buffers(step, part)[index], self.ring.parts[part].start
+                work.threads.widen_codes(table.layout, buffer, work.operands.card.converts_fp8, first)
+            elif work.geometry.widens_in_place:
+                work.threads.widen_rows(self.buffers(step, part)[index].at[0], table.dtype)
 
     def pass_tiles(self, num_tiles: Array) -> None:
         # With any more lag, announcing a tile would wait for the readers to finish the tile before.

@@ -57,9 +57,11 @@ class TileGeometry:
 
 
 def paged_operands(
-    target: Target, q: jnp.dtype, stored: tuple[Stored, ...], may_share_queries: bool
+    target: Target, q: jnp.dtype, stored: tuple[Stored, ...], may_share_queries: bool, scaled: bool = False
 ) -> Operands:
     """Two portable warpgroups that share their queries could not each convert them for fp8 pages."""
+    if scaled:
+        return Operands.of_codes(target, q)
     k, v = stored[0].dtype, stored[-1].dtype
     operands = Operands.of(target, q, k, v)
     return operands if may_share_queries and operands.card.portable else operands.fitting(q, k, v)

@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE, TileGeometry
 from jaxops.pallas_kernels.gpu.lib.operands import Operands, Tile
+from jaxops.pallas_kernels.gpu.lib.scaled_table import ScaledTable, Table
 from jaxops.pallas_kernels.gpu.lib.softmax import Softmax
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, broadcast_along
 
@@ -28,8 +29,8 @@ class KeySource(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def stored(self) -> list[Ref]:
-        """The keys, and the values if they are stored apart, as tables `[terms, rows, lanes]`."""
+    def stored(self) -> Sequence[Table]:
+        """The keys, and the values if they are stored apart."""
 
     @abc.abstractmethod
     def tiles(self, size: int = TILE) -> Array:
@@ -66,6 +67,9 @@ class KeySource(abc.ABC):
         if self.geometry.widens_in_place:
             fetch = self.threads.fetch_narrow_rows
         for table, buffer in zip(self.stored, buffers, strict=True):
+            if isinstance(table, ScaledTable):
+                self.threads.fetch_codes(table, rows, buffer, 0 if columns is None else columns.start)
+                continue
             for term in range(table.shape[0]):
                 fetch(
                     table.at[term] if columns is None else table.at[term, :, columns], rows, buffer.at[term]

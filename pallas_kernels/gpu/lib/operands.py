@@ -75,6 +75,8 @@ class Operands:
     """Whether pages need converting, and so land in a ring of their own first."""
     fits_queries: bool = False
     """Whether bfloat16 queries become float16 in the kernel, through `fit_queries`."""
+    scaled: bool = False
+    """Whether the pages are a `ScaledTable`, whose codes become these operands where they land."""
 
     @classmethod
     def of(
@@ -89,6 +91,12 @@ class Operands:
 
         staged = not k == v == dtype
         return cls(card_for(target), threads_for(target), dtype, terms(q), max(terms(k), terms(v)), staged)
+
+    @classmethod
+    def of_codes(cls, target: Target, q: np.dtype) -> "Operands":
+        """A code times its scale is a float32, which is rounded to bfloat16 if the queries are."""
+        real = jnp.dtype(jnp.bfloat16 if q == jnp.bfloat16 else jnp.float32)
+        return dataclasses.replace(cls.of(target, q, real, real), staged=False, scaled=True)
 
     def fitting(self, q: np.dtype, *pages: np.dtype) -> "Operands":
         """Multiplies fp8 pages in float16: one instruction converts a pair to it, and four to bfloat16."""

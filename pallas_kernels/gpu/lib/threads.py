@@ -5,6 +5,7 @@ Pallas cannot express these, so they are inline PTX. The interpreter cannot run 
 indexed ref is contiguous and counts as flat. Nothing here waits for other threads unless it says so.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,16 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import LaunchContext
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxops._core.alignment import BUFFER_ALIGNMENT
-from jaxops.pallas_kernels.gpu.lib import ptx
+from jaxops._core.scaled_rows import CodeLayout
+from jaxops.pallas_kernels.gpu.lib import codes, ptx
 from jaxops.pallas_kernels.gpu.lib.launch import READ_ONLY, RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.mma import Blocks, multiply
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
 from jaxops.pallas_kernels.gpu.lib.ptx import Fragment, Value
+from jaxops.pallas_kernels.gpu.lib.scaled_table import ScaledTable
 from jaxops.pallas_kernels.gpu.lib.tiles import BLOCKED, MATRIX, PER_ROW, Index, Ref
 
 _DEEPEST = 256  # A longer product is a loop, or ptxas loads so far ahead that it spills.
@@ -229,15 +233,6 @@ def fetch_plain_rows(source: Ref, rows: Array, tile: Ref) -> None:
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
 
 
-def _narrow_places(tile: Value) -> Iterator[tuple[Value, Value]]:
-    """For each of its two rows, yields the addresses of the two chunks that a thread widens in each piece."""
-    warp, lane = ptx.warp_and_lane()
-    for band in range(2):
-        row = (warp * 2 + band) * ptx.row_stride(tile) + lane // 4 * 64
-        first, second = (ptx.address(tile, row + ((lane % 4 * 2 + i) ^ (lane // 4)) * 8) for i in range(2))
-        yield first, second
-
-
 def fetch_narrow_rows(source: Ref, rows: Array, tile: Ref) -> None:
     """Like `fetch_rows`, for fp8 rows as long as the tile's 64. They fill half of it until `widen_rows`."""
     columns = tile.shape[1]
@@ -245,7 +240,7 @@ def fetch_narrow_rows(source: Ref, rows: Array, tile: Ref) -> None:
     @_inline((READ_ONLY, PER_ROW, _SWIZZLED))
     def emit(_: LaunchContext, source: Value, rows: Fragment, tile: Value) -> None:
         lane = ptx.warp_and_lane()[1]
-        for (row,), places in zip(ptx.elements(rows), _narrow_places(tile), strict=True):
+        for (row,), places in zip(ptx.elements(rows), codes.own_chunks(tile), strict=True):
             _fetch_row(places[0], source, ptx.integer(row), lane % 4 * 16, columns // 64, (1024, 64), None)
 
     emit(source, plgpu.layout_cast(rows, PER_ROW), tile)
@@ -254,17 +249,15 @@ def fetch_narrow_rows(source: Ref, rows: Array, tile: Ref) -> None:
 def widen_rows(tile: Ref, stored: DTypeLike) -> None:
     """Turns the fp8 that this thread's `fetch_narrow_rows` has landed into float16, in place."""
     pieces = tile.shape[1] // 64
-    convert = f"cvt.rn.f16x2.{'e5m2' if stored == jnp.float8_e5m2 else 'e4m3'}x2"
-    widen = f"{{ .reg .b16 low, high; mov.b32 {{low, high}}, $2; {convert} $0, low; {convert} $1, high; }}"
 
     @_inline((_SWIZZLED,))
     def emit(_: LaunchContext, tile: Value) -> None:
         for offset in range(0, pieces * 1024, 1024):
-            places = list(_narrow_places(tile))
+            places = list(codes.own_chunks(tile))
             load = f"ld.shared.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];"
             landed = [ptx.asm_with_results(load, 4, first) for first, _ in places]
             for words, chunks in zip(landed, places, strict=True):
-                wide = [x for word in words for x in ptx.asm_with_results(widen, 2, word)]
+                wide = [x for word in words for x in codes.float16_pairs(word, stored)]
                 for i, chunk in enumerate(chunks):
                     ptx.asm(
                         f"st.shared.v4.b32 [$0+{offset}], {{$1, $2, $3, $4}};",
@@ -273,6 +266,45 @@ def widen_rows(tile: Ref, stored: DTypeLike) -> None:
                     )
 
     emit(tile)
+
+
+def fetch_codes(table: ScaledTable, rows: Array, tile: Ref, first: int = 0) -> None:
+    """Like `fetch_rows`, from channel `first` into `[terms, rows, lanes]`. `widen_codes` must follow."""
+    sources = [x for x in (table.codes, table.scales) if x is not None]
+    terms = [tile.at[term] for term in range(tile.shape[0])]
+
+    @_inline((PER_ROW, *[READ_ONLY] * len(sources), *[_SWIZZLED] * len(terms)))
+    def emit(_: LaunchContext, rows: Fragment, *refs: Value) -> None:
+        with _own_rows(table.layout, tile.shape, first, refs[len(sources) :]) as shares:
+            for own, (row,) in zip(shares, ptx.elements(rows), strict=True):
+                own.fetch(refs[0], None if table.scales is None else refs[1], ptx.integer(row))
+
+    emit(plgpu.layout_cast(rows, PER_ROW), *sources, *terms)
+
+
+def widen_codes(layout: CodeLayout, tile: Ref, converts_fp8: bool, first: int = 0) -> None:
+    """Turns what this thread's `fetch_codes` has landed into the terms of its real values, in place."""
+    terms = [tile.at[term] for term in range(tile.shape[0])]
+
+    @_inline([_SWIZZLED] * len(terms))
+    def emit(_: LaunchContext, *refs: Value) -> None:
+        with _own_rows(layout, tile.shape, first, refs) as shares:
+            for own in shares:
+                own.widen(converts_fp8)
+
+    emit(*terms)
+
+
+@contextlib.contextmanager
+def _own_rows(
+    layout: CodeLayout, shape: tuple[int, ...], first: int, terms: Sequence[Value]
+) -> Iterator[list[codes.OwnRow]]:
+    """Gives this thread's two rows of a tile. The warps that have none in a short tile skip the block."""
+    _, height, width = shape
+    has_rows = ptx.warp_and_lane()[0] * 16 < height
+    with mgpu.when(has_rows.registers.item()) if height < 64 else contextlib.nullcontext():
+        channels = range(first, first + width, codes.PIECE)
+        yield [codes.OwnRow(layout, channels, x) for x in zip(*map(codes.own_chunks, terms), strict=True)]
 
 
 def end_group_of_fetches() -> None:

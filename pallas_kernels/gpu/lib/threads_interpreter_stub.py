@@ -8,9 +8,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from jaxops._core.scaled_rows import CodeLayout, from_codes
 from jaxops._core.sizes import pad_to
 from jaxops.pallas_kernels.gpu.lib.launch import RegisterLayout
 from jaxops.pallas_kernels.gpu.lib.operands import Tile
+from jaxops.pallas_kernels.gpu.lib.scaled_table import ScaledTable
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref
 
 
@@ -91,6 +93,22 @@ def fetch_narrow_rows(source: Ref, rows: Array, tile: Ref) -> None:
 
 
 def widen_rows(tile: Ref, stored: DTypeLike) -> None:
+    pass
+
+
+def fetch_codes(table: ScaledTable, rows: Array, tile: Ref, first: int = 0) -> None:
+    terms, height, width = tile.shape
+    rows = rows[:height]
+    values = table.layout.decode(table.codes[...].at[rows].get(mode="fill"))
+    if table.scales is not None:
+        values = from_codes(values, table.scales[...].at[rows].get(mode="fill"))
+    values = pad_to(jnp.where(rows[:, None] >= 0, values[:, first : first + width], 0), {1: width})
+    for term in range(terms):
+        tile[term] = values.astype(tile.dtype)
+        values -= values.astype(tile.dtype).astype(jnp.float32)
+
+
+def widen_codes(layout: CodeLayout, tile: Ref, converts_fp8: bool, first: int = 0) -> None:
     pass
 
 

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jaxops._core.sizes import round_up
 from jaxops.pallas_kernels.gpu.lib.copy_pipeline import CopyRing
 from jaxops.pallas_kernels.gpu.lib.operands import Operands
+from jaxops.pallas_kernels.gpu.lib.scaled_table import ScaledTable, Table
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref, rem, shared, swizzled
 
 
@@ -93,8 +94,8 @@ class TileRing:
 
     shape: RingShape
     buffers: RingBuffers
-    sources: list[Ref]
-    """The tables of rows that tiles are gathered from, `[terms, n, lanes]`."""
+    sources: Sequence[Table]
+    """The tables of rows that tiles are gathered from."""
     rows_of: Callable[[Array], Array]
     """Gives a tile's rows of the tables in `PER_ROW`, with -1 for a row of zeros."""
     num_tiles: Array
@@ -109,12 +110,16 @@ class TileRing:
         operands = self.shape.operands
         self.copies.advance(lambda: self._fetch(tile, index + self.copies.ahead))
         landed = self.buffers.landing[index].at[rem(tile, self.shape.stages)]
-        if not operands.staged:
+        source = self.sources[index]
+        if not (operands.staged or operands.scaled):
             return landed
-        if self.copies.fetches:
-            operands.convert(landed.at[0], self.buffers.converted[index])
+        converted = landed if operands.scaled else self.buffers.converted[index]
+        if self.copies.fetches and isinstance(source, ScaledTable):
+            operands.threads.widen_codes(source.layout, landed, operands.card.converts_fp8)
+        elif self.copies.fetches:
+            operands.convert(landed.at[0], converted)
         self.copies.meet()
-        return self.buffers.converted[index]
+        return converted
 
     def end(self) -> None:
         self.copies.end()
@@ -131,5 +136,8 @@ class TileRing:
         def _() -> None:
             rows = self.rows_of(tile)
             stage = self.buffers.landing[index].at[rem(tile, self.shape.stages)]
+            if isinstance(source, ScaledTable):
+                threads.fetch_codes(source, rows, stage)
+                return
             for term in range(source.shape[0]):
                 fetch(source.at[term], rows, stage.at[term])

@@ -39,7 +39,8 @@ class BlockForward(PortableForward):
     def for_pieces(cls, geometry: SparseGeometry) -> "BlockForward | None":
         """Returns None for pages that need converting and for wide values, which take more warpgroups."""
         operands = geometry.operands
-        if geometry.piece < _LEAST_PIECE or operands.staged or geometry.value_lanes > WIDEST:
+        is_converted = operands.staged or operands.scaled
+        if geometry.piece < _LEAST_PIECE or is_converted or geometry.value_lanes > WIDEST:
             return None
         ring = RingShape.choose(operands, geometry.stored, geometry.query_bytes, MOST_STAGES, (TILE,))
         return None if ring is None or ring.steps == 1 else cls(geometry, ring, geometry.query_bytes)

@@ -16,6 +16,7 @@ from jaxops.pallas_kernels.gpu.flash.geometry import TILE, WIDEST
 from jaxops.pallas_kernels.gpu.flash.hopper_gather import GatherForward
 from jaxops.pallas_kernels.gpu.flash.portable import PortableForward
 from jaxops.pallas_kernels.gpu.lib.launch import launch
+from jaxops.pallas_kernels.gpu.lib.scaled_table import pools_among
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
 from jaxops.pallas_kernels.gpu.sparse.block_forward import BlockForward, with_boxes
 from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
@@ -102,7 +103,7 @@ def attend(
         blocks=num_queries * parts * geometry.units,
         out_type=results,
         scratch_types=(kernel.scratch(),),
-        pools=[*tables.stored, *(tables.boxes or ())] if are_pools else (),
+        pools=[*pools_among(tables.stored), *(tables.boxes or ())] if are_pools else (),
         resident_blocks=kernel.resident_blocks,
         num_threads=kernel.warpgroups,
         thread_name="warpgroup",

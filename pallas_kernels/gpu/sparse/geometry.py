@@ -35,12 +35,17 @@ class SparseGeometry(TileGeometry):
 
     @classmethod
     def of(
-        cls, target: Target, spec: SparseSpec, page_rows: int | None = None, allow_float16: bool = True
+        cls,
+        target: Target,
+        spec: SparseSpec,
+        page_rows: int | None = None,
+        allow_float16: bool = True,
+        scaled: bool = False,
     ) -> "SparseGeometry":
         arrays = ((spec.dim, spec.k_dtype), (spec.value_dim, spec.v_dtype))
         stored = tuple(Stored(round_up(dim, TILE), dtype) for dim, dtype in arrays if dtype is not None)
         if page_rows:
-            operands = paged_operands(target, spec.q_dtype, stored, may_share_queries=True)
+            operands = paged_operands(target, spec.q_dtype, stored, may_share_queries=True, scaled=scaled)
         else:  # Keys that are not paged are converted beforehand.
             operands = Operands.of(target, spec.q_dtype, stored[0].dtype, stored[-1].dtype, allow_float16)
             operands = dataclasses.replace(operands, staged=False)

@@ -1,6 +1,7 @@
 """Paged sparse attention on a GPU: `sparse_attention`'s kernel, whose table of rows is the whole pool.
 
 Pages of another type than the queries land in a ring of their own, and the gathering warpgroup converts them.
+Those with a scale for each token are scaled where they land.
 Decode is bound by reading the selected tokens, and at a small batch by latency.
 
 The operator is the sparse attention of DeepSeek-V3.2 (arXiv:2512.02556), over the pages of PagedAttention
@@ -11,9 +12,9 @@ from jax import Array
 
 from jaxops._core.args.sparse import PagedSparseAttentionArgs, PagedSparseSpec
 from jaxops._core.pool import PageLayout, copy_drawback
-from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
 from jaxops.pallas_kernels.gpu.flash.geometry import TILE
+from jaxops.pallas_kernels.gpu.lib.scaled_table import are_scaled, gathered_lanes, scaling_refusal, table_of
 from jaxops.pallas_kernels.gpu.sparse import forward
 from jaxops.pallas_kernels.gpu.sparse.geometry import SparseGeometry
 from jaxops.pallas_kernels.gpu.sparse.piece_lists import lists_of_pages
@@ -21,11 +22,16 @@ from jaxops.pallas_kernels.gpu.sparse.plan import Tables, refusal, too_large
 
 
 def _readable(layout: PageLayout) -> PageLayout:
-    return layout.padded(layout.page_size, round_up(layout.head_dim, TILE))
+    return layout.padded(layout.page_size, gathered_lanes(layout, TILE))
 
 
 def support(spec: PagedSparseSpec, target: Target) -> Support:
-    fits = forward.choose_kernel(SparseGeometry.of(target, spec.sparse, spec.layouts[0].page_size), target)
+    if refused := scaling_refusal(spec.layouts):
+        return Support(refused)
+    geometry = SparseGeometry.of(
+        target, spec.sparse, spec.layouts[0].page_size, scaled=are_scaled(spec.layouts)
+    )
+    fits = forward.choose_kernel(geometry, target)
     drawback = next(filter(None, (copy_drawback(x, _readable(x)) for x in spec.layouts)), None)
     return Support(
         refusal(target, spec.sparse) or (None if fits else too_large(target, spec.sparse)), drawback
@@ -34,7 +40,9 @@ def support(spec: PagedSparseSpec, target: Target) -> Support:
 
 def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:
     shape = args.q.shape
-    geometry = SparseGeometry.of(target, args.spec, args.k.layout.page_size)
+    geometry = SparseGeometry.of(
+        target, args.spec, args.k.layout.page_size, scaled=are_scaled([args.k.layout])
+    )
     parts = 1
     if not target.batch_invariant:  # Both of these would order a query's slots by the rest of the call.
         geometry = geometry.shared_among(shape[1])
@@ -42,7 +50,7 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tu
     pools = [pool.converted(_readable(pool.layout)) for pool in (args.k, args.v) if pool is not None]
     tables = Tables(
         geometry.table(geometry.by_unit(args.q), geometry.operands.q_terms),
-        [pool.data.reshape(1, -1, pool.layout.lanes) for pool in pools],
+        list(map(table_of, pools, (args.k_scales, args.v_scales))),
         args.logit_scale,
     )
     lists = lists_of_pages(geometry, args, parts)

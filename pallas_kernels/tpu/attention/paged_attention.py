@@ -5,7 +5,8 @@ keys that they see. Rows are (query, head in the group) pairs, so a page is read
 share it. While one block is multiplied the next is fetched, the first of the next step included. Decode is
 bound by memory bandwidth, so each DMA brings many heads; prefill is bound by the matrix unit.
 
-Latent values are the first lanes of the keys' block, so only the keys are fetched.
+Latent values are the first lanes of the keys' block, so only the keys are fetched. Rows with their own scales
+are fetched as bytes, and scaled just before they are multiplied.
 
 In a folded page, one stored row holds several tokens. The queries are repeated once for each, in that token's
 lanes, and all the repeats share one softmax.
@@ -34,6 +35,7 @@ from jaxops._core.args.attention import (
 from jaxops._core.config import config_for, setting
 from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import TPU_LANES, TPU_SUBLANES, PageLayout, copy_drawback
+from jaxops._core.scaled_rows import ScaledLayout
 from jaxops._core.sizes import largest_divisor, pad_to, round_up
 from jaxops._core.soft_cap import scaled_logits
 from jaxops._core.target import Support, Target
@@ -41,8 +43,9 @@ from jaxops.pallas_kernels.common.softmax import FLOOR
 from jaxops.pallas_kernels.tpu.attention.masks import MOST_TREE_ROWS, LengthMask, RangeMask, range_operands
 from jaxops.pallas_kernels.tpu.attention.pages import Fetcher, PageBlocking, StepWork, select_work
 from jaxops.pallas_kernels.tpu.lib.launch import HBM, Ref, launch, refusal
+from jaxops.pallas_kernels.tpu.lib.scaled_rows import real_lanes, real_values, scaling_support
 from jaxops.pallas_kernels.tpu.lib.softmax import Softmax, across
-from jaxops.pallas_kernels.tpu.lib.tiles import div, rem, rows_within_a_page
+from jaxops.pallas_kernels.tpu.lib.tiles import div, rem, rows_within_a_page, widen
 
 _MOST_PAGES = 1 << 15  # Four rows of the page table are in scalar memory at once.
 _NEVER = 1 << 30  # A position that no query sees.
@@ -91,7 +94,9 @@ def support(spec: PagedAttentionSpec, target: Target) -> Support:
         return Support(
             f"a page of {spec.k.page_size} tokens is not whole tiles, and too large to fetch whole"
         )
-    return Support(refusal(target, spec.q_dtype, *(x.dtype for x in spec.layouts)), _drawback(spec))
+    scaling = scaling_support(spec.layouts)
+    refused = scaling.refusal or refusal(target, spec.q_dtype, *(x.dtype for x in spec.layouts))
+    return Support(refused, scaling.drawback or _drawback(spec))
 
 
 def _choose_blocking(args: PagedAttentionArgs, config: Config) -> PageBlocking:
@@ -147,6 +152,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
     num_groups = args.k.heads
     k = blocking.k
     v = blocking.v
+    k_lanes, v_lanes = real_lanes(k), real_lanes(v)
     ratio = num_heads // num_groups
     num_q_tiles = pl.cdiv(num_queries, blocking.block_q)
     num_rows = round_up(blocking.block_q * ratio, TPU_SUBLANES)
@@ -155,7 +161,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
     q = pad_to(args.q, {1: num_q_tiles * blocking.block_q}).reshape(
         batch * num_q_tiles, -1, num_heads, head_dim
     )
-    q = pad_to(group_queries(q, num_groups), {2: num_rows, 3: k.lanes})
+    q = pad_to(group_queries(q, num_groups), {2: num_rows, 3: k_lanes})
     q = jnp.concatenate([jnp.roll(q, phase * head_dim, 3) for phase in range(k.fold)], 2)
     sinks = pad_to(jnp.tile(args.sinks.reshape(num_groups, ratio), (1, blocking.block_q)), {1: num_rows})
     row_query = np.where(np.arange(num_rows) < blocking.block_q * ratio, np.arange(num_rows) // ratio, _NEVER)
@@ -180,7 +186,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
         return pltpu.VMEM((blocking.heads, num_rows, lanes), jnp.float32)
 
     def double_buffer(x: PageLayout) -> pl.MemoryRef:
-        return pltpu.VMEM((2, blocking.pieces, blocking.heads, blocking.piece, x.lanes), x.dtype)
+        return pltpu.VMEM((2, blocking.pieces, blocking.heads, blocking.piece, x.lanes), x.stored_dtype)
 
     bounds, planes, planes_spec = [args.lengths, args.q_lengths], None, None
     if args.rule is None:
@@ -205,7 +211,7 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
         name="paged_attention",
         target=target,
         out_shape=(
-            jax.ShapeDtypeStruct((batch * num_q_tiles, num_groups, num_rows, v.lanes), q.dtype),
+            jax.ShapeDtypeStruct((batch * num_q_tiles, num_groups, num_rows, v_lanes), q.dtype),
             jax.ShapeDtypeStruct(
                 (batch * num_q_tiles, num_groups, 1, round_up(num_rows, TPU_LANES)), jnp.float32
             ),
@@ -218,18 +224,18 @@ def paged_attention(args: PagedAttentionArgs, target: Target) -> tuple[Array, Ar
             pl.BlockSpec((num_rows, 1), lambda *_: (0, 0)),
             pl.BlockSpec((2, len(piece)), lambda *_: (0, 0)),
             pl.BlockSpec((blocking.heads, num_rows, 1), lambda step, *_: (rem(step, head_groups), 0, 0)),
-            tile(k.fold * num_rows, k.lanes),
+            tile(k.fold * num_rows, k_lanes),
             planes_spec,
             HBM,
             None if args.v is None else HBM,
         ],
-        out_specs=[tile(num_rows, v.lanes), tile(1, round_up(num_rows, TPU_LANES))],
+        out_specs=[tile(num_rows, v_lanes), tile(1, round_up(num_rows, TPU_LANES))],
         scratch_shapes=[
             double_buffer(k),
             None if args.v is None else double_buffer(v),
             pltpu.SemaphoreType.DMA((2,)),
             pltpu.SMEM((2,), jnp.int32),
-            *map(per_head, (TPU_LANES, TPU_LANES, v.lanes)),
+            *map(per_head, (TPU_LANES, TPU_LANES, v_lanes)),
         ],
     )(
         *(*bounds, args.layer[None], args.logit_scale, args.v_scale),
@@ -315,12 +321,15 @@ def _attend_block(
     dtype, precision = (jnp.bfloat16, lax.Precision.DEFAULT) if narrow else (jnp.float32, None)
     multiply = functools.partial(lax.dot_general, precision=precision, preferred_element_type=jnp.float32)
 
-    def read(buffer: Ref, head: int) -> Array:
+    def read(buffer: Ref, layout: PageLayout, head: int) -> Array:
+        if isinstance(layout, ScaledLayout):
+            rows = widen(buffer[slot, :, head]).reshape(-1, buffer.shape[-1])
+            return real_values(rows, layout).astype(dtype)
         return buffer[slot, :, head].astype(dtype).reshape(-1, buffer.shape[-1])
 
     for head in range(blocking.heads):
         q = refs.q[head].astype(dtype)
-        keys = read(refs.k_buffer, head)
+        keys = read(refs.k_buffer, blocking.k, head)
         products = multiply(q, keys, (((1,), (1,)), ((), ())))
         logits = scaled_logits(products, refs.logit_scale[first_head + head], soft_cap)
         phases = [
@@ -334,7 +343,9 @@ def _attend_block(
         refs.denominator[head] = softmax.denominator_after(update)
 
         all_weights = jnp.concatenate(update.weights).astype(dtype)
-        values = keys[:, : blocking.v.lanes] if refs.v_buffer is None else read(refs.v_buffer, head)
+        values = (
+            keys[:, : blocking.v.lanes] if refs.v_buffer is None else read(refs.v_buffer, blocking.v, head)
+        )
         products = multiply(all_weights, values, (((1,), (0,)), ((), ())))
         added = products[:num_rows]
         for phase in range(1, fold):  # Each repeat of the rows keeps its own token's lanes.
@@ -349,7 +360,7 @@ def _write_head(refs: _Refs, v: PageLayout, head: int, v_scale: Array, is_live: 
     accumulator = sum(
         (pltpu.roll(accumulator, phase * v.head_dim, 1) for phase in range(1, v.fold)), accumulator
     )
-    out = accumulator * across(jnp.where(denominator == 0, 0.0, v_scale / denominator), v.lanes)
+    out = accumulator * across(jnp.where(denominator == 0, 0.0, v_scale / denominator), real_lanes(v))
     refs.out[head] = jnp.where(is_live, out, 0.0).astype(refs.out.dtype)
     lse = jnp.where(is_live, refs.running_max[head] + jnp.log(denominator), refs.sinks[head])
     if spare := refs.lse.shape[-1] - len(lse):

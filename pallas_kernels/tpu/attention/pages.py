@@ -131,7 +131,7 @@ class Fetcher:
             for buffer in self.buffers[::-1] if self.blocking.k.fold > 1 else self.buffers[-1:]:
                 rows = buffer.at[slot, i, head]
                 live = in_token_range(rows.shape, self.blocking.v, start, end)
-                rows[...] = jnp.where(live, widen(rows[...]), 0.0).astype(rows.dtype)
+                rows[...] = jnp.where(live, widen(rows[...]).astype(jnp.float32), 0.0).astype(rows.dtype)
 
         pl.when((start > 0) | (end < self.blocking.piece_tokens))(
             lambda: pl.loop(0, self.blocking.heads)(zero_head)

@@ -16,7 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxops._core.pool import TPU_LANES, PageLayout
+from jaxops._core.scaled_rows import ScaledLayout
 from jaxops.pallas_kernels.tpu.lib.launch import Ref
+from jaxops.pallas_kernels.tpu.lib.scaled_rows import real_values
 from jaxops.pallas_kernels.tpu.lib.tiles import div
 from jaxops.pallas_kernels.tpu.sparse.plan import GatherGeometry, SlotLists, tokens_in_row
 
@@ -142,6 +144,9 @@ def unpack(words: Array, layout: PageLayout, marks: Array) -> Array:
         )
     if size < 4:
         shift = (div(token, layout.fold) & (4 // size - 1)) * (8 * size)
-        bits = (words >> shift.astype(words.dtype)[None]).astype(f"uint{8 * size}")
-        words = lax.bitcast_convert_type(bits, layout.dtype).astype(jnp.float32)
+        words >>= shift.astype(words.dtype)[None]
+        if isinstance(layout, ScaledLayout):
+            values = real_values(lax.collapse(words.astype(jnp.int32), 0, 2), layout)
+            return jnp.where(wanted[None, :, : values.shape[1]], values.reshape(*words.shape[:2], -1), 0.0)
+        words = lax.bitcast_convert_type(words.astype(f"uint{8 * size}"), layout.dtype).astype(jnp.float32)
     return jnp.where(wanted[None], words, 0.0)

@@ -16,6 +16,7 @@ from jaxops._core.chunks import Chunk, map_chunks
 from jaxops._core.pool import TPU_LANES, Pool, copy_drawback
 from jaxops._core.sizes import round_up
 from jaxops._core.target import Support, Target
+from jaxops.pallas_kernels.tpu.lib.scaled_rows import scaling_support
 from jaxops.pallas_kernels.tpu.sparse.groups import heads_of, map_groups
 from jaxops.pallas_kernels.tpu.sparse.plan import (
     GatherGeometry,
@@ -28,7 +29,9 @@ from jaxops.pallas_kernels.tpu.sparse.sparse_attention import attend, chunks
 
 def support(spec: PagedSparseSpec, target: Target) -> Support:
     drawback = next(filter(None, (copy_drawback(x, x.tiled_for_tpu()) for x in spec.layouts)), None)
-    return Support(sparse_refusal(target, spec.sparse), drawback or selection_drawback(spec.sparse))
+    scaling = scaling_support(spec.layouts)
+    refusal = scaling.refusal or sparse_refusal(target, spec.sparse)
+    return Support(refusal, scaling.drawback or drawback or selection_drawback(spec.sparse))
 
 
 def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tuple[Array, Array]:

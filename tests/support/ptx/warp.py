@@ -196,21 +196,23 @@ class Warp(Arithmetic):
         elif "reduce" in options:
             self.add_in_bulk(*map(self.address, operands[:2]), int(operands[2]), TYPES[options[-1]])
         else:
-            assert options[:2] == ["async", "cg"]
-            self.fetch(*map(self.address, operands[:2]), self.get(operands[3], "u32")[self.on, None])
+            size = int(operands[2])
+            assert options[0] == "async" and size in {"cg": (16,), "ca": (4, 8, 16)}[options[1]]
+            self.fetch(*map(self.address, operands[:2]), self.get(operands[3], "u32")[self.on, None], size)
 
-    def start_copy(self, to, source, wanted=16):
+    def start_copy(self, to, source, wanted=16, size=16):
         """Spoils the destination. The result finishes the copy, and returns its bytes."""
-        self.memory.poke(to, np.full((len(to), 16), 0xFF, np.uint8))
+        self.memory.poke(to, np.full((len(to), size), 0xFF, np.uint8))
 
         def finish():
-            self.memory.poke(to, np.where(np.arange(16) < wanted, self.memory.read(source, 16), np.uint8(0)))
-            return 16 * len(to)
+            found = self.memory.read(source, size)
+            self.memory.poke(to, np.where(np.arange(size) < wanted, found, np.uint8(0)))
+            return size * len(to)
 
         return finish
 
-    def fetch(self, to, source, wanted):
-        cells, finish_copy = cells_of(to, 16), self.start_copy(to, source, wanted)
+    def fetch(self, to, source, wanted, size):
+        cells, finish_copy = cells_of(to, size), self.start_copy(to, source, wanted, size)
         self.observer.start_fetch(cells, self.lanes)
 
         def finish():

@@ -48,6 +48,7 @@ from jaxops.pallas_kernels.gpu.lib.launch import (
     warps_for,
 )
 from jaxops.pallas_kernels.gpu.lib.pages import Paging
+from jaxops.pallas_kernels.gpu.lib.scaled_table import are_scaled, pools_among, table_of
 from jaxops.pallas_kernels.gpu.lib.small_arrays import SmallArrays
 from jaxops.pallas_kernels.gpu.lib.tiles import Index, Ref, barriers, move_support, shared
 
@@ -75,7 +76,7 @@ class Shapes(NamedTuple):
     def gathers_rows(self, target: Target) -> bool:
         """Whether each key has an address of its own. Otherwise TMA copies whole pages."""
         has_odd_pages = any(x.page_size != tiled_rows(x.page_size) for x in self.fused)
-        return card_for(target).portable or self.is_latent or has_odd_pages
+        return card_for(target).portable or self.is_latent or has_odd_pages or are_scaled(self.layouts)
 
 
 class PagedKeys(NamedTuple):
@@ -86,6 +87,8 @@ class PagedKeys(NamedTuple):
     logit_scale: Array
     """`[G]`, like `v_scale`."""
     v_scale: Array
+    scales: tuple[Pool | None, Pool | None] = (None, None)
+    """Those of each token of the keys and of the values, if they lie beside `pools`."""
 
 
 def refusal(shapes: Shapes, pool_heads: int, target: Target) -> str | None:
@@ -116,7 +119,9 @@ def _choose_forward(shapes: Shapes, num_rows: int, target: Target) -> _Forward |
     is_portable, is_latent = card_for(target).portable, shapes.is_latent
     multiple = TILE if shapes.gathers_rows(target) else 32
     stored = tuple(Stored(round_up(x.head_dim, multiple), x.dtype) for x in shapes.layouts)
-    operands = paged_operands(target, shapes.q_dtype, stored, may_share_queries=is_latent)
+    operands = paged_operands(
+        target, shapes.q_dtype, stored, may_share_queries=is_latent, scaled=are_scaled(shapes.layouts)
+    )
     geometry = TileGeometry(operands, stored, round_up(shapes.value_dim, multiple))
     if is_latent and is_portable:  # The other buffer is that of `Share.find`'s sums.
         return PortableForward.choose(geometry, other_bytes=BUFFER_GRAIN)
@@ -189,7 +194,7 @@ def attend(
     rows = pad_to(q, {-1: round_up(k.layout.head_dim, 32)}).reshape(grid.table_rows, -1)
     inputs = Inputs(
         q=jnp.stack(grid.geometry.operands.split_outside_kernel(rows)),
-        pools=[_as_operand(pool, forward) for pool in pools],
+        pools=[_as_operand(*pair, forward) for pair in zip(pools, keys.scales, strict=False)],
         page_table=keys.page_table,
         layer=None if "layer" in small else keys.layer[None],
         small=SmallArrays.of(**small),
@@ -215,9 +220,9 @@ def _in_clusters(forward: _Forward, grid: Grid, shapes: Shapes, target: Target) 
     return forward, dataclasses.replace(grid, team=size, cluster=size)
 
 
-def _as_operand(pool: Pool, forward: _Forward) -> Array:
+def _as_operand(pool: Pool, scales: Pool | None, forward: _Forward) -> Ref:
     if not isinstance(forward, TmaForward):
-        return pool.data.reshape(1, -1, pool.layout.lanes)
+        return table_of(pool, scales)
     return lax.collapse(pool.data, 2) if isinstance(pool, FusedPool) else pool.data
 
 
@@ -268,7 +273,7 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
         target=target,
         scratch_types=(scratch, sums, barriers(arrivals=forward.warpgroups), Cluster.scratch(together)),
         cluster=together,
-        pools=inputs.pools,
+        pools=pools_among(inputs.pools),
         resident_blocks=forward.resident_blocks,
         num_threads=forward.warpgroups,
         thread_name="warpgroup",

@@ -13,6 +13,7 @@ from jaxops._core.pool import PageLayout
 from jaxops._core.sizes import ceil_div, ceil_pow2, round_up
 from jaxops.pallas_kernels.gpu.flash.geometry import TileGeometry
 from jaxops.pallas_kernels.gpu.lib.pages import Paging
+from jaxops.pallas_kernels.gpu.lib.scaled_table import gathered_lanes
 from jaxops.pallas_kernels.gpu.lib.tiles import div, rem
 
 # The most results of a unit that one warpgroup merges. A job can have over 100 parts, and for larger units
@@ -41,7 +42,7 @@ def readable(layout: PageLayout) -> PageLayout:
     """Returns the layout in which the loops read these pages. The servers' pool is read as it is."""
     if isinstance(layout, FusedLayout):
         return layout
-    return layout.padded(tiled_rows(layout.rows * layout.fold), round_up(layout.head_dim, 32))
+    return layout.padded(tiled_rows(layout.rows * layout.fold), gathered_lanes(layout, 32))
 
 
 class Split(NamedTuple):
