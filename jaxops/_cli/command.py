@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     seed = _number(int, "from 0 to 2^64 - 1", lambda value: value < 2**64)
     add("--seed", type=seed, metavar="N", help="makes sampling repeatable (a new one each run)")
-    add("--fp8-cache", action="store_true", help="store the keys and values in 8 bits")
+    add("--fp8-cache", action="store_true", help="store the keys and values in 8 bits, scaled by token")
     add("--json", action="store_true", help='print only {"results": [{"prompt", "text", "ids"}, ...]}')
     add("--indexer", metavar="FILE", help="attend only to the keys that this, from train-indexer, picks")
     add("--top-k", type=_positive, metavar="N", help="keys for each token (as the indexer was trained)")

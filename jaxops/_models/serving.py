@@ -5,6 +5,7 @@ are rounded to a few buckets, so other prompts find the same programs in the com
 """
 
 import dataclasses
+import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 import jaxops
-from jaxops._models import decoder, sparse_llama
+from jaxops._models import decoder, deepseek, sparse_llama
 from jaxops._models.indexer import Indexer
 from jaxops._models.sampling import NOT_FINITE, Penalty, Sampler, next_tokens
 
@@ -25,10 +26,25 @@ PAGE_SIZE = 64
 PREFILL_CHUNK = 256
 _SHORT_CHUNK = 64
 _LEAST_PAGES = 16
+_LATENT_SCALE_BLOCK = 128
 
 # Donation makes these write into the cache's own buffers.
 _extend = jax.jit(jaxops.PagedKVCache.extend, donate_argnums=0)
 _free = jax.jit(jaxops.PagedKVCache.free, donate_argnums=0)
+
+
+def stored_as(config: decoder.Config, dtype: DTypeLike) -> dict[str, object]:
+    """The arguments of `create` for a cache of this type.
+
+    In 8 bits each head of each token gets a scale. A latent is stored as DeepSeek does, with its rotated
+    channels in bfloat16. A TPU would pad such rows to the size of bfloat16 ones, so it gets no scales.
+    """
+    if jnp.dtype(dtype).itemsize > 1 or jax.default_backend() == "tpu":
+        return {"dtype": dtype}
+    if isinstance(config, deepseek.Config):
+        block = math.gcd(config.latent_dim, _LATENT_SCALE_BLOCK)
+        return {"dtype": dtype, "scale_block": block, "wide_channels": config.rope_dim}
+    return {"dtype": dtype, "scale_block": config.head_dim}
 
 
 def prefill_step(
@@ -106,7 +122,7 @@ class Batch:
 
     `max_new_tokens` is one limit for all, or one for each prompt. With an `indexer`, attention is sparse in
     prefill and in decode. Without a `sampler`, decoding is greedy. The cache has the model's type unless
-    `cache_dtype` names another.
+    `cache_dtype` names another. An 8-bit one has a scale for each token.
     """
 
     def __init__(
@@ -156,7 +172,7 @@ class Batch:
             sequences=self._sequences,
             max_len=_bucket(max(*pages_each, _LEAST_PAGES)) * PAGE_SIZE,
             page_size=PAGE_SIZE,
-            dtype=cache_dtype or model.embedding.dtype,
+            **stored_as(model.config, cache_dtype or model.embedding.dtype),
         )
         if indexer is not None:
             self.cache = sparse_llama.with_index_keys(model, self.cache)

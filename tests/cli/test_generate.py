@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -19,8 +20,9 @@ from jaxops._models.hugging_face import files, weight_files
 from jaxops._models.hugging_face.files import Folder
 from jaxops._models.hugging_face.generation_config import GenerationSettings
 from jaxops._models.hugging_face.text import Text
+from jaxops._models.indexer_training.corpus import default_text
 from tests.support.implementations import skip_if_jax_is_too_old_for
-from tests.support.marks import in_ci, unusual, unusual_case
+from tests.support.marks import in_ci, in_the_rest, unusual, unusual_case
 from tests.support.tiny_model import (
     DATA,
     TINY,
@@ -70,6 +72,29 @@ def test_the_chat_template_wraps_the_prompt(smol):
     want = f"<|im_start|>{system}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
     assert chat_ids(text, "Hi") == text.encode(want)
     assert GenerationSettings(Folder(smol)).stop_ids == {2}
+
+
+@in_the_rest
+@pytest.mark.model
+def test_8_bit_rows_keep_the_perplexity_of_bfloat16(smol):
+    """On four passages of 1,024 tokens from Python's manual. Run it with `-s` for the figures."""
+    model, text, size = read_model(smol), default_text(), 1024
+    starts = range(0, len(text) // 4 * 4, len(text) // 4)
+    passages = [np.int32(Text(Folder(smol)).encode(text[at : at + 8 * size])[: size + 1]) for at in starts]
+
+    def perplexity(dtype):
+        losses = []
+        for ids in passages:
+            stored = serving.stored_as(model.config, dtype)
+            cache = model.config.create_cache(pages=size // 64, sequences=1, max_len=size, **stored)
+            _, x = decoder.forward(model, cache.extend(size)[0], ids[:-1], np.arange(size))
+            losses.append(-jax.nn.log_softmax(decoder.logits(model, x))[np.arange(size), ids[1:]])
+        return np.exp(np.mean(losses, dtype=np.float64))
+
+    wide, int8, fp8 = map(perplexity, (jnp.bfloat16, jnp.int8, jnp.float8_e4m3fn))
+    print(f"perplexity: bfloat16 {wide:.3f}, int8 {int8:.3f}, fp8 {fp8:.3f}")
+    assert wide < 30 and wide not in (int8, fp8)
+    assert abs(int8 / wide - 1) < 0.005 and abs(fp8 / wide - 1) < 0.03
 
 
 @unusual

@@ -61,7 +61,8 @@ def test_float32_gives_every_token_of_transformers(capsys, family, operator):
 
 
 def last_logits(model, ids, cache_dtype):
-    cache = model.config.create_cache(pages=1, sequences=1, max_len=len(ids), dtype=cache_dtype)
+    stored = serving.stored_as(model.config, cache_dtype)
+    cache = model.config.create_cache(pages=1, sequences=1, max_len=len(ids), **stored)
     with jax.default_matmul_precision("highest"):
         _, x = decoder.forward(model, cache.extend(len(ids))[0], np.int32(ids), np.arange(len(ids)))
         return np.asarray(decoder.logits(model, x[-1]), np.float32)
