@@ -32,6 +32,7 @@ from tests.support import oracle as attention_oracle
 from tests.support.indexer_oracle import hard_rows, operands
 from tests.support.oracle import BF16, F32, FP8, f64, normal
 from tests.support.ptx.launch import as_ptx
+from tests.support.scaled_rows import Problem
 from tests.support.servers import Step
 
 HOPPER, AMPERE, IN_99_KIB = "h100", "a100", "rtx4090"
@@ -116,6 +117,11 @@ def indexer_gradient(sizes, deterministic=True):
     )
     got = jaxops.lightning_indexer_grad(*args, deterministic=deterministic)
     oracle.assert_near(got, oracle.lightning_indexer_grad(*args), 0 if sizes[2] == F32 else 2**-8)
+
+
+@scenario("decode from int8 with a scale for each token", HOPPER, IN_99_KIB, multiprocessors=1)
+def scaled_decode():
+    Problem((330,), heads=(4, 1)).check_attention()
 
 
 @scenario("sparse training in float32", heads=(3, 1), dims=(20, 36), dtype=F32)

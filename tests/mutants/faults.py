@@ -1,6 +1,6 @@
 """One fault for each kernel's main loop. Each is right on the loop's first trip, and wrong on a later one.
 
-A few more are in the code that shards a call and names its results.
+A few more are in the code that shards a call and names its results, in the scales and in the servers' call.
 """
 
 from typing import NamedTuple
@@ -41,6 +41,20 @@ class TransformFault(NamedTuple):
 
     def tests(self, _):
         return ["-k", self.test, f"tests/transforms/test_{self.suite}.py"]
+
+
+class OperatorFault(TransformFault):
+    """The same, with its `suite` in `tests/ops`."""
+
+    def tests(self, _):
+        return ["-m", "not kernel", "-k", self.test, f"tests/ops/test_{self.suite}.py"]
+
+
+class CacheFault(TransformFault):
+    """The same, with its `suite` in `tests/caches`."""
+
+    def tests(self, _):
+        return ["-k", self.test, f"tests/caches/test_{self.suite}.py"]
 
 
 GPU = {
@@ -340,5 +354,34 @@ TRANSFORMS = {
     ),
 }
 
-GROUPS = {"gpu": GPU, "tpu": TPU, "transforms": TRANSFORMS}
+SERVING = {
+    "one_scale_for_all_blocks": CacheFault(
+        "scaled_caches",
+        "rounds_each_block",
+        "_core/scaled_rows.py",
+        "scales = jnp.maximum(scales, ",
+        "scales = jnp.maximum(scales.max(-2, keepdims=True) + 0 * scales, ",
+    ),
+    "scale_of_a_row_of_zeros": CacheFault(
+        "scaled_caches", "rounds_each_block", "_core/scaled_rows.py", "jnp.finfo(jnp.float32).tiny", "0"
+    ),
+    "values_take_the_keys_scales": OperatorFault(
+        "scaled_rows",
+        "test_attention",
+        "_xla/paged_attention.py",
+        "gather(args.v, args.v_scales)",
+        "gather(args.v, args.k_scales)",
+    ),
+    "servers_values_are_keys": OperatorFault(
+        "servers_call", "recorded", "_core/fused_pool.py", "first_lane=keys.lanes // 2", "first_lane=0"
+    ),
+    "servers_store_late": OperatorFault(
+        "servers_call", "recorded", "compat/_servers.py", "lengths - counts, -1)", "lengths - 1, -1)"
+    ),
+    "servers_miss_a_bad_page": OperatorFault(
+        "servers_call", "a_bad_value", "compat/_servers.py", "(table < rules.pages)", "(table <= rules.pages)"
+    ),
+}
+
+GROUPS = {"gpu": GPU, "tpu": TPU, "transforms": TRANSFORMS, "serving": SERVING}
 FAULTS = {f"{group}/{name}": x for group, faults in GROUPS.items() for name, x in faults.items()}

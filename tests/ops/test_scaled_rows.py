@@ -12,25 +12,8 @@ from tests.support.devices import H100, V5E, laid_out_for, on
 from tests.support.implementations import CPU
 from tests.support.marks import in_ci, in_the_rest, needs_the_kernels
 from tests.support.oracle import BF16, F16, F32, FP8, f64, normal
-from tests.support.scaled_rows import E5M2, INT8, Problem
+from tests.support.scaled_rows import INT8, PROBLEMS, Problem
 
-READERS = [pytest.param("reference", marks=pytest.mark.reference), "xla", CPU]
-"""The implementations of the two attentions that read such pages."""
-on_each_reader = pytest.mark.parametrize("implementation", READERS, indirect=True)
-
-DEEPSEEK = dict(heads=(8, 1), dims=(576, 512), block=128, wide=64, latent=True, codes=FP8)
-PROBLEMS = {
-    "int8": dict(),
-    "plain fp8": dict(form="plain", codes=FP8, block=64),
-    "DeepSeek's latent": DEEPSEEK,
-    "plain int8, float32 queries": dict(form="plain", dtype=F32, block=16),
-    "plain latent": dict(form="plain", heads=(4, 1), dims=(192, 128), block=64, latent=True),
-    "wide channels among the values": dict(heads=(4, 1), dims=(128, 128), block=64, wide=64, latent=True),
-    "wide channels, float32 queries": dict(dims=(192, 128), block=64, wide=64, codes=FP8, dtype=F32),
-    "e5m2, float16 queries": dict(codes=E5M2, dtype=F16, dims=(128, 128), block=128),
-    "heads of 96, pages of 24": dict(dims=(96, 48), block=48, page_size=24),
-    "plain, pages of 24": dict(form="plain", dims=(96, 48), block=48, page_size=24),
-}
 ODD = dict(dims=(13, 8), block=5, wide=3, page_size=7)
 
 
@@ -40,29 +23,41 @@ def cases(test, ci):
     return [pytest.param(x, marks=pytest.mark.tier("rest", xla=tier, cpu=tier)) for x, tier in tiers.items()]
 
 
+def is_refused(implementation, problem, check):
+    """Whether this is a call that a TPU kernel does not take, for which it must then give the reason."""
+    if implementation != "tpu" or (problem.form == "cache" and problem.dtype != F16):
+        return False
+    with pytest.raises(jaxops.UnsupportedError, match=r"a cache's own storage|cannot load float16"):
+        check()
+    return True
+
+
 @pytest.mark.has_cpu_kernel
 @pytest.mark.has_portable_kernel
-@on_each_reader
 @pytest.mark.parametrize("name", cases(test="int8", ci=["plain fp8"]))
 def test_attention(implementation, name):
-    Problem((150, 0, 37), queries=2, **PROBLEMS[name]).check_attention()
+    problem = Problem((150, 0, 37), queries=2, **PROBLEMS[name])
+    if not is_refused(implementation, problem, problem.check_attention):
+        problem.check_attention()
 
 
 @pytest.mark.has_cpu_kernel
 @pytest.mark.has_portable_kernel
-@on_each_reader
 @pytest.mark.parametrize("name", cases(test="DeepSeek's latent", ci=["plain fp8"]))
 def test_sparse_attention(implementation, name):
-    Problem((150, 37), **PROBLEMS[name]).check_sparse_attention(slots=140)
+    problem = Problem((150, 37), **PROBLEMS[name])
+    if not is_refused(implementation, problem, lambda: problem.check_sparse_attention(slots=140)):
+        problem.check_sparse_attention(slots=140)
 
 
 @in_the_rest
 @pytest.mark.has_cpu_kernel
 @pytest.mark.has_portable_kernel
-@on_each_reader
 @pytest.mark.parametrize("form", ["cache", "plain"])
 def test_masks_blocks_and_packed_queries(implementation, form):
     problem = Problem((150, 70), queries=40, form=form)
+    if is_refused(implementation, problem, problem.check_attention):
+        return
     problem.check_attention(window=50, soft_cap=3.0, sinks=F32([0, 1, 2, 3]))
     problem = Problem((150, 70), queries=3, page_size=64, form=form)
     problem.check_attention(tree_mask=random_trees(2, 3))
@@ -163,6 +158,24 @@ def test_a_kernel_that_cannot_read_the_scales_is_not_chosen(device):
     with on(device):
         choices = jaxops.explain(calls, problem.q)
     assert choices and all(x.implementation == "xla" and "scale for each token" in x.reason for x in choices)
+
+
+@in_the_rest
+@needs_the_kernels
+@pytest.mark.parametrize(
+    ("sizes", "reason"),
+    [
+        (dict(block=8), "8 channels share a scale"),
+        (dict(wide=32), "32 codes and 32 wide channels"),
+        (dict(form="plain", codes=FP8), "only one of the keys and the values"),
+    ],
+)
+def test_a_gpu_says_which_rows_it_does_not_take(sizes, reason):
+    problem = Problem((40,), **sizes)
+    arguments = (problem.q, *problem.pages, problem.table, [40])
+    with on(H100):
+        (choice,) = jaxops.explain(jaxops.paged_attention, *arguments, **problem.keywords | {"v_scale": None})
+    assert choice.implementation == "xla" and reason in choice.reason
 
 
 def _attend(k=None, v=None, **scales):

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxops
 from tests.support import oracle
-from tests.support.oracle import BF16, F32, FP8, f64, make_pages, normal
+from tests.support.oracle import BF16, F16, F32, FP8, f64, make_pages, normal
 
 INT8, E5M2 = np.int8, jnp.float8_e5m2
 LARGEST = {INT8: 127, FP8: 448, E5M2: 57344}
@@ -78,7 +78,7 @@ class Problem:
         return pool.with_data(data), None, tokens
 
     def _assert_close(self, got, want):
-        tolerance = {F32: 2e-4, BF16: 2e-2, np.float16: 3e-3}[self.dtype]
+        tolerance = {F32: 2e-4, BF16: 2e-2, F16: 3e-3}[self.dtype]
         for x, y in zip(got, want, strict=True):
             np.testing.assert_allclose(f64(x), y, tolerance, tolerance, equal_nan=False)
 
@@ -109,3 +109,18 @@ class Problem:
             listed = listed[(listed >= 0) & (listed < self.lengths[b])]
             want.append(oracle.attend(self.q[b, t], k[b, listed], v[b, listed]))
         self._assert_close(got, [np.reshape(x, y.shape) for x, y in zip(zip(*want), got, strict=True)])  # noqa: B905
+
+
+DEEPSEEK = dict(heads=(8, 1), dims=(576, 512), block=128, wide=64, latent=True, codes=FP8)
+PROBLEMS = {
+    "int8": dict(),
+    "plain fp8": dict(form="plain", codes=FP8, block=64),
+    "DeepSeek's latent": DEEPSEEK,
+    "plain int8, float32 queries": dict(form="plain", dtype=F32, block=16),
+    "plain latent": dict(form="plain", heads=(4, 1), dims=(192, 128), block=64, latent=True),
+    "wide channels among the values": dict(heads=(4, 1), dims=(128, 128), block=64, wide=64, latent=True),
+    "wide channels, float32 queries": dict(dims=(192, 128), block=64, wide=64, codes=FP8, dtype=F32),
+    "e5m2, float16 queries": dict(codes=E5M2, dtype=F16, dims=(128, 128), block=128),
+    "heads of 96, pages of 24": dict(dims=(96, 48), block=48, page_size=24),
+    "plain, pages of 24": dict(form="plain", dims=(96, 48), block=48, page_size=24),
+}

@@ -10,12 +10,14 @@ from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._cli.bench import attention as bench
+from jaxops._cli.bench.scaled import beside_bfloat16
 from jaxops._cli.cases import servers
 from jaxops._cli.cases.call import ROUNDING, Call, highest, in_pools
 from jaxops._cli.cases.draw import Draw
 from jaxops._cli.cases.example import HEAD_SCALES, PAGED, PAGES, QUERIES, Example, Labelled
 from jaxops._cli.cases.inputs import BF16, F32, FP8, MIB, Input, K, given, normal, page_table
 from jaxops._cli.cases.record import Cases, Timed
+from jaxops._cli.cases.scaled import DEEPSEEK, FP8_HEADS, INT8_HEADS, beside_scales, in_rows, in_storage
 
 
 def attention(
@@ -123,6 +125,15 @@ def _timed(platform: str) -> Timed:
     }
 
 
+def _timed_with_scales(platform: str) -> Timed:
+    batch, both = 4 if platform == "cpu" else 32, beside_bfloat16(INT8_HEADS, FP8_HEADS)
+    return {
+        "scaled/decode-4K": (both, attention([4 * K] * batch, 1)),
+        "scaled/decode-16K": (both, attention([16 * K] * batch, 1)),
+        "scaled/latent-decode": (beside_bfloat16(DEEPSEEK), latent([16 * K] * batch, 1, 16)),
+    }
+
+
 _SMALL = dict(q=QUERIES, k_pages=PAGES, v_pages=PAGES, **PAGED, sinks=Labelled("H"), v_scale=HEAD_SCALES)
 _float32 = functools.partial(attention, dtype=F32)
 _with_lse = functools.partial(attention, return_lse=True)
@@ -148,6 +159,9 @@ PAGED_ATTENTION = Cases(
         "latent-prefill": latent([900, 70], 70, 16, return_lse=True),
         "tree": _with_lse([2100, 64, 150], 64, (8, 2), tree_mask=trees(3, 64)),
         "tree-window": _with_lse([700, 40], 13, (4, 2), tree_mask=trees(2, 13), window=3),
+        "scaled-int8": in_rows(_with_lse([2100, 1, 700], 3, (8, 2)), INT8_HEADS),
+        "scaled-plain-fp8": beside_scales(_with_lse([900, 70], 1, (9, 3), 16, 64), FP8, 32),
+        "scaled-latent": in_rows(latent([2100, 70], 1, 16, return_lse=True), DEEPSEEK),
         **servers.CHECKED,
     },
     compiled={
@@ -178,7 +192,8 @@ PAGED_ATTENTION = Cases(
         "attention-odd-mixed-types": _pooled([1100], 17, (4, 1), 16, 192, F32, FP8),
         "attention-odd-masks": _pooled([700, 90], 9, (4, 2), **_scattered(2, 9)),
         "attention-odd-latent-tree": _pooled_latent([83] * 2, 7, 3, 16, (40, 32), tree_mask=trees(2, 7)),
+        "attention-odd-scaled-int8": in_storage(attention([700, 90], 3, (8, 2)), INT8_HEADS),
     },
     drawn=_drawn,
-    timed=lambda platform: _timed(platform) | servers.timed(platform),
+    timed=lambda platform: _timed(platform) | _timed_with_scales(platform) | servers.timed(platform),
 )

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 import jaxops
 from jaxops._cli.bench import sparse as bench
 from jaxops._cli.bench.packed import packed_rows
+from jaxops._cli.bench.scaled import beside_bfloat16
 from jaxops._cli.cases import attention as dense
 from jaxops._cli.cases import indexer
 from jaxops._cli.cases.blocks import in_blocks
@@ -34,6 +36,7 @@ from jaxops._cli.cases.example import (
 )
 from jaxops._cli.cases.inputs import BF16, F32, FP8, MIB, Input, K, given, key_indices, normal, page_table
 from jaxops._cli.cases.record import Cases, Timed
+from jaxops._cli.cases.scaled import DEEPSEEK, beside_scales, in_rows, in_storage
 
 
 class Heads(NamedTuple):
@@ -191,6 +194,10 @@ def _timed_paged(platform: str) -> Timed:
     return {
         "sparse/decode": (bench.decode, decode_step([32 * K] * (4 if platform == "cpu" else 32), 512)),
         "sparse/packed": (packed_rows, mixed),
+        "scaled/sparse-latent": (
+            beside_bfloat16(DEEPSEEK),
+            paged([16 * K] * (4 if platform == "cpu" else 32), 1, 2048, LATENT),
+        ),
     }
 
 
@@ -268,6 +275,8 @@ PAGED_SPARSE_ATTENTION = Cases(
         "packed": indexer.packed(_with_lse([900, 1, 280, 5], 1, 100, Heads(8, 2, 128)), (17, 1, 70, 0)),
         "blocks-128": in_blocks(_with_lse([5000, 700], 3, 16, NSA), 128),
         "blocks-16-fp8": in_blocks(_with_lse([900, 2000], 1, 20, Heads(8, 2, 128), 16, stored=FP8), 16),
+        "scaled-latent": in_rows(_with_lse([5000, 700], 2, 2048, LATENT), DEEPSEEK),
+        "scaled-plain-int8": beside_scales(_with_lse([900, 70], 3, 100, Heads(8, 2, 128)), jnp.int8, 64),
     },
     compiled={
         "paged-blocks-16": in_pools(in_blocks(paged([32 * K] * 8, 1, 128, LATENT), 16), 2 * K * K),
@@ -276,7 +285,10 @@ PAGED_SPARSE_ATTENTION = Cases(
         "paged-grouped-d64-fp8": _pooled([32 * K] * 8, 1, 512, Heads(32, 8, 64), 16, stored=FP8),
         "paged-latent-packed": indexer.packed(_pooled([32 * K] * 8, 1, 2048, LATENT), (64, *[1] * 7)),
     },
-    compiled_odd={"paged-odd-page5-d20": _pooled([32 * K] * 2, 3, 7, Heads(3, 3, 20, 7), 5, F32, BF16)},
+    compiled_odd={
+        "paged-odd-page5-d20": _pooled([32 * K] * 2, 3, 7, Heads(3, 3, 20, 7), 5, F32, BF16),
+        "paged-odd-scaled-latent": in_storage(paged([700, 90], 3, 200, LATENT), DEEPSEEK),
+    },
     drawn=_drawn_paged,
     timed=_timed_paged,
 )
