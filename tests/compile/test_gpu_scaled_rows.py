@@ -1,5 +1,6 @@
 """Pages with a scale for each token through the real compiler, and their forms on the PTX machine."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from jaxops._cli.cases.attention import attention, latent
 from jaxops._cli.cases.inputs import FP8, K
 from jaxops._cli.cases.scaled import DEEPSEEK, FP8_HEADS, INT8_HEADS, beside_scales, in_storage
 from jaxops._cli.cases.sparse import LATENT, Heads, paged
-from tests.compile.cases import assert_no_cache_is_copied, for_compiler
+from tests.compile.cases import Case, Spec, assert_no_cache_is_copied, for_compiler, ints
 from tests.compile.gpu_compiler import compile_on
 from tests.support.devices import laid_out_for
 from tests.support.marks import in_the_rest
@@ -90,3 +91,21 @@ def test_a_query_has_the_same_bits_alone_and_in_a_batch(card):
         np.asarray(x[1, 1]).tobytes() == np.asarray(y[0, 0]).tobytes()
         for x, y in zip(batch, alone, strict=True)
     )
+
+
+@in_the_rest
+@pytest.mark.parametrize("kind", [jaxops.PagedKVCache, jaxops.KVCache])
+def test_a_donated_step_copies_no_cache(kind):
+    def step(cache, k, q, layer):
+        cache = cache.extend(1)[0].write(layer, k, k)
+        return cache, cache.attend(layer, q)
+
+    sizes = dict(layers=4, sequences=16, max_len=8 * K, kv_heads=8, head_dim=128)
+    sizes |= dict(pages=2 * K) if kind is jaxops.PagedKVCache else {}
+    with laid_out_for("gpu"):
+        cache = jax.eval_shape(lambda: kind.create(**sizes, **INT8_HEADS._asdict()))
+    k, q = (Spec((16, 1, heads, 128), BF16) for heads in (8, 32))
+    case = Case(step, lambda _: (cache, k, q, ints()), donated=1, scratch=cache.nbytes // 50)
+    compiled, reports = compile_on("h100", case, implementation=None)
+    assert_no_cache_is_copied(compiled, case)
+    assert any("attention" in report.name for report in reports)
