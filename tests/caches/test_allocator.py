@@ -639,8 +639,8 @@ IN_COMPRESSED = {f"out of {name} pages alone" for name in ("entries", "recent")}
 @pytest.mark.parametrize(
     ("machine", "runs", "expected"),
     [
-        pytest.param(Contiguous, 8, IN_ALL, marks=in_ci),
-        (Paged, 8, IN_PAGED),
+        (Contiguous, 8, IN_ALL),
+        pytest.param(Paged, 8, IN_PAGED, marks=in_ci),
         pytest.param(Windowed, 25, IN_WINDOWED, marks=in_ci),
         pytest.param(Compressed, 40, IN_COMPRESSED, marks=in_the_rest),
         pytest.param(

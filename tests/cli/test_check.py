@@ -21,7 +21,7 @@ from jaxops._cli.check.catalogue import CASES, OPERATORS
 from jaxops._cli.command import main
 from jaxops._cli.workers import Worker
 from jaxops._dispatch.operator import OPERATORS as DEFINED
-from tests.support.marks import in_ci
+from tests.support.marks import in_ci, in_the_rest
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 X = (normal(jnp.float32, 4, 8),)
@@ -117,7 +117,7 @@ def test_a_refused_kernel_leaves_the_case_to_xla_and_says_why():
     assert f"xla ran where sum cannot use implementation='{absent}'" in run.summary([report], 0)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [pytest.param(False, marks=in_the_rest), True])
 @in_ci
 def test_a_small_decoder_agrees_with_the_reference(sparse):
     config = dataclasses.replace(decoder.SMOLLM2, layers=1, width=64, hidden=32, vocabulary=50)

@@ -11,7 +11,7 @@ import pytest
 from jaxops._cli.command import main
 from jaxops._models import decoder, serving
 from jaxops._models.errors import CommandError
-from tests.support.marks import in_ci
+from tests.support.marks import in_ci, in_the_rest
 from tests.support.tiny_model import (
     DATA,
     assert_one_line,
@@ -47,7 +47,7 @@ def altered(source, folder, without=(), **changes):
         ("qwen2", "paged_attention"),
         ("qwen3", "paged_attention"),
         ("gemma3", "paged_attention"),
-        ("deepseek_v3", "paged_attention"),
+        pytest.param("deepseek_v3", "paged_attention", marks=in_ci),
         ("deepseek_v32", "paged_lightning_indexer"),
     ],
 )
@@ -71,12 +71,10 @@ def last_logits(model, ids, cache_dtype):
 @pytest.mark.parametrize(
     "name",
     [
-        "qwen2",
         "qwen3_moe",
         "gemma3_text",
-        "deepseek_v3",
-        "deepseek_v32",
-        *(pytest.param(name, marks=in_ci) for name in ("qwen3", "gemma3")),
+        *(pytest.param(name, marks=in_ci) for name in ("qwen2", "deepseek_v32")),
+        *(pytest.param(name, marks=in_the_rest) for name in ("qwen3", "gemma3", "deepseek_v3")),
     ],
 )
 def test_other_options_and_spellings_give_the_logits_of_transformers(capsys, name):

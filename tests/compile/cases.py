@@ -73,9 +73,18 @@ def first_of_each_kind(cases):
     return set(kinds.values())
 
 
+_QUICK_KINDS = ("load", "store", "update", "shift", "norm", "sum")
+
+
 def each_of(cases):
-    """CI compiles the cases whose speed matters. Those of odd sizes are in the rest."""
-    named = [pytest.param(name, marks=[in_the_rest] * (not case.tuned)) for name, case in cases.items()]
+    """CI compiles the first case of each kind. Of the others it takes those whose speed matters, if they are
+    quick to compile, as the kernels that multiply nothing are."""
+    firsts = first_of_each_kind(cases)
+
+    def is_in_ci(name):
+        return name in firsts or (cases[name].tuned and name.startswith(_QUICK_KINDS))
+
+    named = [pytest.param(name, marks=[in_the_rest] * (not is_in_ci(name))) for name in cases]
     return pytest.mark.parametrize("name", named)
 
 

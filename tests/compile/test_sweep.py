@@ -9,10 +9,11 @@ import jaxops
 from tests.compile.cases import lower_for
 from tests.compile.gpu_compiler import GPUS, lowering_for
 from tests.compile.sweep import CALLS, draw
+from tests.support.marks import in_the_rest
 
 
 @pytest.mark.parametrize("operator", CALLS)
-@pytest.mark.parametrize("chip", ["h100", "rtx4090", "v5e"])
+@pytest.mark.parametrize("chip", ["h100", pytest.param("rtx4090", marks=in_the_rest), "v5e"])
 def test_an_accepted_call_lowers(chip, operator, pytestconfig):
     failures, accepted, wanted = [], 0, pytestconfig.getoption("--sweep")
     for seed in itertools.count():

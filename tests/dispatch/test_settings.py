@@ -8,7 +8,7 @@ from jaxops._dispatch.tuning import tunable_operators
 from tests.support.devices import H100, V5E, on
 from tests.support.growth import USUAL, at_size
 from tests.support.implementations import running, skip_if_jax_is_too_old_for
-from tests.support.marks import in_ci, in_the_rest
+from tests.support.marks import in_the_rest
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -47,9 +47,9 @@ def test_each_setting_changes_the_program(name, operator):
         assert changes, setting
 
 
+@in_the_rest
 @each(SETTINGS)
-@pytest.mark.parametrize("end", [0, pytest.param(-1, marks=in_the_rest)], ids=["least", "most"])
-@in_ci
+@pytest.mark.parametrize("end", [0, -1], ids=["least", "most"])
 def test_settings_change_no_result(name, operator, end):
     op, settings = ALL[operator], {x: values[end] for x, values in SETTINGS[name][operator].items()}
     with running(name), jaxops.use_implementation(jaxops.Tuned(name, **settings)):

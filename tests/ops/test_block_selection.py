@@ -30,7 +30,7 @@ def random_blocks(shape, keys, block_size):
     [
         (64, 3, True, (48, 2), (64, 64), BF16, False),
         pytest.param(4, 37, False, (4, 2), (32, 16), F32, False, marks=unusual),
-        pytest.param(1, 70, True, (9, 3), (32, 16), F32, False, marks=unusual),
+        pytest.param(1, 70, True, (9, 3), (32, 16), F32, False, marks=in_the_rest),
         pytest.param(16, 9, False, (72, 1), (576, 512), BF16, True, marks=unusual),
         pytest.param(16, 9, True, (4, 2), (96, 40), F32, True, marks=in_the_rest),
         pytest.param(128, 3, True, (32, 2), (192, 128), BF16, False, marks=in_the_rest),

@@ -82,12 +82,15 @@ def test_many_rows_over_latent_keys(stored, queries, heads, dims, options):
 @in_ci
 @pytest.mark.usefixtures("each_instruction_set")
 @pytest.mark.parametrize(
-    ("stored", "heads", "dims", "options"),
-    [(F32, (6, 2), (64, 80), {}), (BF16, (1, 1), (20, 7), {"window": 90, "q_lengths": [300, 31]})],
+    ("stored", "queries", "heads", "dims", "options"),
+    [
+        (F32, 90, (3, 1), (64, 80), {}),
+        (BF16, 300, (1, 1), (20, 7), {"window": 90, "q_lengths": [300, 31]}),
+    ],
 )
-def test_prompts(stored, heads, dims, options):
+def test_prompts(stored, queries, heads, dims, options):
     """Many rows have products of their own, in blocks of 8, 16 or 32. The last queries have two parts."""
-    check(problem([4200, 33], 300, heads, 48, dims, F32, stored), tolerance=5e-6, **options)
+    check(problem([2100, 33], queries, heads, 48, dims, F32, stored), tolerance=5e-6, **options)
 
 
 @in_ci

@@ -17,7 +17,7 @@ import pytest
 import jaxops
 from tests.support.attention_checks import random_trees
 from tests.support.implementations import running
-from tests.support.marks import unusual_case
+from tests.support.marks import in_the_rest, unusual
 from tests.support.oracle import F32
 
 pytestmark = pytest.mark.has_portable_kernel
@@ -156,7 +156,8 @@ def cases():
             is_usual = kind == "all" and not name.startswith("packed")
             kernels = "ci" if name == "paged_attention" else "rest"  # The others' own suites have ranges.
             marks = pytest.mark.tier("rest", xla="test", gpu=kernels, tpu=kernels)
-            yield pytest.param(name, kind, marks=marks) if is_usual else unusual_case(name, kind)
+            is_rare = name.startswith("packed") and kind not in ("all", "tree")
+            yield pytest.param(name, kind, marks=marks if is_usual else in_the_rest if is_rare else unusual)
 
 
 @pytest.mark.parametrize(("name", "kind"), list(cases()))

@@ -13,7 +13,7 @@ import jaxops
 from jaxops._ops.attention import origins
 from tests.support import sparse_oracle
 from tests.support.key_offsets import assert_within_2_percent, with_offset
-from tests.support.marks import in_ci, unusual, unusual_but, usual_on
+from tests.support.marks import in_ci, in_the_rest, unusual, unusual_but, usual_on
 from tests.support.meshes import make_mesh, place
 from tests.support.operator_table import only_xla
 from tests.support.oracle import BF16, F16, F32
@@ -94,7 +94,7 @@ def test_with_selected_entries_in_a_jitted_and_checkpointed_layer(implementation
     assert_within_2_percent(gradients(layer, *operands()), exact_gradients(*operands()))
 
 
-@in_ci
+@in_the_rest
 @only_xla
 def test_eagerly_in_a_merge_of_merges_beside_nan_that_no_query_sees(implementation):
     def attend(q, sinks, k):
@@ -135,7 +135,7 @@ def test_under_vmap_and_shard_map():
     assert_within_2_percent(jax.jit(functools.partial(gradients, sharded))(q, sinks, k), expected)
 
 
-@in_ci
+@in_the_rest
 def test_each_attention_runs_once_each_way_and_no_tracer_is_kept():
     def loops(attend):
         def both_passes(*args):

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from tests.support import mappings
+from tests.support.marks import in_the_rest
 
 
-@pytest.mark.tier("ci")
+@in_the_rest
 @pytest.mark.skipif(not mappings.MAPS.exists(), reason="the limit is Linux's")
 def test_compiled_programs_give_their_mappings_back():
     mappings.release_above(0)

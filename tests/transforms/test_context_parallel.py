@@ -65,7 +65,9 @@ def layer(arguments, **masks):
     return (out**2).sum() + losses.sum()
 
 
-@pytest.mark.parametrize("types", ["explicit", "auto", pytest.param("mixed", marks=in_the_rest)])
+@pytest.mark.parametrize(
+    "types", ["explicit", *(pytest.param(x, marks=in_the_rest) for x in ("auto", "mixed"))]
+)
 def test_a_layer_gathers_each_array_of_keys_once_and_scatters_its_gradient(types):
     mesh, masks = make_mesh(*MESHES[types]), {"compression": 2, "q_positions": jaxops.balanced_order(16, 2)}
     arguments = (*warmup_operands(2, 16, 8, (2, 20), dim=12)[:5], normal(3, (2, 8, 2, 14)))
