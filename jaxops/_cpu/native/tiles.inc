@@ -96,7 +96,11 @@ class Reader {
       float scale = pages_.scale(token, block) * pages_.load_gain();
       for (int64_t end = std::min(c + pages_.scale_block, coded); c < end; c++) channels[c] *= scale;
     }
-    for (auto* wide = (const LooseHalf*)(token + c); c < dim_; c++) ((Word*)channels)[c] = Word{*wide++} << 16;
+    for (const char* wide = token + c; c < dim_; c++, wide += 2) {
+      uint16_t half;
+      std::memcpy(&half, wide, 2);
+      ((Word*)channels)[c] = Word{half} << 16;
+    }
   }
 
   const Pages& pages_;

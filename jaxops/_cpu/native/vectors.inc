@@ -7,7 +7,6 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes), aligned(2), may_a
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 typedef int8_t Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
 typedef uint32_t Word __attribute__((may_alias));
-typedef uint16_t LooseHalf __attribute__((aligned(1), may_alias));
 // These hold the numbers of two vectors.
 typedef uint16_t HalfPair __attribute__((vector_size(4 * kLanes)));
 typedef int8_t BytePair __attribute__((vector_size(2 * kLanes), aligned(1), may_alias));
