@@ -124,7 +124,7 @@ def test_an_indexer_scores_the_real_keys(codes):
 
 
 @in_the_rest
-def test_plain_pages_under_vmap_and_with_their_heads_sharded():
+def test_plain_pages_under_vmap_and_sharded_by_head_or_by_position():
     problem = Problem((30, 9), form="plain", dtype=F32)
     arrays = (problem.q, *problem.pages, problem.keywords["k_scale"], problem.keywords["v_scale"])
 
@@ -138,8 +138,9 @@ def test_plain_pages_under_vmap_and_with_their_heads_sharded():
     np.testing.assert_allclose(mapped, [want, 2 * want], atol=2e-4)
     with jax.set_mesh(jax.make_mesh((2,), ("x",))):
         out = jax.jit(attend)(*jax.device_put(arrays, jax.P(None, None, "x")))
+        by_position = jax.jit(attend)(arrays[0], *jax.device_put(arrays[1:], jax.P(None, None, None, "x")))
     assert out.sharding.spec[2] == "x"
-    np.testing.assert_allclose(out, want, atol=2e-4)
+    np.testing.assert_allclose([out, by_position], [want, want], atol=2e-4)
 
 
 @in_ci
