@@ -50,7 +50,7 @@ def barrier(warpgroups: int = 1) -> None:
 
 def count_in_warpgroup(holds: Fragment) -> Fragment:
     """Waits for this warpgroup, as `barrier` does, and returns in how many threads `holds` is True."""
-    number = mgpu.utils.warpgroup_barrier_idx(sync=False)
+    number = (integer(mgpu.thread_idx()) >> 7) + 1  # Mosaic's own for it. Barrier 0 is the whole block's.
     return integer(asm("bar.red.popc.u32 $0, $1, 128, $2;", number, holds, result_bits=32))
 
 
