@@ -78,6 +78,18 @@ def parameters_behind(kernel, computation):
     return numbers
 
 
+def aliases_of_fusion(kernel, aliases, computation):
+    """Maps a fusion's results to its operands, as `aliases` does its kernel's, or returns None.
+
+    XLA keeps them only if the kernel is the fusion's root, and gets each straight from a parameter.
+    """
+    inside = {x.name: x for x in computation}
+    operands = {place: inside[kernel.operands[number]] for place, number in aliases.items()}
+    if aliases and (kernel != computation[-1] or any(x.opcode != "parameter" for x in operands.values())):
+        return None
+    return {place: int(re.search(r" parameter\((\d+)\)", x.text)[1]) for place, x in operands.items()}
+
+
 def offsets_of(cut, whole):
     """The bytes into `whole` at which a slice or an update starts, and by which a loop moves it on."""
     if configured := re.findall(r'"byte_(?:offset|stride)":"(-?\d+)"', cut.text):
@@ -139,11 +151,11 @@ def find_faults(hlo, assignment, values):
             faults += faults_of_layouts(kernel, computation)
             if name not in fusions:
                 faults += faults_of(kernel, range(len(kernel.operands)), aliases, spans)
-            elif aliases:
+            elif (kept := aliases_of_fusion(kernel, aliases, computation)) is None:
                 faults.append(f"{kernel.name} is in place, but inside {name}, which drops its aliasing")
             else:
                 faults += faults_of_cuts(computation)
-                faults += faults_of(fusions[name], parameters_behind(kernel, computation), {}, spans)
+                faults += faults_of(fusions[name], parameters_behind(kernel, computation), kept, spans)
     return faults, kernels
 
 

@@ -2,7 +2,8 @@
 
 XLA fuses a neighbouring slice or update into a kernel's call, and passes a pointer into the larger array. It
 checks that the slice's size is a multiple of 256 bytes, but not its offset. It also drops an in-place
-kernel's aliasing. A barrier between the two keeps them apart, and costs a copy only of what was a slice.
+kernel's aliasing, if the slice is of that operand or an update is of a result. A barrier between the two
+keeps them apart, and costs a copy only of what was a slice.
 """
 
 from collections.abc import Callable, Sequence
