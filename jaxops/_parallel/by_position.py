@@ -146,7 +146,7 @@ def _merged(share: PageShare, out: Array, lse: Array) -> _Pair:
 
 def _select(run: Callable[[IndexerArgs], _Pair], args: IndexerArgs, share: PageShare) -> _Pair:
     """A key that is among the best of all is among the best of its device, and so is a block's best unit."""
-    block_size = args.block_size if args.weights is None else 1  # That of what is selected.
+    block_size = args.block_size if args.selects_blocks else 1  # That of what is selected.
     units = _Units.of(block_size, share.size, share.devices)
     own = args.within(*share.own_range(args.start, args.end))
     own = own.replace(selection=Selection(args.selection.k * units.per_block, False), block_size=units.size)

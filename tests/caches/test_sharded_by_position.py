@@ -46,6 +46,7 @@ def decode_drafts_and_share(cache):
     """A prompt, a fork, a packed tree of drafts, a prefix and a snapshot. Gives the cache and all results."""
     found = {}
     kv, index = normal(0, (2, B, T, 2, D)), np.sign(grid(1, 2, B, T, 1, D))
+    kv[..., 0] = 0  # So the values have a -0, which a snapshot must keep.
     cache, _ = cache.append(kv, -kv, np.int32([13, 6, 0]), pools={"index": index, "recent": kv})
     found["prefill"] = cache.attend(1, normal(2, (B, T, 4, D)), sinks=normal(3, (4,)), return_lse=True)
     cache = cache.fork(0, 2)
@@ -56,7 +57,7 @@ def decode_drafts_and_share(cache):
     found["admits"] = cache.admits(np.int32([4, 27, 3]))
     cache, _ = cache.extend(np.int32([4, 1, 3]))
     q, rows = normal(4, (9, 4, D)), grid(5, 9, 2, D)
-    cache = cache.write(0, rows, -rows).write_pool("index", 0, np.sign(rows[:, :1]))
+    cache = cache.write(0, rows, rows[::-1]).write_pool("index", 0, np.sign(rows[:, :1]))
     found["tree"] = cache.attend(0, q, tree_mask=tree, soft_cap=3.0)
     scores, indices = cache.select("index", 0, grid(6, 9, 2, D), grid(7, 9, 2), top_k=6, tree_mask=tree)
     found["selected"] = scores, indices, cache.attend(0, q, indices=indices, tree_mask=tree)

@@ -16,7 +16,7 @@ from tests.support.meshes import make_mesh
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        ("sparse decode", {"paged_cache_store", "index_scores"}),
+        ("sparse decode", {"paged_cache_store", "index_scores", "sparse_attention"}),
         ("dense decode, heads over 2", {"paged_cache_store", "paged_attention"}),
     ],
 )

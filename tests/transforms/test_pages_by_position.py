@@ -81,6 +81,22 @@ def test_dense_attention(implementation, mesh, case):
     )
 
 
+@in_the_rest
+def test_each_token_keeps_its_scales(implementation, mesh):
+    rng = np.random.default_rng(0)
+    q, codes = normal(0, (B, T, 4, 64)), rng.integers(-127, 128, (7, 1, PAGE, 64), np.int8)
+    scales = rng.uniform(0.002, 0.01, (7, 1, PAGE, 2)).astype(np.float32)
+    pages, k_scale = jax.device_put((codes, scales), P(None, None, AXES))
+    options = dict(q_lengths=Q_LENGTHS)
+    if implementation == "tpu":
+        with pytest.raises(jaxops.UnsupportedError, match="only from a cache's own storage"):
+            jaxops.paged_attention(q, pages, 32, TABLE, LENGTHS, k_scale=k_scale)
+        return
+    got = jaxops.paged_attention(q, pages, 32, TABLE, LENGTHS, k_scale=k_scale, return_lse=True, **options)
+    real = codes * oracle.f64(scales).repeat(32, -1)
+    assert_close(got, oracle.paged_attention(q, real, 32, TABLE, LENGTHS, **options), implementation)
+
+
 def causal_ranges():
     end = (LENGTHS - Q_LENGTHS)[:, None] + np.arange(T) + 1
     end = np.where(np.arange(T) < Q_LENGTHS[:, None], end, 0)

@@ -38,7 +38,7 @@ class Step(NamedTuple):
             PagedKVCache.create, pages=pages, page_size=_PAGE_SIZE, sequences=_SEQUENCES, max_len=max_len
         )
         if not self.is_latent:
-            return create(layers=32, kv_heads=8, head_dim=128)
+            return create(layers=16, kv_heads=8, head_dim=128)
         cache = create(
             layers=61,
             kv_heads=1,
