@@ -274,7 +274,7 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
         scratch_types=(scratch, sums, barriers(arrivals=forward.warpgroups), Cluster.scratch(together)),
         cluster=together,
         pools=pools_among(inputs.pools),
-        resident_blocks=forward.resident_blocks,
+        resident_blocks=_certain_blocks(forward),
         num_threads=forward.warpgroups,
         thread_name="warpgroup",
         approx_math=grid.geometry.operands.q_terms == 1,
@@ -298,6 +298,13 @@ def _launch(forward: _Forward, grid: Grid, inputs: Inputs, shapes: Outputs, targ
         counting_kernel, blocks=threads.blocks_for(grid.blocks), out_type=[shapes], **options
     )
     return in_place(inputs[:-1], inputs.small)[1][0]
+
+
+def _certain_blocks(forward: _Forward) -> int | None:
+    """Narrow gathered heads are planned for one block on an SM, but some masks leave registers for two."""
+    if isinstance(forward, GatherForward) and dataclasses.replace(forward, most_blocks=2).resident_blocks > 1:
+        return None
+    return forward.resident_blocks
 
 
 def _find_share(
