@@ -103,7 +103,11 @@ GPU = {
         "self.is_live(0, found, key)",
     ),
     "merge_splits": Fault(
-        "paged_attention", "flash/ranges/merge_splits.py", "step * in_flight + i", "step * 0 + i"
+        "paged_attention",
+        "flash/ranges/merge_splits.py",
+        "step * in_flight + i",
+        "step * 0 + i",
+        portable=True,
     ),
     "splits": Fault(
         "paged_attention", "flash/ranges/splits.py", "job + 1, jnp.int32(0),", "job + 1, jnp.int32(1),"

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.shipped
 
 @pytest.mark.has_portable_kernel
 def test_paged_attention(kernel):
-    """A GPU merges more parts than it loads at once, and a TPU takes several blocks of pages."""
+    """The portable kernel merges more parts than it loads at once, and a TPU takes several blocks."""
     attention_checks.check(attention_checks.problem([2200, 3], heads=(2, 1), page_size=128, dims=(128, 128)))
 
 
