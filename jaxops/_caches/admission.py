@@ -19,6 +19,7 @@ from jaxops._caches.allocator import add_references, dereference
 from jaxops._caches.clearing import PageCopies
 from jaxops._caches.loops import Items, for_items, indices_of, repeat
 from jaxops._caches.page_table import PageTable, first_needed
+from jaxops._core.jax_internals import BARRIERS_OUTLAST_FUSION
 from jaxops._core.sizes import ceil_div
 
 Carry = TypeVar("Carry")
@@ -192,9 +193,19 @@ def _serve(
         b = queue[trip]
         is_queued = b < len(queue)
         slid, left = _take_off(claims, state.references, state.available, is_queued[None], b)
-        is_shared = [(x.holders[b] > 0) & (slid[i][x.last_page[b]] > 1) for i, x in enumerate(claims)]
+
+        def find_shared() -> Array:
+            return jnp.stack(
+                [(x.holders[b] > 0) & (slid[i][x.last_page[b]] > 1) for i, x in enumerate(claims)]
+            )
+
+        is_shared = (
+            find_shared()
+            if BARRIERS_OUTLAST_FUSION
+            else lax.cond(is_queued, find_shared, lambda: find_shared() & False)
+        )
         # The barrier orders those reads before the writes below. Otherwise XLA copies the references.
-        slid, copies = lax.optimization_barrier((slid, jnp.int32(jnp.stack(is_shared))))
+        slid, copies = lax.optimization_barrier((slid, jnp.int32(is_shared)))
         left -= jnp.stack([x.growth[b] for x in claims]) + copies
         ok = is_queued & (left >= 0).all()
         copies = jnp.where(ok, copies, 0)

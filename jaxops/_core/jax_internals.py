@@ -25,6 +25,8 @@ from jaxops._core.errors import UnsupportedError
 KERNELS_NEED = (0, 11, 0)
 TPU_KERNELS_ARE_AUTOMATIC = jax.__version_info__ >= (0, 11, 2)
 INTERPRETERS_NEED = (0, 12, 1)
+# Before this, XLA drops an `optimization_barrier` before it fuses, so only a `cond` keeps a read in place.
+BARRIERS_OUTLAST_FUSION = jax.__version_info__ >= (0, 11, 2)
 # Before this, XLA's CPU back end converts a whole bfloat16 buffer to update one row of it.
 CPU_UPDATES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 11, 2)
 # Before this, it fails at run time on some shapes of a bfloat16 product with a float32 result.
