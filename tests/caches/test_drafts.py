@@ -10,6 +10,7 @@ from jax.experimental import checkify
 import jaxops
 from tests.support import oracle
 from tests.support.devices import laid_out_for
+from tests.support.marks import in_ci
 from tests.support.oracle import F32, FP8, f64, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -20,6 +21,7 @@ PATHS = [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4]]
 TREE = np.array([[[row in path for row in range(5)] for path in PATHS]] * 2)
 
 
+@in_ci
 def test_a_tree_is_attended_by_depth_and_its_kept_path_moves_in_every_pool():
     windows, before = (None, 4), 30  # The step crosses a page.
     with laid_out_for("tpu"):

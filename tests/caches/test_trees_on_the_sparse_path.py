@@ -34,6 +34,7 @@ def with_drafts(window, drafts):
         unusual_case(None, SIBLINGS, True, [[1, 2, 3, 4, 5], [1, 2, 3, 4, 6], [1, 2, 3, 4, 7]]),
     ],
 )
+@in_ci
 def test_each_draft_gets_what_its_branch_would_alone(window, tree, packed, seen):
     rows = tree.shape[1:2] if packed else tree.shape[:2]
     ones = np.ones((*rows, 1, 1), F32)

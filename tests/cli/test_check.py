@@ -57,6 +57,7 @@ def test_listing_the_cases_of_either_command_starts_no_back_end(subprocess_env):
 
 
 @pytest.mark.parametrize("caller", inside_callers(OPERATORS["indexer_kl_loss"]["plain"]))
+@in_ci
 def test_each_caller_shows_a_wrong_value_and_a_wrong_gradient(caller):
     def status(fn):
         return worker.check(inside_callers(Case(fn, X, differentiated=1))[caller], "xla")["status"]

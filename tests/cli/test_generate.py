@@ -124,6 +124,7 @@ def test_real_activations_pass_through_the_kernels(smol, kernel):
 
 @pytest.mark.parametrize("case", TINY["cases"])
 @pytest.mark.usefixtures("quick_compiles")
+@in_ci
 def test_rope_scaling_and_windows_match_transformers(tiny, case):
     configure(tiny, case)
     model, ids = read_model(tiny), np.int32([TINY["ids"]])

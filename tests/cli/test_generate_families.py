@@ -73,10 +73,12 @@ def last_logits(model, ids, cache_dtype):
     [
         "qwen3_moe",
         "gemma3_text",
-        *(pytest.param(name, marks=in_ci) for name in ("qwen2", "deepseek_v32")),
+        "qwen2",
+        "deepseek_v32",
         *(pytest.param(name, marks=in_the_rest) for name in ("qwen3", "gemma3", "deepseek_v3")),
     ],
 )
+@in_ci
 def test_other_options_and_spellings_give_the_logits_of_transformers(capsys, name):
     expected = read_json(VARIANTS / name / "expected.json")
     logits = last_logits(read_model(VARIANTS / name), expected["ids"], np.float32)

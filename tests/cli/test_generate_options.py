@@ -67,6 +67,7 @@ def test_nothing_is_drawn_from_logits_that_are_not_finite(value):
     assert (draw(np.where(LOGITS == 0, value, LOGITS), 1, 0.5) == NOT_FINITE).all()
 
 
+@in_ci
 def test_a_seed_repeats_a_run_and_greedy_is_the_default(tiny, capsys):
     twice = ("--raw", "w12 w15", "w12 w15")
     first, err = run(capsys, tiny, "--temperature", 9, "--top-p", 0.99, *twice)

@@ -8,7 +8,7 @@ from jaxops._dispatch.tuning import tunable_operators
 from tests.support.devices import H100, V5E, on
 from tests.support.growth import USUAL, at_size
 from tests.support.implementations import running, skip_if_jax_is_too_old_for
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_ci, in_the_rest
 from tests.support.operator_table import ALL, assert_close, expected, expected_gradient
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -30,6 +30,7 @@ def each(names):
 
 
 @each(SETTINGS)
+@in_ci
 def test_each_setting_changes_the_program(name, operator):
     skip_if_jax_is_too_old_for(name)
     sizes = {"T": 8192, "N": 4096, "H": 64, "G": 8} | SIZES.get(operator, {})

@@ -232,6 +232,7 @@ def test_without_the_library_the_choice_is_xla_and_says_why(found, reason):
 
 
 @pytest.mark.parametrize("name", CPU_OPERATORS)
+@in_ci
 def test_one_trace_runs_the_kernel_here_and_xla_anywhere_else(name):
     arguments = {"x": normal(0, (2, 600))} if name == "top_k" else ALL[name].arguments()
     if name == "paged_cache_store":

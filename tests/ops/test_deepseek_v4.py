@@ -74,6 +74,7 @@ def test_the_selection_and_its_loss(implementation):
     assert_matches_loss("kl", kl, gradients)
 
 
+@in_ci
 def test_the_warmup_loss_under_the_dense_attention(implementation):
     def loss(*indexer):
         q, compression = OP["q"], SIZES["csa"]

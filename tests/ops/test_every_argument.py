@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 
+from tests.support.marks import in_ci
 from tests.support.operator_table import ALL, OPERATORS, assert_close, by_reference, each_operator
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -88,6 +89,7 @@ def out_of_range(op):
 
 
 @each_operator(INDEXED, gpu=["paged_cache_store"])
+@in_ci
 def test_values_out_of_range_give_the_formulas_result(implementation, name):
     call = jax.jit(ALL[name])
     for _, _, arguments in out_of_range(ALL[name]):

@@ -7,7 +7,7 @@ import pytest
 import jaxops
 from tests.support import indexer_oracle, losses, sparse_checks, sparse_oracle
 from tests.support.indexer_oracle import assert_near
-from tests.support.marks import unusual, usual_on
+from tests.support.marks import in_ci, unusual, usual_on
 from tests.support.oracle import BF16, F32, assert_same, f64, normal
 
 
@@ -99,6 +99,7 @@ def assert_sinks_take_all_or_nothing(out, lse, expected):
 
 @pytest.mark.has_cpu_kernel
 @pytest.mark.parametrize("operator", ["paged", *(pytest.param(x, marks=unusual) for x in ("sparse", "both"))])
+@in_ci
 def test_sinks_at_the_ends_of_float32(implementation, operator):
     q, k, v, _ = sparse_oracle.operands(1, 2, 8, 1, (4, 1), (32, 32))
     indices, pages = np.array([[range(8), [-1] * 8]]), (k.swapaxes(1, 2), v.swapaxes(1, 2), [[0]], 8)

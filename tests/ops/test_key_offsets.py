@@ -8,7 +8,7 @@ import pytest
 import jaxops
 from tests.support.devices import as_on_a_gpu
 from tests.support.key_offsets import check_attention, check_indexer, check_warm_up
-from tests.support.marks import unusual
+from tests.support.marks import in_ci, unusual
 from tests.support.oracle import BF16, F16, F32, normal
 
 pytestmark = pytest.mark.has_portable_kernel
@@ -35,10 +35,12 @@ def test_sparse_attention_in_float16(implementation):
 
 
 @pytest.mark.parametrize("weights_type", [BF16, pytest.param(F32, marks=unusual)])
+@in_ci
 def test_the_indexer(implementation, weights_type):
     check_indexer(weights_type)
 
 
+@in_ci
 def test_the_warm_up(implementation):
     check_warm_up()
 

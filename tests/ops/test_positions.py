@@ -8,7 +8,7 @@ from tests.support import indexer_oracle, sparse_oracle
 from tests.support.indexer_checks import check_selection
 from tests.support.indexer_oracle import assert_near, assert_selects, operands
 from tests.support.losses import dense, warmup_operands
-from tests.support.marks import unusual, usual_on
+from tests.support.marks import in_ci, unusual, usual_on
 
 pytestmark = pytest.mark.has_portable_kernel
 
@@ -21,12 +21,14 @@ def scattered_masks(queries, keys):
     return lengths | {"q_positions": positions, "compression": 3, "key_range": ([[0], [4]], keys - 2)}
 
 
+@in_ci
 def test_the_indexer_takes_queries_anywhere_over_compressed_keys(implementation):
     check_selection(*operands(2, 9, 150), 7, **scattered_masks(9, 150))
 
 
 @pytest.mark.tier("test", gpu="ci", tpu="ci")
 @usual_on("reference", "xla", "tpu")
+@in_ci
 def test_the_warm_up_takes_queries_anywhere_over_compressed_keys(implementation):
     args, masks = warmup_operands(2, 9, 70), scattered_masks(9, 70)
     assert_near(dense(*args, **masks), sparse_oracle.indexer_warmup_loss(*args, **masks), 1e-4)

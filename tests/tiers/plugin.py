@@ -1,7 +1,7 @@
 """Puts every case in one of three tiers, and runs those that are asked for. It is a pytest plug-in.
 
     test    `make test`
-    ci      what CI adds at every commit
+    ci      what CI adds, half of it at each commit
     rest    what only `make test-all` runs whole. CI takes a different shard of it at each commit.
 
 A case is in `test` unless a `tier` mark says otherwise, so no case can be in none.

@@ -74,6 +74,7 @@ def check_vmap(name, names):
 
 
 @each_operator(gpu=["paged_cache_store"], tpu=["paged_cache_store"], xla=OPERATORS)
+@in_ci
 def test_vmap_over_every_argument(implementation, name):
     check_vmap(name, list(ALL[name].arrays))
 
