@@ -38,6 +38,10 @@ class Partition(NamedTuple):
     def gathered_by_xla(self) -> "Partition":
         return self._replace(gathered=((),) * len(self.gathered))
 
+    def scattered_by_xla(self) -> "Partition":
+        """The keys' gradients are summed whole, and whoever asks for them in shards gets slices."""
+        return self._replace(positions=((),) * len(self.positions))
+
     def operand_specs(self, operands: Sequence[Any]) -> list[jax.P]:
         labels = (labels[: x.ndim] for labels, x in zip(self.axes.operands, operands, strict=True))
         return list(map(self._spec, labels, self.gathered))

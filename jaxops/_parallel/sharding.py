@@ -47,6 +47,8 @@ def _on_explicit_shards(
     parts = partition(axes, [jax.typeof(x) for x in arrays], mesh.shape, explicit=True)
     if not unchecked or automatic_devices(mesh) > 1:  # Not every axis becomes manual.
         parts = parts.gathered_by_xla()
+    if not unchecked:  # Before 0.12, jax cannot lower a reduce-scatter while another axis is still explicit.
+        parts = parts.scattered_by_xla()
     specs = tuple(parts.operand_specs(arrays))
     names = unchecked or {name for names in (*parts.split.values(), parts.slots) for name in names}
     first_type = jax.typeof(arrays[0])
@@ -55,6 +57,7 @@ def _on_explicit_shards(
         if not names:
             return fn(*arrays)
 
+        @jax.jit  # Or its constants would be operands, and an empty one crashes the compiler of jax 0.11.2.
         def on_shard(*shards: Array) -> list[Array]:
             # Otherwise a formula's own `vjp` would sum the gradient of a shared operand, before `run` does.
             return parts.run(fn, *(shards if unchecked else vary(shards, frozenset(names))))
