@@ -57,13 +57,15 @@ INLINE Floats load(const char* token, int64_t channel, int half) {
   return from_float16(half_of(bits, half));
 }
 
-// Copies a row's channels into the order in which `load` gives them, or back out of it.
+// Copies a row's channels to a row of a `Matrix`, in the order in which `load` gives them, or back out of it.
 template <bool back = false>
 INLINE void reorder(int64_t format, const float* from, int64_t dim, float* to) {
   if (format != kBFloat16) return (void)std::copy_n(from, dim, to);
-  for (uint32_t c = 0; c < dim; c++) {
-    uint32_t loaded = c / kPair * kPair + c % 2 * kLanes + c % kPair / 2;
-    to[back ? c : loaded] = from[back ? loaded : c];
+  for (int64_t c = 0; c < dim; c += kPair, to += kPair) {
+    float x[kPair] = {};
+    back || c + kPair <= dim ? std::copy_n(from + c, kPair, x) : std::copy(from + c, from + dim, x);
+    for (int i = 0; back && i < kLanes; i++) to[2 * i] = x[i], to[2 * i + 1] = x[kLanes + i];
+    for (int i = 0; !back && i < kLanes; i++) to[i] = x[2 * i], to[kLanes + i] = x[2 * i + 1];
   }
 }
 
