@@ -192,3 +192,13 @@ def test_an_indexers_blocks_are_not_taken_for_keys():
         return jaxops.indexer_kl_loss(*of_pooled, q, pooled)  # DeepSeek-V4 attends to the compressed keys.
 
     assert jax.eval_shape(losses, np.zeros((1, 16, 2, 8), F32), np.zeros((1, 16, 1, 8), F32)).shape == (1, 16)
+
+
+@pytest.mark.parametrize("tokens", [4, 7, 12, 16])
+def test_compressed_keys_with_the_tokens_after_them_are_taken_as_keys(tokens):
+    def loss(q, pooled, k):
+        selection = jaxops.lightning_indexer(q, pooled[:, :, 0], q[..., 0], top_k=1, compression=4)
+        return jaxops.indexer_kl_loss(*selection, q, jax.numpy.concatenate([pooled, k], 1))
+
+    shapes = (jax.ShapeDtypeStruct((1, rows, 1, 8), F32) for rows in (tokens, tokens // 4, tokens))
+    assert jax.eval_shape(loss, *shapes).shape == (1, tokens)

@@ -102,7 +102,9 @@ def indexer_kl_loss(
     slots = checks.as_indices("indices", indices)
     lists = MaskedLists.checked(slots, block_size, queries, keys, causal, **given)
     if block_size == 1:
-        block_notes.check_single_keys(slots.shape[-1], keys.shape[1], indices=indices, lse=lse)
+        block_notes.check_single_keys(
+            slots.shape[-1], queries.shape[1], keys.shape[1], indices=indices, lse=lse
+        )
     predicted = checks.as_floats("scores", scores)
     if predicted.shape != slots.shape:
         raise ValueError(f"scores has shape {predicted.shape}; expected {slots.shape}, like indices")
