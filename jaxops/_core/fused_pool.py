@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._core.pool import PageLayout, Pool
+from jaxops._core.pool import PageLayout, Pool, Strides
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +56,11 @@ class FusedPool(Pool):
     @property
     def heads(self) -> int:
         return self.data.shape[2] * self.data.shape[3] // 2 - self.layout.spare_heads
+
+    @property
+    def strides(self) -> Strides:
+        token = (self.heads + self.layout.spare_heads) * self.layout.lanes
+        return Strides(self.layout.first_lane, token, self.layout.lanes, self.layout.page_size * token)
 
     @property
     def labels(self) -> str:

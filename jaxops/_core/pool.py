@@ -1,7 +1,7 @@
 """A stack of pages with the layout it is stored in. Every implementation reads pages through this."""
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +106,15 @@ class PageLayout:
         return self.decode(data)[..., : self.page_size, :]
 
 
+class Strides(NamedTuple):
+    """Where a layer's first token starts, and how far on the next token, head or page is. Not in bytes."""
+
+    first: int
+    token: int
+    head: int
+    page: int
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pool:
@@ -149,6 +158,11 @@ class Pool:
     @property
     def heads(self) -> int:
         return self.data.shape[2]
+
+    @property
+    def strides(self) -> Strides:
+        head = self.layout.rows * self.layout.lanes
+        return Strides(0, self.layout.lanes // self.layout.fold, head, self.heads * head)
 
     @property
     def labels(self) -> str:

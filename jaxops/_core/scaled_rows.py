@@ -56,6 +56,8 @@ class CodeLayout(PageLayout):
     """The channels that share a scale."""
     coded: int
     """How many channels are codes. A view of a row's first channels changes only `head_dim`."""
+    wide_channels: int = 0
+    """How many bfloat16 channels follow them. Only a cache's own rows have any."""
 
     @classmethod
     def beside(cls, codes: PageLayout, blocks: int) -> Self:
@@ -82,8 +84,6 @@ class ScaledLayout(CodeLayout):
 
     So DeepSeek's latent takes 512 + 128 + 16 = 656 bytes. A row of zero bytes is a token of zeros.
     """
-
-    wide_channels: int
 
     @classmethod
     def of(cls, dtype: DTypeLike, page_size: int, dim: int, scale_block: int, wide_channels: int) -> Self:

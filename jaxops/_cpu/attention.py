@@ -16,11 +16,18 @@ from jaxops._cpu import library
 
 
 class _Stored(NamedTuple):
-    arrays: tuple[Array, ...]
-    """The keys, the values, the layer, the page table, each key head's scale of its logits and of its values,
-    and the keys' and the values' scales for each token, which are empty unless they come beside the pages."""
-    k: library.Layout
-    v: library.Layout
+    k: Array
+    v: Array
+    k_layout: library.Layout
+    v_layout: library.Layout
+    layer: Array
+    page_table: Array
+    logit_scale: Array
+    """`[G]`, as is `v_scale`."""
+    v_scale: Array
+    k_scales: Pool | None = None
+    """Each token's, if they come beside the pages."""
+    v_scales: Pool | None = None
 
 
 class _Seen(NamedTuple):
@@ -61,17 +68,33 @@ def paged_sparse_attention(args: PagedSparseAttentionArgs, target: Target) -> tu
 def range_attention(args: RangeAttentionArgs, target: Target) -> tuple[Array, Array]:
     """Each sequence is one page."""
     k, v = args.k, args.k if args.v is None else args.v
-    table, ones = jnp.arange(len(k), dtype=jnp.int32)[:, None], jnp.ones(k.shape[2], jnp.float32)
-    layouts = library.describe_sequences(k), library.describe_sequences(v)._replace(dim=args.value_dim)
-    stored = _Stored((k, v, jnp.int32(0), table, args.scale * ones, ones, ones[:0], ones[:0]), *layouts)
+    ones = jnp.ones(k.shape[2], jnp.float32)
+    stored = _Stored(
+        k,
+        v,
+        k_layout=library.describe_sequences(k),
+        v_layout=library.describe_sequences(v)._replace(dim=args.value_dim),
+        layer=jnp.int32(0),
+        page_table=jnp.arange(len(k), dtype=jnp.int32)[:, None],
+        logit_scale=args.scale * ones,
+        v_scale=ones,
+    )
     return _attend(args, stored, _Seen(args.start, args.end), target)
 
 
 def _paged(args: PagedAttentionArgs | PagedSparseAttentionArgs, v: Pool) -> _Stored:
-    arrays = (args.k.data, v.data, args.layer, args.page_table, args.logit_scale, args.v_scale)
-    beside = (args.k_scales, args.k_scales if args.v is None else args.v_scales)
-    scales = (jnp.zeros(0, jnp.float32) if x is None else x.data for x in beside)
-    return _Stored((*arrays, *scales), library.describe(args.k), library.describe(v))
+    return _Stored(
+        args.k.data,
+        v.data,
+        k_layout=library.describe(args.k),
+        v_layout=library.describe(v),
+        layer=args.layer,
+        page_table=args.page_table,
+        logit_scale=args.logit_scale,
+        v_scale=args.v_scale,
+        k_scales=args.k_scales,
+        v_scales=args.k_scales if args.v is None else args.v_scales,
+    )
 
 
 def _attend(
@@ -82,12 +105,14 @@ def _attend(
 ) -> tuple[Array, Array]:
     rows = args.q.shape[:3]
     indices = jnp.zeros(0, jnp.int32) if seen.indices is None else seen.indices
+    scales = [jnp.zeros(0, jnp.float32) if x is None else x.data for x in (stored.k_scales, stored.v_scales)]
     out, lse = library.call(
         "jaxops_attention",
-        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*rows, stored.v.dim), rows)],
-        *(args.q.astype(jnp.float32), args.sinks, *stored.arrays, seen.start, seen.end, indices, *seen.tree),
-        k_layout=stored.k,
-        v_layout=stored.v,
+        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*rows, stored.v_layout.dim), rows)],
+        *(args.q.astype(jnp.float32), args.sinks, stored.k, stored.v, stored.layer, stored.page_table),
+        *(stored.logit_scale, stored.v_scale, *scales, seen.start, seen.end, indices, *seen.tree),
+        k_layout=stored.k_layout,
+        v_layout=stored.v_layout,
         soft_cap=np.float32(args.soft_cap or 0),
         batch_invariant=target.batch_invariant,
         most_lanes=library.most_lanes(target),

@@ -15,9 +15,8 @@ from jax import Array
 
 from jaxops._core.config import config_for
 from jaxops._core.errors import UnsupportedError
-from jaxops._core.fused_pool import FusedLayout
 from jaxops._core.pool import PageLayout, Pool
-from jaxops._core.scaled_rows import CodeLayout, ScaledLayout
+from jaxops._core.scaled_rows import CodeLayout
 from jaxops._core.target import Target
 
 FORMATS = tuple(
@@ -81,19 +80,12 @@ def unreadable(*layouts: PageLayout) -> str | None:
 
 
 def describe(pool: Pool) -> Layout:
-    layout, item = pool.layout, pool.data.dtype.itemsize
-    if isinstance(layout, FusedLayout):
-        head = layout.lanes * item
-        token = (pool.heads + layout.spare_heads) * head
-        places = (layout.first_lane * item, token, head, layout.page_size * token)
-    else:
-        head = layout.rows * layout.lanes * item
-        places = (0, layout.lanes // layout.fold * item, head, pool.heads * head)
-    described = Layout(layout.dtype, layout.head_dim, layout.page_size, pool.pages, pool.heads, *places)
-    if not isinstance(layout, CodeLayout):
-        return described
-    wide = layout.wide_channels if isinstance(layout, ScaledLayout) else 0
-    return described._replace(scale_block=layout.scale_block, coded=layout.coded, wide=wide)
+    layout = pool.layout
+    sizes = (layout.dtype, layout.head_dim, layout.page_size, pool.pages, pool.heads)
+    scaling = (
+        (layout.scale_block, layout.coded, layout.wide_channels) if isinstance(layout, CodeLayout) else ()
+    )
+    return Layout(*sizes, *(x * pool.data.dtype.itemsize for x in pool.strides), *scaling)
 
 
 def describe_sequences(x: Array) -> Layout:
@@ -106,9 +98,16 @@ def most_lanes(target: Target) -> np.int64:
     return np.int64(config_for(Config, target).most_lanes)
 
 
-def call(handler: str, results: Sequence[jax.ShapeDtypeStruct], *arrays: Array, **options: Any) -> Any:
+def call(
+    handler: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    *arrays: Array,
+    aliases: dict[int, int] | None = None,
+    **options: Any,
+) -> Any:
+    """`aliases` gives, for an array that the handler overwrites, the result that takes its place."""
     attributes = {name: x.as_attribute() if isinstance(x, Layout) else x for name, x in options.items()}
-    return jax.ffi.ffi_call(handler, results)(*arrays, **attributes)
+    return jax.ffi.ffi_call(handler, results, input_output_aliases=aliases)(*arrays, **attributes)
 
 
 # A compiled program that another process saved calls the handlers without being traced here. Registering them

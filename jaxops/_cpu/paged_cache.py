@@ -17,9 +17,14 @@ def paged_cache_store(args: PagedStoreArgs, target: Target) -> Pool:
     rows, writes = args.rows_and_writes()
     pool = args.pool
     page, slot = writes.destinations(len(rows), pool.pages, pool.layout.page_size)
-    result = jax.ShapeDtypeStruct(pool.data.shape, pool.data.dtype)
-    store = jax.ffi.ffi_call("jaxops_store", result, input_output_aliases={0: 0})
-    operands = (pool.data, args.layer, pool.layout.encode(rows), page, slot)
-    # It only moves bytes, so it takes types that the library has no format for.
-    layout = library.describe(pool)._replace(dtype=library.FORMATS[0]).as_attribute()
-    return pool.with_data(store(*operands, layout=layout))
+    # XLA copies a buffer that is reshaped before a call writes to it, so it gets the caller's shape back.
+    data = pool.data if args.has_layer_axis else jax.lax.collapse(pool.data, 0, 2)
+    (data,) = library.call(
+        "jaxops_store",
+        [jax.ShapeDtypeStruct(data.shape, data.dtype)],
+        *(data, args.layer, pool.layout.encode(rows), page, slot),
+        aliases={0: 0},
+        # It only moves bytes, so it takes types that the library has no format for.
+        layout=library.describe(pool)._replace(dtype=library.FORMATS[0]),
+    )
+    return pool.with_data(data.reshape(pool.data.shape))

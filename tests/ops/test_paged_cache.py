@@ -142,6 +142,17 @@ def test_store_scales_and_saturates_fp8(implementation):
     assert_same(got[0, :, 1], [[448, -448, 3], [64, -64, 0.1875]])
 
 
+@pytest.mark.parametrize("layers", [(), (1,), (2,)])
+@pytest.mark.parametrize("dtype", [BF16, FP8])
+def test_a_donated_array_of_pages_is_not_copied(layers, dtype):
+    def store(pages, rows):
+        return jaxops.paged_cache_store(pages, [[0, 1]], rows, [15], layer=0 if layers else None)
+
+    pages, rows = (jax.ShapeDtypeStruct(x, dtype) for x in ((*layers, 1024, 2, 16, 64), (1, 2, 2, 64)))
+    compiled = jax.jit(store, donate_argnums=0).lower(pages, rows).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pages.size / 100
+
+
 @pytest.mark.has_cpu_kernel
 def test_a_traced_layer_is_stored_and_loaded(implementation):
     stack, update, table = (

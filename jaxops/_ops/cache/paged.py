@@ -229,7 +229,6 @@ def _store(
     scale = None if scale is None else scale.reshape(*[1] * (update.ndim - 2), -1, 1)
     rows = pool.layout.pack(quantize(update, scale, pool.layout.real_dtype))
     step = jnp.maximum(step, 0)
-    data = plan.run(
-        PagedStoreArgs(pool.raw, rows, page_table, starts, counts, step, layer, layer_is_traced)
-    ).data
+    args = PagedStoreArgs(pool.raw, rows, page_table, starts, counts, step, layer)
+    data = plan.run(args.replace(layer_is_traced=layer_is_traced, has_layer_axis=pages.ndim == 5)).data
     return pool.with_data(data) if isinstance(pages, Pool) else data.reshape(pages.shape)

@@ -11,7 +11,7 @@ from typing import cast
 import jax
 
 from jaxops._core.pool import PageLayout, Pool
-from jaxops._core.scaled_rows import GPU_COPY_BYTES, CodeLayout, ScaledLayout
+from jaxops._core.scaled_rows import GPU_COPY_BYTES, CodeLayout
 from jaxops._core.sizes import round_up
 from jaxops.pallas_kernels.gpu.lib.codes import OWNED, PIECE
 from jaxops.pallas_kernels.gpu.lib.tiles import Ref
@@ -74,7 +74,7 @@ def scaling_refusal(layouts: Sequence[PageLayout]) -> str | None:
             return "only one of the keys and the values has a scale for each token"
         if layout.scale_block % OWNED:
             return f"{layout.scale_block} channels share a scale; the kernel takes a multiple of {OWNED}"
-        wide = layout.wide_channels if isinstance(layout, ScaledLayout) else 0
+        wide = layout.wide_channels
         if wide and (layout.coded % PIECE or wide % OWNED):
             return (
                 f"a row has {layout.coded} codes and {wide} wide channels; "
