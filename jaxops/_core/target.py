@@ -41,6 +41,11 @@ class Support(NamedTuple):
     drawback: str | None = None
     """Why it runs the call only when it is named."""
 
+    @property
+    def objection(self) -> str | None:
+        """Why the automatic choice is `xla`."""
+        return self.refusal or self.drawback
+
 
 def find_mesh(operands: Any) -> jax.sharding.AbstractMesh:
     """The ambient mesh, else the operands', else an empty one."""

@@ -198,8 +198,7 @@ def _automatic(operator: Operator[Spec, Args, Result], target: Target, spec: Spe
         return "xla", f"there is no kernel for {target.kind}"
     if refusal := _varies_with_the_batch(name, operator, target):
         return "xla", refusal
-    support = _support(name, operator, target, spec)
-    if objection := support.refusal or support.drawback:
+    if objection := _support(name, operator, target, spec).objection:
         return "xla", objection
     return name, f"the kernel supports this call on {target.kind}"
 

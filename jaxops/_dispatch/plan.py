@@ -68,7 +68,7 @@ class Plan(Generic[Args, Result]):
             return self
         kernel = self.operator.kernel(self.implementation)
         support = kernel.support(spec_of_share(self.spec, devices), self.target)
-        if self.is_automatic and (support.refusal or support.drawback):
+        if self.is_automatic and support.objection:
             return dataclasses.replace(self, implementation="xla")
         dataclasses.replace(self, refusal=support.refusal).raise_if_refused()
         return self

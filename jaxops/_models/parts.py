@@ -36,7 +36,7 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     is_few = jax.default_backend() == "cpu" and x.dtype == jnp.float32 and len(rows) <= 32
     if is_few and len(rows) == 1:
-        # XLA's CPU back end runs this at the speed of reading `weight`, and as a matmul at a third of that.
+        # XLA's CPU back end runs this at about 0.8 of the speed of reading `weight`, and a matmul at a third.
         product = (weight * rows).sum(1)[None]
     elif is_few:
         # Its matmul repacks the right operand, which for a few rows costs more than the product.

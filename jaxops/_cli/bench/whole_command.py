@@ -55,14 +55,18 @@ def command(sentences: int, rounds: int, only_decode: bool = False) -> Case:
             raise ModuleNotFoundError(name="torch")
         return _run(["-P", str(_PEER), folder, pytorch.device(), str(NEW_TOKENS), prompt])
 
-    def native_peer(flash: bool) -> _Run:
+    @functools.cache
+    def native_model() -> tuple[pathlib.Path, Callable[[str], list[int]]]:
         from jaxops._models.hugging_face import files, text
 
         model = pathlib.Path(scratch.name, "model.gguf")
-        if not model.exists():
-            llama_cpp.write_model(pathlib.Path(folder), model)
+        llama_cpp.write_model(pathlib.Path(folder), model)
+        return model, text.Text(files.Folder(pathlib.Path(folder))).encode
+
+    def native_peer(flash: bool) -> _Run:
+        model, encode = native_model()
         answer, *seconds = llama_cpp.complete(model, prompt, NEW_TOKENS, flash)
-        return _Run(text.Text(files.Folder(pathlib.Path(folder))).encode(answer), *seconds)
+        return _Run(encode(answer), *seconds)
 
     def contender(run: Callable[[], _Run]) -> Contender:
         def timed() -> tuple[object, list[float]]:

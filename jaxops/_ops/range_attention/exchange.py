@@ -62,7 +62,7 @@ class Exchange:
         devices, run = Ring.current(), passes.forward.run_on_one_device
         if not devices.axes:
             return run(args)
-        if devices.follows_queries and (keys := self._halo(devices.size)) is not None:
+        if (keys := self._halo_on(devices)) is not None:
             return halo.attend(devices, keys, run, args)
         return ring.attend(devices, run, args)
 
@@ -70,7 +70,7 @@ class Exchange:
         devices, run = Ring.current(), passes.backward.run_on_one_device
         if not devices.axes:
             return run(args)
-        if devices.follows_queries and (keys := self._halo(devices.size)) is not None:
+        if (keys := self._halo_on(devices)) is not None:
             return halo.gradients(devices, keys, run, args)
         if not (wide := passes.in_float32):
             return ring.gradients(devices, passes.forward.run_on_one_device, run, args)
@@ -83,6 +83,9 @@ class Exchange:
             )
             dq, dk, dv = ring.gradients(devices, forward.run_on_one_device, backward.run_on_one_device, args)
         return dq.astype(call.q.dtype), dk, dv
+
+    def _halo_on(self, devices: Ring) -> int | None:
+        return self._halo(devices.size) if devices.follows_queries else None
 
     def _halo(self, shards: int) -> int | None:
         """The halo's keys, unless it would be all the others, or the ring should save what it takes."""
