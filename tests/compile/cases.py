@@ -14,7 +14,7 @@ from jaxops._cli.cases.attention import attention
 from jaxops._cli.cases.cache import load
 from jaxops._cli.cases.inputs import K
 from jaxops._cli.cases.table import FAMILIES
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_the_rest_but
 
 Spec = jax.ShapeDtypeStruct
 CHIPS = {
@@ -84,8 +84,7 @@ def each_of(cases):
     def is_in_ci(name):
         return name in firsts or (cases[name].tuned and name.startswith(_QUICK_KINDS))
 
-    named = [pytest.param(name, marks=[in_the_rest] * (not is_in_ci(name))) for name in cases]
-    return pytest.mark.parametrize("name", named)
+    return pytest.mark.parametrize("name", in_the_rest_but(set(filter(is_in_ci, cases)), cases))
 
 
 PAST_32_BITS = {

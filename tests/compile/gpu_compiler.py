@@ -20,7 +20,7 @@ from jax.experimental.mosaic.gpu import core as mosaic_core
 from jaxops._cli.described_gpus import GPUS, devices
 from jaxops.pallas_kernels.gpu.lib import launch
 from tests.compile import buffers
-from tests.compile.cases import compile_for, lowered_on
+from tests.compile.cases import assert_no_cache_is_copied, compile_for, lowered_on
 from tests.compile.gpu_reports import printed_ptx, reporting
 
 
@@ -125,6 +125,13 @@ def compile_on(gpu, case, implementation="gpu"):
     with compiling_for(gpu) as (options, reports):
         compiled = compile_for(devices(gpu)[0], case, implementation, **options)
     return compiled, reports
+
+
+def automatic_kernels(gpu, case):
+    """The reports of the kernels that the automatic choice takes, which must copy no cache."""
+    compiled, reports = compile_on(gpu, case, implementation=None)
+    assert_no_cache_is_copied(compiled, case)
+    return reports
 
 
 _PTX = {}

@@ -12,7 +12,7 @@ import pytest
 import jaxops
 from tests.compile.cases import GROUPS, assert_no_cache_is_copied, cases_of, first_of_each_kind
 from tests.compile.gpu_compiler import GPUS, compile_on
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_the_rest_but
 
 CASES = {name: case for group in GROUPS for name, case in cases_of(group, "gpu").items() if case.tuned}
 WITHOUT_MATMUL = {"merge_splits", "top_k", "quant_rms_norm", "sum"}
@@ -37,9 +37,7 @@ def each_card_and_case():
     usual = {(EVERY_PLAN[i % 3], name) for i, name in enumerate(firsts)}
     usual |= {(card, "attention-decode-fp8") for card in GPUS}
     pairs = [(card, name) for card in GPUS for name in (CASES if card in EVERY_PLAN else firsts)]
-    return [
-        pytest.param(*pair, marks=[in_the_rest] * (pair not in usual)) for pair in sorted({*pairs, *usual})
-    ]
+    return in_the_rest_but(usual, sorted({*pairs, *usual}))
 
 
 @pytest.mark.parametrize(("card", "name"), each_card_and_case())

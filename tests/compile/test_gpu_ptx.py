@@ -3,7 +3,7 @@
 import pytest
 
 from tests.compile.ptx_scenarios import SCENARIOS
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_the_rest_but
 
 # CI runs every kernel, on Hopper and in its portable form. These are further options, or off by default.
 IN_THE_REST = {
@@ -25,8 +25,6 @@ IN_THE_REST = {
 assert set(SCENARIOS) >= IN_THE_REST
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[in_the_rest] * (x in IN_THE_REST)) for x in SCENARIOS]
-)
+@pytest.mark.parametrize("name", in_the_rest_but(SCENARIOS.keys() - IN_THE_REST, SCENARIOS))
 def test_gives_the_right_result_with_no_race(name):
     SCENARIOS[name]()

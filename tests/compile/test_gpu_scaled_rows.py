@@ -10,10 +10,11 @@ from jaxops._cli.cases.attention import attention, latent
 from jaxops._cli.cases.inputs import FP8, K
 from jaxops._cli.cases.scaled import DEEPSEEK, FP8_HEADS, INT8_HEADS, beside_scales, in_storage
 from jaxops._cli.cases.sparse import LATENT, Heads, paged
-from tests.compile.cases import Case, Spec, assert_no_cache_is_copied, for_compiler, ints
-from tests.compile.gpu_compiler import compile_on
+from jaxops.pallas_kernels.gpu.lib.codes import OwnRow
+from tests.compile.cases import Case, Spec, for_compiler, ints
+from tests.compile.gpu_compiler import automatic_kernels
 from tests.support.devices import laid_out_for
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_the_rest, in_the_rest_but
 from tests.support.oracle import BF16, F32
 from tests.support.ptx.launch import as_ptx
 from tests.support.scaled_rows import E5M2, INT8, PROBLEMS, Problem
@@ -27,17 +28,12 @@ LARGE = {
     "sparse latent": in_storage(paged(LONG, 1, 2048, LATENT), DEEPSEEK),
     "sparse plain int8": beside_scales(paged(LONG, 1, 2048, Heads(32, 8, 128)), jnp.int8, 128),
 }
-IN_CI = {("h100", "int8 decode")}
 PAIRS = [(card, name) for card in ("h100", "rtx4090") for name in LARGE] + [("a100", "latent decode")]
 
 
-@pytest.mark.parametrize(
-    ("card", "name"), [pytest.param(*x, marks=[in_the_rest] * (x not in IN_CI)) for x in PAIRS]
-)
+@pytest.mark.parametrize(("card", "name"), in_the_rest_but([("h100", "int8 decode")], PAIRS))
 def test_the_automatic_choice_reads_the_pool_where_it_lies_with_no_spills(card, name):
-    case = for_compiler(LARGE[name])
-    compiled, reports = compile_on(card, case, implementation=None)
-    assert_no_cache_is_copied(compiled, case)
+    reports = automatic_kernels(card, for_compiler(LARGE[name]))
     (report,) = (x for x in reports if "attention" in x.name)
     assert report.count(r"LDGSTS\.E\.BYPASS\.128") and report.count("HGMMA" if card == "h100" else "HMMA")
     assert not report.spilled_bytes and not report.warnings
@@ -51,11 +47,24 @@ FORMS = [
 ]
 
 
-@in_the_rest
-@pytest.mark.parametrize(("card", "name"), FORMS)
-def test_attention_on_the_ptx_machine(card, name):
+def attend_as_ptx(card, name):
     with laid_out_for("gpu"), as_ptx(card, multiprocessors=1), jaxops.use_implementation("gpu"):
         Problem((150, 37), **PROBLEMS[name]).check_attention()
+
+
+@pytest.mark.parametrize(("card", "name"), in_the_rest_but(FORMS[:1], FORMS))
+def test_attention_on_the_ptx_machine(card, name):
+    attend_as_ptx(card, name)
+
+
+@in_the_rest
+def test_a_row_that_keeps_its_first_scale_is_noticed_there(monkeypatch, request):
+    """The interpreter has a stand-in for this code, so `tests/mutants` cannot plant the fault."""
+    monkeypatch.setattr(OwnRow, "_has_new_scale", lambda _, piece: piece == 0)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        attend_as_ptx(*FORMS[0])
 
 
 @in_the_rest
@@ -106,6 +115,4 @@ def test_a_donated_step_copies_no_cache(kind):
         cache = jax.eval_shape(lambda: kind.create(**sizes, **INT8_HEADS._asdict()))
     k, q = (Spec((16, 1, heads, 128), BF16) for heads in (8, 32))
     case = Case(step, lambda _: (cache, k, q, ints()), donated=1, scratch=cache.nbytes // 50)
-    compiled, reports = compile_on("h100", case, implementation=None)
-    assert_no_cache_is_copied(compiled, case)
-    assert any("attention" in report.name for report in reports)
+    assert any("attention" in report.name for report in automatic_kernels("h100", case))

@@ -4,27 +4,22 @@ import pytest
 
 import jaxops
 from jaxops._cli.cases.servers import CHECKED, LARGE
-from tests.compile.cases import assert_no_cache_is_copied, for_compiler
-from tests.compile.gpu_compiler import compile_on
-from tests.support.marks import in_the_rest
+from tests.compile.cases import for_compiler
+from tests.compile.gpu_compiler import automatic_kernels, compile_on
+from tests.support.marks import in_the_rest, in_the_rest_but
 from tests.support.oracle import F32, FP8
 from tests.support.ptx.launch import as_ptx
 from tests.support.servers import Step
 
-IN_CI = {("h100", "decode")}
 PAIRS = [(card, name) for card in ("h100", "rtx4090") for name in LARGE] + [
     ("a100", "fp8"),
     ("b200", "decode"),
 ]
 
 
-@pytest.mark.parametrize(
-    ("card", "name"), [pytest.param(*x, marks=[in_the_rest] * (x not in IN_CI)) for x in PAIRS]
-)
+@pytest.mark.parametrize(("card", "name"), in_the_rest_but([("h100", "decode")], PAIRS))
 def test_the_automatic_choice_reads_the_pool_where_it_lies_with_no_spills(card, name):
-    case = for_compiler(LARGE[name])
-    compiled, reports = compile_on(card, case, implementation=None)
-    assert_no_cache_is_copied(compiled, case)
+    reports = automatic_kernels(card, for_compiler(LARGE[name]))
     store, attention = (
         x for x in sorted(reports, key=lambda x: "attention" in x.name) if x.name != "merge_splits"
     )

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.compile.synchronisation import PLACES, RECORD, complaint
-from tests.support.marks import in_the_rest
+from tests.support.marks import in_the_rest_but
 
 RECORDED = json.loads(RECORD.read_text())
 # CI takes the places of one scenario, so that a machine that has gone blind shows at once.
@@ -18,10 +18,7 @@ def test_every_place_has_a_scenario():
 
 @pytest.mark.parametrize(
     "place",
-    [
-        pytest.param(x, marks=[in_the_rest] * (RECORDED[x] != IN_CI))
-        for x in sorted(RECORDED, key=RECORDED.get)
-    ],
+    in_the_rest_but([x for x in RECORDED if RECORDED[x] == IN_CI], sorted(RECORDED, key=RECORDED.get)),
 )
 def test_the_removal_is_noticed(place):
     assert complaint(place, RECORDED[place])

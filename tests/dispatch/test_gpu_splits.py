@@ -12,7 +12,7 @@ import jaxops
 from jaxops._cli.described_gpus import GPUS
 from jaxops._core.target import Target
 from jaxops._dispatch import choice
-from tests.support.marks import in_ci, in_the_rest, needs_the_kernels
+from tests.support.marks import in_ci, in_the_rest_but, needs_the_kernels
 from tests.support.oracle import BF16
 
 pytestmark = [in_ci, needs_the_kernels]
@@ -68,7 +68,7 @@ def starts_of_shares(split, totals):
     return jax.vmap(lambda total: Cut.of(split, total).start(np.arange(split.shares + 1)))(totals)
 
 
-@pytest.mark.parametrize("model", [pytest.param(x, marks=[in_the_rest] * (x != "grouped")) for x in MODELS])
+@pytest.mark.parametrize("model", in_the_rest_but(["grouped"], MODELS))
 @pytest.mark.parametrize("card", GPUS)
 def test_no_multiprocessor_has_a_tenth_or_a_tile_more_than_an_even_share(card, model):
     plan, multiprocessors = functools.cache(planner(card, *MODELS[model])), GPUS[card][2]

@@ -254,6 +254,7 @@ TPU = {
     "paged_sparse_attention": Fault(
         "paged_sparse_attention", "sparse/fetched_rows.py", "tile * size + i", "i"
     ),
+    "scaled_rows": Fault("scaled_rows", "lib/scaled_rows.py", "4 * div(channel,", "0 * div(channel,"),
     "sparse_attention_grad": Fault(
         "sparse_attention",
         "sparse/resident_rows.py",

@@ -18,9 +18,12 @@ ODD = dict(dims=(13, 8), block=5, wide=3, page_size=7)
 
 
 def cases(test, ci):
-    """`test` and `ci` are in those tiers on `xla` and `cpu`."""
+    """`test` and `ci` are in those tiers on `xla` and `cpu`. CI has the first on the TPU's kernel too."""
     tiers = dict.fromkeys(PROBLEMS, "rest") | {test: "test"} | dict.fromkeys(ci, "ci")
-    return [pytest.param(x, marks=pytest.mark.tier("rest", xla=tier, cpu=tier)) for x, tier in tiers.items()]
+    return [
+        pytest.param(x, marks=pytest.mark.tier("rest", xla=tier, tpu="ci" if x == test else "rest"))
+        for x, tier in tiers.items()
+    ]
 
 
 def is_refused(implementation, problem, check):

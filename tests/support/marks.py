@@ -25,6 +25,14 @@ def unusual_case(*values, **options):
 
 def unusual_but(usual, cases):
     """The parameters for a table of cases, of which all are `unusual` but those in `usual`."""
+    return _marked_but(unusual, usual, cases)
+
+
+def in_the_rest_but(usual, cases):
+    return _marked_but(in_the_rest, usual, cases)
+
+
+def _marked_but(mark, usual, cases):
     assert set(usual) <= set(cases)
     wrapped = {case: case if isinstance(case, tuple) else (case,) for case in cases}
-    return [case if case in usual else unusual_case(*values) for case, values in wrapped.items()]
+    return [case if case in usual else pytest.param(*values, marks=mark) for case, values in wrapped.items()]
