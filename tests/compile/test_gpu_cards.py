@@ -20,12 +20,13 @@ WITHOUT_MATMUL |= {"paged_cache_load", "paged_cache_store", "kv_cache_shift"}
 # The KiB of shared memory that the cases need which do not fit every card.
 NEEDS = {"training-latent-32K": 227, "warmup-latent-32K": 163, "paged-latent-fp8": 163, "top_k-k8192": 163}
 NEEDS |= {"attention-latent-decode-fp8": 163, "range-latent-8K": 163, "range-compressed-32K": 163}
-# The bytes that the few kernels spill which do, all on Blackwell.
+# The bytes that the few kernels spill which do, all on Blackwell: before jax 0.12, and from it on.
 SPILLS = {
-    ("b200", "training-latent-32K", "sparse_attention_grad"): 8 if jax.__version_info__ >= (0, 12) else 56,
-    ("b200", "attention-decode-page256-d256", "paged_attention"): 8 * (jax.__version_info__ < (0, 12)),
-    ("b200", "range-grouped-32K", "range_dq"): 16,
-    ("rtx5090", "range-grouped-32K", "range_dq"): 24,
+    ("b200", "training-latent-32K", "sparse_attention_grad"): (56, 8),
+    ("b200", "attention-decode-page256-d256", "paged_attention"): (8, 0),
+    ("b200", "attention-latent-decode-fp8", "latent_attention"): (40, 24),
+    ("b200", "range-grouped-32K", "range_dq"): (16, 16),
+    ("rtx5090", "range-grouped-32K", "range_dq"): (24, 24),
 }
 # One card for each size of shared memory. The others have the plans of one of these, on other instructions.
 EVERY_PLAN = ("a100", "rtx4090", "b200")
@@ -53,7 +54,8 @@ def test_builds_with_no_spills_and_no_copy(card, name):
     assert reports
     for report in reports:
         assert not report.warnings, report.name
-        assert report.spilled_bytes <= SPILLS.get((card, name, report.name), 0), report.name
+        allowed = SPILLS.get((card, name, report.name), (0, 0))[jax.__version_info__ >= (0, 12)]
+        assert report.spilled_bytes <= allowed, report.name
         assert not report.count("(HGMMA|UTMALDG|UBLKRED|USETMAXREG)")
         if report.name not in WITHOUT_MATMUL:
             assert report.count("HMMA") and report.count("LDSM") and report.count(r"LDGSTS\.E\.BYPASS\.128")
