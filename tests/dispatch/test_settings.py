@@ -18,7 +18,9 @@ DECODE = {"B": 64, "T": 1, "K": 1024}
 SIZES = {"paged_attention": DECODE, "top_k": DECODE | {"S": 1 << 20}}
 SIZES |= {"quant_rms_norm": {"D": 1024}, "sparse_attention": {"G": 1}, "indexer_kl_loss": {"G": 1}}
 SIZES["paged_sparse_attention"] = DECODE | {"D": 512}  # Only wide values are fetched in halves.
-SIZES["range_attention"] = {"B": 1, "T": 256, "H": 16, "G": 2}  # Only a small job is split into waves.
+# Only a small job is split into waves.
+SIZES["range_attention"] = {"B": 1, "T": 256, "H": 16, "G": 2}
+SIZES["block_indexer"] = {"B": 1, "T": 1024, "S": 1 << 18}
 
 
 def each(names):
