@@ -33,10 +33,11 @@ def program_size(name, sizes):
 )
 def test_the_program_does_not_grow(chip, name):
     skip_if_jax_is_too_old_for(chip)
+    # The TPU's top-k is unrolled over a tile of up to 4096 entries, which blocks fill only with more keys.
+    usual = USUAL | ({"S": 32768, "N": 512} if name.endswith("block_indexer") else {})
     with on({"gpu": H100, "tpu": V5E, "xla": ("cpu", "cpu")}[chip]), jaxops.use_implementation(chip):
-        assert (
-            program_size(name, grown(*AXES)) <= 1.5 * program_size(name, USUAL) + 100
-        )  # A loop over chunks.
+        small, large = (program_size(name, sizes) for sizes in (usual, grown(*AXES, usual=usual)))
+    assert large <= 1.5 * small + 100  # A loop over chunks.
 
 
 @only_xla

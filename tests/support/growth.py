@@ -13,8 +13,8 @@ USUAL = SIZES | {"B": 4, "T": 256, "H": 16, "D": 128, "S": 8192, "K": 256, "P": 
 AXES = {"length": "SNT", "batch": "B", "pool": "P"}
 
 
-def grown(*ways):
-    return USUAL | {axis: 10 * USUAL[axis] for way in ways for axis in AXES[way]}
+def grown(*ways, usual=USUAL):
+    return usual | {axis: 10 * usual[axis] for way in ways for axis in AXES[way]}
 
 
 def at_size(name, sizes):
