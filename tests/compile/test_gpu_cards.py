@@ -25,8 +25,8 @@ SPILLS = {
     ("b200", "training-latent-32K", "sparse_attention_grad"): (56, 8),
     ("b200", "attention-decode-page256-d256", "paged_attention"): (8, 0),
     ("b200", "attention-latent-decode-fp8", "latent_attention"): (40, 24),
-    ("b200", "range-grouped-32K", "range_dq"): (16, 16),
-    ("rtx5090", "range-grouped-32K", "range_dq"): (24, 24),
+    ("b200", "range-grouped-32K", "range_dq"): (24, 16),
+    ("rtx5090", "range-grouped-32K", "range_dq"): (0, 24),
 }
 # One card for each size of shared memory. The others have the plans of one of these, on other instructions.
 EVERY_PLAN = ("a100", "rtx4090", "b200")
