@@ -47,7 +47,7 @@ def _on_explicit_shards(
     parts = partition(axes, [jax.typeof(x) for x in arrays], mesh.shape, explicit=True)
     if not unchecked or automatic_devices(mesh) > 1:  # Not every axis becomes manual.
         parts = parts.gathered_by_xla()
-    if not unchecked:  # Before 0.12, jax cannot lower a reduce-scatter while another axis is still explicit.
+    if not unchecked:  # jax 0.11.2 cannot lower a reduce-scatter while another axis is still explicit.
         parts = parts.scattered_by_xla()
     specs = tuple(parts.operand_specs(arrays))
     names = unchecked or {name for names in (*parts.split.values(), parts.slots) for name in names}

@@ -100,7 +100,7 @@ class PagedStoreArgs(Record):
     layer_is_traced: bool = static(default=False)
     """Whether the caller's layer is no constant, as under `scan`. Only the speed may depend on it."""
     has_layer_axis: bool = static(default=True)
-    """Whether the caller's own array has the pool's first axis. The same holds for this."""
+    """Whether the caller's own array has the pool's first axis. Only the speed may depend on it."""
 
     def rows_and_writes(self) -> tuple[Array, Writes]:
         """The update as packed rows, and where they go."""
